@@ -1,0 +1,1 @@
+"""Makes unchanged PyTorch code faster with GPU kernels written in the CuTe DSL."""

@@ -1,0 +1,1 @@
+"""Top-k: `binding` is the torch side, and only compile workers import `kernels`."""
