@@ -1,1 +1,75 @@
 """Makes unchanged PyTorch code faster with GPU kernels written in the CuTe DSL."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.runtime import log, registry
+from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.registry import register
+
+if TYPE_CHECKING:
+    from dsl_kernels import cutedsl
+    from dsl_kernels.ops.topk.function import topk
+    from dsl_kernels.runtime.direct import direct
+    from dsl_kernels.runtime.tensors import address, stream
+
+__all__ = [
+    "Decline",
+    "Op",
+    "Spec",
+    "address",
+    "cutedsl",
+    "direct",
+    "register",
+    "registered_ops",
+    "stream",
+    "topk",
+]
+
+_BUILT_IN_OPS = {"topk": "dsl_kernels.ops.topk.binding:OP"}
+
+# These need torch, which a compile worker should not wait for.
+_LAZY_NAMES = {
+    "address": "dsl_kernels.runtime.tensors",
+    "direct": "dsl_kernels.runtime.direct",
+    "stream": "dsl_kernels.runtime.tensors",
+    "topk": "dsl_kernels.ops.topk.function",
+}
+
+
+def registered_ops() -> dict[str, Op]:
+    """Every op by name: built in, in the `dsl_kernels.ops` entry point group, or registered."""
+    _load_installed_ops()
+    return dict(registry.ops)
+
+
+@functools.cache
+def _load_installed_ops() -> None:
+    from importlib.metadata import EntryPoint, entry_points
+
+    group = "dsl_kernels.ops"
+    built_in = [EntryPoint(name, value, group) for name, value in _BUILT_IN_OPS.items()]
+    for entry in (*built_in, *entry_points(group=group)):
+        try:
+            # An entry names an op, or a module that registers its own.
+            if isinstance(loaded := entry.load(), Op):
+                register(loaded)
+        except Exception as error:
+            log.warn_once(entry.value, f"skipping op {entry.value}: {error!r}")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "cutedsl":
+        return importlib.import_module("dsl_kernels.cutedsl")
+    if name not in _LAZY_NAMES:
+        raise AttributeError(f"module 'dsl_kernels' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_LAZY_NAMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

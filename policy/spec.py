@@ -22,8 +22,10 @@ class Spec:
 
     def __str__(self) -> str:
         rung = ",".join(f"{name}={value}" for name, value in self.rung)
-        return f"{self.op}[{self.dtype},{rung},{self.arch}]" if rung else (
-            f"{self.op}[{self.dtype},{self.arch}]"
+        return (
+            f"{self.op}[{self.dtype},{rung},{self.arch}]"
+            if rung
+            else (f"{self.op}[{self.dtype},{self.arch}]")
         )
 
 

@@ -1,0 +1,94 @@
+"""What an op tells the runtime about itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from dsl_kernels.policy.arch import HOST
+from dsl_kernels.policy.spec import Decline, Spec
+
+if TYPE_CHECKING:
+    import torch
+
+Kernel = Callable[..., Any]
+Launch = Callable[..., Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Op:
+    """A policy, a kernel builder and a torch binding. Pass it to `dsl_kernels.register`."""
+
+    name: str
+
+    call: type
+    """A frozen dataclass of plain data with a `dtype` field. Workload files hold its fields."""
+
+    decide: Callable[[Any, str], Spec | Decline]
+    """`decide(call, arch)`: the kernel that serves a call on a compile target."""
+
+    grid: Callable[[str], Iterable[Spec]] | None = None
+    """`grid(arch)`: every spec that `prewarm` builds."""
+
+    common: Callable[[Spec], bool] | None = None
+    """`common(spec)`: whether a default bundle holds that spec. Without it, all of the grid."""
+
+    builder: str
+    """`"module:function"`, imported only by the compile worker.
+
+    `function(spec)` returns a `cute.jit` callable and a tuple of fake arguments for it.
+    """
+
+    describe: Callable[..., Any]
+    """`describe(*args, **kwargs)`: a `call`, or a `Decline`. Runs once for each signature."""
+
+    signature: Callable[..., Hashable] | None = None
+    """`signature(*args, **kwargs)`: a cheap value that fixes the device and `describe`'s answer."""
+
+    bind: Callable[[Kernel, Spec, Any, torch.device], Launch]
+    """`bind(kernel, spec, call, device)`: a function that takes the call's arguments and serves it."""
+
+    stock: Callable[..., Any]
+    """The PyTorch function that gives the same result. Direct calls fall back to it."""
+
+    overrides: tuple[str, ...] = ()
+    """Dispatcher overloads to serve under `cutedsl.enabled()`, such as `"aten::add.Tensor"`."""
+
+    above_autograd: bool = False
+    """Hook the autograd key too, as a composite op must. `describe` then sees gradients."""
+
+    device: Literal["cuda", "cpu"] = "cuda"
+    """Where the tensors live. `"cpu"` is for a `cute.jit` function that launches nothing."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z_]\w*", self.name, re.ASCII):
+            raise ValueError(f"an op's name must be an identifier, not {self.name!r}")
+        if not dataclasses.is_dataclass(self.call) or self.call.__hash__ is None:
+            raise TypeError(f"{self.name}: call must be a frozen dataclass")
+        if "dtype" not in {field.name for field in dataclasses.fields(self.call)}:
+            raise TypeError(f"{self.name}: call must have a dtype field")
+        if not isinstance(self.builder, str) or not re.fullmatch(r"[\w.]+:\w+", self.builder):
+            raise ValueError(
+                f"{self.name}: builder must read 'module:function', not {self.builder!r}"
+            )
+        if self.builder.startswith("__main__:"):
+            raise ValueError(
+                f"{self.name}: the compile worker cannot import __main__; "
+                "move the builder into a module of its own"
+            )
+        if isinstance(self.overrides, str) or not all("::" in name for name in self.overrides):
+            raise ValueError(f"{self.name}: overrides must be a tuple such as ('aten::relu',)")
+        if self.device not in ("cuda", "cpu"):
+            raise ValueError(f"{self.name}: device must be 'cuda' or 'cpu', not {self.device!r}")
+
+    def target(self, arch: str) -> str:
+        """What this op compiles for when asked to build for `arch`."""
+        return HOST if self.device == "cpu" else arch
+
+    def specs(self, arch: str, *, only_common: bool = False) -> list[Spec]:
+        """The grid for a compile target, without repeats."""
+        specs = dict.fromkeys(self.grid(self.target(arch)) if self.grid else ())
+        return list(filter(self.common, specs) if only_common and self.common else specs)

@@ -1,0 +1,61 @@
+"""Which compile target serves a device."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from dsl_kernels.policy.spec import Decline
+
+HOST = "host"
+"""The target of a `cute.jit` function that runs on the CPU."""
+
+ROUTED = ("sm_90a", "sm_100f")
+OPT_IN = ("sm_80", "sm_86", "sm_89", "sm_120a")
+TARGETS = ROUTED + OPT_IN
+
+OPT_IN_VARIABLE = "DSL_KERNELS_EXTRA_ARCHS"
+
+_EXACT = {(8, 0): "sm_80", (8, 6): "sm_86", (8, 9): "sm_89", (9, 0): "sm_90a", (12, 0): "sm_120a"}
+# Code for a target with no suffix also runs on later minor versions.
+_OLDER = {"sm_86": ("sm_80",), "sm_89": ("sm_86", "sm_80")}
+
+
+@dataclass(frozen=True)
+class Device:
+    """A CUDA device's compute capability."""
+
+    major: int
+    minor: int
+
+    def __str__(self) -> str:
+        return f"sm_{self.major}{self.minor}"
+
+
+def target(device: Device, opted_in: Collection[str] = ()) -> str | Decline:
+    """The target whose kernels are routed on `device`."""
+    arch = _compile_target(device)
+    if arch is None:
+        return Decline(f"there are no kernels for {device}; the targets are {', '.join(TARGETS)}")
+    if arch in OPT_IN and arch not in opted_in:
+        return Decline(f"{device} is untested; set {OPT_IN_VARIABLE}={device} to route on it")
+    return arch
+
+
+def compatible(arch: str) -> tuple[str, ...]:
+    """The targets whose kernels run wherever those of `arch` do, best first."""
+    return (arch, *_OLDER.get(arch, ()))
+
+
+def parse(spelling: str) -> str:
+    """The target that `sm_90`, `sm90`, `SM_90a`, `90` or `9.0` means. Raises `ValueError`."""
+    match = re.fullmatch(r"(?:sm[_-]?)?([0-9]{1,2})\.?([0-9])[af]?", spelling.strip().lower())
+    arch = _compile_target(Device(int(match[1]), int(match[2]))) if match else None
+    if arch is None:
+        raise ValueError(f"unknown arch {spelling!r}; the valid ones are {', '.join(TARGETS)}")
+    return arch
+
+
+def _compile_target(device: Device) -> str | None:
+    return "sm_100f" if device.major == 10 else _EXACT.get((device.major, device.minor))
