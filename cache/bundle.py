@@ -1,0 +1,191 @@
+"""Ahead-of-time bundles: a folder of linked kernels and a manifest, only ever read by a job."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dsl_kernels.cache.entry import Entry, Key
+from dsl_kernels.cache.files import draft_of, open_regular, write_whole
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_FORMAT = "dsl-kernels-bundle"
+_MAX_MANIFEST_BYTES = 64 * 2**20
+_KERNEL_FILE = re.compile(r"[\w.-]+-[0-9a-f]{16}\.so", re.ASCII)
+
+
+class BundleError(ValueError):
+    """A bundle cannot be used. The message names the file and the cause."""
+
+
+@dataclass(frozen=True)
+class BundledKernel:
+    key: Key
+    file: str
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A bundle whose manifest has been checked. Each kernel is checked when it is read."""
+
+    folder: Path
+    kernels: Mapping[str, BundledKernel]  # by `Key.name`
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> Bundle:
+        folder = Path(os.path.realpath(folder))
+        data = _read(folder, MANIFEST, _MAX_MANIFEST_BYTES)
+        try:
+            kernels = _parse_manifest(json.loads(data))
+        except BundleError as error:
+            raise BundleError(f"{folder / MANIFEST} {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise BundleError(f"{folder / MANIFEST} is damaged: {error}") from None
+        return cls(folder, {kernel.key.name: kernel for kernel in kernels})
+
+    def get(self, key: Key) -> Entry | None:
+        """The kernel of this name, if any. Raises if it is damaged or was built for other facts."""
+        kernel = self.kernels.get(key.name)
+        if kernel is None:
+            return None
+        if differences := _differences(kernel.key.facts, key.facts):
+            raise BundleError(f"{self.folder} was built with {differences}")
+        return self.read(kernel)
+
+    def read(self, kernel: BundledKernel) -> Entry:
+        payload = _read(self.folder, kernel.file, kernel.size)
+        if hashlib.sha256(payload).hexdigest() != kernel.sha256:
+            raise BundleError(
+                f"{self.folder / kernel.file} is damaged: its checksum does not match"
+            )
+        return Entry(kernel.key, payload, linked=True)
+
+    def verify(self) -> dict[str, str]:
+        """What is wrong with each kernel that cannot be read, by file name."""
+        problems = {}
+        for kernel in self.kernels.values():
+            try:
+                self.read(kernel)
+            except BundleError as error:
+                problems[kernel.file] = str(error)
+        return problems
+
+
+def write_bundle(folder: Path, entries: Iterable[Entry]) -> Bundle:
+    """Write a bundle that appears whole or not at all, in place of any earlier one."""
+    folder = Path(os.path.realpath(folder))
+    require_replaceable(folder)
+    draft, earlier = draft_of(folder), draft_of(folder)
+    draft.mkdir(parents=True)
+    try:
+        by_name = {entry.key.name: entry for entry in entries}
+        kernels = [_write_kernel(draft, by_name[name]) for name in sorted(by_name)]
+        manifest = {"format": _FORMAT, "version": FORMAT_VERSION, "kernels": kernels}
+        text = json.dumps({**manifest, "sha256": _checksum(kernels)}, indent=2) + "\n"
+        write_whole(draft / MANIFEST, text.encode(), mode=0o444)
+        require_replaceable(folder)  # again, since producing the entries may have taken minutes
+        if folder.exists():
+            folder.rename(earlier)
+        draft.rename(folder)
+    finally:
+        if earlier.exists() and not folder.exists():
+            earlier.rename(folder)
+        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(earlier, ignore_errors=True)
+    return Bundle.open(folder)
+
+
+def require_replaceable(folder: Path) -> None:
+    """Refuse a destination where a bundle cannot appear at once, or would destroy other files."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise BundleError(f"{folder} is not a folder")
+    if os.path.ismount(folder) or folder.samefile(os.curdir):
+        raise BundleError(f"{folder} is in use and cannot be replaced: name a folder inside it")
+    names = set(os.listdir(folder))
+    kernels = set(filter(_KERNEL_FILE.fullmatch, names))
+    if strangers := sorted(names - kernels - ({MANIFEST} if kernels else set())):
+        raise BundleError(f"{folder} holds {strangers[0]}, which is no part of a bundle")
+
+
+def _write_kernel(folder: Path, entry: Entry) -> dict[str, Any]:
+    if not entry.linked:
+        raise BundleError("a bundle holds linked kernels, and no C compiler was found to link them")
+    checksum = hashlib.sha256(entry.payload).hexdigest()
+    readable = re.sub(r"\W+", "-", entry.key.name, flags=re.ASCII).strip("-")[:120] or "kernel"
+    file = f"{readable}-{entry.key.digest[:16]}.so"
+    write_whole(folder / file, entry.payload, mode=0o444)
+    return {
+        "name": entry.key.name,
+        "facts": dict(entry.key.facts),
+        "file": file,
+        "size": len(entry.payload),
+        "sha256": checksum,
+    }
+
+
+def _parse_manifest(manifest: Any) -> list[BundledKernel]:
+    match manifest:
+        case {"format": str(kind), "version": int(version)} if kind == _FORMAT:
+            if version != FORMAT_VERSION:
+                raise BundleError(
+                    f"has format version {version}, and this release reads {FORMAT_VERSION}"
+                )
+        case _:
+            raise BundleError("is not the manifest of a dsl-kernels bundle")
+    kernels = manifest.get("kernels")
+    if not isinstance(kernels, list) or manifest.get("sha256") != _checksum(kernels):
+        raise BundleError("is damaged: its checksum does not match")
+    return [_parse_kernel(kernel) for kernel in kernels]
+
+
+def _parse_kernel(kernel: Any) -> BundledKernel:
+    match kernel:
+        case {
+            "name": str(name),
+            "facts": dict(facts),
+            "file": str(file),
+            "size": int(size),
+            "sha256": str(checksum),
+        } if all(isinstance(fact, str) for fact in facts.values()):
+            if not _KERNEL_FILE.fullmatch(file):
+                raise BundleError(f"names {file!r}, which is not a kernel in the bundle's folder")
+            return BundledKernel(Key(name, facts), file, size, checksum)
+    raise BundleError("is damaged: a kernel's record is malformed")
+
+
+def _read(folder: Path, name: str, max_bytes: int) -> bytes:
+    path = folder / name
+    if Path(os.path.realpath(path)).parent != folder:
+        raise BundleError(f"{path} is a link that leads out of the bundle")
+    try:
+        with open_regular(path) as file:
+            if os.fstat(file.fileno()).st_size > max_bytes:
+                raise BundleError(f"{path} is damaged: it is longer than {max_bytes} bytes")
+            return file.read()
+    except OSError as error:
+        raise BundleError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _checksum(kernels: list[Any]) -> str:
+    """Of the content and not the text, so that a checkout may change the line endings."""
+    return hashlib.sha256(json.dumps(kernels, sort_keys=True).encode()).hexdigest()
+
+
+def _differences(built: Mapping[str, str], wanted: Mapping[str, str]) -> str:
+    return "; ".join(
+        f"{name} {built.get(name, 'unset')}, where this process has {wanted.get(name, 'none')}"
+        for name in sorted(built.keys() | wanted.keys())
+        if built.get(name) != wanted.get(name)
+    )

@@ -1,0 +1,38 @@
+"""Reads that cannot block, and writes that appear whole or not at all."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """Open a file to read. A pipe in its place is an error, where `open` would wait for ever."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+    return open(descriptor, "rb")
+
+
+def write_whole(path: Path, data: bytes, mode: int) -> None:
+    """Replace `path`, so that readers see the old file or the new one even if we are killed."""
+    draft = draft_of(path)
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def draft_of(path: Path) -> Path:
+    """A fresh hidden name beside `path`: a rename is atomic only within one file system."""
+    return path.with_name(f".{path.name}.{os.urandom(8).hex()}.tmp")
