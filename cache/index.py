@@ -19,6 +19,9 @@ from diskcache.core import DBNAME, MODE_RAW
 
 from dsl_kernels.cache.locks import locked
 
+WAIT = 5.0
+"""Seconds to wait for the database, which a process that is running holds for milliseconds."""
+
 _SETTINGS = {
     "eviction_policy": "least-recently-used",
     "cull_limit": 0,  # Its own eviction drops ten rows at a time, the newest among them.
@@ -28,6 +31,7 @@ _SETTINGS = {
 }
 # How SQLite words the faults that are not damage. Error codes reach Python only in 3.11.
 _NOT_DAMAGE = ("locked", "is full", "I/O error", "readonly", "unable to open", "locking protocol")
+_FOREIGN_ROWS = "it has rows that dsl-kernels did not write"
 
 # A child forked while another thread is inside SQLite would inherit locks that nobody will free.
 _in_sqlite = threading.RLock()
@@ -36,6 +40,14 @@ os.register_at_fork(
     after_in_parent=_in_sqlite.release,
     after_in_child=_in_sqlite._at_fork_reinit,  # type: ignore[attr-defined]
 )
+
+
+class DamagedIndex(OSError):
+    """The database holds something other than what was written to it."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{path} is damaged: {cause}")
+        self.cause = cause
 
 
 class _Sizes(diskcache.Disk):
@@ -83,6 +95,8 @@ class Index:
                     if file.st_mtime > known.get(digest, 0):  # new, or written again
                         cache.set(digest, file.st_size)
             oldest_first = self.last_used()
+            if oldest_first.keys() != files.keys():
+                raise sqlite3.DatabaseError(_FOREIGN_ROWS)
             with cache.transact():
                 excess = self.path.stat().st_size + sum(f.st_size for f in files.values()) - limit
                 for digest in oldest_first:
@@ -96,23 +110,24 @@ class Index:
 
     def last_used(self) -> dict[str, float]:
         """When each entry was last used, oldest first."""
-        with self._connect(timeout=1) as database:
-            return dict(database.execute("SELECT key, access_time FROM Cache ORDER BY access_time"))
+        with self._connect(WAIT) as database:
+            rows = database.execute("SELECT key, access_time FROM Cache ORDER BY access_time")
+            return {digest: float(time) for digest, time in rows}
 
-    def check(self, timeout: float) -> None:
+    def check(self) -> None:
         """Raise DamagedIndex unless the database is sound or does not exist yet."""
         if not self.path.exists():
             return
-        with self._connect(timeout) as database:
+        with self._connect(WAIT) as database:
             [verdict] = database.execute("PRAGMA integrity_check(1)").fetchone()
             if verdict != "ok":
                 raise sqlite3.DatabaseError(verdict.splitlines()[-1])
             foreign = f"raw IS NOT 1 OR mode IS NOT {MODE_RAW} OR value IS NOT NULL"
             if database.execute(f"SELECT 1 FROM Cache WHERE {foreign}").fetchone():
-                raise sqlite3.DatabaseError("it has rows that dsl-kernels did not write")
+                raise sqlite3.DatabaseError(_FOREIGN_ROWS)
 
-    def reset(self, timeout: float) -> None:
-        with self._exclusive(timeout):
+    def reset(self) -> None:
+        with self._exclusive(WAIT):
             self._create()
 
     def _update(self, change: Callable[[diskcache.Cache], object], timeout: float) -> None:
@@ -170,11 +185,7 @@ class Index:
         except Exception as error:  # Garbage in its settings makes diskcache raise anything at all.
             if isinstance(error, diskcache.Timeout) or any(w in str(error) for w in _NOT_DAMAGE):
                 raise OSError(f"{self.path}: {str(error) or 'database is locked'}") from error
-            raise DamagedIndex(f"{self.path} is damaged: {error}") from error
-
-
-class DamagedIndex(OSError):
-    """The database holds something other than what was written to it."""
+            raise DamagedIndex(self.path, str(error)) from error
 
 
 def _open(folder: Path, timeout: float) -> diskcache.Cache:

@@ -20,15 +20,13 @@ from dsl_kernels.cache.folder import (
     network_file_system,
     require_trusted,
 )
-from dsl_kernels.cache.index import Index
+from dsl_kernels.cache.index import WAIT, Index
 from dsl_kernels.cache.locks import locked
 from dsl_kernels.cache.units import parse_duration, parse_size
 
 DEFAULT_SIZE_LIMIT = 2**30
 DEFAULT_LOCK_TIMEOUT = 60.0
-# Seconds to wait for the index, which is held for milliseconds. A hit is not worth a long wait.
-_INDEX_WAIT_ON_HIT = 0.1
-_INDEX_WAIT = 10.0
+_WAIT_TO_NOTE_A_HIT = 0.1  # Giving up costs only the precision of the eviction order.
 _ENTRY_FILE = re.compile(r"([0-9a-f]{64})\.kernel")
 
 _log = logging.getLogger("dsl_kernels")
@@ -39,8 +37,8 @@ class Store:
     """Entries in a folder that any number of threads, processes and hosts may share.
 
     Nothing stays open between calls, so a store survives `fork` and the removal of its folder.
-    `get`, `put`, `discard` and `get_or_build` report faults through `warn`, once for each kind.
-    The other methods serve the maintenance commands, and raise OSError.
+    `get`, `peek`, `put`, `discard` and `get_or_build` report faults through `warn`, once for each
+    kind. The other methods serve maintenance too, and raise OSError.
     """
 
     def __init__(
@@ -79,7 +77,7 @@ class Store:
         entry = self.peek(key)
         if entry is not None:
             with suppress(OSError):  # A folder that is read-only or full still serves what it has.
-                self.index().touch(key.digest, len(entry.payload), _INDEX_WAIT_ON_HIT)
+                self.index().touch(key.digest, len(entry.payload), _WAIT_TO_NOTE_A_HIT)
         return entry
 
     def peek(self, key: Key) -> Entry | None:
@@ -159,7 +157,7 @@ class Store:
 
     def trim(self, limit: int) -> None:
         """Evict the least recently used entries until the store fits in `limit` bytes."""
-        self.index().trim(self.scan, self.remove, limit, min(self.lock_timeout, _INDEX_WAIT))
+        self.index().trim(self.scan, self.remove, limit, min(self.lock_timeout, WAIT))
 
     def index(self) -> Index:
         folder = self.folder

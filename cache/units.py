@@ -23,7 +23,7 @@ def parse_duration(text: str, *, needs_unit: bool = False) -> float:
 
 
 def _parse(text: str, units: dict[str, int], wanted: str) -> float:
-    match = re.fullmatch(r"(\d{1,18}\.?\d*|\.\d+) *([a-z]*)", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?|\.\d+) *([a-z]*)", text.strip().lower())
     if not match or match[2] not in units:
         raise ValueError(f"{text!r} is not {wanted}")
     return float(match[1]) * units[match[2]]
