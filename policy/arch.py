@@ -38,8 +38,13 @@ def target(device: Device, opted_in: Collection[str] = ()) -> str | Decline:
     arch = _compile_target(device)
     if arch is None:
         return Decline(f"there are no kernels for {device}; the targets are {', '.join(TARGETS)}")
+    return routed(arch, opted_in)
+
+
+def routed(arch: str, opted_in: Collection[str] = ()) -> str | Decline:
+    """`arch`, unless it waits for the user to opt in."""
     if arch in OPT_IN and arch not in opted_in:
-        return Decline(f"{device} is untested; set {OPT_IN_VARIABLE}={device} to route on it")
+        return Decline(f"{arch} is untested; set {OPT_IN_VARIABLE}={arch} to route on it")
     return arch
 
 

@@ -49,7 +49,7 @@ class Op:
     """`signature(*args, **kwargs)`: a cheap value that fixes the device and `describe`'s answer."""
 
     bind: Callable[[Kernel, Spec, Any, torch.device], Launch]
-    """`bind(kernel, spec, call, device)`: a function that takes the call's arguments and serves it."""
+    """`bind(kernel, spec, call, device)`: a function of the call's arguments that serves it."""
 
     stock: Callable[..., Any]
     """The PyTorch function that gives the same result. Direct calls fall back to it."""
@@ -57,8 +57,9 @@ class Op:
     overrides: tuple[str, ...] = ()
     """Dispatcher overloads to serve under `cutedsl.enabled()`, such as `"aten::add.Tensor"`."""
 
-    above_autograd: bool = False
-    """Hook the autograd key too, as a composite op must. `describe` then sees gradients."""
+    dispatch_keys: tuple[str, ...] = ()
+    """Where to hook them, if not at the backend key alone. A composite op needs both
+    `"AutogradCUDA"` and `"CUDA"`, and its `describe` must then mind gradients."""
 
     device: Literal["cuda", "cpu"] = "cuda"
     """Where the tensors live. `"cpu"` is for a `cute.jit` function that launches nothing."""

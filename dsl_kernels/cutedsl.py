@@ -1,0 +1,116 @@
+"""The switches that route PyTorch's ops to CuTe DSL kernels.
+
+They are process-wide, as those in `torch.backends` are, because backward passes and checkpoint
+recomputation run on other threads. The innermost open block wins.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+from dsl_kernels import registered_ops
+from dsl_kernels.runtime import inspection, recording, switches
+from dsl_kernels.runtime import stats as counters
+from dsl_kernels.runtime.explain import Explanation
+from dsl_kernels.runtime.router import KernelUnavailable
+from dsl_kernels.runtime.settings import CompileMode, Switch
+from dsl_kernels.runtime.stats import Stats
+
+__all__ = [
+    "Explanation",
+    "KernelUnavailable",
+    "Stats",
+    "disable",
+    "disabled",
+    "enable",
+    "enabled",
+    "explain",
+    "record",
+    "stats",
+]
+
+
+@contextmanager
+def enabled(
+    *, ops: str | Iterable[str] | None = None, compile: CompileMode = "wait", strict: bool = False
+) -> Iterator[None]:
+    """Serve eligible PyTorch calls with our kernels, inside a block.
+
+    Args:
+        ops: The names of the ops to route. By default, all of them.
+        compile: What a call does when its kernel is not built. `"wait"` compiles it,
+            `"background"` uses stock until it is compiled, and `"never"` uses stock.
+        strict: Raise `KernelUnavailable` where an eligible call would fall back to stock.
+    """
+    with switches.block(_on(ops, compile, strict)):
+        yield
+
+
+@contextmanager
+def disabled() -> Iterator[None]:
+    """Run only stock PyTorch inside a block, even for direct functions."""
+    with switches.block(_off()):
+        yield
+
+
+def enable(
+    *, ops: str | Iterable[str] | None = None, compile: CompileMode = "wait", strict: bool = False
+) -> None:
+    """`enabled` with no block. It holds wherever no block is open."""
+    switches.set_base(_on(ops, compile, strict))
+
+
+def disable() -> None:
+    """`disabled` with no block. It holds wherever no block is open."""
+    switches.set_base(_off())
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """How `function(*args, **kwargs)` would be served, and why. Runs and compiles nothing.
+
+    Where no switch has been set, it answers for `enabled()`.
+    """
+    return inspection.explain(registered_ops().values(), function, args, kwargs)
+
+
+def stats(*, reset: bool = False) -> Stats:
+    """Calls by op and route, reasons for stock, cache hits and compiles, as plain data."""
+    snapshot = counters.snapshot()
+    if reset:
+        counters.reset()
+    return snapshot
+
+
+@contextmanager
+def record(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Add the calls made inside a block to a workload file, whether or not routing is on."""
+    from dsl_kernels.runtime import workload_file
+
+    registered_ops()
+    file = Path(path).absolute()  # The job may change its directory.
+    workload_file.check(file)
+    calls: recording.Calls = {}
+    try:
+        with switches.recording_into(calls):
+            yield
+    finally:
+        workload_file.add_calls(file, list(calls))
+
+
+def _on(ops: str | Iterable[str] | None, compile: CompileMode, strict: bool) -> Switch:
+    known = registered_ops()
+    if compile not in get_args(CompileMode):
+        raise ValueError(f"compile must be 'wait', 'background' or 'never', not {compile!r}")
+    names = None if ops is None else frozenset([ops] if isinstance(ops, str) else ops)
+    if unknown := sorted(map(repr, (names or set()) - known.keys())):
+        raise ValueError(f"unknown op {unknown[0]}; the valid ones are {', '.join(sorted(known))}")
+    return Switch("enabled", names, compile, bool(strict))
+
+
+def _off() -> Switch:
+    registered_ops()  # PyTorch's own overrides of these are to be bypassed too.
+    return Switch("disabled")

@@ -1,0 +1,48 @@
+"""From a call's device to its compile target, and onto that device for the launch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from dsl_kernels.policy import arch
+from dsl_kernels.policy.spec import Decline
+from dsl_kernels.runtime.op import Launch
+
+
+def target(device: torch.device, opted_in: Collection[str]) -> str | Decline:
+    if device.type == "cpu":
+        return arch.HOST
+    if torch.version.hip:
+        return Decline("kernels need an NVIDIA GPU")
+    return arch.target(_capability(device.index), opted_in)
+
+
+def local_targets() -> list[str]:
+    """The compile targets of the visible GPUs, routed or not."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    targets = (target(torch.device("cuda", index), arch.OPT_IN) for index in range(count))
+    return list(dict.fromkeys(each for each in targets if isinstance(each, str)))
+
+
+def guarded(launch: Launch, device: torch.device) -> Launch:
+    """`launch` with `device` current, which the dispatcher does not see to for Python kernels."""
+    if device.type != "cuda" or torch.cuda.device_count() == 1:
+        return launch
+    index, current_device = device.index, torch._C._cuda_getDevice
+
+    def launch_on_device(*args: Any, **kwargs: Any) -> Any:
+        if current_device() == index:
+            return launch(*args, **kwargs)
+        with torch.cuda.device(index):
+            return launch(*args, **kwargs)
+
+    return launch_on_device
+
+
+@functools.cache
+def _capability(index: int) -> arch.Device:
+    return arch.Device(*torch.cuda.get_device_capability(index))

@@ -1,0 +1,57 @@
+"""Says how a call would be served. It compiles nothing, loads nothing and counts nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from dsl_kernels.policy import arch as archs
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.runtime import aot, jit, layers, toolchain
+from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.settings import CompileMode, Environment
+from dsl_kernels.runtime.stats import RouteName
+
+
+@dataclass(frozen=True)
+class Explanation:
+    route: RouteName
+    kernel: str | None
+    reason: str
+
+    @classmethod
+    def stock(cls, why: Decline) -> Explanation:
+        return cls("stock", None, why.reason)
+
+    def __str__(self) -> str:
+        return f"{self.route}{f' {self.kernel}' if self.kernel else ''}: {self.reason}"
+
+
+def explain_call(op: Op, call: Any, arch: str, mode: CompileMode = "wait") -> Explanation:
+    """For a call as plain data on a compile target, so it needs neither torch nor a GPU."""
+    environment = Environment.read()
+    target = archs.routed(op.target(arch), environment.extra_archs)
+    spec = target if isinstance(target, Decline) else op.decide(call, target)
+    if isinstance(spec, Decline):
+        return Explanation.stock(spec)
+    try:
+        return _explain_spec(op, spec, environment, mode)
+    except (toolchain.Missing, ImportError, OSError, SyntaxError) as error:
+        return Explanation.stock(Decline(f"{spec} is unavailable: {error}"))
+
+
+def _explain_spec(op: Op, spec: Spec, environment: Environment, mode: CompileMode) -> Explanation:
+    if spec in layers.failed:
+        return Explanation.stock(layers.failed[spec])
+    for path in environment.bundles if environment.aot else ():
+        if entry := next(aot.entries(op, spec, path), None):
+            return Explanation("aot", entry.key.name, f"the kernel is in the bundle {path}")
+    if not environment.jit:
+        return Explanation.stock(layers.JIT_IS_OFF)
+    if jit.is_built(op, spec):
+        return Explanation("jit", str(spec), "the kernel is cached")
+    if mode == "never":
+        return Explanation.stock(layers.NOT_BUILT)
+    if mode == "background":
+        return Explanation("jit", str(spec), "stock serves it until the kernel has been compiled")
+    return Explanation("jit", str(spec), "the kernel will be compiled on first use")

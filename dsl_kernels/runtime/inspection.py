@@ -1,0 +1,94 @@
+"""Reads a call as a user writes it, `torch.topk(x, k=4)`, for `cutedsl.explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from dsl_kernels.policy.spec import Decline
+from dsl_kernels.runtime import devices, native, switches, tensors
+from dsl_kernels.runtime.explain import Explanation, explain_call
+from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.router import describe
+from dsl_kernels.runtime.settings import Environment
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def explain(
+    ops: Iterable[Op], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Explanation:
+    if not callable(function):
+        raise TypeError(f"explain takes a function such as torch.topk, not {function!r}")
+    if isinstance(owner := getattr(function, "__self__", None), torch.Tensor):
+        args = (owner, *args)
+    name = getattr(function, "__name__", repr(function)).partition(".")[0]
+    matches = [op for op in ops if function is op.stock or name in _names(op)]
+    if not matches:
+        return Explanation.stock(Decline(f"no registered op serves {name}"))
+    present = {tensor.device.type for tensor in tensors.among(args, kwargs)}
+    op = next((op for op in matches if op.device in present), matches[0])
+
+    switch, is_direct = switches.current(), _is_direct(op, function)
+    if switch.state == "disabled":
+        return Explanation.stock(Decline("routing is off, by cutedsl.disabled() or disable()"))
+    if native.vetoes_cutedsl():
+        return Explanation.stock(Decline("torch.backends.python_native.cutedsl is disabled"))
+    if not is_direct and not op.overrides:
+        return Explanation.stock(Decline(f"{op.name} is served only by its direct function"))
+    if not is_direct and switch.state == "enabled" and not switch.hooks(op.name):
+        return Explanation.stock(Decline(f"{op.name} is not in the ops that are enabled"))
+
+    args, kwargs = _as_dispatched(op, args, kwargs) or (args, kwargs)
+    described = describe(op, args, kwargs)
+    if isinstance(described, Decline):
+        return Explanation.stock(described)
+    call, device = described
+    arch = devices.target(device, Environment.read().extra_archs)
+    if isinstance(arch, Decline):
+        return Explanation.stock(arch)
+    return explain_call(op, call, arch, switch.compile)
+
+
+def _names(op: Op) -> set[str]:
+    return {op.name, *(name.partition("::")[2].partition(".")[0] for name in op.overrides)}
+
+
+def _is_direct(op: Op, function: Callable[..., Any]) -> bool:
+    """PyTorch's own functions are built in, or come from its modules."""
+    module = getattr(function, "__module__", None) or "torch"
+    return function is not op.stock and module.partition(".")[0] != "torch"
+
+
+def _as_dispatched(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    """The arguments as the first overload that accepts them would get them."""
+    for overload in op.overrides:
+        name, _, variant = overload.partition(".")
+        schema = torch._C._get_schema(name, variant.removeprefix("default"))
+        if bound := _bind(schema.arguments, args, kwargs):
+            return bound
+    return None
+
+
+def _bind(parameters: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    given = dict(kwargs)
+    if "input" in given and parameters[0].name == "self":
+        given["self"] = given.pop("input")
+    if (out := given.pop("out", None)) is not None:
+        outputs = [parameter.name for parameter in parameters if parameter.is_out]
+        buffers = out if isinstance(out, (tuple, list)) else [out]
+        if len(outputs) != len(buffers):
+            return None
+        given.update(zip(outputs, buffers, strict=True))
+
+    positional, keywords = list(args), {}
+    for parameter in parameters[len(args) :]:
+        if parameter.name not in given and not parameter.has_default_value():
+            return None
+        if not parameter.kwarg_only:
+            positional.append(given.pop(parameter.name, parameter.default_value))
+        elif parameter.name in given:
+            keywords[parameter.name] = given.pop(parameter.name)
+    return None if given else (tuple(positional), keywords)

@@ -1,0 +1,126 @@
+"""The second layer: kernels from memory, then the disk cache, then one compile."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dsl_kernels.cache import Entry
+from dsl_kernels.policy.spec import Spec
+from dsl_kernels.runtime import keys, linker, loader, stats
+from dsl_kernels.runtime.compiler import Compiler
+from dsl_kernels.runtime.log import warn_once
+from dsl_kernels.runtime.op import Kernel, Op
+
+if TYPE_CHECKING:
+    from dsl_kernels.cache.store import Store
+
+_BACKGROUND_WORKERS = 2  # The other cores belong to the job.
+
+_loaded: dict[Spec, Kernel] = {}
+_stores: dict[Path | None, Store] = {}
+
+
+class _InFlight:
+    """Compiles under way. A forked child starts afresh, as it has none of their threads."""
+
+    def __init__(self) -> None:
+        self.turns: dict[Spec, threading.RLock] = {}
+        self.queued: dict[Spec, threading.Thread] = {}
+        self.workers = threading.Semaphore(_BACKGROUND_WORKERS)
+
+
+_in_flight = _InFlight()
+os.register_at_fork(after_in_child=lambda: _InFlight.__init__(_in_flight))
+
+
+def store() -> Store:
+    """One for each folder, since a store remembers which faults it has reported."""
+    from dsl_kernels.cache.store import Store  # 40 ms that a job served by bundles never spends
+
+    current = Store.from_environment(warn=lambda message: warn_once(message, message))
+    return _stores.setdefault(current.root, current)
+
+
+def is_built(op: Op, spec: Spec) -> bool:
+    return spec in _loaded or store().peek(keys.key(op, spec)) is not None
+
+
+def built_kernel(op: Op, spec: Spec) -> Kernel | None:
+    """The kernel, if that takes no compile."""
+    if loaded := _loaded.get(spec):
+        stats.hits["memory"].count += 1
+        return loaded
+    if spec in _in_flight.queued or (entry := store().get(keys.key(op, spec))) is None:
+        return None
+    try:
+        loaded = _loaded.setdefault(spec, loader.load(_linked(entry)))
+    except OSError as error:  # It may come from a host with a newer C library.
+        warn_once("unloadable", f"The cached {spec} does not load and needs compiling: {error}.")
+        store().discard(entry.key)
+        return None
+    stats.hits["disk"].count += 1
+    return loaded
+
+
+def turn(spec: Spec) -> threading.RLock:
+    """Threads queue here, so that they compile once even when file locks do not work."""
+    return _in_flight.turns.setdefault(spec, threading.RLock())
+
+
+def compile_kernel(op: Op, spec: Spec) -> Kernel:
+    """The kernel, compiled by this process or by the one that holds its lock."""
+    if loaded := _loaded.get(spec):
+        stats.hits["memory"].count += 1
+        return loaded
+    with closing(Compiler()) as compiler:
+        entry, compiled = build(op, spec, compiler)
+    loaded = _loaded.setdefault(spec, loader.load(entry))
+    if not compiled:
+        stats.hits["disk"].count += 1
+    return loaded
+
+
+def build(op: Op, spec: Spec, compiler: Compiler) -> tuple[Entry, bool]:
+    """The cache's entry for `spec`, and whether it took a compile."""
+    key, compiled = keys.key(op, spec), False
+
+    def compile_entry() -> Entry:
+        nonlocal compiled
+        start = time.perf_counter()
+        entry = linker.link(Entry(key, compiler.compile(op.builder, spec), linked=False))
+        stats.compile_seconds.append(time.perf_counter() - start)
+        compiled = True
+        return entry
+
+    entry = store().get_or_build(key, compile_entry)
+    return entry if compiled else _linked(entry), compiled
+
+
+def in_background(spec: Spec, work: Callable[[], object], then: Callable[[], None]) -> None:
+    """Start `work`, unless it is under way for this spec. It never delays the process's exit."""
+
+    def run() -> None:
+        try:
+            with _in_flight.workers:
+                work()
+        finally:
+            _in_flight.queued.pop(spec, None)
+            then()
+
+    thread = threading.Thread(target=run, name="dsl-kernels-compile", daemon=True)
+    if _in_flight.queued.setdefault(spec, thread) is thread:
+        thread.start()
+
+
+def _linked(entry: Entry) -> Entry:
+    """Finish what a host with no linker stored, so that no later process imports the compiler."""
+    linked = linker.link(entry)
+    if linked is not entry:
+        store().put(linked)
+    return linked

@@ -1,0 +1,131 @@
+"""Decides how each of an op's calls is served, and remembers the decision by signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.runtime import devices, layers, recording, stats, tensors
+from dsl_kernels.runtime.log import warn_once
+from dsl_kernels.runtime.op import Launch, Op
+from dsl_kernels.runtime.settings import Environment, Switch
+
+MAX_SIGNATURES = 4096
+
+
+class KernelUnavailable(RuntimeError):
+    """Under `strict=True`, a call that the policy accepts could not run its kernel."""
+
+
+@dataclass(slots=True)
+class Route:
+    """How calls of one signature are served: by `launch`, or by stock if there is none."""
+
+    tally: stats.Tally
+    launch: Launch | None = None
+    spec: Spec | None = None
+
+
+class Router:
+    """`hooks.py` and `direct.py` look in `routes`, and come here only when that fails."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.signature = op.signature or tensors.default_signature
+        self.switch = Switch()
+        self.hooked = False  # whether calls through the dispatcher are ours
+        self.off = False  # whether even direct calls go to stock
+        self._environment: Environment | None = None
+        # To forget is to replace a memo, never to empty it. A thread that is still deciding then
+        # writes its stale answer to the old one, so no lock is needed.
+        self.routes: dict[Hashable, Route] = {}
+        self._stopgaps: dict[Hashable, Route] = {}  # for calls whose kernel is not there yet
+
+    def configure(self, switch: Switch, environment: Environment, *, vetoed: bool) -> None:
+        self.switch = switch
+        if environment != self._environment:
+            self._environment = environment
+            self.forget()
+        self._forget_stopgaps()
+        self.off = vetoed or switch.state == "disabled"
+        self.hooked = not vetoed and switch.hooks(self.op.name)
+
+    def forget(self) -> None:
+        self.routes = {}
+        self._forget_stopgaps()
+
+    def learn(self, signature: Hashable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:
+        """The route for a signature that `routes` lacks."""
+        routes, stopgaps = self.routes, self._stopgaps
+        if route := stopgaps.get(signature):
+            return route
+        op, switch = self.op, self.switch
+        environment = self._environment = self._environment or Environment.read()
+
+        described = describe(op, args, kwargs)
+        if isinstance(described, Decline):
+            return _remember(routes, signature, self.decline(described))
+        call, device = described
+        recording.note(op.name, call)
+        arch = devices.target(device, environment.extra_archs)
+        spec = arch if isinstance(arch, Decline) else op.decide(call, arch)
+        if isinstance(spec, Decline):
+            return _remember(routes, signature, self.decline(spec))
+
+        found = layers.resolve(op, spec, environment, switch.compile, self._forget_stopgaps)
+        if isinstance(found, Decline):
+            if switch.strict:
+                raise KernelUnavailable(found.reason)
+            return _remember(stopgaps, signature, self.decline(found))
+        launch = devices.guarded(op.bind(found.kernel, spec, call, device), device)
+        return _remember(routes, signature, Route(stats.tally(op.name, found.route), launch, spec))
+
+    def decline(self, why: Decline) -> Route:
+        return Route(stats.tally(self.op.name, "stock", why.reason))
+
+    def rescue(self, error: Exception, route: Route | None, stock: Callable[[], Any]) -> Any:
+        """Serve a call on which the op's own code raised."""
+        if isinstance(error, KernelUnavailable):
+            raise error
+        try:
+            result = stock()
+        except Exception as refusal:
+            raise refusal from None  # The call was at fault, and not the kernel.
+        name = self.op.name
+        if isinstance(error, torch.OutOfMemoryError):
+            why = Decline("there was no memory for the kernel's buffers")
+        elif route and route.spec:
+            why = layers.give_up(route.spec, error)
+            self.forget()
+        else:
+            why = Decline(f"the binding raised {type(error).__name__}")
+            warn_once(("binding", name), f"Stock PyTorch served a call to {name}: {error!r}")
+        if self.switch.strict:
+            raise KernelUnavailable(why.reason) from error
+        self.decline(why).tally.count += 1
+        return result
+
+    def _forget_stopgaps(self) -> None:
+        self._stopgaps = {}
+
+
+def describe(
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, torch.device] | Decline:
+    """A call as plain data, and the device that it runs on."""
+    for tensor in tensors.among(args, kwargs):
+        if (device := tensor.device).type == op.device:
+            call = op.describe(*args, **kwargs)
+            return call if isinstance(call, Decline) else (call, device)
+    return Decline(f"the tensors are not on a {op.device} device")
+
+
+def _remember(memo: dict[Hashable, Route], signature: Hashable, route: Route) -> Route:
+    if len(memo) >= MAX_SIGNATURES:
+        memo.clear()  # Relearning takes microseconds, and keeping an order would slow every hit.
+    memo[signature] = route
+    return route

@@ -1,0 +1,32 @@
+"""Files for tools that insist on a path. They are in memory, so a full disk does not matter."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import tempfile
+from typing import IO
+
+_spellings = itertools.count()
+
+
+def scratch_file(content: bytes = b"") -> IO[bytes]:
+    """A file with no name, which vanishes when it is closed or its process is killed."""
+    file: IO[bytes]
+    try:
+        file = open(os.memfd_create("dsl_kernels"), "w+b")  # noqa: SIM115
+    except (AttributeError, OSError):  # Some Python builds and sandboxes lack it.
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.write(content)
+    file.flush()
+    return file
+
+
+def path_to(file: IO[bytes]) -> str:
+    """A path to an open file, spelled as no earlier one was.
+
+    `dlopen` remembers libraries by path. When a descriptor's number was reused, the plain spelling
+    would get back the previous kernel.
+    """
+    detour = f"{next(_spellings):b}".replace("0", "/").replace("1", "./")
+    return f"/proc/self/fd/{detour}{file.fileno()}"

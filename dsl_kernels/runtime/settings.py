@@ -1,0 +1,72 @@
+"""What the user has asked for, in code and in the environment."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from dsl_kernels.cache.units import parse_duration
+from dsl_kernels.policy import arch
+from dsl_kernels.runtime.log import warn_once
+
+CompileMode = Literal["wait", "background", "never"]
+
+TIMEOUT = "DSL_KERNELS_COMPILE_TIMEOUT"
+_DEFAULT_TIMEOUT_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Switch:
+    """One call of `enabled`, `disabled`, `enable` or `disable`."""
+
+    state: Literal["default", "enabled", "disabled"] = "default"
+    ops: frozenset[str] | None = None
+    compile: CompileMode = "wait"
+    strict: bool = False
+
+    def hooks(self, op: str) -> bool:
+        return self.state == "enabled" and (self.ops is None or op in self.ops)
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The variables that decide which layer serves a call."""
+
+    jit: bool
+    aot: bool
+    bundles: tuple[str, ...]
+    extra_archs: frozenset[str]
+
+    @classmethod
+    def read(cls) -> Environment:
+        paths = os.environ.get("DSL_KERNELS_AOT_PATH", "").split(os.pathsep)
+        return cls(
+            jit=not (_is_set("DSL_KERNELS_DISABLE_JIT") or _is_set("TORCH_DISABLE_NATIVE_JIT")),
+            aot=not (_is_set("DSL_KERNELS_DISABLE_AOT") or _is_set("TORCH_DISABLE_NATIVE_AOT")),
+            bundles=tuple(os.path.expanduser(path) for path in paths if path),
+            extra_archs=_extra_archs(),
+        )
+
+
+def compile_timeout() -> float:
+    try:
+        if text := os.environ.get(TIMEOUT):
+            return parse_duration(text)
+    except ValueError as error:
+        warn_once(TIMEOUT, f"Ignoring {TIMEOUT}: {error}.")
+    return _DEFAULT_TIMEOUT_SECONDS
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def _extra_archs() -> frozenset[str]:
+    archs = set()
+    for spelling in os.environ.get(arch.OPT_IN_VARIABLE, "").replace(",", " ").split():
+        try:
+            archs.add(arch.parse(spelling))
+        except ValueError as error:
+            warn_once(spelling, f"Ignoring part of {arch.OPT_IN_VARIABLE}: {error}.")
+    return frozenset(archs)

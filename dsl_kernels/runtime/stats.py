@@ -1,0 +1,68 @@
+"""Counts what served each call, and where each kernel came from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+RouteName = Literal["aot", "jit", "stock"]
+
+_MAX_REASONS = 100
+_OTHER_REASONS = "other reasons"
+
+
+class Stats(TypedDict):
+    calls: dict[str, dict[str, int]]
+    reasons: dict[str, dict[str, int]]
+    hits: dict[str, int]
+    compiles: int
+    compile_seconds: float
+    failures: int
+
+
+@dataclass(slots=True)
+class Tally:
+    """A memoised route holds its own, so that counting a call takes no lookup."""
+
+    count: int = 0
+
+
+hits = {"memory": Tally(), "aot": Tally(), "disk": Tally()}
+failures = Tally()
+compile_seconds: list[float] = []
+_calls: dict[str, dict[tuple[RouteName, str], Tally]] = {}
+
+
+def tally(op: str, route: RouteName, reason: str = "") -> Tally:
+    tallies = _calls.setdefault(op, {})
+    if reason and len(tallies) >= _MAX_REASONS and (route, reason) not in tallies:
+        reason = _OTHER_REASONS  # A reason may name a size, and sizes never run out.
+    return tallies.get((route, reason)) or tallies.setdefault((route, reason), Tally())
+
+
+def snapshot() -> Stats:
+    calls: dict[str, dict[str, int]] = {}
+    reasons: dict[str, dict[str, int]] = {}
+    for op, tallies in _calls.copy().items():
+        for (route, reason), counted in tallies.copy().items():
+            if counted.count:
+                calls.setdefault(op, {"aot": 0, "jit": 0, "stock": 0})[route] += counted.count
+                if reason:
+                    reasons.setdefault(op, {})[reason] = counted.count
+    return Stats(
+        calls=calls,
+        reasons=reasons,
+        hits={source: counted.count for source, counted in hits.items()},
+        compiles=len(compile_seconds),
+        compile_seconds=float(sum(compile_seconds)),
+        failures=failures.count,
+    )
+
+
+def reset() -> None:
+    compile_seconds.clear()
+    for counted in (failures, *hits.values()):
+        counted.count = 0
+    for tallies in _calls.copy().values():
+        for counted in tallies.copy().values():
+            counted.count = 0

@@ -1,0 +1,104 @@
+"""The process-wide state of the switches, pushed to every op's router when it changes."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dsl_kernels.runtime import hooks, layers, native, recording, registry
+from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.router import Router
+from dsl_kernels.runtime.settings import Environment, Switch
+
+_lock = threading.RLock()
+_routers: dict[str, Router] = {}
+_base = Switch()
+# Each block removes its own entry and restores nothing, so blocks may close in any order.
+_blocks: dict[object, Switch] = {}
+
+
+def current() -> Switch:
+    with _lock:
+        return next(reversed(_blocks.values()), _base)
+
+
+def set_base(switch: Switch) -> None:
+    """The state outside every block."""
+    global _base
+    with _lock:
+        _base = switch
+        _apply()
+
+
+@contextmanager
+def block(switch: Switch) -> Iterator[None]:
+    token = object()
+    try:
+        with _lock:
+            _blocks[token] = switch
+            _apply()
+        yield
+    finally:
+        with _lock:
+            _blocks.pop(token, None)
+            _apply()
+
+
+@contextmanager
+def recording_into(calls: recording.Calls) -> Iterator[None]:
+    token = object()
+    try:
+        with _lock:
+            recording.active[token] = calls
+            _apply()
+            _forget_routes()  # Calls are noted when they are first seen.
+        yield
+    finally:
+        recording.active.pop(token, None)
+
+
+def router_of(op: Op) -> Router:
+    registry.register(op)
+    with _lock:
+        if op.name not in _routers:
+            _routers[op.name] = Router(op)
+            if current() != Switch() or native.vetoes_cutedsl():
+                _apply()
+        return _routers[op.name]
+
+
+def _apply() -> None:
+    with _lock:
+        switch, environment, vetoed = current(), Environment.read(), native.vetoes_cutedsl()
+        for op in list(registry.ops.values()):
+            router = _routers.get(op.name) or _routers.setdefault(op.name, Router(op))
+            if switch.hooks(op.name) or recording.active:
+                hooks.install(router)
+            elif switch.state == "disabled":
+                hooks.install(router, only_over_native=True)
+            if switch.compile == "background":
+                layers.prepare(op, environment)
+            router.configure(switch, environment, vetoed=vetoed)
+
+
+def _forget_routes() -> None:
+    for router in _routers.values():
+        router.forget()
+
+
+def _restart_after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _forget_routes()  # Some wait for a background compile, whose thread stayed in the parent.
+
+
+def _apply_unless_untouched() -> None:
+    if current() != Switch() or recording.active:
+        _apply()
+
+
+registry.listeners.append(_apply_unless_untouched)
+native.after_each_switch(_apply)
+os.register_at_fork(after_in_child=_restart_after_fork)

@@ -1,0 +1,88 @@
+"""Cheap questions about a call's tensors. None reads data, synchronises or copies."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+from torch.autograd import forward_ad
+
+_is_copy_on_write = _C._is_cow_tensor  # type: ignore[attr-defined]
+_storage_address = _C._data_address  # type: ignore[attr-defined]
+
+
+def address(tensor: Tensor) -> int:
+    """`data_ptr()` for a tensor that is only read. A copy-on-write tensor stays one."""
+    if _is_copy_on_write(tensor):
+        return _storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
+    return tensor.data_ptr()
+
+
+def stream(device_index: int) -> int:
+    """The handle of a device's current CUDA stream."""
+    return _C._cuda_getCurrentRawStream(device_index)
+
+
+def among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
+    """The tensors in a call, those in a list or tuple too."""
+    for argument in (*args, *kwargs.values()):
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, (list, tuple)):
+            yield from (item for item in argument if isinstance(item, Tensor))
+
+
+def default_signature(*args: Any, **kwargs: Any) -> Hashable:
+    """All that a `describe` is likely to look at."""
+    return (
+        _C._get_deterministic_algorithms(),
+        *map(_summary, args),
+        *kwargs,
+        *map(_summary, kwargs.values()),
+    )
+
+
+def _summary(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, Tensor):
+        needs_gradient = value.requires_grad and torch.is_grad_enabled()
+        alignment = address(value) % 16
+        return value.shape, value.stride(), value.dtype, value.device, alignment, needs_gradient
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_summary, value))
+    if isinstance(value, float):
+        return float, value.hex()  # 0.0 equals -0.0, and NaN not even itself
+    return type(value), value  # True equals 1
+
+
+def _all_keys_but(*names: str) -> int:
+    keys = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
+    return ~functools.reduce(operator.or_, keys).raw_repr()
+
+
+# Listing what is ordinary means that whatever PyTorch invents next goes to stock.
+_UNUSUAL_TENSOR = _all_keys_but(
+    "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
+)
+_UNUSUAL_THREAD = _all_keys_but("BackendSelect", "ADInplaceOrView")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether these are just memory, with no tracer, mode, subclass or lazy negation in play."""
+    if _C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_THREAD:
+        return False
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES:
+            return False
+        if _C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_TENSOR:
+            return False
+    return True
+
+
+def under_transform() -> bool:
+    """Whether `torch.func` or forward-mode autograd is active, which only stock ops support."""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0

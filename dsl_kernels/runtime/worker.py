@@ -1,0 +1,85 @@
+"""The process that runs the compiler. `compiler.py` starts it and talks to it.
+
+The compiler is not thread-safe, can initialise the driver, and may crash or hang. None of that
+can hurt a job from here.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Collection
+from importlib.machinery import SourceFileLoader
+from multiprocessing.connection import Connection
+from typing import Any
+
+from dsl_kernels.policy.arch import HOST, ROUTED
+from dsl_kernels.policy.spec import Spec
+from dsl_kernels.runtime import sources
+from dsl_kernels.runtime.scratch import path_to, scratch_file
+from dsl_kernels.runtime.toolchain import ENTRY_POINT, OPTIONS
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(descriptor: int, parent: int, builder: str, digest: str) -> None:
+    """Answer each spec with an object file. Any failure ends the process, with a traceback."""
+    _die_with(parent)
+    _ignore_bytecode_of(sources.dependencies(builder))
+    connection = Connection(descriptor)
+    while True:
+        op, dtype, rung, arch = json.loads(connection.recv_bytes())
+        code = _compile(builder, Spec(op, dtype, tuple(map(tuple, rung)), arch))
+        if sources.fresh_digest(builder) != digest:
+            # Stored under the old key, this code would be served for sources that it is not from.
+            sys.exit(f"The sources of {builder} changed while this job was running. Restart it.")
+        connection.send_bytes(code)
+
+
+def _compile(builder: str, spec: Spec) -> bytes:
+    # Left to itself the compiler asks device 0. Host code ignores the arch, but must name one.
+    arch = os.environ["CUTE_DSL_ARCH"] = ROUTED[0] if spec.arch == HOST else spec.arch
+    _import_ffi_without_torch()
+    module, _, name = builder.partition(":")
+    function, arguments = getattr(importlib.import_module(module), name)(spec)
+
+    from cutlass import cute
+
+    compiled = cute.compile(function, *arguments, options=f"{OPTIONS} --gpu-arch {arch}")
+    with scratch_file() as file:
+        compiled.export_to_c(path_to(file), function_name=ENTRY_POINT)
+        return file.read()
+
+
+def _die_with(parent: int) -> None:
+    """Have the kernel do it, since a compiler that hangs may never let Python run again."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit("The process that asked for this kernel has ended.")
+
+
+def _ignore_bytecode_of(modules: Collection[str]) -> None:
+    """Python trusts a .pyc after an edit that keeps the file's size, within the same second."""
+    cached_code = SourceFileLoader.get_code
+
+    def get_code(self: SourceFileLoader, name: str) -> Any:
+        if name in modules:
+            return self.source_to_code(self.get_data(self.path), self.path)
+        return cached_code(self, name)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[assignment]
+
+
+def _import_ffi_without_torch() -> None:
+    """tvm-ffi imports torch if it can, which would double the time that a compile takes."""
+    if "tvm_ffi" in sys.modules or "torch" in sys.modules:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("tvm_ffi")
+    finally:
+        del sys.modules["torch"]
