@@ -64,6 +64,9 @@ class Op:
     device: Literal["cuda", "cpu"] = "cuda"
     """Where the tensors live. `"cpu"` is for a `cute.jit` function that launches nothing."""
 
+    benchmarks: str | None = None
+    """`"module:function"`, which yields the `dsl_kernels.bench.Case`s for `dsl-kernels bench`."""
+
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z_]\w*", self.name, re.ASCII):
             raise ValueError(f"an op's name must be an identifier, not {self.name!r}")

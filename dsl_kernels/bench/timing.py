@@ -1,0 +1,64 @@
+"""Device and host time of a call."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Arguments = tuple[Any, ...]
+
+_FEWEST_CALLS, _MOST_CALLS = 8, 16
+
+
+def rotation(make: Callable[[], Arguments]) -> list[Arguments]:
+    """Enough sets of arguments to overflow the L2 cache, and at most 16."""
+    sets = [make()]
+    size = sum(each.nbytes for each in sets[0] if isinstance(each, torch.Tensor))
+    cache = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    count = min(math.ceil(3 * cache / max(size, 1)), _MOST_CALLS)
+    return sets + [make() for _ in range(count - 1)]
+
+
+def device_us(function: Callable[..., Any], sets: Sequence[Arguments], replays: int = 7) -> float:
+    """Microseconds a call, in the median replay of a CUDA graph that rotates over `sets`."""
+    calls = max(len(sets), _FEWEST_CALLS)
+    graph, side = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        function(*sets[0])
+        graph.capture_begin()
+        try:
+            for arguments in itertools.islice(itertools.cycle(sets), calls):
+                function(*arguments)
+        finally:
+            graph.capture_end()
+        for event in events:
+            graph.replay()
+            event.record()
+    side.synchronize()
+    milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
+    return 1000 * milliseconds / calls
+
+
+def host_us(function: Callable[..., Any], arguments: Arguments, calls: int = 50) -> float:
+    """Microseconds that an eager call keeps the host busy, in the median of short bursts."""
+    bursts = []
+    for _ in range(9):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            function(*arguments)
+        bursts.append(time.perf_counter() - start)
+    torch.cuda.synchronize()
+    return 1e6 * statistics.median(bursts) / calls
+
+
+_side_stream = functools.cache(torch.cuda.Stream)

@@ -1,0 +1,1 @@
+"""Device helpers that ops share. Only compile workers import these."""

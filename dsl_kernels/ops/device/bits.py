@@ -1,0 +1,32 @@
+"""Integer steps that the DSL has no typed spelling for."""
+
+from typing import TypeVar
+
+import cutlass
+from cutlass import Boolean, Int32, Uint32, Uint64, cute
+
+T = TypeVar("T", bound=cutlass.Numeric)
+
+
+def choose(condition: Boolean, if_true: T, if_false: T | int) -> T:
+    """A branch-free conditional with the type of `if_true`."""
+    kind = type(if_true)
+    return kind(cutlass.select_(condition, if_true, kind(if_false)))
+
+
+def bit_length(value: Uint32 | Uint64) -> Int32:
+    return value.width - Int32(cute.arch.clz(value))
+
+
+def highest_bit(mask: Uint32) -> Int32:
+    return cute.arch.inline_ptx(
+        "bfind.u32 {$w0}, {$r0};", write_only_types=[Int32], read_only_args=[mask]
+    )
+
+
+def join(high: Uint32, low: Uint32) -> Uint64:
+    return Uint64(high) << Uint64(32) | Uint64(low)
+
+
+def high_word(value: Uint64) -> Uint32:
+    return Uint32(value >> Uint64(32))

@@ -1,0 +1,27 @@
+"""What every launch shares: its name in a profile, and overlap with the launch before it."""
+
+from typing import Any
+
+from cutlass import cute
+
+
+def name_kernel(kernel: Any, *parts: object) -> None:
+    """Profiles show the kernel as `dsl_kernels_` and then the parts."""
+    name = "_".join(map(str, ("dsl_kernels", *parts)))
+    kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
+
+
+def can_start_early(arch: str) -> bool:
+    """Whether `use_pdl` exists: a kernel's blocks may then start before the previous one ends."""
+    return not arch.startswith("sm_8")
+
+
+def await_previous_kernel(started_early: bool) -> None:
+    """Must come before any access to global memory in a kernel launched with `use_pdl`."""
+    if started_early:
+        cute.arch.griddepcontrol_wait()
+
+
+def release_next_kernel(starts_early: bool) -> None:
+    if starts_early:
+        cute.arch.griddepcontrol_launch_dependents()

@@ -1,0 +1,54 @@
+"""Loads, stores and counters on raw pointers."""
+
+import cutlass
+from cutlass import Int32, Int64, Uint32, cute
+
+
+def global_pointer(dtype: type[cutlass.Numeric], address: Int64) -> cute.Pointer:
+    return cute.make_ptr(dtype, address, cute.AddressSpace.gmem, assumed_align=dtype.width // 8)
+
+
+def generic_pointer(pointer: cute.Pointer) -> Int64:
+    """A shared-memory pointer as an address that may stand where a global one does."""
+    return cute.arch.inline_ptx(
+        "cvta.shared.u64 {$w0}, {$r0};",
+        write_only_types=[Int64],
+        read_only_args=[Int64(pointer.toint())],
+    )
+
+
+def computed_once(address: Int64) -> Int64:
+    """Hides how an address was made, or the compiler would redo that arithmetic at each use."""
+    return cute.arch.inline_ptx(
+        "mov.b64 {$w0}, {$r0};", write_only_types=[Int64], read_only_args=[address]
+    )
+
+
+def as_array(pointer: cute.Pointer) -> cute.Tensor:
+    """Lets `pointer[i]` be read and written."""
+    return cute.make_tensor(pointer, cute.make_layout(1, stride=1))
+
+
+def load_vector(pointer: cute.Pointer, count: int) -> list[cutlass.Numeric]:
+    """`count` values in one access. The pointer must be aligned to their total size."""
+    loaded = _vector_at(pointer, count).load()
+    return [pointer.dtype(loaded[i]) for i in range(count)]
+
+
+def store_vector(pointer: cute.Pointer, values: list[Int32] | list[Uint32]) -> None:
+    """The counterpart of `load_vector`."""
+    registers = cute.make_rmem_tensor(len(values), pointer.dtype)
+    for i, value in enumerate(values):
+        registers[i] = value
+    _vector_at(pointer, len(values)).store(registers.load())
+
+
+def count_up(counter: cute.Pointer, by: Int32 | int = 1) -> Int32:
+    """Adds to a counter in shared memory and returns its earlier value."""
+    return cute.arch.atomic_add(counter, Int32(by), sem="relaxed", scope="cta")
+
+
+def _vector_at(pointer: cute.Pointer, count: int) -> cute.Tensor:
+    size = count * pointer.dtype.width // 8
+    aligned = cute.make_ptr(pointer.dtype, pointer.toint(), pointer.memspace, assumed_align=size)
+    return cute.make_tensor(aligned, cute.make_layout(count))

@@ -1,0 +1,45 @@
+"""What the bindings of several ops need from torch, at the least cost on the host."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo import guards
+
+from dsl_kernels.policy.gpu import Gpu
+
+allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+"""`allocate(shape, strides, dtype)` on the current device, from PyTorch's caching allocator.
+
+Inductor allocates this way. It skips the dispatcher, and deterministic mode's filling launch.
+"""
+allocate = guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def pack(numbers: tuple[Any, ...]) -> Any:
+    """A tuple argument, converted for the kernel once instead of at every launch."""
+    import tvm_ffi  # A process whose calls are all declined need not load it.
+
+    return tvm_ffi.convert(tuple(numbers))
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def gpu(device: torch.device) -> Gpu:
+    properties: Any = torch.cuda.get_device_properties(device)
+    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)

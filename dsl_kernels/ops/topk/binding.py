@@ -1,0 +1,138 @@
+"""Top-k on the torch side: describes a call, allocates, and launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _get_deterministic_algorithms
+
+from dsl_kernels import Decline, Op, Spec, address, register, stream
+from dsl_kernels.ops import host
+from dsl_kernels.policy import topk as policy
+from dsl_kernels.policy.topk import TopKCall
+from dsl_kernels.policy.topk_plan import plan
+
+Pair = tuple[Tensor, Tensor]
+
+
+def signature(
+    x: Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    values: Tensor | None = None,
+    indices: Tensor | None = None,
+) -> Hashable:
+    outputs = values is not None and (_summary(values), _summary(indices))
+    deterministic = _get_deterministic_algorithms()
+    return (
+        x.shape,
+        x.stride(),
+        x.dtype,
+        x.get_device(),
+        k,
+        dim,
+        largest,
+        sorted,
+        deterministic,
+        outputs,
+    )
+
+
+def describe(
+    x: Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    values: Tensor | None = None,
+    indices: Tensor | None = None,
+) -> TopKCall | Decline:
+    strides = None if x.is_contiguous() else x.stride()
+    dtype, deterministic = host.dtype_name(x.dtype), _get_deterministic_algorithms()
+    call = TopKCall(tuple(x.shape), k, dtype, dim, largest, sorted, strides, deterministic)
+    for out, out_dtype in ((values, x.dtype), (indices, torch.int64)):
+        if out is None:
+            continue
+        if out.dtype != out_dtype or out.device != x.device:
+            return Decline("out= has the wrong dtype or device")
+        if out.numel() and out.shape != _result_shape(call):
+            return Decline("out= has the wrong shape")
+    return call
+
+
+def bind(kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.device) -> Any:
+    run = _runner(kernel, spec, call, device)
+    shape, dtype, allocate = _result_shape(call), getattr(torch, call.dtype), host.allocate
+    strides = host.contiguous_strides(shape)
+
+    def launch(x: Tensor, *_: Any, values: Tensor | None = None, indices: Any = None) -> Pair:
+        if values is not None:
+            return launch_into(x, values, indices)
+        values, indices = allocate(shape, strides, dtype), allocate(shape, strides, torch.int64)
+        run(address(x), values.data_ptr(), indices.data_ptr())
+        return values, indices
+
+    def launch_into(x: Tensor, values: Tensor, indices: Tensor) -> Pair:
+        for out in (values, indices):
+            if not out.numel():
+                out.resize_(shape)
+        if values.is_contiguous() and indices.is_contiguous() and not host.share_storage(x, values):
+            run(address(x), values.data_ptr(), indices.data_ptr())
+            return values, indices
+        new_values, new_indices = launch(x)
+        return values.copy_(new_values), indices.copy_(new_indices)
+
+    return launch
+
+
+def _runner(
+    kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.device
+) -> Callable[[int, int, int], None]:
+    """A function of the input's and the two outputs' addresses."""
+    layout, index = call.layout(), device.index
+    assert layout is not None
+    packed_layout = host.pack(layout)
+    if dict(spec.rung)["family"] == "team":
+        return lambda x, values, indices: kernel(x, values, indices, packed_layout, stream(index))
+
+    chosen = plan(layout, policy.ITEM_SIZES[call.dtype], host.gpu(device))
+    packed_plan, scratch_shape = host.pack(chosen), (layout.rows * chosen.scratch_pitch,)
+
+    def run(x: int, values: int, indices: int) -> None:
+        scratch = host.allocate(scratch_shape, (1,), torch.uint8) if chosen.splits else None
+        scratch_address = 0 if scratch is None else scratch.data_ptr()
+        kernel(x, values, indices, scratch_address, packed_layout, packed_plan, stream(index))
+
+    return run
+
+
+def _result_shape(call: TopKCall) -> tuple[int, ...]:
+    dim = call.dim % max(len(call.shape), 1)
+    return tuple(call.k if i == dim else size for i, size in enumerate(call.shape))
+
+
+def _summary(out: Any) -> Hashable:
+    return out.shape, out.dtype, out.get_device()
+
+
+OP = register(
+    Op(
+        name="topk",
+        call=TopKCall,
+        decide=policy.decide,
+        grid=policy.grid,
+        common=policy.common,
+        builder="dsl_kernels.ops.topk.kernels.build:build",
+        signature=signature,
+        describe=describe,
+        bind=bind,
+        stock=torch.topk,
+        overrides=("aten::topk", "aten::topk.values"),
+        benchmarks="dsl_kernels.ops.topk.benchmarks:cases",
+    )
+)

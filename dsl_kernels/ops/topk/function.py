@@ -1,0 +1,53 @@
+"""`dsl_kernels.topk`, and the custom op that stands for it under tracing and autograd."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsl_kernels import direct
+from dsl_kernels.ops.topk.binding import OP
+
+_run = direct(OP)
+
+
+@torch.library.custom_op("dsl_kernels::topk", mutates_args=())
+def _custom_op(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
+    values, indices = _run(x, k, dim, largest, sorted)
+    return values, indices
+
+
+@_custom_op.register_fake
+def _fake(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
+    values, indices = torch.topk(x, k, dim, largest, sorted)
+    return values, indices
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.shape, ctx.dim = inputs[0].shape, inputs[2]
+    ctx.save_for_backward(output[1])
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    (indices,) = ctx.saved_tensors
+    return grad.new_zeros(ctx.shape).scatter(ctx.dim, indices, grad), None, None, None, None
+
+
+_custom_op.register_autograd(_backward, setup_context=_remember)
+_entry = direct(OP, traced=_custom_op)
+
+
+def topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> torch.return_types.topk:
+    """`torch.topk` on our kernels, with no need for `cutedsl.enabled()`.
+
+    Where no kernel applies, and inside `cutedsl.disabled()`, it is `torch.topk`.
+    """
+    if not isinstance(k, (int, torch.SymInt)):
+        k = operator.index(k)
+    result = _entry(input, k, operator.index(dim), bool(largest), bool(sorted))
+    return torch.return_types.topk(result)

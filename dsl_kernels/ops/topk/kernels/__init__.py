@@ -1,0 +1,1 @@
+"""Top-k's CuTe kernels. docs/topk.md explains the two families."""

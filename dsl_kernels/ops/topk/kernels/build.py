@@ -1,0 +1,32 @@
+"""From a spec to what the compile worker compiles."""
+
+from typing import Any
+
+from cutlass import Int32, Int64, cute
+
+from dsl_kernels.ops.device.launch import can_start_early, name_kernel
+from dsl_kernels.ops.topk.kernels.block import BlockTopK
+from dsl_kernels.ops.topk.kernels.order import Order
+from dsl_kernels.ops.topk.kernels.team import TeamTopK
+from dsl_kernels.policy.spec import Spec
+from dsl_kernels.policy.topk_layout import Layout
+from dsl_kernels.policy.topk_plan import Plan
+
+
+def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
+    rung = dict(spec.rung)
+    order = Order(spec.dtype, bool(rung["largest"]))
+    early = can_start_early(spec.arch)
+    address, stream = Int64(0), cute.runtime.make_fake_stream()
+    wide = ("step", "stride")
+    layout = Layout(*(Int64(0) if name.startswith(wide) else Int32(0) for name in Layout._fields))
+
+    if rung["family"] == "team":
+        lanes, per_lane = int(rung["lanes"]), int(rung["per_lane"])
+        name_kernel(TeamTopK.kernel, "TopK_team", spec.dtype, f"{lanes}x{per_lane}")
+        return TeamTopK(order, lanes, per_lane, early), (*[address] * 3, layout, stream)
+
+    name_kernel(BlockTopK.summarise, "TopK_summarise", spec.dtype)
+    name_kernel(BlockTopK.select, "TopK_select", spec.dtype)
+    plan = Plan(*(Int32(0) for _ in Plan._fields))
+    return BlockTopK(order, bool(rung["strided"]), early), (*[address] * 4, layout, plan, stream)

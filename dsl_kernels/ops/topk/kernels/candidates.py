@@ -1,0 +1,133 @@
+"""From the groups' best keys to the chosen groups, and from those to a short list of survivors."""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Int32, Uint32, Uint64, cute
+
+from dsl_kernels.ops.device.bits import choose, high_word, highest_bit
+from dsl_kernels.ops.device.memory import as_array, count_up, load_vector
+from dsl_kernels.ops.topk.kernels.groups import NO_KEY, GroupedRow
+from dsl_kernels.ops.topk.kernels.narrow import Window
+from dsl_kernels.ops.topk.kernels.workspace import Workspace
+
+_GATHERS_IN_FLIGHT = 2
+
+
+@dataclass(frozen=True)
+class GroupBests:
+    """Each group's best key, in shared or global memory. A thread takes four at a time."""
+
+    row: GroupedRow
+    keys: cute.Pointer
+    space: Workspace
+
+    @cute.jit
+    def own_best(self) -> Uint32:
+        best = Uint32(NO_KEY)
+        start, stop, step = self._share()
+        for first in cutlass.range(start, stop, step, unroll=4):
+            best = cutlass.min(best, *self._keys(first))
+        return best
+
+    @cute.jit
+    def tally(self, window: Window) -> None:
+        start, stop, step = self._share()
+        for first in cutlass.range(start, stop, step, unroll=1):
+            entries = self._entries(first)
+            for i in cutlass.range_constexpr(4):
+                window.tally(entries[i])
+
+    @cute.jit
+    def choose(self, bound: Uint64) -> Int32:
+        """Lists the groups that pass, in any order, and returns their number."""
+        space, chosen = self.space, as_array(self.space.chosen_groups)
+        start, stop, step = self._share()
+        for first in cutlass.range(start, stop, step, unroll=1):
+            passes = [entry <= bound for entry in self._entries(first)]
+            count = sum(Int32(passed) for passed in passes)
+            if count > 0:
+                slot = count_up(space.group_count, count)
+                for i in cutlass.range_constexpr(4):
+                    if passes[i]:
+                        chosen[slot] = first + i
+                    slot += Int32(passes[i])
+        cute.arch.sync_threads()
+        return as_array(space.group_count)[0]
+
+    def _share(self) -> tuple[Int32, Int32, Int32]:
+        return self.space.thread * 4, self.row.groups, self.space.threads * 4
+
+    def _keys(self, first: Int32) -> list[Uint32]:
+        keys = load_vector(self.keys + first, 4)
+        return [keys[0], *(choose(first + i < self.row.groups, keys[i], NO_KEY) for i in (1, 2, 3))]
+
+    def _entries(self, first: Int32) -> list[Uint64]:
+        return [self.row.group_entry(key, first + i) for i, key in enumerate(self._keys(first))]
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The elements of the chosen groups, read again through the cache, and the loose ones."""
+
+    row: GroupedRow
+    groups: Int32
+    loose: Uint64
+    space: Workspace
+
+    @cute.jit
+    def tally(self, window: Window) -> None:
+        row, order = self.row, self.row.row.order
+        window.tally(self.loose)
+        for slot in cutlass.range(self.space.thread, self._slots, self.space.threads, unroll=1):
+            vector = self._vector(slot)
+            if vector < row.vectors:
+                elements = order.elements(row.words(vector))
+                for i in cutlass.range_constexpr(order.per_vector):
+                    window.tally(row.entry(order.key(elements[i]), row.first_index(vector) + i))
+
+    @cute.jit
+    def collect(self, bound: Uint64) -> tuple[Uint32, Uint32]:
+        """Counts the candidates that pass, and lists as many as fit among the survivors.
+
+        Returns the best and worst key that this thread listed.
+        """
+        row, order, space = self.row, self.row.row.order, self.space
+        limit = order.bits(high_word(bound))
+        best, worst = self._offer(self.loose, bound, Uint32(NO_KEY), Uint32(0))
+        stride = space.threads * _GATHERS_IN_FLIGHT
+        for slot in cutlass.range(space.thread, self._slots, stride, unroll=1):
+            vectors = [self._vector(slot + i * space.threads) for i in range(_GATHERS_IN_FLIGHT)]
+            loaded = [row.words(cutlass.min(vector, row.vectors - 1)) for vector in vectors]
+            for i in cutlass.range_constexpr(_GATHERS_IN_FLIGHT):
+                mask = choose(vectors[i] < row.vectors, order.contenders(loaded[i], limit), 0)
+                while mask != 0:
+                    bit = highest_bit(mask)
+                    mask ^= Uint32(1) << Uint32(bit)
+                    key = order.key(order.element(loaded[i], bit))
+                    entry = row.entry(key, row.first_index(vectors[i]) + bit)
+                    best, worst = self._offer(entry, bound, best, worst)
+        return best, worst
+
+    @cute.jit
+    def _offer(
+        self, entry: Uint64, bound: Uint64, best: Uint32, worst: Uint32
+    ) -> tuple[Uint32, Uint32]:
+        survivors = as_array(self.space.survivors)
+        if entry <= bound:
+            slot = count_up(self.space.survivor_count)
+            if slot < self.space.room:
+                survivors[slot] = entry
+            best, worst = cutlass.min(best, high_word(entry)), cutlass.max(worst, high_word(entry))
+        return best, worst
+
+    @property
+    def _slots(self) -> Int32:
+        return self.groups << self.row.group_bits
+
+    def _vector(self, slot: Int32) -> Int32:
+        """The vector in a slot; one past the row's last where the slot is empty."""
+        bits = self.row.group_bits
+        listed = cutlass.min(slot >> bits, self.groups - 1)
+        group = as_array(self.space.chosen_groups)[listed]
+        return choose(slot < self._slots, group << bits | slot & (1 << bits) - 1, self.row.vectors)

@@ -1,0 +1,153 @@
+"""The total order that top-k selects by.
+
+A *key* is an unsigned integer that is smaller for a better element, so that `largest` and its
+opposite share all code past this file. Every NaN has one key, and the two zeros have two.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+
+from cutlass import Boolean, Float32, Int32, Uint16, Uint32, Uint64, cute
+
+from dsl_kernels.ops.device.bits import choose
+
+# Width in bits, the PTX type of a 32-bit word of elements, and the bits of infinity.
+_FORMATS = {
+    "float32": (32, "f32", 0x7F800000),
+    "bfloat16": (16, "bf16x2", 0x7F80),
+    "float16": (16, "f16x2", 0x7C00),
+}
+
+
+@dataclass(frozen=True)
+class Order:
+    """Works on *bits*, an element zero-extended to 32 bits, and on *words* of packed elements."""
+
+    dtype: str
+    largest: bool
+
+    @property
+    def width(self) -> int:
+        return _FORMATS[self.dtype][0]
+
+    @property
+    def storage(self) -> type[Uint16] | type[Uint32]:
+        return Uint32 if self.width == 32 else Uint16
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.width
+
+    @property
+    def per_vector(self) -> int:
+        """Elements in a 16-byte load."""
+        return 128 // self.width
+
+    @property
+    def nan_key(self) -> int:
+        """One short of all ones at most, which leaves that key for padding."""
+        return 0 if self.largest else (1 << self.width) - 2
+
+    @property
+    def no_bound(self) -> Uint64:
+        """As a key above an index: every element comes before this, and padding after."""
+        return Uint64((((1 << self.width) - 1) << 32) - 1)
+
+    @property
+    def worst_word(self) -> int:
+        """A word of the infinity that loses to every number."""
+        bits = _FORMATS[self.dtype][2] | self.largest << (self.width - 1)
+        return bits if self.width == 32 else bits << 16 | bits
+
+    def key(self, bits: Uint32) -> Uint32:
+        infinity = _FORMATS[self.dtype][2] << (33 - self.width)
+        is_nan = bits << Uint32(33 - self.width) > Uint32(infinity)
+        return choose(is_nan, Uint32(self.nan_key), self.number_key(bits))
+
+    def number_key(self, bits: Uint32) -> Uint32:
+        """The key of an element that is known not to be NaN."""
+        key = self._flip_negative(bits)
+        return key ^ Uint32(self._flip_all)
+
+    def bits(self, key: Uint32) -> Uint32:
+        """The element that has this key; for NaN's key, some NaN."""
+        return self._flip_negative(key ^ Uint32(self._flip_all))
+
+    def element(self, words: list[Uint32], index: Int32) -> Uint32:
+        """The bits of one element of a vector, chosen at run time."""
+        step = self.per_word
+        while len(words) > 1:
+            odd = (index & step) != 0
+            words = [choose(odd, b, a) for a, b in zip(words[::2], words[1::2], strict=True)]
+            step *= 2
+        if self.width == 32:
+            return words[0]
+        return words[0] >> Uint32((index & 1) * 16) & Uint32(0xFFFF)
+
+    def elements(self, words: list[Uint32]) -> list[Uint32]:
+        """The bits of every element."""
+        if self.width == 32:
+            return words
+        return [half for word in words for half in (word & Uint32(0xFFFF), word >> Uint32(16))]
+
+    def best_key(self, words: list[Uint32]) -> Uint32:
+        """The key of the best element."""
+        if self.largest:
+            return self.number_key(self._reduce("max.NaN", words))  # Its NaN has the key 0.
+        return self.key(self._reduce("min", words))
+
+    def best_number_key(self, words: list[Uint32]) -> Uint32:
+        """The key of the best element that is not NaN, or else of the worst infinity."""
+        words = [Uint32(self.worst_word), *words]
+        return self.number_key(self._reduce("max" if self.largest else "min", words))
+
+    def contenders(self, words: list[Uint32], bound: Uint32) -> Uint32:
+        """A bit for each element that may be as good as the bits `bound`.
+
+        Comparing floats is cheaper than making keys, and errs only by letting more through: the
+        other zero, and everything on either side of a NaN.
+        """
+        mask = Uint32(0)
+        limit = self._as_float(bound)
+        for i, bits in enumerate(self.elements(words)):
+            mask = cute.arch.inline_ptx(
+                f"{{ .reg .pred passes; setp.{'geu' if self.largest else 'leu'}.f32 passes, "
+                "{$r1}, {$r2}; mov.b32 {$w0}, {$r0};"
+                f"@passes or.b32 {{$w0}}, {{$w0}}, {1 << i}; }}",
+                write_only_types=[Uint32],
+                read_only_args=[mask, self._as_float(bits), limit],
+            )
+        return mask
+
+    def is_nan(self, key: Uint32) -> Boolean:
+        return key == Uint32(self.nan_key)
+
+    @property
+    def _flip_all(self) -> int:
+        """Turns sign-and-magnitude made two's complement into unsigned, best first."""
+        sign = 1 << (self.width - 1)
+        return sign - 1 if self.largest else sign
+
+    def _flip_negative(self, bits: Uint32) -> Uint32:
+        negative = Uint32(Int32(bits << Uint32(32 - self.width)) >> 31)
+        return bits ^ (negative & Uint32((1 << (self.width - 1)) - 1))
+
+    def _reduce(self, instruction: str, words: list[Uint32]) -> Uint32:
+        """PTX's max and min order the zeros as we do, and take two 16-bit elements at once."""
+
+        def combine(a: Uint32, b: Uint32) -> Uint32:
+            return cute.arch.inline_ptx(
+                "{ .reg .b32 a, b; mov.b32 a, {$r0}; mov.b32 b, {$r1};"
+                f"{instruction}.{_FORMATS[self.dtype][1]} {{$w0}}, a, b; }}",
+                write_only_types=[Uint32],
+                read_only_args=[a, b],
+            )
+
+        chains = [reduce(combine, words[i : i + 8]) for i in range(0, len(words), 8)]
+        word = reduce(combine, chains)
+        return word if self.width == 32 else combine(word, word << Uint32(16)) >> Uint32(16)
+
+    def _as_float(self, bits: Uint32) -> Float32:
+        if self.dtype == "float16":
+            return Uint16(bits).bitcast(cute.Float16).to(Float32)
+        return (bits << Uint32(32 - self.width)).bitcast(Float32)

@@ -1,0 +1,89 @@
+"""Where a row's elements are, and where its results go."""
+
+from dataclasses import dataclass
+
+from cutlass import Int32, Int64, Uint32, cute
+
+from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
+from dsl_kernels.ops.topk.kernels.order import Order
+from dsl_kernels.policy.topk_layout import Layout
+
+
+@dataclass(frozen=True)
+class Row:
+    order: Order
+    address: Int64
+    length: Int32
+    step: Int64 | int
+    """Elements from one of the row's elements to the next."""
+
+    def bits(self, index: Int32) -> Uint32:
+        pointer = global_pointer(self.order.storage, self._address_of(index))
+        return Uint32(as_array(pointer)[0])
+
+    def words(self, index: Int32, count: int) -> list[Uint32]:
+        """`count` elements in one load. They must be adjacent, and aligned to their size."""
+        pointer = global_pointer(Uint32, self._address_of(index))
+        return load_vector(pointer, count // self.order.per_word)
+
+    def pack(self, bits: list[Uint32]) -> list[Uint32]:
+        """Single elements, packed as `words` gives them."""
+        if self.order.per_word == 1:
+            return bits
+        return [low | high << Uint32(16) for low, high in zip(bits[::2], bits[1::2], strict=True)]
+
+    def _address_of(self, index: Int32) -> Int64:
+        return self.address + Int64(Uint32(index)) * self.step * (self.order.width // 8)
+
+
+@cute.jit
+def locate_row(order: Order, source: Int64, layout: Layout, number: Int32, step: Int64) -> Row:
+    offset = Int64(number) * layout.stride0
+    if layout.size0 < layout.rows:
+        offset = _offset_in_four_dimensions(layout, Uint32(number))
+    return Row(order, source + offset * (order.width // 8), layout.n, step)
+
+
+def _offset_in_four_dimensions(layout: Layout, number: Uint32) -> Int64:
+    offset = Int64(0)
+    for size, stride in (
+        (layout.size0, layout.stride0),
+        (layout.size1, layout.stride1),
+        (layout.size2, layout.stride2),
+    ):
+        outer = number // Uint32(size)
+        offset += Int64(number - outer * Uint32(size)) * stride
+        number = outer
+    return offset + Int64(number) * layout.stride3
+
+
+@dataclass(frozen=True)
+class Results:
+    """One row's place in the two contiguous outputs."""
+
+    row: Row
+    values: Int64
+    indices: Int64
+    first: Int64
+    step: Int32
+
+    @cute.jit
+    def write(self, place: Int32, key: Uint32, index: Int32) -> None:
+        order = self.row.order
+        bits = order.bits(key)
+        if order.is_nan(key):
+            bits = self.row.bits(index)  # The key has lost the NaN's sign and payload.
+        offset = self.first + Int64(place) * Int64(self.step)
+        as_array(global_pointer(order.storage, self.values) + offset)[0] = order.storage(bits)
+        as_array(global_pointer(Int64, self.indices) + offset)[0] = Int64(Uint32(index))
+
+
+@cute.jit
+def locate_results(
+    row: Row, values: Int64, indices: Int64, layout: Layout, number: Int32
+) -> Results:
+    first = Int64(number) * Int64(layout.k)
+    if layout.inner > 1:
+        column = Int32(Uint32(number) % Uint32(layout.inner))
+        first = Int64(number - column) * Int64(layout.k) + Int64(column)
+    return Results(row, values, indices, first, layout.inner)

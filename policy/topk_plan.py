@@ -1,0 +1,76 @@
+"""How top-k's block kernel is launched. All of it is decided at run time, and compiles nothing."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.sizes import ceil_div, next_power_of_two, round_up
+from dsl_kernels.policy.topk_layout import Layout
+
+MOST_THREADS = 1024
+BINS_PER_THREAD = 4
+HEADER_WORDS = 104
+SPLIT_THREADS = 128
+LOADS = 8
+"""The 16-byte vectors that a lane has in flight. A warp's share is the largest group."""
+
+_MOST_GROUP_BITS = 8
+_MOST_SHARED_GROUPS = 16384
+_FREE_SCRATCH = 4 << 20
+
+
+class Plan(NamedTuple):
+    """A kernel argument."""
+
+    threads: int
+    group_bits: int
+    """A group is 2 to this power of 16-byte vectors."""
+    group_room: int
+    """The most groups that may be chosen."""
+    room: int
+    """The most elements that may survive to be ranked."""
+    shared_bytes: int
+    splits: int
+    """Blocks that read a row in a launch of their own, or 0 where one block does it all."""
+    scratch_pitch: int
+    """Bytes of scratch for each row."""
+
+
+def plan(layout: Layout, item_size: int, gpu: Gpu) -> Plan:
+    vectors, k, rows = layout.n * item_size // 16, layout.k, layout.rows
+    # Larger groups leave fewer keys to select from, and more elements to read again.
+    group_bits = min(max(round(math.log2(vectors / k / 2) / 2), 0), _MOST_GROUP_BITS)
+    few_rows = rows <= gpu.multiprocessors // 4
+    split = (few_rows and vectors > 4096) or vectors > 8 * _MOST_SHARED_GROUPS
+    if not split:
+        group_bits = max(group_bits, (ceil_div(vectors, _MOST_SHARED_GROUPS) - 1).bit_length())
+    elif rows * _group_bytes(vectors, group_bits) > _FREE_SCRATCH:
+        group_bits = max(group_bits, 2)  # Scratch is then a 16th of the input.
+
+    if split:
+        threads = max((vectors >> group_bits) // 4, k << group_bits >> 1)
+    else:
+        threads = max(vectors // (4 if rows <= 2 * gpu.multiprocessors else 8), k // 2)
+    roomy = rows <= gpu.multiprocessors and gpu.shared_bytes > 128 << 10
+    threads = min(max(next_power_of_two(threads), 32), MOST_THREADS if roomy else 512)
+    return sized(layout, item_size, gpu, threads, group_bits, split)
+
+
+def sized(
+    layout: Layout, item_size: int, gpu: Gpu, threads: int, group_bits: int, split: bool
+) -> Plan:
+    """Lays out memory for these choices. Spare room saves rounds; any room from k up is right."""
+    vectors, k = layout.n * item_size // 16, layout.k
+    group_bytes = _group_bytes(vectors, group_bits)
+    group_room = round_up(k + k // 4 + 24, 4)
+    fixed = 4 * (HEADER_WORDS + BINS_PER_THREAD * threads + group_room)
+    room = min(layout.n, k + k * 5 // 8 + 64, (gpu.shared_bytes - fixed) // 16)
+    shared_bytes = fixed + max(16 * room, 0 if split else group_bytes)
+    splits = ceil_div(vectors, SPLIT_THREADS * LOADS) if split else 0
+    return Plan(threads, group_bits, group_room, room, shared_bytes, splits, group_bytes * split)
+
+
+def _group_bytes(vectors: int, group_bits: int) -> int:
+    return 4 * round_up(ceil_div(vectors, 1 << group_bits), 4)
