@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,6 +108,11 @@ def write_bundle(folder: Path, entries: Iterable[Entry]) -> Bundle:
 
 def require_replaceable(folder: Path) -> None:
     """Refuse a destination where a bundle cannot appear at once, or would destroy other files."""
+    parent = next(filter(os.path.exists, folder.parents), folder)
+    try:
+        tempfile.TemporaryFile(dir=parent).close()
+    except OSError as error:
+        raise BundleError(f"{parent} cannot be written: {error.strerror}") from None
     if not folder.exists():
         return
     if not folder.is_dir():

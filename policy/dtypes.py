@@ -18,7 +18,9 @@ _ALIASES = {
 }
 _NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in (name, *aliases)}
 # PyTorch's rarer dtypes, which a recorded job may have used, go by its own names only.
-_RARE = re.compile(r"uint(16|32|64)|u?int[1-7]|complex(32|64|128)|float[48]_e\dm\d\w*")
+_RARE = re.compile(
+    r"uint(16|32|64)|u?int[1-7]|b?complex(32|64|128)|float[468]_e\dm\d\w*|(qu?int|bits)[\dx]+"
+)
 
 
 def parse(spelling: str) -> str:

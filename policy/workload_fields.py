@@ -31,12 +31,12 @@ class FieldError(ValueError):
 
 
 def to_json(value: Any) -> Any:
-    """Fields that have their default are left out, which keeps a file easy to read."""
+    """Fields that have their default are left out for ease of reading, all but the dtype."""
     if dataclasses.is_dataclass(value):
         return {
             field.name: to_json(getattr(value, field.name))
             for field in dataclasses.fields(value)
-            if field.init and getattr(value, field.name) != field.default
+            if field.init and (field.name == "dtype" or getattr(value, field.name) != field.default)
         }
     if isinstance(value, tuple):
         return [to_json(item) for item in value]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dsl_kernels.cache.files import write_whole
+from dsl_kernels.cache.locks import locked
 from dsl_kernels.policy import workload
 from dsl_kernels.policy.workload import Record, WorkloadError
 from dsl_kernels.policy.workload_fields import FieldError
@@ -32,8 +33,6 @@ def check(path: str | os.PathLike[str]) -> None:
 
 def add_calls(path: str | os.PathLike[str], calls: Iterable[tuple[str, Any]]) -> None:
     """Merge calls into the file. Faults are logged, since the job itself has done nothing wrong."""
-    from dsl_kernels.cache.locks import locked  # filelock is slow to import
-
     path = Path(os.path.realpath(path))
     records = _to_records(calls)
     try:

@@ -1,0 +1,65 @@
+"""Compiling a selection of kernels, with progress on the way and a report at the end."""
+
+from __future__ import annotations
+
+import sys
+import time
+from contextlib import closing
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from dsl_kernels.cli.output import BadInput, counted, print_json
+from dsl_kernels.cli.selection import Selection
+from dsl_kernels.runtime.prewarm import Outcome, prewarm
+from dsl_kernels.runtime.toolchain import toolchain
+
+_REASONS_SHOWN = 10
+
+
+@dataclass
+class Build:
+    selection: Selection
+    outcomes: list[Outcome]
+    seconds: float
+
+    @property
+    def failures(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.status == "failed"]
+
+    def report(self, as_json: bool, **more: object) -> None:
+        statuses = [outcome.status for outcome in self.outcomes]
+        counts = {status: statuses.count(status) for status in ("compiled", "cached", "failed")}
+        if as_json:
+            kernels = [
+                {"kernel": str(outcome.spec), "status": outcome.status, "error": outcome.error}
+                for outcome in sorted(self.outcomes, key=lambda outcome: str(outcome.spec))
+            ]
+            details = {"kernels": kernels, "declined": self.selection.declined}
+            print_json(counts | {"seconds": round(self.seconds, 2)} | more | details)
+            return
+        # One broken helper fails every kernel in the same words.
+        for error, spec in {failure.error: failure.spec for failure in self.failures}.items():
+            print(f"{spec}: {error}", file=sys.stderr)
+        for reason, count in self.selection.declined.most_common(_REASONS_SHOWN):
+            print(f"Stock PyTorch serves {counted(count, 'call')} of {reason}")
+        summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+        print(f"{summary} in {self.seconds:.1f} s")
+
+
+def build(selection: Selection, jobs: int | None, quiet: bool) -> Build:
+    if jobs is not None and jobs < 1:
+        raise BadInput(f"--jobs must be 1 or more, not {jobs}")
+    toolchain()  # A missing compiler is one error, and not one for each kernel.
+    console = Console(stderr=True)
+    columns = "Compiling", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    start, outcomes, total = time.perf_counter(), [], len(selection.specs)
+    with closing(prewarm(selection.specs, jobs)) as results, progress:
+        for outcome in progress.track(results, total):
+            outcomes.append(outcome)
+            # A log has no use for a bar, but needs signs of life.
+            if progress.disable and not quiet and outcome.status != "cached":
+                print(f"[{len(outcomes)}/{total}] {outcome.status} {outcome.spec}", file=sys.stderr)
+    return Build(selection, outcomes, time.perf_counter() - start)

@@ -1,0 +1,152 @@
+"""`dsl-kernels doctor`: everything that a kernel needs, tried in turn."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+import os
+import platform
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Literal
+
+from dsl_kernels.cache import Bundle, BundleError, Entry, Key, maintenance
+from dsl_kernels.cache.folder import network_file_system
+from dsl_kernels.cache.store import Store
+from dsl_kernels.cli import options
+from dsl_kernels.cli.output import counted, print_json, print_table, size_text
+from dsl_kernels.policy import arch
+from dsl_kernels.policy.spec import Decline
+from dsl_kernels.runtime import keys, linker, loader, toolchain
+from dsl_kernels.runtime.compiler import CompileError, Compiler
+from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.settings import Environment
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "warning", "error"]
+    detail: str
+
+
+def doctor(modules: options.Imports = None, as_json: options.Json = False) -> int:
+    """Check that this machine can build and run kernels.
+
+    Compiles one kernel, and checks the GPUs, the cache and the bundles. Exits with 1 on an error.
+    """
+    checks = list(_checks(options.load_ops(modules), Environment.read()))
+    healthy = all(check.status != "error" for check in checks)
+    if as_json:
+        print_json({"ok": healthy, "checks": [dataclasses.asdict(check) for check in checks]})
+    else:
+        print_table((check.status, check.name, check.detail) for check in checks)
+    return 0 if healthy else 1
+
+
+def own_version() -> str:
+    try:
+        return importlib.metadata.version("dsl-kernels")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
+    yield Check("dsl-kernels", "ok", f"{own_version()}, Python {platform.python_version()}")
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        yield Check("torch", "error", str(error))
+        return
+    from dsl_kernels.runtime.devices import local_targets, target
+
+    yield Check("torch", "ok", f"{torch.__version__}, CUDA {torch.version.cuda or 'not built in'}")
+    if not torch.cuda.is_available():
+        yield Check("gpu", "warning", "none is visible; kernels can be built here but not run")
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        routed = target(torch.device("cuda", index), environment.extra_archs)
+        name = f"cuda:{index} {torch.cuda.get_device_name(index)}"
+        if isinstance(routed, Decline):
+            yield Check("gpu", "warning", f"{name}: {routed.reason}")
+        else:
+            yield Check("gpu", "ok", f"{name} runs {routed} kernels")
+    yield Check("ops", "ok" if ops else "error", ", ".join(ops) or "none could be loaded")
+    for layer, is_on in ("JIT", environment.jit), ("AOT", environment.aot):
+        if not is_on:
+            variables = f"DSL_KERNELS_DISABLE_{layer} or TORCH_DISABLE_NATIVE_{layer}"
+            yield Check(layer.lower(), "warning", f"turned off by {variables}")
+    if environment.jit:
+        yield from _cache()
+    try:
+        tools = toolchain.toolchain()
+    except toolchain.Missing as error:
+        yield Check("compiler", "error", str(error))
+        return
+    yield Check("compiler", "ok", f"CuTe DSL {tools.compiler} ({tools.cuda}), tvm-ffi {tools.ffi}")
+    archs = local_targets()
+    if environment.jit:
+        yield from _trial_compile(ops, (archs or arch.ROUTED)[0])
+    for path in environment.bundles if environment.aot else ():
+        yield _bundle(path, ops, archs)
+
+
+def _cache() -> Iterator[Check]:
+    warnings: list[str] = []
+    store = Store.from_environment(warnings.append)
+    yield from (Check("cache", "warning", warning) for warning in warnings)
+    try:
+        count, problems = maintenance.verify(store)
+        existing = next(filter(os.path.exists, (store.folder, *store.folder.parents)))
+        with tempfile.TemporaryFile(dir=existing, buffering=0) as probe:
+            probe.write(bytes(4096))
+    except OSError as error:
+        yield Check("cache", "error", f"{error}; DSL_KERNELS_CACHE_DIR chooses another folder")
+        return
+    shared = network_file_system(store.folder)
+    where = (
+        f"{store.root} (on {shared}, so each host keeps its own index)" if shared else store.root
+    )
+    limit = size_text(store.size_limit)
+    yield Check("cache", "ok", f"{counted(count, 'kernel')} in {where}, limit {limit}")
+    if problems:
+        damaged = counted(len(problems), "damaged file")
+        yield Check("cache", "warning", f"{damaged}; `dsl-kernels cache prune` mends that")
+
+
+def _trial_compile(ops: Mapping[str, Op], target: str) -> Iterator[Check]:
+    trial = next(((op, spec) for op in ops.values() for spec in op.specs(target)), None)
+    if trial is None:
+        return
+    (op, spec), start = trial, time.perf_counter()
+    try:
+        with closing(Compiler()) as compiler:
+            code = compiler.compile(op.builder, spec)
+        entry = linker.link(Entry(keys.key(op, spec), code, linked=False))
+        loader.load(entry)
+    except (CompileError, ImportError, OSError) as error:
+        yield Check("compile", "error", f"{spec}: {str(error).splitlines()[-1]}")
+        return
+    yield Check("compile", "ok", f"{spec} built and loaded in {time.perf_counter() - start:.1f} s")
+    if entry.linked:
+        yield Check("linker", "ok", str(linker.find()))
+    else:
+        yield Check("linker", "warning", "none works, so a job's first call takes a second longer")
+
+
+def _bundle(path: str, ops: Mapping[str, Op], archs: list[str]) -> Check:
+    try:
+        bundle = Bundle.open(path)
+        for key in (kernel.key for kernel in bundle.kernels.values()):
+            op = ops.get(key.facts.get("op", ""))
+            bundle.get(Key(key.name, {**key.facts, **keys.provenance(op)}) if op else key)
+    except BundleError as error:
+        return Check("bundle", "error", str(error))
+    built = {kernel.key.facts.get("arch", "") for kernel in bundle.kernels.values()}
+    usable = {arch.HOST, *(each for target in archs for each in arch.compatible(target))}
+    summary = f"{path}: {counted(len(bundle.kernels), 'kernel')} for {', '.join(sorted(built))}"
+    if archs and built.isdisjoint(usable):
+        return Check("bundle", "warning", f"{summary}, which no GPU here runs")
+    return Check("bundle", "ok", summary)

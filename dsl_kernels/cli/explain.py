@@ -1,0 +1,130 @@
+"""`dsl-kernels explain`. An op's options are the fields of its call."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import typing
+from typing import Annotated, Any
+
+import typer
+
+from dsl_kernels.cli import options
+from dsl_kernels.cli.output import BadInput, print_json, print_table
+from dsl_kernels.cli.selection import Call, read_workloads
+from dsl_kernels.policy import workload_fields as fields
+from dsl_kernels.policy.arch import ROUTED
+from dsl_kernels.runtime.explain import explain_call
+from dsl_kernels.runtime.op import Op
+
+PARSING = {"allow_extra_args": True, "ignore_unknown_options": True}
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def explain(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(metavar="OP", hidden=True)] = "",
+    arch: Annotated[
+        str | None,
+        typer.Option(
+            "--arch", metavar="ARCH", help="The GPU. Default: this machine's, or else sm_90."
+        ),
+    ] = None,
+    workload: options.Workloads = None,
+    modules: options.Imports = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say how a call would be served, and why.
+
+    Compiles nothing and needs no GPU. OP's own options describe the call; name OP alone to see
+    which it has.
+
+    \b
+      dsl-kernels explain topk --shape 2048,4096 --k 64 --dtype bf16
+      dsl-kernels explain --workload job.json
+    """
+    ops = options.load_ops(modules)
+    if bool(name) == bool(workload) or name.startswith("-"):
+        raise BadInput(f"give either an op ({', '.join(sorted(ops))}) or --workload FILE")
+    if name:
+        op = options.load_ops(None, [name])[name]
+        calls = [Call(op, _read_call(op, context.args), " ".join([name, *context.args]))]
+    else:
+        calls = read_workloads(workload or (), ops)
+    targets = options.targets(None if arch is None else [arch], [call.op for call in calls])
+    if arch and len(targets) > 1:
+        raise BadInput("explain takes one --arch")
+    answers = [_answer(call, (targets or ROUTED)[0]) for call in calls]
+    if as_json:
+        print_json(answers[0] if name else answers)
+        return
+    for number, answer in enumerate(answers):
+        if number:
+            print()
+        answer["call"] = json.dumps(answer["call"])
+        print_table(row for row in answer.items() if row[1])
+
+
+def _answer(call: Call, arch: str) -> dict[str, Any]:
+    with call.blamed():
+        explanation = explain_call(call.op, call.fields, arch)
+    record = {"op": call.op.name, **fields.to_json(call.fields)}
+    return {"call": record, "arch": call.op.target(arch), **dataclasses.asdict(explanation)}
+
+
+def _read_call(op: Op, words: list[str]) -> Any:
+    hints = fields.field_types(op.call)
+    usage = f"{op.name} takes {', '.join(map(_flag, hints))}"
+    values: dict[str, Any] = {"dtype": "float32"} if "dtype" in _required(op) else {}
+    for name, text in _options(words):
+        if not text and hints.get(name.removeprefix("no_")) is bool:
+            values[name.removeprefix("no_")] = not name.startswith("no_")
+        elif name not in hints:
+            raise BadInput(f"unknown option {_flag(name)}; {usage}")
+        elif not text:
+            raise BadInput(f"{_flag(name)} needs a value")
+        else:
+            values[name] = _value(hints[name], text)
+    if missing := [_flag(name) for name in _required(op) if name not in values]:
+        raise BadInput(f"missing {' and '.join(missing)}; {usage}")
+    try:
+        return fields.from_json(op.call, values)
+    except fields.FieldError as error:
+        raise BadInput(str(error)) from None
+
+
+def _options(words: list[str]) -> list[tuple[str, str]]:
+    """Each option's field name, and the words up to the next option."""
+    found: list[tuple[str, str]] = []
+    for word in words:
+        if match := re.fullmatch(r"--?([A-Za-z][\w-]*)(?:=(.*))?", word):
+            found.append((match[1].replace("-", "_"), match[2] or ""))
+        elif found:
+            found[-1] = found[-1][0], f"{found[-1][1]} {word}".strip()
+        else:
+            raise BadInput(f"{word!r} follows no option; write fields as --FIELD VALUE")
+    return found
+
+
+def _value(hint: Any, text: str) -> Any:
+    """The JSON value that `text` stands for. Whether it fits is checked as in a workload file."""
+    kinds = [typing.get_origin(choice) or choice for choice in fields.choices(hint)]
+    if bool in kinds and text.lower() in _TRUTH:
+        return _TRUTH[text.lower()]
+    if tuple in kinds and re.fullmatch(r"[(\[]?[-\d\sx,]*[)\]]?", text):
+        text = f"[{','.join(re.findall(r'[-0-9]+', text))}]"  # 8x64, 8,64 and (8, 64) alike
+    elif str in kinds:
+        return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _required(op: Op) -> list[str]:
+    return fields.required_fields(op.call)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -1,0 +1,95 @@
+"""The options that commands share, and the reading of their values."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+import dsl_kernels
+from dsl_kernels.cli.output import BadInput
+from dsl_kernels.policy import arch
+from dsl_kernels.runtime.op import Op
+
+T = TypeVar("T")
+
+Json = Annotated[bool, typer.Option("--json", help="Report in JSON.")]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option("--import", metavar="MODULE", help="Import a module that registers ops."),
+]
+Ops = Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op.")]
+Dtypes = Annotated[
+    list[str] | None,
+    typer.Option("--dtype", metavar="DTYPE", help="Only this dtype, such as bf16."),
+]
+Archs = Annotated[
+    list[str] | None,
+    typer.Option("--arch", metavar="ARCH", help="Build for this GPU, such as sm_90 or 9.0."),
+]
+Workloads = Annotated[
+    list[Path] | None,
+    typer.Option("--workload", metavar="FILE", help="Use the calls in a workload file."),
+]
+Jobs = Annotated[
+    int | None,
+    typer.Option(
+        "--jobs", "-j", metavar="N", help="Compiles at a time. Default: one a core, up to 16."
+    ),
+]
+
+
+def parsed(parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+
+
+def words(values: Iterable[str] | None) -> list[str]:
+    """An option may be repeated, or hold a list, as `TORCH_CUDA_ARCH_LIST` does."""
+    return [word for value in values or () for word in re.split(r"[,;\s]+", value.strip(",; "))]
+
+
+def load_ops(modules: Iterable[str] | None, names: Iterable[str] = ()) -> dict[str, Op]:
+    """The named ops, or all of them, once `modules` have registered theirs."""
+    for module in modules or ():
+        _import(module)
+    known = dsl_kernels.registered_ops()
+    chosen = {}
+    for name in names:
+        if name not in known:
+            raise BadInput(f"unknown op {name!r}; the valid ones are {', '.join(sorted(known))}")
+        chosen[name] = known[name]
+    return chosen or known
+
+
+def targets(spellings: Iterable[str] | None, ops: Iterable[Op]) -> list[str]:
+    """The archs named, or else those of this machine's GPUs, which may be none."""
+    if named := [parsed(arch.parse, word) for word in words(spellings)]:
+        return list(dict.fromkeys(named))
+    if all(op.device == "cpu" for op in ops):
+        return [arch.HOST]
+    from dsl_kernels.runtime.devices import local_targets
+
+    return local_targets()
+
+
+def _import(module: str) -> None:
+    """From the current folder too, as `python -m` would, or from the path of a file."""
+    path = Path(module).absolute()
+    folder, name = (str(path.parent), path.stem) if path.suffix == ".py" else (os.getcwd(), module)
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        with redirect_stdout(sys.stderr):  # What it prints must not spoil a JSON report.
+            importlib.import_module(name)
+    except Exception as error:
+        raise BadInput(f"cannot import {module}: {type(error).__name__}: {error}") from None

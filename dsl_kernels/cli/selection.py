@@ -1,0 +1,102 @@
+"""Which kernels the options of `prewarm` and `aot build` ask for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dsl_kernels.cli import options
+from dsl_kernels.cli.output import BadInput
+from dsl_kernels.policy import arch, dtypes, workload
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.runtime.op import Op
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of an op, and the words that tell a user which."""
+
+    op: Op
+    fields: Any
+    origin: str
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """A policy expects calls that PyTorch made, and may trip on one that a person wrote."""
+        try:
+            yield
+        except (ArithmeticError, AssertionError, LookupError, ValueError) as error:
+            raise BadInput(f"{self.origin} is not a valid call: {error}") from None
+
+
+@dataclass(frozen=True)
+class Selection:
+    specs: list[Spec]
+    declined: Counter[str] = field(default_factory=Counter)  # workload calls, by reason
+
+
+def read_workloads(paths: Iterable[Path], ops: Mapping[str, Op]) -> list[Call]:
+    kinds = {name: op.call for name, op in ops.items()}
+    return [
+        Call(ops[name], fields, f"{path}, entry {number} ({name})")
+        for path in paths
+        for number, (name, fields) in enumerate(workload.read_calls(path, kinds), start=1)
+    ]
+
+
+def select(
+    *,
+    modules: list[str] | None,
+    op_names: list[str] | None,
+    dtype_names: list[str] | None,
+    arch_names: list[str] | None,
+    workloads: list[Path] | None,
+    only_common: bool,
+) -> Selection:
+    ops = options.load_ops(modules, options.words(op_names))
+    if workloads:
+        calls = read_workloads(workloads, options.load_ops(None))
+        wanted = {options.parsed(dtypes.parse, word) for word in options.words(dtype_names)}
+        calls = [call for call in calls if call.op.name in ops]
+        calls = [call for call in calls if not wanted or call.fields.dtype in wanted]
+        return _for_calls(calls, _required_targets(arch_names, [call.op for call in calls]))
+    archs = _required_targets(arch_names, ops.values())
+    grid = [
+        spec
+        for op in ops.values()
+        for target in archs
+        for spec in op.specs(target, only_common=only_common)
+    ]
+    if not grid:
+        raise BadInput(f"{', '.join(ops)} has no list of kernels to build; give --workload FILE")
+    valid = list(dict.fromkeys(spec.dtype for spec in grid))
+    wanted = {_dtype_among(valid, word) for word in options.words(dtype_names)}
+    return Selection([spec for spec in dict.fromkeys(grid) if not wanted or spec.dtype in wanted])
+
+
+def _required_targets(spellings: list[str] | None, ops: Iterable[Op]) -> list[str]:
+    if archs := options.targets(spellings, ops):
+        return archs
+    raise BadInput(f"no supported GPU is visible, so give --arch: {', '.join(arch.TARGETS)}")
+
+
+def _dtype_among(valid: list[str], spelling: str) -> str:
+    with suppress(ValueError):
+        if (name := dtypes.parse(spelling)) in valid:
+            return name
+    raise BadInput(f"no kernels for dtype {spelling!r}; the valid ones are {', '.join(valid)}")
+
+
+def _for_calls(calls: list[Call], archs: list[str]) -> Selection:
+    specs: list[Spec] = []
+    declined: Counter[str] = Counter()
+    for call in calls:
+        with call.blamed():
+            answers = [call.op.decide(call.fields, call.op.target(target)) for target in archs]
+        specs += [answer for answer in answers if isinstance(answer, Spec)]
+        declined.update({f"{call.op.name}: {a.reason}" for a in answers if isinstance(a, Decline)})
+    return Selection(list(dict.fromkeys(specs)), declined)

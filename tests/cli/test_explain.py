@@ -1,0 +1,55 @@
+import pytest
+
+from dsl_kernels.policy import topk
+
+CALL = {"op": "topk", "shape": [2048, 4096], "k": 64, "dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--shape 2048,4096 --k 64 --dtype bf16",
+        "--shape 2048x4096 -k 64 --dtype bfloat16 --arch sm_90",
+        "--shape=2048,4096 --k=64 --dtype=torch.bfloat16 --arch sm90",
+        "--arch SM_90a --shape 2048 4096 --k 64 --dtype BF16 --sorted --dim -1",
+        "--shape (2048, 4096) --arch 9.0 --k 64 --dtype bf16 --largest True --strides null",
+    ],
+)
+def test_every_spelling_gets_the_same_answer_with_no_gpu(cli, cold, no_gpu, words):
+    assert cli("explain topk --json", words).json == {
+        "call": CALL,
+        "arch": "sm_90a",
+        "route": "jit",
+        "kernel": str(topk.decide(topk.TopKCall((2048, 4096), 64, "bfloat16"), "sm_90a")),
+        "reason": "the kernel will be compiled on first use",
+    }
+    assert not cold.exists()
+
+
+@pytest.mark.parametrize("words", ["--no-largest", "--largest false", "--largest=0"])
+def test_a_flag_can_be_turned_off(cli, words):
+    answer = cli("explain topk --json --arch 9.0 --shape 8,4096 --k 64", words).json
+    assert answer["call"]["largest"] is False
+
+
+def test_a_declined_call_gets_its_reason(cli):
+    result = cli("explain topk --shape 8,4096 --k 64 --dtype double --arch 9.0")
+    assert result.status == 0
+    assert "route   stock\n" in result.out and "not float64" in result.out
+
+
+def test_an_untested_gpu_says_how_to_opt_in(cli, monkeypatch):
+    line = "explain topk --shape 2048,4096 --k 64 --arch 8.6 --json"
+    assert "DSL_KERNELS_EXTRA_ARCHS=sm_86" in cli(line).json["reason"]
+    monkeypatch.setenv("DSL_KERNELS_EXTRA_ARCHS", "sm_86")
+    assert cli(line).json["route"] == "jit"
+
+
+def test_a_workload_is_explained_call_by_call(cli, workload):
+    path = workload(CALL, {"op": "shrink", "n": 0}, {"op": "shrink", "n": 20})
+    answers = cli("explain --import hostop --arch 10.0 --json --workload", path).json
+    assert [(answer["arch"], answer["route"]) for answer in answers] == [
+        ("sm_100f", "jit"),
+        ("host", "stock"),
+        ("host", "jit"),
+    ]

@@ -1,0 +1,117 @@
+"""`dsl-kernels run`, and the path from a recorded job to one that compiles nothing."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from dsl_kernels.policy import workload as workload_format
+
+JOB = """
+import sys, torch
+
+for n in 5, 8, 100:
+    x = torch.linspace(-2, 2, n)
+    assert torch.equal(torch.hardshrink(x, 1.0), x * (x.abs() > 1))
+torch.hardshrink(torch.ones(4, dtype=torch.bfloat16))
+print("cutlass" in sys.modules)
+"""
+RUN = "run --import hostop --json"
+
+
+@pytest.fixture(scope="module")
+def recorded(command, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    (folder / "job.py").write_text(JOB)
+    line = "run --import hostop --record job.json job.py"
+    return folder, command(line, cwd=folder, DSL_KERNELS_CACHE_DIR=folder / "cache")
+
+
+def test_a_job_is_routed_recorded_and_reported(recorded):
+    folder, result = recorded
+    assert (result.status, result.out) == (0, "False\n")
+    lines = result.err.splitlines()
+    assert lines[:2] == [
+        "dsl-kernels: shrink: 0 aot, 3 jit, 1 stock",
+        "dsl-kernels:   1 stock: dtype must be one of float32, float64",
+    ]
+    assert lines[2].startswith("dsl-kernels: 2 compiles in ")
+    assert json.loads((folder / "job.json").read_text())["calls"] == [
+        {"op": "shrink", "n": 5, "dtype": "float32"},
+        {"op": "shrink", "n": 8, "dtype": "float32"},
+        {"op": "shrink", "n": 100, "dtype": "float32"},
+        {"op": "shrink", "n": 4, "dtype": "bfloat16"},
+    ]
+
+
+def test_after_prewarm_the_job_compiles_nothing(recorded, cli, command, cold):
+    folder, _ = recorded
+    report = cli("prewarm --import hostop -j 1 --json --workload", folder / "job.json").json
+    assert (report["compiled"], report["failed"]) == (2, 0)
+    stats = command(RUN, folder / "job.py").stats
+    assert (stats["compiles"], stats["hits"]["disk"], stats["calls"]["shrink"]["jit"]) == (0, 2, 3)
+
+
+def test_with_a_bundle_the_job_compiles_and_writes_nothing(recorded, cli, command, tmp_path):
+    folder, _ = recorded
+    cli("aot build --import hostop -j 1 --workload", folder / "job.json", "--out", tmp_path / "b")
+    moved, home = (tmp_path / "b").rename(tmp_path / "moved"), tmp_path / "home"
+    home.mkdir()
+    places = {"HOME": home, "XDG_CACHE_HOME": "", "DSL_KERNELS_CACHE_DIR": ""}
+    result = command(RUN, folder / "job.py", DSL_KERNELS_AOT_PATH=moved, **places)
+    assert result.stats["calls"]["shrink"] == {"aot": 3, "jit": 0, "stock": 1}
+    assert (result.stats["compiles"], result.out, os.listdir(home)) == (0, "False\n", [])
+
+
+@pytest.mark.parametrize("target", ["tools/tool.py", "-m tools.tool"])
+def test_a_script_sees_what_python_would_show_it(command, tmp_path, target):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools/tool.py").write_text(
+        "import sys\nprint(__name__, __file__, sys.argv[1:], sys.path[0])\nsys.exit(7)"
+    )
+    line = f"{target} --json --record x -m --help -- -1"
+    python = subprocess.run(
+        [sys.executable, *line.split()], cwd=tmp_path, capture_output=True, text=True
+    )
+    result = command("run", line, cwd=tmp_path)
+    assert (result.status, result.out) == (7, python.stdout)
+    assert result.err == "dsl-kernels: this process called no op that has kernels\n"
+
+
+def test_a_job_that_fails_keeps_its_error_and_the_calls_of_its_threads(command, tmp_path):
+    (tmp_path / "job.py").write_text("""if True:
+        import os, threading, torch
+        def late():
+            threading.main_thread().join()
+            torch.hardshrink(torch.ones(3, dtype=torch.half))
+        threading.Thread(target=late).start()
+        os.chdir("/")
+        open("no such file")
+    """)
+    result = command("run --import hostop --record job.json job.py", cwd=tmp_path)
+    assert result.status == 1 and "FileNotFoundError: [Errno 2]" in result.err
+    records = workload_format.read_records(tmp_path / "job.json")
+    assert records == [{"op": "shrink", "n": 3, "dtype": "float16"}]
+
+
+def test_a_file_that_is_no_workload_is_refused_before_the_job_starts(cli, tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text("print('started')")
+    result = cli("run --record", script, script)
+    assert (result.status, result.out) == (2, "") and "not valid JSON" in result.err
+    assert script.read_text() == "print('started')"
+
+
+@pytest.mark.gpu
+def test_a_gpu_job_s_workload_names_the_kernel_that_it_ran(cli, command, tmp_path):
+    (tmp_path / "job.py").write_text("""if True:
+        import torch
+        x = torch.randn(2048, 4096, device="cuda")
+        assert torch.equal(torch.topk(x, 64).values.cpu(), torch.topk(x.cpu(), 64).values)
+    """)
+    stats = command("run --json --record job.json job.py", cwd=tmp_path).stats
+    assert stats["calls"]["topk"] == {"aot": 0, "jit": 1, "stock": 0}
+    report = cli("prewarm --json --workload", tmp_path / "job.json").json
+    assert (report["compiled"], report["cached"], report["failed"]) == (0, 1, 0)
