@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 
+ANY = "any"
+"""The dtype in the spec of a kernel that only moves bits."""
+
 _ALIASES = {
     "float32": ("fp32", "f32", "float", "single"),
     "bfloat16": ("bf16",),

@@ -26,7 +26,7 @@ class WorkloadError(ValueError):
 
 def read_calls(path: str | os.PathLike[str], kinds: Mapping[str, type]) -> list[tuple[str, Any]]:
     """Each entry's op and call, in order. `kinds` gives each op's call class."""
-    calls = []
+    calls: list[tuple[str, Any]] = []
     for number, record in enumerate(read_records(path), start=1):
         fields = dict(record)
         op = fields.pop("op").strip()

@@ -11,11 +11,9 @@ import json
 import types
 import typing
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar, Union
+from typing import Any, Literal, Union
 
 from dsl_kernels.policy import dtypes
-
-Call = TypeVar("Call")
 
 _SCALARS = {
     bool: "true or false",
@@ -43,7 +41,8 @@ def to_json(value: Any) -> Any:
     return value
 
 
-def from_json(kind: type[Call], values: Mapping[str, Any], prefix: str = "") -> Call:
+def from_json(kind: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
+    """An instance of the dataclass `kind`. `prefix` is where it sits in the call, for messages."""
     hints = field_types(kind)
     for name in values:
         if name not in hints:
@@ -119,7 +118,7 @@ def _build(hint: Any, value: Any, name: str) -> Any:
     if origin is Literal:
         return value
     if dataclasses.is_dataclass(hint):
-        return from_json(typing.cast(type, hint), value, f"{name}.")
+        return from_json(hint, value, f"{name}.")
     return hint(value)
 
 

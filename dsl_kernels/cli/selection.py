@@ -73,9 +73,11 @@ def select(
     ]
     if not grid:
         raise BadInput(f"{', '.join(ops)} has no list of kernels to build; give --workload FILE")
-    valid = list(dict.fromkeys(spec.dtype for spec in grid))
-    wanted = {_dtype_among(valid, word) for word in options.words(dtype_names)}
-    return Selection([spec for spec in dict.fromkeys(grid) if not wanted or spec.dtype in wanted])
+    if dtype_names:
+        valid = list(dict.fromkeys(spec.dtype for spec in grid))
+        wanted = {_dtype_among(valid, word) for word in options.words(dtype_names)}
+        grid = [spec for spec in grid if spec.dtype in wanted or spec.dtype == dtypes.ANY]
+    return Selection(list(dict.fromkeys(grid)))
 
 
 def _required_targets(spellings: list[str] | None, ops: Iterable[Op]) -> list[str]:
@@ -85,6 +87,8 @@ def _required_targets(spellings: list[str] | None, ops: Iterable[Op]) -> list[st
 
 
 def _dtype_among(valid: list[str], spelling: str) -> str:
+    if dtypes.ANY in valid:
+        return options.parsed(dtypes.parse, spelling)
     with suppress(ValueError):
         if (name := dtypes.parse(spelling)) in valid:
             return name

@@ -5,11 +5,14 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from dsl_kernels.runtime import toolchain
+from dsl_kernels import Spec
+from dsl_kernels.cli.selection import select
+from dsl_kernels.runtime import registry, toolchain
 
 PREWARM = "prewarm --import hostop --op shrink"
 
@@ -42,6 +45,22 @@ def test_prewarm_compiles_what_is_asked_for_and_skips_what_is_cached(cli, cold):
     assert second.status == 0 and second.out.startswith("2 compiled, 2 cached, 0 failed in ")
     assert second.err.count("compiled shrink[float32") == 2
     assert counts(cli(PREWARM, "--json")) == (0, 4, 0)
+
+
+def test_a_dtype_filter_keeps_kernels_that_serve_any_dtype(monkeypatch):
+    import hostop
+
+    grid = [Spec.of("shrink", dtype, "host") for dtype in ("any", "float32", "float64")]
+    monkeypatch.setitem(registry.ops, "shrink", replace(hostop.OP, grid=lambda arch: grid))
+    chosen = select(
+        modules=None,
+        op_names=["shrink"],
+        dtype_names=["fp64", "int8"],
+        arch_names=None,
+        workloads=None,
+        only_common=False,
+    )
+    assert chosen.specs == [grid[0], grid[2]]
 
 
 def test_a_workload_gets_its_own_kernels_and_no_others(cli, workload):
