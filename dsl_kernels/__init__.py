@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import log, registry
-from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.op import CallerError, Op
 from dsl_kernels.runtime.registry import register
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dsl_kernels.runtime.tensors import address, stream
 
 __all__ = [
+    "CallerError",
     "Decline",
     "Op",
     "Spec",

@@ -82,6 +82,7 @@ def stats(*, reset: bool = False) -> Stats:
     snapshot = counters.snapshot()
     if reset:
         counters.reset()
+        switches.forget_routes()
     return snapshot
 
 

@@ -64,7 +64,7 @@ def restart():
             memory.clear()
         for function in (aot.open_bundle, aot._archs, sources.digest):
             function.cache_clear()
-        switches._forget_routes()
+        switches.forget_routes()
 
     return forget
 

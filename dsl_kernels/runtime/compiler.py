@@ -22,8 +22,10 @@ _, descriptor, parent, builder, digest, *sys.path = sys.argv
 from dsl_kernels.runtime.worker import main
 main(int(descriptor), int(parent), builder, digest)
 """
-_MAX_OUTPUT_BYTES = 8000
+_OUTPUT_BYTES = 4000  # kept from each end
 _POLL_SECONDS = 0.1
+# These would change the code behind the key's back, or whether it compiles at all.
+_NOT_INHERITED = ("CUTE_DSL_", "PYTHONINSPECT", "PYTHONOPTIMIZE", "PYTHONWARNINGS")
 
 
 class CompileError(RuntimeError):
@@ -104,8 +106,11 @@ class _Worker:
 
     def error(self, what: str) -> CompileError:
         descriptor = self._output.fileno()
-        start = max(0, os.fstat(descriptor).st_size - _MAX_OUTPUT_BYTES)
-        output = os.pread(descriptor, _MAX_OUTPUT_BYTES, start).decode(errors="replace")
+        # A traceback ends with its message, and a native crash starts with it.
+        head = os.pread(descriptor, _OUTPUT_BYTES, 0)
+        skipped = max(0, os.fstat(descriptor).st_size - 2 * _OUTPUT_BYTES)
+        tail = os.pread(descriptor, _OUTPUT_BYTES, _OUTPUT_BYTES + skipped)
+        output = (b"\n[...]\n" if skipped else b"").join([head, tail]).decode(errors="replace")
         return CompileError(f"the compiler {what}\n{output}".strip())
 
     def close(self) -> None:
@@ -116,7 +121,6 @@ class _Worker:
 
 
 def _environment() -> dict[str, str]:
-    """Without the compiler's own variables, which would change code behind the key's back."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("CUTE_DSL_")}
-    inherited.pop("PYTHONOPTIMIZE", None)  # a kernel's asserts guard its configuration
+    """With no GPU in sight, so that a worker builds the same on every host and takes no memory."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
     return inherited | {"CUDA_VISIBLE_DEVICES": "", "NO_COLOR": "1"}

@@ -7,13 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import switches, tensors
 from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.router import Route
 
 NOT_PLAIN = Decline("the call is traced or transformed, needs gradients, or has unusual tensors")
+_TRACEABLE_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 def direct(op: Op, *, traced: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -25,17 +29,19 @@ def direct(op: Op, *, traced: Callable[..., Any] | None = None) -> Callable[...,
     """
     router = switches.router_of(op)
     signature, stock = router.signature, op.stock
-    not_plain = router.decline(NOT_PLAIN).tally
+    stock_is_hooked = getattr(stock, "__name__", None) in op.overridden_names
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return (traced or stock)(*args, **kwargs)
-        inputs = [*tensors.among(args, kwargs)]
+        inputs = tensors.among(args, kwargs)
         transformed = tensors.under_transform()
-        if transformed or not tensors.are_plain(inputs) or _need_gradients(inputs):
-            if traced and not transformed:
+        compiling = is_dynamo_compiling()
+        route: Route | None
+        if compiling or transformed or not tensors.are_plain(inputs) or _need_gradients(inputs):
+            if traced and not transformed and _suit_custom_op(inputs):
                 return traced(*args, **kwargs)
-            tally = not_plain
+            if compiling:
+                return stock(*args, **kwargs)
+            route = router.decline(NOT_PLAIN)
         elif router.off:
             return stock(*args, **kwargs)
         else:
@@ -49,9 +55,11 @@ def direct(op: Op, *, traced: Callable[..., Any] | None = None) -> Callable[...,
                     return result
             except Exception as error:
                 return router.rescue(error, route, functools.partial(stock, *args, **kwargs))
-            tally = route.tally
-        if not (router.off or (router.hooked and _reaches_hook(op, inputs))):
-            tally.count += 1
+        hook_will_count = (
+            stock_is_hooked and router.hooked and any(t.device.type == op.device for t in inputs)
+        )
+        if not (router.off or hook_will_count):
+            route.tally.count += 1
         return stock(*args, **kwargs)
 
     function.__name__ = function.__qualname__ = op.name
@@ -65,6 +73,9 @@ def _need_gradients(inputs: list[torch.Tensor]) -> bool:
     return False
 
 
-def _reaches_hook(op: Op, inputs: list[torch.Tensor]) -> bool:
-    """Whether stock will come to our hook, which counts the call itself."""
-    return bool(op.overrides) and any(tensor.device.type == op.device for tensor in inputs)
+def _suit_custom_op(inputs: list[torch.Tensor]) -> bool:
+    """A sparse tensor, or a subclass such as DTensor, has rules only for stock's ops."""
+    return all(
+        type(tensor) in _TRACEABLE_TYPES and tensor.layout == torch.strided and not tensor.is_nested
+        for tensor in inputs
+    )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -36,30 +36,24 @@ def install(router: Router, *, only_over_native: bool = False) -> None:
 
 class Hook:
     def __init__(self, router: Router, overload: str, key: str) -> None:
-        self._overload, self._key = overload, key
-        with native.lifted(overload, key):
-            self._stock = self._kernel_on_top()
-        self._function = self._make_function(router)
+        self._router, self._overload, self._key = router, overload, key
+        self._function = self._make_function()
         _hide_from_dynamo(self._function)
-        self.attach()
+        self._library: torch.library.Library | None = None
+        self._find_stock_and_attach()
 
-    def attach(self) -> None:
-        self._below = self._kernel_on_top()
-        self._library = torch.library.Library(self._overload.partition("::")[0], "IMPL")
-        with _quietly():
-            self._library.impl(
-                self._overload, self._function, self._key, with_keyset=True, allow_override=True
-            )
+    @contextmanager
+    def detached(self) -> Iterator[None]:
+        """Step out of the dispatcher, and go back on top of whatever is there afterwards."""
+        was_attached = self._detach()
+        try:
+            yield
+        finally:
+            if was_attached:
+                self._attach()
 
-    def detach(self) -> None:
-        self._library._destroy()
-
-    def _kernel_on_top(self) -> Callable[..., Any]:
-        kernel: Any = torch.library.get_kernel(self._overload, self._key)
-        return kernel.call_boxed
-
-    def _make_function(self, router: Router) -> Callable[..., Any]:
-        signature = router.signature
+    def _make_function(self) -> Callable[..., Any]:
+        router, signature, pass_on = self._router, self._router.signature, self._pass_on
 
         def hook(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             if router.hooked:
@@ -72,41 +66,58 @@ class Hook:
                         route.tally.count += 1
                         return result
                 except Exception as error:
-                    stock = functools.partial(self._below, keyset, *args, **kwargs)
+                    stock = functools.partial(pass_on, keyset, args, kwargs)
                     return router.rescue(error, route, stock)
                 route.tally.count += 1
-            elif router.switch.state == "disabled":
-                return self._call_stock(keyset, args, kwargs)
             elif recording.active and not router.off:
                 _record(router.op, args, kwargs)
-            try:
-                return self._below(keyset, *args, **kwargs)
-            except RuntimeError as error:
-                self._recover_from(error)
-                return self._below(keyset, *args, **kwargs)
+            return pass_on(keyset, args, kwargs)
 
         def hook_above_autograd(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             # Tracers, transforms and subclasses have not been peeled off this high up.
-            if tensors.under_transform() or not tensors.are_plain([*tensors.among(args, kwargs)]):
-                return self._call_stock(keyset, args, kwargs)
+            if (router.hooked or recording.active) and (
+                tensors.under_transform() or not tensors.are_plain(tensors.among(args, kwargs))
+            ):
+                return pass_on(keyset, args, kwargs)
             return hook(keyset, *args, **kwargs)
 
         return hook_above_autograd if self._key.startswith("Autograd") else hook
 
-    def _call_stock(self, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _pass_on(self, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """To what would have run without us, or under `disabled()` to true stock."""
+        kernel = self._stock if self._router.disabled else self._below
         try:
-            return self._stock(keyset, *args, **kwargs)
+            return kernel(keyset, *args, **kwargs)
         except RuntimeError as error:
-            self._recover_from(error)
-            return self._stock(keyset, *args, **kwargs)
+            if "has been invalidated" not in str(error):
+                raise
+        # That kernel was another library's override, which has since been removed.
+        self._detach()
+        self._find_stock_and_attach()
+        return (self._stock if self._router.disabled else self._below)(keyset, *args, **kwargs)
 
-    def _recover_from(self, error: RuntimeError) -> None:
-        """Another library's override was below ours and has been removed. Raises other errors."""
-        if "has been invalidated" not in str(error):
-            raise error
-        self.detach()
-        self._stock = self._kernel_on_top()
-        self.attach()
+    def _find_stock_and_attach(self) -> None:
+        with native.lifted(self._overload, self._key):
+            self._stock = self._kernel_on_top()
+        self._attach()
+
+    def _attach(self) -> None:
+        self._below = self._kernel_on_top()
+        self._library = torch.library.Library(self._overload.partition("::")[0], "IMPL")
+        with _quietly():
+            self._library.impl(
+                self._overload, self._function, self._key, with_keyset=True, allow_override=True
+            )
+
+    def _detach(self) -> bool:
+        library, self._library = self._library, None
+        if library is not None:
+            library._destroy()
+        return library is not None
+
+    def _kernel_on_top(self) -> Callable[..., Any]:
+        kernel: Any = torch.library.get_kernel(self._overload, self._key)
+        return kernel.call_boxed
 
 
 def _places(op: Op) -> Iterator[tuple[str, str]]:
@@ -138,14 +149,8 @@ def _quietly() -> Iterator[None]:
 @contextmanager
 def _detached(overload: str, key: str) -> Iterator[None]:
     hook = _hooks.get((overload, key))
-    if hook:
-        hook.detach()
-    try:
-        with _quietly():
-            yield
-    finally:
-        if hook:
-            hook.attach()
+    with hook.detached() if hook else nullcontext(), _quietly():
+        yield
 
 
 native.around_each_rebuild(_detached)

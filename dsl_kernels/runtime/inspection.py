@@ -25,7 +25,7 @@ def explain(
     if isinstance(owner := getattr(function, "__self__", None), torch.Tensor):
         args = (owner, *args)
     name = getattr(function, "__name__", repr(function)).partition(".")[0]
-    matches = [op for op in ops if function is op.stock or name in _names(op)]
+    matches = [op for op in ops if function is op.stock or name in {op.name, *op.overridden_names}]
     if not matches:
         return Explanation.stock(Decline(f"no registered op serves {name}"))
     present = {tensor.device.type for tensor in tensors.among(args, kwargs)}
@@ -50,10 +50,6 @@ def explain(
     if isinstance(arch, Decline):
         return Explanation.stock(arch)
     return explain_call(op, call, arch, switch.compile)
-
-
-def _names(op: Op) -> set[str]:
-    return {op.name, *(name.partition("::")[2].partition(".")[0] for name in op.overrides)}
 
 
 def _is_direct(op: Op, function: Callable[..., Any]) -> bool:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dsl_kernels.cache.store import Store
 
 _BACKGROUND_WORKERS = 2  # The other cores belong to the job.
+_HEAD_START_SECONDS = 0.02  # for the call that missed, which would otherwise vie for the GIL
 
 _loaded: dict[Spec, Kernel] = {}
 _stores: dict[Path | None, Store] = {}
@@ -107,6 +108,7 @@ def in_background(spec: Spec, work: Callable[[], object], then: Callable[[], Non
 
     def run() -> None:
         try:
+            time.sleep(_HEAD_START_SECONDS)
             with _in_flight.workers:
                 work()
         finally:

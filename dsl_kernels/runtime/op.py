@@ -18,6 +18,13 @@ Kernel = Callable[..., Any]
 Launch = Callable[..., Any]
 
 
+class CallerError(Exception):
+    """For a launch that runs the caller's own code, such as a saved-tensor hook.
+
+    After `raise CallerError from error`, the caller gets `error`, and stock is not tried.
+    """
+
+
 @dataclass(frozen=True, kw_only=True)
 class Op:
     """A policy, a kernel builder and a torch binding. Pass it to `dsl_kernels.register`."""
@@ -87,6 +94,11 @@ class Op:
             raise ValueError(f"{self.name}: overrides must be a tuple such as ('aten::relu',)")
         if self.device not in ("cuda", "cpu"):
             raise ValueError(f"{self.name}: device must be 'cuda' or 'cpu', not {self.device!r}")
+
+    @property
+    def overridden_names(self) -> set[str]:
+        """Such as `"add"` for `"aten::add.Tensor"`."""
+        return {overload.partition("::")[2].partition(".")[0] for overload in self.overrides}
 
     def target(self, arch: str) -> str:
         """What this op compiles for when asked to build for `arch`."""

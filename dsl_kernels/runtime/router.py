@@ -11,7 +11,7 @@ import torch
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import devices, layers, recording, stats, tensors
 from dsl_kernels.runtime.log import warn_once
-from dsl_kernels.runtime.op import Launch, Op
+from dsl_kernels.runtime.op import CallerError, Launch, Op
 from dsl_kernels.runtime.settings import Environment, Switch
 
 MAX_SIGNATURES = 4096
@@ -39,6 +39,7 @@ class Router:
         self.switch = Switch()
         self.hooked = False  # whether calls through the dispatcher are ours
         self.off = False  # whether even direct calls go to stock
+        self.disabled = False  # whether PyTorch's own overrides are bypassed too
         self._environment: Environment | None = None
         # To forget is to replace a memo, never to empty it. A thread that is still deciding then
         # writes its stale answer to the old one, so no lock is needed.
@@ -51,7 +52,8 @@ class Router:
             self._environment = environment
             self.forget()
         self._forget_stopgaps()
-        self.off = vetoed or switch.state == "disabled"
+        self.disabled = switch.state == "disabled"
+        self.off = vetoed or self.disabled
         self.hooked = not vetoed and switch.hooks(self.op.name)
 
     def forget(self) -> None:
@@ -75,6 +77,8 @@ class Router:
         spec = arch if isinstance(arch, Decline) else op.decide(call, arch)
         if isinstance(spec, Decline):
             return _remember(routes, signature, self.decline(spec))
+        if spec.op != op.name or spec.arch != arch:  # It could name another op's kernel.
+            raise ValueError(f"asked for a spec of {op.name} on {arch}, decide gave {spec}")
 
         found = layers.resolve(op, spec, environment, switch.compile, self._forget_stopgaps)
         if isinstance(found, Decline):
@@ -91,6 +95,8 @@ class Router:
         """Serve a call on which the op's own code raised."""
         if isinstance(error, KernelUnavailable):
             raise error
+        if isinstance(error, CallerError):
+            raise (error.__cause__ or error) from None
         try:
             result = stock()
         except Exception as refusal:
@@ -117,11 +123,15 @@ def describe(
     op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any, torch.device] | Decline:
     """A call as plain data, and the device that it runs on."""
-    for tensor in tensors.among(args, kwargs):
-        if (device := tensor.device).type == op.device:
-            call = op.describe(*args, **kwargs)
-            return call if isinstance(call, Decline) else (call, device)
-    return Decline(f"the tensors are not on a {op.device} device")
+    # PyTorch lets a CPU scalar go with tensors on any device.
+    found = {t.device for t in tensors.among(args, kwargs) if not (t.is_cpu and t.ndim == 0)}
+    if len(found) > 1:
+        return Decline("the tensors are on different devices")
+    device = found.pop() if found else torch.device("cpu")
+    if device.type != op.device:
+        return Decline(f"the tensors are not on a {op.device} device")
+    call = op.describe(*args, **kwargs)
+    return call if isinstance(call, Decline) else (call, device)
 
 
 def _remember(memo: dict[Hashable, Route], signature: Hashable, route: Route) -> Route:

@@ -60,9 +60,8 @@ def snapshot() -> Stats:
 
 
 def reset() -> None:
+    """Routes that hold a tally must then be forgotten."""
+    _calls.clear()
     compile_seconds.clear()
     for counted in (failures, *hits.values()):
         counted.count = 0
-    for tallies in _calls.copy().values():
-        for counted in tallies.copy().values():
-            counted.count = 0

@@ -53,7 +53,7 @@ def recording_into(calls: recording.Calls) -> Iterator[None]:
         with _lock:
             recording.active[token] = calls
             _apply()
-            _forget_routes()  # Calls are noted when they are first seen.
+            forget_routes()  # Calls are noted when they are first seen.
         yield
     finally:
         recording.active.pop(token, None)
@@ -67,6 +67,11 @@ def router_of(op: Op) -> Router:
             if current() != Switch() or native.vetoes_cutedsl():
                 _apply()
         return _routers[op.name]
+
+
+def forget_routes() -> None:
+    for router in list(_routers.values()):
+        router.forget()
 
 
 def _apply() -> None:
@@ -83,15 +88,10 @@ def _apply() -> None:
             router.configure(switch, environment, vetoed=vetoed)
 
 
-def _forget_routes() -> None:
-    for router in _routers.values():
-        router.forget()
-
-
 def _restart_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
-    _forget_routes()  # Some wait for a background compile, whose thread stayed in the parent.
+    forget_routes()  # Some wait for a background compile, whose thread stayed in the parent.
 
 
 def _apply_unless_untouched() -> None:

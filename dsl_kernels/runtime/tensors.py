@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import _C, Tensor
 from torch.autograd import forward_ad
+
+_SCALAR_TYPES = (int, bool, float, type(None))
 
 _is_copy_on_write = _C._is_cow_tensor  # type: ignore[attr-defined]
 _storage_address = _C._data_address  # type: ignore[attr-defined]
@@ -27,13 +29,17 @@ def stream(device_index: int) -> int:
     return _C._cuda_getCurrentRawStream(device_index)
 
 
-def among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
+def among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """The tensors in a call, those in a list or tuple too."""
-    for argument in (*args, *kwargs.values()):
+    found = []
+    for argument in (*args, *kwargs.values()) if kwargs else args:
+        if type(argument) in _SCALAR_TYPES:  # isinstance is slow to say that it is no Tensor
+            continue
         if isinstance(argument, Tensor):
-            yield argument
+            found.append(argument)
         elif isinstance(argument, (list, tuple)):
-            yield from (item for item in argument if isinstance(item, Tensor))
+            found += [item for item in argument if isinstance(item, Tensor)]
+    return found
 
 
 def default_signature(*args: Any, **kwargs: Any) -> Hashable:
