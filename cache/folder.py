@@ -60,12 +60,12 @@ def _is_own_group(gid: int) -> bool:
 def network_file_system(path: Path) -> str | None:
     """The type of the file system that holds `path`, if other hosts may share it."""
     try:
-        mounts = os.fsdecode(_MOUNTS.read_bytes()).splitlines()
+        mounts = _MOUNTS.read_bytes().splitlines()
     except OSError:
         return None
     types = {}
     for line in mounts:
-        _, point, kind, *_ = line.split(" ")
+        _, point, kind, *_ = os.fsdecode(line).split(" ")
         # The table writes a space as \040. A later mount hides an earlier one at the same point.
         types[re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), point)] = kind
     real = Path(os.path.realpath(path))

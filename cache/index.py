@@ -30,7 +30,8 @@ _SETTINGS = {
     "sqlite_mmap_size": 0,  # Reading a mapped file that was truncated is a SIGBUS.
 }
 # How SQLite words the faults that are not damage. Error codes reach Python only in 3.11.
-_NOT_DAMAGE = ("locked", "is full", "I/O error", "readonly", "unable to open", "locking protocol")
+# "readonly" is not one: we write only where we could lock, and a flipped header bit gives it too.
+_NOT_DAMAGE = ("locked", "is full", "I/O error", "unable to open", "locking protocol")
 _FOREIGN_ROWS = "it has rows that dsl-kernels did not write"
 
 # A child forked while another thread is inside SQLite would inherit locks that nobody will free.

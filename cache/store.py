@@ -162,8 +162,9 @@ class Store:
     def index(self) -> Index:
         folder = self.folder
         if network_file_system(folder):
-            # SQLite is not safe across hosts, so each keeps its own index, on its own disk.
-            name = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+            # SQLite is not safe across hosts, so each keeps its own index. The host is in the name
+            # because clusters share the temporary folder too.
+            name = hashlib.sha256(os.fsencode(f"{os.uname().nodename}:{folder}")).hexdigest()[:16]
             folder = Path(tempfile.gettempdir(), f"dsl-kernels-index-{os.geteuid()}-{name}")
             create_private(folder)
         return Index(folder, on_damage=lambda message: self._warn_once("index", message))
@@ -182,13 +183,13 @@ class Store:
                     self._warn_once(
                         "lock",
                         f"Waited {self.lock_timeout:g} s (DSL_KERNELS_LOCK_TIMEOUT) for another "
-                        f"process to compile {key.name}, and will compile it here.",
+                        f"process to compile {key.name}, and gave up waiting.",
                     )
             yield
 
     @staticmethod
     def _remove_lock(path: Path) -> None:
-        # Two waiters can then hold different files of one name, but by now both find the entry.
+        # Two waiters may then lock different files of one name, which at worst repeats a build.
         with suppress(OSError):
             path.unlink()
 

@@ -56,7 +56,7 @@ def read_records(path: str | os.PathLike[str]) -> list[Record]:
         return _records(json.loads(data, object_pairs_hook=_Object), path)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
-        raise WorkloadError(f"{path}, {where}: not valid JSON: {error.msg}") from None
+        raise WorkloadError(f"{path}, {where}: not valid JSON: {_cause(error)}") from None
     except WorkloadError:
         raise
     except (ValueError, RecursionError) as error:
@@ -103,16 +103,29 @@ class _Object(dict[str, Any]):
             self[name] = value
 
 
+def _cause(error: json.JSONDecodeError) -> str:
+    """Names the usual slips, for which json says only what it expected."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not before and not after:
+        return "the file is empty"
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return f"a comma must not come before {after[0]}"
+    found = repr(after[:20].splitlines()[0]) if after else "the end of the file"
+    return f"{error.msg}, found {found}"
+
+
 def _records(document: Any, path: str | os.PathLike[str]) -> list[Record]:
     if not isinstance(document, _Object) or "version" not in document:
         raise WorkloadError(
             f'{path} is not a workload file, which reads {{"version": 1, "calls": [...]}}'
         )
-    if document["version"] != FORMAT_VERSION or document["version"] is True:
-        raise WorkloadError(
-            f"{path} has version {json.dumps(document['version'])}, "
-            f"and this release reads version {FORMAT_VERSION}"
-        )
+    version = document["version"]
+    if type(version) not in (int, float):
+        raise WorkloadError(f'{path}: "version" must be a number, not {json.dumps(version)}')
+    if version != FORMAT_VERSION:
+        raise WorkloadError(f"{path} has version {version}; this release reads {FORMAT_VERSION}")
     if document.repeated:
         raise WorkloadError(f"{path}: the field {document.repeated!r} appears twice")
     if unknown := sorted(document.keys() - {"version", "calls"}):

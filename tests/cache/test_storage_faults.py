@@ -89,6 +89,16 @@ def test_a_damaged_database_is_reported_and_heals_with_no_kernel_lost(store, ent
     assert len(store.index().last_used()) == 3
 
 
+def test_a_database_whose_header_now_forbids_writing_heals_too(store, entry, warned):
+    store.put(entry("a"))
+    with store.index().path.open("r+b") as file:
+        file.seek(18)  # SQLite's write version
+        file.write(b"\x05")
+    store.put(entry("b"))
+    assert len(warned) == 1 and "cache.db is damaged" in warned[0]
+    assert len(store.index().last_used()) == 2
+
+
 def test_no_flipped_bit_in_the_database_reaches_the_caller(store, entry):
     store.put(entry("a"))
     path = store.index().path
@@ -231,9 +241,9 @@ def test_network_file_systems_are_detected(mount, tmp_path, kind):
 
 def test_hosts_share_kernels_on_nfs_but_not_a_database(store, entry, mount, monkeypatch, warned):
     def on_host(name):
-        (store.root.parent / name).mkdir(exist_ok=True)
-        monkeypatch.setattr(tempfile, "tempdir", str(store.root.parent / name))
+        monkeypatch.setattr(os, "uname", lambda: os.uname_result(["Linux", name, "", "", ""]))
 
+    monkeypatch.setattr(tempfile, "tempdir", str(store.root.parent))
     mount(store.root, "nfs4")
     store.size_limit = 250_000
     on_host("one")
@@ -243,10 +253,12 @@ def test_hosts_share_kernels_on_nfs_but_not_a_database(store, entry, mount, monk
     assert builds_needed(store, entry("b", 100_000)) == 0
     store.put(entry("c", 100_000))
     assert {path.suffix for path in store.folder.iterdir()} == {".kernel"}
+    assert len(list(store.root.parent.glob("dsl-kernels-index-*/cache.db"))) == 2
     assert (len(store.scan()), warned) == (2, [])
 
 
-@pytest.mark.parametrize("code", [errno.ESTALE, errno.EBUSY, errno.ENOLCK])
+@pytest.mark.filterwarnings("ignore:flock not supported")  # as on Lustre mounted with noflock
+@pytest.mark.parametrize("code", [errno.ESTALE, errno.EBUSY, errno.ENOLCK, errno.ENOSYS])
 @pytest.mark.parametrize("call", ["lock", "unlock", "rename", "unlink"])
 def test_an_nfs_error_does_not_fail_the_call(store, entry, monkeypatch, warned, call, code):
     def fail(*args, **kwargs):
