@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,24 +19,10 @@ from dsl_kernels.runtime.op import Kernel, Op
 if TYPE_CHECKING:
     from dsl_kernels.cache.store import Store
 
-_BACKGROUND_WORKERS = 2  # The other cores belong to the job.
-_HEAD_START_SECONDS = 0.02  # for the call that missed, which would otherwise vie for the GIL
-
 _loaded: dict[Spec, Kernel] = {}
 _stores: dict[Path | None, Store] = {}
-
-
-class _InFlight:
-    """Compiles under way. A forked child starts afresh, as it has none of their threads."""
-
-    def __init__(self) -> None:
-        self.turns: dict[Spec, threading.RLock] = {}
-        self.queued: dict[Spec, threading.Thread] = {}
-        self.workers = threading.Semaphore(_BACKGROUND_WORKERS)
-
-
-_in_flight = _InFlight()
-os.register_at_fork(after_in_child=lambda: _InFlight.__init__(_in_flight))
+_turns: dict[Spec, threading.RLock] = {}
+os.register_at_fork(after_in_child=_turns.clear)  # Their holders stay in the parent.
 
 
 def store() -> Store:
@@ -57,7 +42,7 @@ def built_kernel(op: Op, spec: Spec) -> Kernel | None:
     if loaded := _loaded.get(spec):
         stats.hits["memory"].count += 1
         return loaded
-    if spec in _in_flight.queued or (entry := store().get(keys.key(op, spec))) is None:
+    if (entry := store().get(keys.key(op, spec))) is None:
         return None
     try:
         loaded = _loaded.setdefault(spec, loader.load(_linked(entry)))
@@ -71,7 +56,7 @@ def built_kernel(op: Op, spec: Spec) -> Kernel | None:
 
 def turn(spec: Spec) -> threading.RLock:
     """Threads queue here, so that they compile once even when file locks do not work."""
-    return _in_flight.turns.setdefault(spec, threading.RLock())
+    return _turns.setdefault(spec, threading.RLock())
 
 
 def compile_kernel(op: Op, spec: Spec) -> Kernel:
@@ -101,23 +86,6 @@ def build(op: Op, spec: Spec, compiler: Compiler) -> tuple[Entry, bool]:
 
     entry = store().get_or_build(key, compile_entry)
     return entry if compiled else _linked(entry), compiled
-
-
-def in_background(spec: Spec, work: Callable[[], object], then: Callable[[], None]) -> None:
-    """Start `work`, unless it is under way for this spec. It never delays the process's exit."""
-
-    def run() -> None:
-        try:
-            time.sleep(_HEAD_START_SECONDS)
-            with _in_flight.workers:
-                work()
-        finally:
-            _in_flight.queued.pop(spec, None)
-            then()
-
-    thread = threading.Thread(target=run, name="dsl-kernels-compile", daemon=True)
-    if _in_flight.queued.setdefault(spec, thread) is thread:
-        thread.start()
 
 
 def _linked(entry: Entry) -> Entry:

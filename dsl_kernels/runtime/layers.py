@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import aot, jit, keys, loader, stats, toolchain
+from dsl_kernels.runtime import aot, background, jit, keys, loader, stats, toolchain
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Kernel, Op
 from dsl_kernels.runtime.settings import CompileMode, Environment
@@ -41,12 +41,14 @@ def resolve(
             return Found("aot", kernel)
         if not environment.jit:
             return JIT_IS_OFF
+        if mode == "background" and spec in background.pending:
+            return COMPILING
         if kernel := jit.built_kernel(op, spec):
             return Found("jit", kernel)
         if mode == "never":
             return NOT_BUILT
         if mode == "background":
-            jit.in_background(spec, lambda: _compile(op, spec), then=on_ready)
+            background.submit(spec, lambda: _compile(op, spec), then=on_ready)
             return COMPILING
     except Exception as error:
         return give_up(spec, error)
@@ -62,6 +64,7 @@ def prepare(op: Op, environment: Environment) -> None:
             aot.open_bundle(path)
         if environment.jit:
             jit.store()
+            background.start()
 
 
 def give_up(spec: Spec, error: Exception) -> Decline:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 # The toolchain has its own place in the key, and the rest never reaches machine code. Leaving
 # torch out lets one bundle serve every release of it.
-_IGNORED_PACKAGES = {*sys.stdlib_module_names, "cuda", "cutlass", "torch", "tvm_ffi"}
+_IGNORED_PACKAGES = {"cuda", "cutlass", "torch", "tvm_ffi"}
 _IGNORED_MODULES = ("dsl_kernels.cutedsl", "dsl_kernels.runtime")
 
 
@@ -45,6 +45,8 @@ def dependencies(builder: str) -> dict[str, bytes]:
         if name in seen or package in _IGNORED_PACKAGES or name.startswith(_IGNORED_MODULES):
             continue
         seen.add(name)
+        if _is_standard(package):
+            continue
         if package not in own_packages and (version := _installed_version(package)):
             found[package] = version.encode()
         elif path := _source_file(name):
@@ -101,6 +103,14 @@ def _locate(package: str) -> tuple[Path | None, list[Path]]:
         return None, []
     origin = Path(spec.origin) if spec.origin else None
     return origin, [Path(folder) for folder in spec.submodule_search_locations or ()]
+
+
+def _is_standard(package: str) -> bool:
+    """The name does not settle it, since a user's `trace.py` hides the standard one."""
+    if package not in sys.stdlib_module_names:
+        return False
+    source = _source_file(package)
+    return source is None or source.is_relative_to(Path(ast.__file__).parent)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import hostop
 import pytest
 import torch
 
-from dsl_kernels import cutedsl
+from dsl_kernels import cutedsl, registered_ops
 from dsl_kernels.runtime import registry, switches
 from dsl_kernels.runtime.prewarm import prewarm
 
@@ -64,9 +64,9 @@ def change_op(monkeypatch):
 @pytest.fixture
 def scratch_registry():
     """Forget the ops that a test registers. They must override nothing."""
-    before = set(registry.ops)
+    before = set(registered_ops())
     yield
-    for name in set(registry.ops) - before - {"topk"}:
+    for name in set(registry.ops) - before:
         del registry.ops[name]
         switches._routers.pop(name, None)
 

@@ -8,11 +8,15 @@ import hostop
 import jobs
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from dsl_kernels import cutedsl
-from dsl_kernels.cache import Key
+from dsl_kernels import cutedsl, registered_ops
+from dsl_kernels.cache import Entry, Key
 from dsl_kernels.cache.bundle import write_bundle
+from dsl_kernels.policy.arch import ROUTED
 from dsl_kernels.runtime import devices, keys
+from dsl_kernels.runtime.explain import explain_call
 
 COVERED, UNCOVERED = 8, 16
 
@@ -146,3 +150,36 @@ def test_a_bundle_serves_just_the_devices_that_can_run_it(
         assert [shrink(8), shrink(7)] == [route, route]
     expected = [f"was built for {built}, not for {device}."] if route == "stock" else []
     assert [warning[warning.index("was built") :] for warning in warned()] == expected
+
+
+def test_what_a_default_bundle_covers_is_jit_eligible_with_the_same_spec(tmp_path, monkeypatch):
+    op = registered_ops()["topk"]
+    specs = [spec for arch in ROUTED for spec in op.specs(arch, only_common=True)]
+    # explain loads nothing, so the kernels need not be compiled.
+    write_bundle(tmp_path / "bundle", [Entry(keys.key(op, spec), b"", True) for spec in specs])
+    monkeypatch.setenv("DSL_KERNELS_AOT_PATH", str(tmp_path / "bundle"))
+    sizes, routes = st.integers(0, 18).flatmap(lambda bits: st.integers(1, 2**bits)), set()
+
+    @settings(max_examples=150, deadline=None, derandomize=True, database=None)
+    @given(
+        call=st.builds(
+            op.call,
+            shape=st.tuples(sizes, sizes),
+            k=st.sampled_from([1, 8, 32, 64, 1024]),
+            dtype=st.sampled_from(["float32", "bfloat16", "float64"]),
+            dim=st.sampled_from([-1, 0]),
+            largest=st.booleans(),
+        ),
+        arch=st.sampled_from(ROUTED),
+    )
+    def check(call, arch):
+        with_bundle = explain_call(op, call, arch)
+        with monkeypatch.context() as patch:
+            patch.setenv("DSL_KERNELS_DISABLE_AOT", "1")
+            without = explain_call(op, call, arch)
+        assert without.kernel == with_bundle.kernel
+        assert without.route == with_bundle.route.replace("aot", "jit")
+        routes.add(with_bundle.route)
+
+    check()
+    assert routes == {"aot", "jit", "stock"}

@@ -142,7 +142,6 @@ def resources():
 def test_a_hundred_compiles_leak_nothing(entries, cold, shrink, workers, monkeypatch):
     """Through workers that are reused, as a hundred imports of the compiler would take minutes."""
     loader.load(entries[8])
-    jobs.wait_until(lambda: "dsl-kernels-compile" not in {t.name for t in threading.enumerate()})
     specs = [Spec.of("shrink", "float32", "host", width=width) for width in range(129, 229)]
     before, kernels = resources(), []
     try:

@@ -22,7 +22,7 @@ FILES = {
     "fancy/kernel.py": """
 from typing import TYPE_CHECKING
 import os, torch, filelock
-import loose
+import loose, colorsys
 from . import sibling
 from .deep.er import NAME
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ def build(spec):
     "fancy/exports/inner.py": "NAME = 1\n",
     "fancy/lazy.py": "raise SystemExit('reading imports must not run them')\n",
     "loose.py": "",
+    "colorsys.py": "# hides a module of the standard library\n",
     "fancy/typed.py": "",
     "fancy/other_op.py": "from fancy import sibling\n",
 }
@@ -57,6 +58,7 @@ def write(folder, files, monkeypatch):
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
     return write(tmp_path / "project", FILES, monkeypatch)
 
 
@@ -79,21 +81,15 @@ def test_the_place_and_line_endings_of_a_checkout_do_not_matter(project, tmp_pat
 def test_an_installed_library_counts_by_version_and_torch_not_at_all(project):
     found = sources.dependencies(BUILDER)
     assert found["filelock"] == version("filelock").encode()
-    assert not {"torch", "os"} & set(found)
+    assert not {"torch", "os", "typing"} & set(found)
 
 
-def test_no_built_in_op_depends_on_another_or_on_its_own_binding():
-    built_in = {
-        name: op.builder
-        for name, op in dsl_kernels.registered_ops().items()
-        if op.builder.startswith("dsl_kernels.")
-    }
-    assert built_in
-    for name, builder in built_in.items():
-        modules = [module.split(".") for module in sources.dependencies(builder)]
-        assert not any(
-            set(built_in) - {name} & set(parts) or "binding" in parts for parts in modules
-        )
+def test_built_in_kernels_depend_on_no_binding_and_top_k_shares_only_device_helpers():
+    for name, op in dsl_kernels.registered_ops().items():
+        modules = [module.split(".") for module in sources.dependencies(op.builder)]
+        assert not any("binding" in parts for parts in modules)
+        folders = {parts[2] for parts in modules if parts[:2] == ["dsl_kernels", "ops"] != parts}
+        assert folders == {"topk", "device"} if name == "topk" else "topk" not in folders
 
 
 def test_each_part_of_the_spec_and_toolchain_changes_the_key(monkeypatch):

@@ -1,0 +1,49 @@
+"""The threads behind `compile="background"`. They never delay a call, or the process's exit."""
+
+from __future__ import annotations
+
+import functools
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from dsl_kernels.policy.spec import Spec
+
+_THREADS = 2  # The other cores belong to the job.
+_HEAD_START_SECONDS = 0.02  # for the call that missed, which would otherwise vie for the GIL
+
+Task = tuple[Spec, Callable[[], object], Callable[[], None]]
+
+pending: dict[Spec, Task] = {}
+
+
+def submit(spec: Spec, work: Callable[[], object], then: Callable[[], None]) -> None:
+    """Queue `work`, which must not raise, unless this spec is pending already."""
+    tasks, task = start(), (spec, work, then)
+    if pending.setdefault(spec, task) is task:
+        tasks.put(task)
+
+
+@functools.cache
+def start() -> queue.SimpleQueue[Task]:
+    """Best called early: on a busy host, starting a thread takes milliseconds."""
+    tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
+    for _ in range(_THREADS):
+        threading.Thread(target=_serve, args=[tasks], name="dsl-kernels", daemon=True).start()
+    return tasks
+
+
+def _serve(tasks: queue.SimpleQueue[Task]) -> None:
+    while True:
+        spec, work, then = tasks.get()
+        time.sleep(_HEAD_START_SECONDS)
+        work()
+        del pending[spec]
+        then()
+
+
+# A forked child has none of the threads.
+os.register_at_fork(after_in_child=start.cache_clear)
+os.register_at_fork(after_in_child=pending.clear)
