@@ -13,6 +13,11 @@ from dsl_kernels.runtime.registry import register
 
 if TYPE_CHECKING:
     from dsl_kernels import cutedsl
+    from dsl_kernels.ops.attention.function import attention
+    from dsl_kernels.ops.flex_attention.function import flex_attention
+    from dsl_kernels.ops.flex_attention.trace import UnsupportedMod
+    from dsl_kernels.ops.copy_into.function import copy_into
+    from dsl_kernels.ops.minmax.function import maximum_backward, minimum_backward
     from dsl_kernels.ops.topk.function import topk
     from dsl_kernels.runtime.direct import direct
     from dsl_kernels.runtime.tensors import address, stream
@@ -22,21 +27,40 @@ __all__ = [
     "Decline",
     "Op",
     "Spec",
+    "UnsupportedMod",
     "address",
+    "attention",
+    "copy_into",
     "cutedsl",
     "direct",
+    "flex_attention",
+    "maximum_backward",
+    "minimum_backward",
     "register",
     "registered_ops",
     "stream",
     "topk",
 ]
 
-_BUILT_IN_OPS = {"topk": "dsl_kernels.ops.topk.binding:OP"}
+_BUILT_IN_OPS = {
+    "copy_into": "dsl_kernels.ops.copy_into.binding:OP",
+    "maximum_backward": "dsl_kernels.ops.minmax.binding:MAXIMUM",
+    "minimum_backward": "dsl_kernels.ops.minmax.binding:MINIMUM",
+    "topk": "dsl_kernels.ops.topk.binding:OP",
+    "attention": "dsl_kernels.ops.attention.binding:OP",
+    "flex_attention": "dsl_kernels.ops.flex_attention.binding:OP",
+}
 
 # These need torch, which a compile worker should not wait for.
 _LAZY_NAMES = {
+    "UnsupportedMod": "dsl_kernels.ops.flex_attention.trace",
     "address": "dsl_kernels.runtime.tensors",
+    "attention": "dsl_kernels.ops.attention.function",
+    "copy_into": "dsl_kernels.ops.copy_into.function",
     "direct": "dsl_kernels.runtime.direct",
+    "flex_attention": "dsl_kernels.ops.flex_attention.function",
+    "maximum_backward": "dsl_kernels.ops.minmax.function",
+    "minimum_backward": "dsl_kernels.ops.minmax.function",
     "stream": "dsl_kernels.runtime.tensors",
     "topk": "dsl_kernels.ops.topk.function",
 }

@@ -1,0 +1,49 @@
+"""What a kernel that writes into the caller's tensor must know about that tensor's memory."""
+
+from __future__ import annotations
+
+import torch
+from torch import _C, Tensor
+
+from dsl_kernels import address
+from dsl_kernels.policy import overlap
+from dsl_kernels.policy.overlap import Footprint
+
+
+def footprint(tensor: Tensor) -> Footprint:
+    return Footprint(tensor.shape, tensor.stride(), tensor.element_size())
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    if not _has_memory(tensor) or tensor.is_contiguous():
+        return False
+    return overlap.overlaps_itself(footprint(tensor))
+
+
+def overlaps(written: Tensor, other: Tensor) -> bool:
+    """Whether writing one changes the other. They must be on the same device."""
+    if not (_has_memory(written) and _has_memory(other)):
+        return False
+    start = written.data_ptr()  # A copy-on-write tensor gets memory of its own here.
+    distance = address(other) - start
+    if not -_bytes_left(other) < distance < _bytes_left(written):
+        return False
+    return overlap.overlap(footprint(written), footprint(other), distance)
+
+
+def mark_written(tensor: Tensor) -> None:
+    """As any in-place op does, so that autograd refuses a value that it saved earlier."""
+    _C._increment_version((tensor,))
+
+
+def _bytes_left(tensor: Tensor) -> int:
+    return tensor.nbytes if tensor.is_contiguous() else footprint(tensor).span()
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """A tensor that is being traced or transformed has no address to compare."""
+    if torch.compiler.is_compiling() or tensor.is_meta or not _C._has_storage(tensor):
+        return False
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    return not (_C._functorch.is_functorch_wrapped_tensor(tensor) or tensor.is_nested)

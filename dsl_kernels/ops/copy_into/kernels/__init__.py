@@ -1,0 +1,1 @@
+"""The CuTe code of the strided copy."""

@@ -1,0 +1,36 @@
+"""What `copy_into` accepts, and the same copy in stock PyTorch."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from dsl_kernels.ops import aliasing
+
+OVERLAP = "copy_into: dst and src overlap in memory; pass src.clone()"
+
+
+def copy_into(dst: Tensor, src: Tensor) -> Tensor:
+    check(dst, src)
+    if aliasing.overlaps(dst, src):
+        raise ValueError(OVERLAP)
+    return dst.copy_(src)
+
+
+def check(dst: Tensor, src: Tensor) -> None:
+    """All that does not depend on the tensors' addresses."""
+    for name, tensor in (("dst", dst), ("src", src)):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"copy_into: {name} must be a tensor, not {type(tensor).__name__}")
+    if dst.shape != src.shape:
+        raise ValueError(
+            f"copy_into: dst has shape {tuple(dst.shape)} and src has {tuple(src.shape)}; "
+            "to broadcast, pass src.expand_as(dst)"
+        )
+    if dst.dtype != src.dtype:
+        raise ValueError(f"copy_into: dst has dtype {dst.dtype} and src has {src.dtype}")
+    if dst.device != src.device:
+        raise ValueError(f"copy_into: dst is on device {dst.device} and src is on {src.device}")
+    if aliasing.overlaps_itself(dst):
+        raise ValueError(
+            f"copy_into: elements of dst overlap in memory (its strides are {dst.stride()})"
+        )

@@ -1,0 +1,1 @@
+"""The backward of minimum and maximum. Only compile workers import `kernel`."""

@@ -1,0 +1,179 @@
+"""The backward of minimum and maximum on the torch side.
+
+Each op meets two kinds of call. The dispatcher brings a forward call, `(a, b)`, which gets our
+autograd node if the kernel is at hand. That node and the direct function bring `(grad, a, b)`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsl_kernels import CallerError, Decline, Op, Spec, address, direct, register, stream
+from dsl_kernels.ops import aliasing, host
+from dsl_kernels.ops.minmax import node, stock
+from dsl_kernels.ops.minmax.stock import BOTH, Pair, Wanted
+from dsl_kernels.policy import minmax as policy
+from dsl_kernels.policy.minmax import MinMaxCall
+from dsl_kernels.policy.strided import VECTOR_BYTES, Strides, dense_strides
+
+
+def signature(*tensors: Tensor, out: Pair | None = None, wanted: Wanted = BOTH) -> Hashable:
+    if len(tensors) == 2:
+        a, b = tensors
+        if not _needs_gradient(a, b):
+            return None
+        return a.shape, a.dtype, a.get_device(), b.shape, b.dtype, b.get_device()
+    buffers = out is not None and (type(out), *(each is None or _summary(each) for each in out))
+    return *map(_summary, tensors), buffers
+
+
+def describe(
+    name: str, *tensors: Tensor, out: Pair | None = None, wanted: Wanted = BOTH
+) -> MinMaxCall | Decline:
+    if len(tensors) not in (2, 3):
+        return Decline("this is not the minimum or maximum of two tensors")
+    a, b = tensors[-2:]
+    if len(tensors) == 3:
+        stock.check(name, tensors[0], a, b, out)
+    elif out is not None or not _needs_gradient(a, b):
+        return Decline("no input needs a gradient, so there is no backward to serve")
+    if not all(isinstance(each, Tensor) and each.dtype == a.dtype for each in tensors):
+        return Decline("the tensors differ in dtype")
+    if any(each.device != a.device for each in tensors):
+        return Decline("the tensors are on different devices")
+    if (shape := stock.broadcast_shape(a, b)) is None:
+        return Decline("the shapes do not broadcast")
+    if len(tensors) == 2:
+        return MinMaxCall(shape, host.dtype_name(a.dtype))
+    return _describe_backward(tensors, out or (None, None))
+
+
+def bind(kernel: Callable[..., Any], spec: Spec, call: MinMaxCall, device: torch.device) -> Any:
+    rules, backward = RULES[spec.op], _bind_backward(kernel, spec, call, device)
+
+    def launch(*tensors: Tensor, out: Pair | None = None, wanted: Wanted = BOTH) -> Any:
+        if len(tensors) == 3:
+            return backward(*tensors, out, wanted)
+        a, b = tensors
+        try:
+            return node.record(a, b, rules)
+        except Exception as error:
+            # No kernel of ours ran, but saved-tensor hooks did. A checkpoint's raise to stop early.
+            raise CallerError from error
+
+    return launch
+
+
+def _describe_backward(inputs: tuple[Tensor, ...], out: Pair) -> MinMaxCall:
+    shape = tuple(inputs[0].shape)
+    grad, a, b = (_expanded_strides(each, shape) for each in inputs)
+    fresh = policy.result_strides(shape, a, b)
+    buffers = [each if each is not None and each.shape == shape else None for each in out]
+    layouts = grad, a, b, *(fresh if each is None else each.stride() for each in buffers)
+    contiguous = dense_strides(shape)
+    return MinMaxCall(
+        shape,
+        host.dtype_name(inputs[0].dtype),
+        *(None if strides == contiguous else strides for strides in layouts),  # type: ignore[arg-type]
+        aligned=all(each is None or _is_aligned(each) for each in (*inputs, *buffers)),
+    )
+
+
+def _bind_backward(
+    kernel: Callable[..., Any], spec: Spec, call: MinMaxCall, device: torch.device
+) -> Callable[..., Pair]:
+    plan = policy.plan(call)
+    assert plan is not None
+    sweep, index = host.pack(plan), device.index
+    shape, dtype, allocate = call.shape, getattr(torch, call.dtype), host.allocate
+    a_strides, b_strides = (strides or dense_strides(shape) for strides in call.layouts()[:2])
+
+    def backward(grad: Tensor, a: Tensor, b: Tensor, out: Pair | None, wanted: Wanted) -> Pair:
+        out_a = out_b = full_a = full_b = None
+        if out is not None:
+            stock.check_buffers_apart(spec.op, out)
+            out_a, out_b = out
+            full_a, full_b = (_if_writable(buffer, (grad, a, b)) for buffer in out)
+        if wanted[0] and full_a is None:
+            full_a = allocate(shape, a_strides, dtype)
+        if wanted[1] and full_b is None:
+            full_b = allocate(shape, b_strides, dtype)
+        targets = _target(full_a), _target(full_b)
+        kernel(targets, (address(grad), address(a), address(b)), sweep, stream(index))
+        return _deliver(full_a, a, out_a), _deliver(full_b, b, out_b)
+
+    return backward
+
+
+def _if_writable(buffer: Tensor | None, inputs: tuple[Tensor, ...]) -> Tensor | None:
+    """The buffer, if the kernel can write there: it reads an element before it writes that one."""
+    if buffer is None or buffer.shape != inputs[0].shape:
+        return None
+    for each in inputs:
+        if aliasing.overlaps(buffer, each) and not buffer.is_set_to(each):
+            return None
+    return buffer
+
+
+def _target(full: Tensor | None) -> int:
+    return 0 if full is None else full.data_ptr()
+
+
+def _deliver(full: Tensor | None, input: Tensor, buffer: Tensor | None) -> Tensor | None:
+    if buffer is None or full is not buffer:
+        return stock.deliver(full, input, buffer)
+    aliasing.mark_written(buffer)
+    return buffer
+
+
+def _expanded_strides(tensor: Tensor, shape: tuple[int, ...]) -> Strides:
+    """Unlike `expand`, this gives every added dimension a stride of 0, as stock's loops do."""
+    added = len(shape) - tensor.ndim
+    own = zip(tensor.shape, tensor.stride(), shape[added:], strict=True)
+    return (0,) * added + tuple(stride if size == full else 0 for size, stride, full in own)
+
+
+def _needs_gradient(a: Tensor, b: Tensor) -> bool:
+    return (
+        isinstance(b, Tensor) and (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
+    )
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    return address(tensor) % VECTOR_BYTES == 0
+
+
+def _summary(tensor: Tensor) -> Hashable:
+    misalignment = address(tensor) % VECTOR_BYTES
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), misalignment
+
+
+def _op(extremum: str) -> Op:
+    name = f"{extremum}_backward"
+    return Op(
+        name=name,
+        call=MinMaxCall,
+        decide=functools.partial(policy.decide, name),
+        grid=functools.partial(policy.grid, name),
+        builder="dsl_kernels.ops.minmax.kernel:build",
+        signature=signature,
+        describe=functools.partial(describe, name),
+        bind=bind,
+        stock=functools.partial(stock.gradients, name),
+        overrides=(f"aten::{extremum}",),
+        dispatch_keys=("AutogradCUDA",),
+        benchmarks=f"dsl_kernels.ops.minmax.benchmarks:{extremum}_cases",
+    )
+
+
+MINIMUM, MAXIMUM = register(_op("minimum")), register(_op("maximum"))
+
+RULES = {
+    MINIMUM.name: node.Rules(torch.minimum, direct(MINIMUM)),
+    MAXIMUM.name: node.Rules(torch.maximum, direct(MAXIMUM)),
+}

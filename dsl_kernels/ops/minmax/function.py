@@ -1,0 +1,73 @@
+"""`dsl_kernels.minimum_backward` and `maximum_backward`, and their custom ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsl_kernels import Op, direct
+from dsl_kernels.ops.minmax import stock
+from dsl_kernels.ops.minmax.binding import MAXIMUM, MINIMUM
+from dsl_kernels.ops.minmax.stock import Pair
+
+
+def minimum_backward(
+    grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `a` and `b`, given that of `torch.minimum(a, b)`, exactly as autograd's.
+
+    `out` is a pair of buffers with the shapes and dtypes of `a` and `b`. Either may be None.
+    """
+    return _minimum(grad, a, b, out=out)
+
+
+def maximum_backward(
+    grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None
+) -> tuple[Tensor, Tensor]:
+    """`minimum_backward` for `torch.maximum(a, b)`."""
+    return _maximum(grad, a, b, out=out)
+
+
+def _custom_op(op: Op) -> Callable[..., tuple[Tensor, Tensor]]:
+    name, run = op.name, direct(op)
+
+    @torch.library.custom_op(f"dsl_kernels::{name}", mutates_args=())
+    def custom_op(grad: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        # Buffers made as the fake's are give a compiler the strides that it was promised.
+        return run(grad, a, b, out=(torch.empty_like(a), torch.empty_like(b)))
+
+    @custom_op.register_fake
+    def fake(grad: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        stock.check(name, grad, a, b)
+        return torch.empty_like(a), torch.empty_like(b)
+
+    def remember(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+        ctx.shape, ctx.dtype = inputs[0].shape, stock.result_dtype(*inputs[1:])
+        ctx.save_for_backward(*inputs[1:])
+
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        """The results are linear in `grad`, and piecewise constant in `a` and `b`."""
+        a, b = ctx.saved_tensors
+        for_a, for_b = (each.to(ctx.dtype).expand(ctx.shape) for each in upstream)
+        return stock.share_of_a(name, for_a, a, b) + stock.share_of_b(name, for_b, a, b), None, None
+
+    custom_op.register_autograd(backward, setup_context=remember)
+    return custom_op
+
+
+def _entry(op: Op) -> Callable[..., Any]:
+    name, custom_op = op.name, _custom_op(op)
+
+    def traced(grad: Tensor, a: Tensor, b: Tensor, out: Pair | None) -> Pair:
+        stock.check(name, grad, a, b, out)
+        stock.check_buffers_apart(name, out)
+        (grad_a, grad_b), (out_a, out_b) = custom_op(grad, a, b), out or (None, None)
+        return stock.deliver(grad_a, a, out_a), stock.deliver(grad_b, b, out_b)
+
+    return direct(op, traced=traced)
+
+
+_minimum, _maximum = _entry(MINIMUM), _entry(MAXIMUM)

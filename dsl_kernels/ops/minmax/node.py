@@ -1,0 +1,41 @@
+"""The autograd node that takes the place of stock's under `cutedsl.enabled()`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsl_kernels.ops.minmax.stock import Pair
+
+
+class Rules(NamedTuple):
+    forward: Callable[[Tensor, Tensor], Tensor]
+    backward: Callable[..., Pair]
+    """A direct function, so it turns to torch ops for double backward and batched gradients."""
+
+
+class MinMax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, rules: Rules) -> Tensor:
+        ctx.rules = rules
+        ctx.set_materialize_grads(False)
+        # In stock's order: a checkpoint pairs saved tensors by position, and may have run stock's
+        # node forward and ours to recompute, or the other way round.
+        ctx.save_for_backward(b, a)
+        with torch._C._AutoDispatchBelowAutograd():
+            return rules.forward(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        b, a = ctx.saved_tensors
+        if grad is None:
+            return None, None, None
+        return *ctx.rules.backward(grad, a, b, wanted=ctx.needs_input_grad[:2]), None
+
+
+# `MinMax.apply`, less the microseconds that it spends on `torch.func`, which never comes this far.
+record: Callable[[Tensor, Tensor, Rules], Tensor]
+record = super(torch.autograd.Function, MinMax).apply  # type: ignore[misc]

@@ -1,0 +1,175 @@
+"""How a copy between layouts that disagree is cut into tiles.
+
+A tile is a box that is long along both tensors' fastest dimensions. A block reads it in the
+source's order and writes it in the destination's. Its unit is a cell: a square of elements that
+one thread transposes in registers, so that it can load and store vectors. Where sizes or
+alignment rule that out, a cell is one element.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dsl_kernels.policy import strided
+from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.sizes import ceil_div
+from dsl_kernels.policy.strided import Dimension, Divisor, Walk
+
+DST, SRC = 0, 1
+"""Places in a dimension's strides."""
+
+# For each item size, the sides that a cell may have, widest first.
+SIDES = {1: (8, 4, 1), 2: (8, 4, 2, 1), 4: (4, 1), 8: (1,), 16: (1,)}
+
+
+class Cell(NamedTuple):
+    item_size: int
+    side: int
+
+    @property
+    def row_bytes(self) -> int:
+        return self.item_size * self.side
+
+    @property
+    def threads(self) -> int:
+        return 512 if self.row_bytes < 4 else 256
+
+    @property
+    def per_thread(self) -> int:
+        """Enough for 64 bytes in flight, or as many as there are registers to locate."""
+        return max(1, min(64 // (self.row_bytes * self.side), 8))
+
+    @property
+    def resident_blocks(self) -> int:
+        """How many a multiprocessor must hold, which caps a thread's registers."""
+        return (1024 if self.side < 8 else 768) // self.threads
+
+    @property
+    def per_tile(self) -> int:
+        return self.threads * self.per_thread
+
+    @property
+    def banks(self) -> int:
+        """How many rows shared memory serves at once. It gives a narrow row a whole word."""
+        return 128 // max(self.row_bytes, 4)
+
+
+class TileAxis(NamedTuple):
+    size: Divisor
+    strides: Sequence[int]
+    extent: int
+    last: int
+    """Where the last tile starts. It overlaps the one before, so no tile needs a bounds check."""
+
+
+class Tiling(NamedTuple):
+    """A kernel argument. Offsets in the two tensors count the rows of cells."""
+
+    tiles: Walk
+    """From a tile's number to its offsets in the destination and the source."""
+    reading: Walk
+    """From a slot in the tile to its offset in the source."""
+    writing: Walk
+    """From a step of the writing to its offset in the destination, and to its slot."""
+    dst_pitch: int
+    src_pitch: int
+    """From one row of a cell to the next."""
+    skew: Divisor
+    """Shared memory has a gap after every so many slots, which spreads writing over its banks."""
+
+
+def source_order(dimensions: Sequence[Dimension]) -> list[int]:
+    """Fastest first. Broadcast dimensions come last, as they lead to no new memory."""
+    steps = [dimension.strides[SRC] or math.inf for dimension in dimensions]
+    return sorted(range(len(steps)), key=steps.__getitem__)
+
+
+def widest_cell(dimensions: Sequence[Dimension], item_size: int, alignment: int) -> Cell:
+    sides = (side for side in SIDES[item_size] if alignment % (side * item_size) == 0)
+    return Cell(item_size, next((side for side in sides if _divides(side, dimensions)), 1))
+
+
+def tiling(dimensions: Sequence[Dimension], cell: Cell) -> Tiling | None:
+    """None where the tensors are out of a walk's reach."""
+    order = source_order(dimensions)
+    pitches = dimensions[order[0]].strides[DST], dimensions[0].strides[SRC]
+    cells = _in_cells(dimensions, cell.side, order[0])
+    if not strided.within_reach(cells) or max(pitches) > strided.MOST_ACCESSES:
+        return None
+    extents = _box([size for size, _ in cells], order, cell.per_tile)
+    slots = strided.dense_strides(extents, order)
+    inside = [i for i, extent in enumerate(extents) if extent > 1] or [0]
+    reading = [Dimension(extents[i], (cells[i].strides[SRC],)) for i in order if i in inside]
+    writing = [Dimension(extents[i], (cells[i].strides[DST], slots[i])) for i in inside]
+    jump = next((slots[i] for i in inside if slots[i] > 1), 1)
+    return Tiling(
+        _tiles(cells, extents),
+        Walk.over(reading),
+        Walk.over(writing),
+        *(pitch // cell.side for pitch in pitches),
+        Divisor.of(math.lcm(jump, cell.banks)),
+    )
+
+
+def blocks(tiles: int, cell: Cell, gpu: Gpu) -> int:
+    """A thread locates its cells once, so where it has many its block takes several tiles."""
+    return min(tiles, max(ceil_div(tiles, cell.per_thread), 4 * gpu.multiprocessors))
+
+
+def _divides(side: int, dimensions: Sequence[Dimension]) -> bool:
+    """Whether the tensors are made of whole cells, with every row aligned."""
+    fastest = {DST: 0, SRC: source_order(dimensions)[0]}
+    return fastest[DST] != fastest[SRC] and all(
+        (strides[tensor] == 1 and size % side == 0) if i == along else strides[tensor] % side == 0
+        for tensor, along in fastest.items()
+        for i, (size, strides) in enumerate(dimensions)
+    )
+
+
+def _in_cells(dimensions: Sequence[Dimension], side: int, fastest_in_src: int) -> list[Dimension]:
+    """A step along a cell's own two dimensions passes `side` elements, and so does a row."""
+    return [
+        Dimension(size // side, strides)
+        if i in (0, fastest_in_src)
+        else Dimension(size, tuple(stride // side for stride in strides))
+        for i, (size, strides) in enumerate(dimensions)
+    ]
+
+
+def _box(sizes: Sequence[int], src_order: Sequence[int], room: int) -> list[int]:
+    """A tile's extents. It grows in whichever tensor its runs are shorter, until it is full."""
+    extents = [1] * len(sizes)
+
+    def run(order: Sequence[int]) -> tuple[int, int]:
+        """The length of a run, and the dimension that cuts it short."""
+        length = 1
+        for i in order:
+            length *= extents[i]
+            if extents[i] < sizes[i]:
+                break
+        return length, i
+
+    while True:
+        for _, i in sorted(map(run, (range(len(sizes)), src_order))):
+            most = min(2 * extents[i], room * extents[i] // math.prod(extents))
+            if (extent := _even_extent(sizes[i], most)) > extents[i]:
+                extents[i] = extent
+                break
+        else:
+            return extents
+
+
+def _even_extent(size: int, most: int) -> int:
+    """`most`, which keeps tiles aligned, unless the last tile would repeat too much."""
+    count = ceil_div(size, most)
+    return most if 0 <= count * most - size <= size // 16 and count > 1 else ceil_div(size, count)
+
+
+def _tiles(cells: Sequence[Dimension], extents: Sequence[int]) -> Walk:
+    axes = [
+        TileAxis(Divisor.of(ceil_div(size, extent)), strides, extent, size - extent)
+        for (size, strides), extent in zip(cells, extents, strict=True)
+    ]
+    return Walk.along([axis for axis in axes if axis.last] or axes[:1])
