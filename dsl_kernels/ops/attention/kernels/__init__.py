@@ -1,0 +1,1 @@
+"""The attention kernels. Only compile workers import these."""

@@ -1,0 +1,142 @@
+"""From a user's score_mod or mask_mod to an expression and its run-time arguments.
+
+The function runs on every call and leaves a tape. Everything after that is remembered by the
+tape's steps, never by the function, so nothing that the function reads can go stale.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from dsl_kernels.ops.flex_attention.trace_errors import Place, UnsupportedMod
+from dsl_kernels.ops.flex_attention.trace_replay import RESULT, Replay, StepError
+from dsl_kernels.ops.flex_attention.trace_tape import Proxy, Step, Tape
+from dsl_kernels.ops.flex_attention.trace_values import Reader
+from dsl_kernels.policy.expression import INPUTS, Expression
+from dsl_kernels.policy.expression_text import write
+
+__all__ = ["Traced", "UnsupportedMod", "trace_mask_mod", "trace_score_mod"]
+
+_CUDA = torch.device("cuda")
+_SCORE_INPUTS: tuple[Step, ...] = tuple((name, ()) for name in INPUTS)
+_MASK_INPUTS = _SCORE_INPUTS[1:]
+_MOST_TAPES, _MOST_VARIANTS = 1024, 16
+
+
+class _Program(NamedTuple):
+    text: str
+    packers: tuple[Reader[tuple[Any, ...]], ...]
+
+
+class Traced:
+    __slots__ = ("_packers", "_tape", "expression", "tensors")
+
+    def __init__(self, tape: Tape, program: _Program) -> None:
+        self.expression = program.text
+        self.tensors = tape.tensors
+        """Every captured tensor. A 0-dim one may be on the CPU: it is then passed by value."""
+        self._tape = tape
+        self._packers = program.packers
+
+    def arguments(self) -> tuple[int | float, ...]:
+        """What the kernel takes at run time. The addresses are valid while this object lives."""
+        scalars: tuple[int | float, ...] = ()
+        for pack in self._packers:
+            scalars += pack(self._tape)
+        return scalars or (0,)
+
+
+def trace_score_mod(function: Callable[..., Any], device: torch.device = _CUDA) -> Traced:
+    """Traces `function(score, b, h, q_idx, kv_idx)` for a kernel on `device`."""
+    return _trace(function, _SCORE_INPUTS, torch.float32, device)
+
+
+def trace_mask_mod(function: Callable[..., Any], device: torch.device = _CUDA) -> Traced:
+    """Traces `function(b, h, q_idx, kv_idx)` for a kernel on `device`."""
+    return _trace(function, _MASK_INPUTS, torch.bool, device)
+
+
+def _trace(
+    function: Callable[..., Any], inputs: tuple[Step, ...], dtype: torch.dtype, device: torch.device
+) -> Traced:
+    try:
+        return _run(function, list(inputs), dtype, device)
+    except StepError:
+        pass
+    # Noting each step's line would slow every call, so only a function that fails is run for that.
+    steps = _PlacedSteps(inputs)
+    try:
+        return _run(function, steps, dtype, device)
+    except StepError as error:
+        position, name, reason = error.args
+        place = Place.of(function) if name == RESULT else steps.places[position]
+        raise UnsupportedMod(name, reason, place) from None
+
+
+class _PlacedSteps(list[Step]):
+    def __init__(self, inputs: tuple[Step, ...]) -> None:
+        super().__init__(inputs)
+        self.places: dict[int, Place] = {}
+
+    def append(self, step: Step) -> None:
+        self.places[len(self)] = Place.current()
+        super().append(step)
+
+
+def _run(
+    function: Callable[..., Any], steps: list[Step], dtype: torch.dtype, device: torch.device
+) -> Traced:
+    tape = Tape(steps, device, _inspect)
+    torch._C._push_on_torch_function_stack(tape)  # `with tape`, at a third of the cost
+    try:
+        result = function(*[Proxy(tape, step) for step in range(len(steps))])
+    finally:
+        torch._C._pop_torch_function_stack()
+    steps.append((RESULT, (), tape.encode(result), ("literal", dtype)))
+    return Traced(tape, _recall(tape, None, _program))
+
+
+def _program(replay: Replay) -> _Program:
+    expression = Expression.of(replay.values[-1].at(()))
+    packers = tuple(replay.graph.packers[node] for node in expression.arguments)
+    return _Program(write(expression), packers)
+
+
+def _inspect(tape: Tape, step: int) -> tuple[torch.dtype, torch.Size]:
+    """The dtype and the shape of a value, for a function that asks while it is being traced."""
+    operation = tape.steps[step][0]
+    if operation in INPUTS:
+        return torch.float32 if operation == "score" else torch.int32, torch.Size()
+    with torch._C.DisableTorchFunction():
+        dtype, sizes = _recall(tape, step, lambda r: (r.values[step].dtype, r.values[step].shape))
+        return dtype, torch.Size(size(tape) for size in sizes)
+
+
+_memory: dict[Hashable, list[tuple[list[tuple[Reader[Any], Any]], Any]]] = {}
+
+
+def _recall(tape: Tape, topic: Hashable, derive: Callable[[Replay], Any]) -> Any:
+    """`derive(Replay(tape))`, from an earlier tape if no difference between the two matters."""
+    key = (
+        topic,
+        tuple(tape.steps),
+        torch.get_default_dtype(),
+        tape.device,
+        *[(tensor.dtype, tensor.ndim, tensor.is_cpu) for tensor in tape.tensors],
+    )
+    variants = _memory.get(key, [])
+    for assumptions, derived in variants:
+        for question, answer in assumptions:
+            if question(tape) != answer:
+                break
+        else:
+            return derived
+    replay = Replay(tape)
+    derived = derive(replay)
+    if len(_memory) >= _MOST_TAPES:
+        _memory.clear()
+    _memory[key] = [(replay.graph.assumptions, derived), *variants][:_MOST_VARIANTS]
+    return derived
