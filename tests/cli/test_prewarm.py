@@ -3,12 +3,10 @@ import pty
 import signal
 import subprocess
 import sys
-import time
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
+from jobs import is_running, wait_until
 
 from dsl_kernels import Spec
 from dsl_kernels.cli.selection import select
@@ -19,19 +17,6 @@ PREWARM = "prewarm --import hostop --op shrink"
 
 def counts(result):
     return tuple(result.json[name] for name in ("compiled", "cached", "failed"))
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_running(pid):
-    with suppress(FileNotFoundError, ProcessLookupError):
-        return "\nState:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    return False
 
 
 def test_prewarm_compiles_what_is_asked_for_and_skips_what_is_cached(cli, cold):
