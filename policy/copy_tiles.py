@@ -98,7 +98,7 @@ def tiling(dimensions: Sequence[Dimension], cell: Cell) -> Tiling | None:
     cells = _in_cells(dimensions, cell.side, order[0])
     if not strided.within_reach(cells) or max(pitches) > strided.MOST_ACCESSES:
         return None
-    extents = _box([size for size, _ in cells], order, cell.per_tile)
+    extents = _box([size for size, _ in cells], order, cell)
     slots = strided.dense_strides(extents, order)
     inside = [i for i, extent in enumerate(extents) if extent > 1] or [0]
     reading = [Dimension(extents[i], (cells[i].strides[SRC],)) for i in order if i in inside]
@@ -108,14 +108,18 @@ def tiling(dimensions: Sequence[Dimension], cell: Cell) -> Tiling | None:
         _tiles(cells, extents),
         Walk.over(reading),
         Walk.over(writing),
-        *(pitch // cell.side for pitch in pitches),
+        pitches[DST] // cell.side,
+        pitches[SRC] // cell.side,
         Divisor.of(math.lcm(jump, cell.banks)),
     )
 
 
 def blocks(tiles: int, cell: Cell, gpu: Gpu) -> int:
-    """A thread locates its cells once, so where it has many its block takes several tiles."""
-    return min(tiles, max(ceil_div(tiles, cell.per_thread), 4 * gpu.multiprocessors))
+    """A thread locates its cells once. The smaller they are, the more tiles that must pay for."""
+    resident = cell.resident_blocks * gpu.multiprocessors
+    if cell.row_bytes < 4:
+        return min(tiles, resident)
+    return min(tiles, max(resident, tiles // 2 if cell == Cell(4, 1) else tiles))
 
 
 def _divides(side: int, dimensions: Sequence[Dimension]) -> bool:
@@ -138,13 +142,14 @@ def _in_cells(dimensions: Sequence[Dimension], side: int, fastest_in_src: int) -
     ]
 
 
-def _box(sizes: Sequence[int], src_order: Sequence[int], room: int) -> list[int]:
+def _box(sizes: Sequence[int], src_order: Sequence[int], cell: Cell) -> list[int]:
     """A tile's extents. It grows in whichever tensor its runs are shorter, until it is full."""
     extents = [1] * len(sizes)
+    # Runs of narrow rows end inside sectors, which costs more when writing than when reading.
+    src_weight = 4 if cell.row_bytes < strided.VECTOR_BYTES else 1
 
-    def run(order: Sequence[int]) -> tuple[int, int]:
-        """The length of a run, and the dimension that cuts it short."""
-        length = 1
+    def run(order: Sequence[int], length: int) -> tuple[int, int]:
+        """The weighted length of a run, and the dimension that cuts it short."""
         for i in order:
             length *= extents[i]
             if extents[i] < sizes[i]:
@@ -152,8 +157,8 @@ def _box(sizes: Sequence[int], src_order: Sequence[int], room: int) -> list[int]
         return length, i
 
     while True:
-        for _, i in sorted(map(run, (range(len(sizes)), src_order))):
-            most = min(2 * extents[i], room * extents[i] // math.prod(extents))
+        for _, i in sorted([run(range(len(sizes)), 1), run(src_order, src_weight)]):
+            most = min(2 * extents[i], cell.per_tile * extents[i] // math.prod(extents))
             if (extent := _even_extent(sizes[i], most)) > extents[i]:
                 extents[i] = extent
                 break
@@ -164,7 +169,7 @@ def _box(sizes: Sequence[int], src_order: Sequence[int], room: int) -> list[int]
 def _even_extent(size: int, most: int) -> int:
     """`most`, which keeps tiles aligned, unless the last tile would repeat too much."""
     count = ceil_div(size, most)
-    return most if 0 <= count * most - size <= size // 16 and count > 1 else ceil_div(size, count)
+    return most if count > 1 and count * most - size <= size // 16 else ceil_div(size, count)
 
 
 def _tiles(cells: Sequence[Dimension], extents: Sequence[int]) -> Walk:

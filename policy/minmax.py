@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,9 @@ from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import Strides, Sweep
 
 ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+LEAST_GRADIENT_BYTES = 64 << 20
+"""From here on, stock's launches take the GPU longer than our node takes the host."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class MinMaxCall:
     grad_b_strides: tuple[int, ...] | None = None
     aligned: bool = True
     """Whether every tensor starts at a multiple of 16 bytes."""
+    awaited_gradients: int = 0
+    """For a forward call, how many of its inputs need a gradient. For a backward call, 0."""
 
     def layouts(self) -> tuple[Strides | None, ...]:
         """In the order of the kernel's addresses."""
@@ -41,6 +47,12 @@ def decide(op: str, call: MinMaxCall, arch: str) -> Spec | Decline:
         return Decline(problem)
     if 0 in call.shape:
         return Decline("the tensors are empty")
+    gradient_bytes = call.awaited_gradients * math.prod(call.shape) * ITEM_SIZES[call.dtype]
+    if 0 < gradient_bytes < LEAST_GRADIENT_BYTES:
+        return Decline(
+            f"under {LEAST_GRADIENT_BYTES >> 20} MiB of gradients, a Python autograd node costs "
+            f"more than it saves; dsl_kernels.{op} serves every size"
+        )
     if plan(call) is None:
         return Decline(strided.OUT_OF_REACH)
     return Spec.of(op, call.dtype, arch)

@@ -9,6 +9,7 @@ from dsl_kernels.policy import copy_into as policy
 from dsl_kernels.policy.copy_into import CopyCall, Rows, Tiles
 from dsl_kernels.policy.copy_tiles import Cell
 from dsl_kernels.policy.spec import Decline
+from dsl_kernels.policy.workload_fields import from_json, to_json
 
 ARCH = "sm_90a"
 
@@ -119,3 +120,8 @@ def test_item_sizes_are_pytorchs():
 def test_declines_say_why(call, words):
     decline = policy.decide(call, ARCH)
     assert isinstance(decline, Decline) and words in decline.reason
+
+
+def test_a_call_survives_a_workload_file():
+    call = permuted((5, 7), (1, 0), torch.complex64)
+    assert from_json(type(call), to_json(call)) == call

@@ -7,6 +7,7 @@ from layouts import random_shape, random_view
 from dsl_kernels.policy import minmax as policy
 from dsl_kernels.policy.minmax import MinMaxCall
 from dsl_kernels.policy.spec import Decline
+from dsl_kernels.policy.workload_fields import from_json, to_json
 
 OP, ARCH = "minimum_backward", "sm_90a"
 
@@ -29,6 +30,16 @@ def test_one_kernel_a_dtype_serves_every_layout():
 )
 def test_broadcast_inputs_keep_the_vector_path(strides):
     assert policy.plan(MinMaxCall((100, 64), "bfloat16", **strides)).by_vectors
+
+
+@pytest.mark.parametrize("dtype", policy.ITEM_SIZES)
+@pytest.mark.parametrize("gradients", [1, 2])
+def test_only_a_forward_call_has_a_size_edge(dtype, gradients):
+    edge = policy.LEAST_GRADIENT_BYTES // policy.ITEM_SIZES[dtype] // gradients
+    served = policy.decide(OP, MinMaxCall((edge,), dtype, awaited_gradients=gradients), ARCH)
+    assert served == policy.decide(OP, MinMaxCall((1,), dtype), ARCH)
+    declined = policy.decide(OP, MinMaxCall((edge - 1,), dtype, awaited_gradients=gradients), ARCH)
+    assert "costs more than it saves" in declined.reason
 
 
 def test_results_have_the_layout_that_stock_gives():
@@ -54,3 +65,8 @@ def test_results_have_the_layout_that_stock_gives():
 def test_declines_say_why(call, words):
     decline = policy.decide(OP, call, ARCH)
     assert isinstance(decline, Decline) and words in decline.reason
+
+
+def test_a_call_survives_a_workload_file():
+    call = MinMaxCall((5, 7), "float16", (0, 0), b_strides=(1, 5), aligned=False)
+    assert from_json(type(call), to_json(call)) == call

@@ -12,6 +12,8 @@ from dsl_kernels.ops.device.launch import await_previous_kernel, can_start_early
 from dsl_kernels.ops.device.walk import Words, as_argument, load_bytes, locate, store_bytes
 from dsl_kernels.policy.strided import VECTOR_BYTES, Dimension, Sweep, Walk
 
+THREADS = 256
+
 
 def build_elementwise(
     function: Callable[..., Sequence[Words]],
@@ -30,7 +32,7 @@ def build_elementwise(
     name_kernel(Elementwise.by_elements, *name, "elements")
     sweep = Sweep(Walk.over([Dimension(1, (0,) * (outputs + inputs))]), 0, 0)
     addresses = (Int64(0),) * outputs, (Int64(0),) * inputs
-    kernel = Elementwise(function, item_size, can_start_early(arch))
+    kernel = Elementwise(function, item_size, can_start_early(arch), 8 if inputs == 1 else 4)
     return kernel, (*addresses, as_argument(sweep), cute.runtime.make_fake_stream())
 
 
@@ -39,9 +41,8 @@ class Elementwise:
     function: Callable[..., Sequence[Words]]
     item_size: int
     early: bool
-    threads: int = 256
-    vectors_per_thread: int = 1
-    elements_per_thread: int = 4
+    elements_per_thread: int
+    """For `by_elements`, whose narrow loads keep memory busy only if many are in flight."""
 
     @cute.jit
     def __call__(
@@ -50,15 +51,15 @@ class Elementwise:
         last = sweep.walk.steps - 1
         if sweep.by_vectors != 0:
             self.by_vectors(outputs, inputs, sweep.walk, sweep.tail).launch(
-                grid=last // (self.threads * self.vectors_per_thread) + 1,
-                block=self.threads,
+                grid=last // THREADS + 1,
+                block=THREADS,
                 stream=stream,
                 use_pdl=self.early,
             )
         else:
             self.by_elements(outputs, inputs, sweep.walk).launch(
-                grid=last // (self.threads * self.elements_per_thread) + 1,
-                block=self.threads,
+                grid=last // (THREADS * self.elements_per_thread) + 1,
+                block=THREADS,
                 stream=stream,
                 use_pdl=self.early,
             )
@@ -67,15 +68,13 @@ class Elementwise:
     def by_vectors(
         self, outputs: Sequence[Int64], inputs: Sequence[Int64], walk: Walk, tail: Uint32
     ) -> None:
-        steps = self.own_steps(self.vectors_per_thread)
-        offsets = locate(walk, steps)
+        (step,) = self.own_steps(1)
+        (offsets,) = locate(walk, [step])
         await_previous_kernel(self.early)
-        loaded = [self.load_vectors(inputs, walk, each) for each in offsets]
-        for i in cutlass.range_constexpr(len(steps)):
-            if steps[i] < walk.steps:
-                self.store(outputs, offsets[i], VECTOR_BYTES, loaded[i])
-        if steps[0] < tail:
-            self.finish_tail(outputs, inputs, walk, steps[0])
+        if step < walk.steps:
+            self.store(outputs, offsets, VECTOR_BYTES, self.load_vectors(inputs, walk, offsets))
+        if step < tail:
+            self.finish_tail(outputs, inputs, walk, step)
 
     @cute.kernel
     def by_elements(self, outputs: Sequence[Int64], inputs: Sequence[Int64], walk: Walk) -> None:
@@ -89,7 +88,7 @@ class Elementwise:
 
     def own_steps(self, count: int) -> list[Uint32]:
         block, thread = Uint32(cute.arch.block_idx()[0]), Uint32(cute.arch.thread_idx()[0])
-        return [(block * count + i) * self.threads + thread for i in range(count)]
+        return [(block * count + i) * THREADS + thread for i in range(count)]
 
     def load_elements(self, inputs: Sequence[Int64], offsets: list[Uint32]) -> list[Words]:
         places = zip(inputs, offsets[-len(inputs) :], strict=True)

@@ -25,9 +25,9 @@ from dsl_kernels.policy.strided import VECTOR_BYTES, Strides, dense_strides
 def signature(*tensors: Tensor, out: Pair | None = None, wanted: Wanted = BOTH) -> Hashable:
     if len(tensors) == 2:
         a, b = tensors
-        if not _needs_gradient(a, b):
+        if not (awaited := _awaited_gradients(a, b)):
             return None
-        return a.shape, a.dtype, a.get_device(), b.shape, b.dtype, b.get_device()
+        return awaited, a.shape, a.dtype, a.get_device(), b.shape, b.dtype, b.get_device()
     buffers = out is not None and (type(out), *(each is None or _summary(each) for each in out))
     return *map(_summary, tensors), buffers
 
@@ -40,16 +40,18 @@ def describe(
     a, b = tensors[-2:]
     if len(tensors) == 3:
         stock.check(name, tensors[0], a, b, out)
-    elif out is not None or not _needs_gradient(a, b):
+    elif out is not None or not isinstance(b, Tensor) or not _awaited_gradients(a, b):
         return Decline("no input needs a gradient, so there is no backward to serve")
-    if not all(isinstance(each, Tensor) and each.dtype == a.dtype for each in tensors):
+    if not all(each.dtype == a.dtype for each in tensors):
         return Decline("the tensors differ in dtype")
     if any(each.device != a.device for each in tensors):
         return Decline("the tensors are on different devices")
     if (shape := stock.broadcast_shape(a, b)) is None:
         return Decline("the shapes do not broadcast")
     if len(tensors) == 2:
-        return MinMaxCall(shape, host.dtype_name(a.dtype))
+        return MinMaxCall(
+            shape, host.dtype_name(a.dtype), awaited_gradients=_awaited_gradients(a, b)
+        )
     return _describe_backward(tensors, out or (None, None))
 
 
@@ -58,7 +60,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: MinMaxCall, device: torch
 
     def launch(*tensors: Tensor, out: Pair | None = None, wanted: Wanted = BOTH) -> Any:
         if len(tensors) == 3:
-            return backward(*tensors, out, wanted)
+            return backward(tensors, out, wanted)
         a, b = tensors
         try:
             return node.record(a, b, rules)
@@ -74,13 +76,16 @@ def _describe_backward(inputs: tuple[Tensor, ...], out: Pair) -> MinMaxCall:
     grad, a, b = (_expanded_strides(each, shape) for each in inputs)
     fresh = policy.result_strides(shape, a, b)
     buffers = [each if each is not None and each.shape == shape else None for each in out]
-    layouts = grad, a, b, *(fresh if each is None else each.stride() for each in buffers)
+    grad_a, grad_b = (fresh if each is None else each.stride() for each in buffers)
     contiguous = dense_strides(shape)
+
+    def brief(strides: Strides) -> Strides | None:
+        return None if strides == contiguous else strides
+
+    aligned = all(address(x) % VECTOR_BYTES == 0 for x in (*inputs, *buffers) if x is not None)
+    dtype = host.dtype_name(inputs[0].dtype)
     return MinMaxCall(
-        shape,
-        host.dtype_name(inputs[0].dtype),
-        *(None if strides == contiguous else strides for strides in layouts),  # type: ignore[arg-type]
-        aligned=all(each is None or _is_aligned(each) for each in (*inputs, *buffers)),
+        shape, dtype, brief(grad), brief(a), brief(b), brief(grad_a), brief(grad_b), aligned
     )
 
 
@@ -93,42 +98,40 @@ def _bind_backward(
     shape, dtype, allocate = call.shape, getattr(torch, call.dtype), host.allocate
     a_strides, b_strides = (strides or dense_strides(shape) for strides in call.layouts()[:2])
 
-    def backward(grad: Tensor, a: Tensor, b: Tensor, out: Pair | None, wanted: Wanted) -> Pair:
-        out_a = out_b = full_a = full_b = None
+    def run(inputs: tuple[Tensor, ...], grad_a: Tensor | None, grad_b: Tensor | None) -> None:
+        """The kernel skips a gradient at address 0."""
+        target_a = 0 if grad_a is None else grad_a.data_ptr()
+        target_b = 0 if grad_b is None else grad_b.data_ptr()
+        kernel((target_a, target_b), tuple(map(address, inputs)), sweep, stream(index))
+
+    def run_into(inputs: tuple[Tensor, ...], out: Pair) -> Pair:
+        stock.check_buffers_apart(spec.op, out)
+        grad_a, grad_b = (
+            buffer if _can_write(buffer, inputs) else allocate(shape, strides, dtype)
+            for buffer, strides in zip(out, (a_strides, b_strides), strict=True)
+        )
+        run(inputs, grad_a, grad_b)
+        for buffer in out:
+            if buffer is not None:
+                aliasing.mark_written(buffer)
+        return stock.fill(out[0], grad_a), stock.fill(out[1], grad_b)
+
+    def backward(inputs: tuple[Tensor, ...], out: Pair | None, wanted: Wanted) -> Pair:
         if out is not None:
-            stock.check_buffers_apart(spec.op, out)
-            out_a, out_b = out
-            full_a, full_b = (_if_writable(buffer, (grad, a, b)) for buffer in out)
-        if wanted[0] and full_a is None:
-            full_a = allocate(shape, a_strides, dtype)
-        if wanted[1] and full_b is None:
-            full_b = allocate(shape, b_strides, dtype)
-        targets = _target(full_a), _target(full_b)
-        kernel(targets, (address(grad), address(a), address(b)), sweep, stream(index))
-        return _deliver(full_a, a, out_a), _deliver(full_b, b, out_b)
+            return run_into(inputs, out)
+        grad_a = allocate(shape, a_strides, dtype) if wanted[0] else None
+        grad_b = allocate(shape, b_strides, dtype) if wanted[1] else None
+        run(inputs, grad_a, grad_b)
+        return grad_a, grad_b
 
     return backward
 
 
-def _if_writable(buffer: Tensor | None, inputs: tuple[Tensor, ...]) -> Tensor | None:
-    """The buffer, if the kernel can write there: it reads an element before it writes that one."""
+def _can_write(buffer: Tensor | None, inputs: tuple[Tensor, ...]) -> bool:
+    """A buffer may be one of the inputs, since a thread reads an element before it writes it."""
     if buffer is None or buffer.shape != inputs[0].shape:
-        return None
-    for each in inputs:
-        if aliasing.overlaps(buffer, each) and not buffer.is_set_to(each):
-            return None
-    return buffer
-
-
-def _target(full: Tensor | None) -> int:
-    return 0 if full is None else full.data_ptr()
-
-
-def _deliver(full: Tensor | None, input: Tensor, buffer: Tensor | None) -> Tensor | None:
-    if buffer is None or full is not buffer:
-        return stock.deliver(full, input, buffer)
-    aliasing.mark_written(buffer)
-    return buffer
+        return False
+    return all(not aliasing.overlaps(buffer, each) or buffer.is_set_to(each) for each in inputs)
 
 
 def _expanded_strides(tensor: Tensor, shape: tuple[int, ...]) -> Strides:
@@ -138,14 +141,8 @@ def _expanded_strides(tensor: Tensor, shape: tuple[int, ...]) -> Strides:
     return (0,) * added + tuple(stride if size == full else 0 for size, stride, full in own)
 
 
-def _needs_gradient(a: Tensor, b: Tensor) -> bool:
-    return (
-        isinstance(b, Tensor) and (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
-    )
-
-
-def _is_aligned(tensor: Tensor) -> bool:
-    return address(tensor) % VECTOR_BYTES == 0
+def _awaited_gradients(a: Tensor, b: Tensor) -> int:
+    return a.requires_grad + b.requires_grad if torch.is_grad_enabled() else 0
 
 
 def _summary(tensor: Tensor) -> Hashable:

@@ -21,14 +21,16 @@ def minimum_backward(
 
     `out` is a pair of buffers with the shapes and dtypes of `a` and `b`. Either may be None.
     """
-    return _minimum(grad, a, b, out=out)
+    grad_a, grad_b = _minimum(grad, a, b, out=out)
+    return stock.fit(grad_a, a), stock.fit(grad_b, b)
 
 
 def maximum_backward(
     grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None
 ) -> tuple[Tensor, Tensor]:
     """`minimum_backward` for `torch.maximum(a, b)`."""
-    return _maximum(grad, a, b, out=out)
+    grad_a, grad_b = _maximum(grad, a, b, out=out)
+    return stock.fit(grad_a, a), stock.fit(grad_b, b)
 
 
 def _custom_op(op: Op) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -65,7 +67,7 @@ def _entry(op: Op) -> Callable[..., Any]:
         stock.check(name, grad, a, b, out)
         stock.check_buffers_apart(name, out)
         (grad_a, grad_b), (out_a, out_b) = custom_op(grad, a, b), out or (None, None)
-        return stock.deliver(grad_a, a, out_a), stock.deliver(grad_b, b, out_b)
+        return stock.fill(out_a, grad_a), stock.fill(out_b, grad_b)
 
     return direct(op, traced=traced)
 

@@ -4,7 +4,7 @@ Gradients move as bits, so a NaN that passes through keeps its payload, as it do
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import cutlass
 from cutlass import BFloat16, Float16, Float32, Float64, Uint16, Uint32, Uint64
@@ -14,7 +14,7 @@ from dsl_kernels.ops.device.elementwise import build_elementwise
 from dsl_kernels.ops.device.walk import Words
 from dsl_kernels.policy.spec import Spec
 
-Bits = Uint16 | Uint32 | Uint64
+Bits: TypeAlias = Uint16 | Uint32 | Uint64
 
 _TYPES = {"float16": Float16, "bfloat16": BFloat16, "float32": Float32, "float64": Float64}
 

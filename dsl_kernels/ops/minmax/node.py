@@ -29,7 +29,7 @@ class MinMax(torch.autograd.Function):
             return rules.forward(a, b)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         b, a = ctx.saved_tensors
         if grad is None:
             return None, None, None
@@ -38,4 +38,4 @@ class MinMax(torch.autograd.Function):
 
 # `MinMax.apply`, less the microseconds that it spends on `torch.func`, which never comes this far.
 record: Callable[[Tensor, Tensor, Rules], Tensor]
-record = super(torch.autograd.Function, MinMax).apply  # type: ignore[misc]
+record = super(torch.autograd.Function, MinMax).apply

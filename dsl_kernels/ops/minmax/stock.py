@@ -17,13 +17,14 @@ BOTH: Wanted = (True, True)
 def gradients(
     name: str, grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None, wanted: Wanted = BOTH
 ) -> Pair:
+    """A gradient with no buffer comes back in `grad`'s shape, as a node gives it to autograd."""
     check(name, grad, a, b, out)
     check_buffers_apart(name, out)
     grad = grad.to(result_dtype(a, b))
     full_a = share_of_a(name, grad, a, b) if wanted[0] else None
     full_b = share_of_b(name, grad, a, b) if wanted[1] else None
     out_a, out_b = out or (None, None)
-    return deliver(full_a, a, out_a), deliver(full_b, b, out_b)
+    return fill(out_a, full_a), fill(out_b, full_b)
 
 
 def share_of_a(name: str, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -34,15 +35,18 @@ def share_of_b(name: str, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return _share(grad, a == b, loses=a > b if name == "maximum_backward" else a < b)
 
 
-def deliver(full: Tensor | None, input: Tensor, buffer: Tensor | None) -> Tensor | None:
-    """Undoes broadcasting and then type promotion, as autograd does after every backward."""
-    if full is None:
-        return None
-    if full.shape != input.shape:
-        full = full.sum_to_size(input.shape)
-    if buffer is not None:
-        return buffer.copy_(full)
-    return full if full.dtype == input.dtype else full.to(input.dtype)
+def fit(gradient: Tensor, input: Tensor) -> Tensor:
+    """Gives a gradient its input's shape, then its dtype and device, as autograd does."""
+    if gradient.shape != input.shape:
+        gradient = gradient.sum_to_size(input.shape)
+    is_alike = gradient.dtype == input.dtype and gradient.device == input.device
+    return gradient if is_alike else gradient.to(input)
+
+
+def fill(buffer: Tensor | None, gradient: Tensor | None) -> Tensor | None:
+    if buffer is None or gradient is None or gradient is buffer:
+        return gradient
+    return buffer.copy_(fit(gradient, buffer))
 
 
 def result_dtype(a: Tensor, b: Tensor) -> torch.dtype:

@@ -13,7 +13,9 @@ from witness import served
 
 from dsl_kernels import cutedsl, minimum_backward
 from dsl_kernels.ops.minmax import binding, node
+from dsl_kernels.policy import minmax as policy
 
+pytestmark = pytest.mark.usefixtures("any_size")
 gpu = pytest.mark.gpu
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
 
@@ -54,6 +56,21 @@ def test_each_spelling_is_served(function, extremum):
     assert cutedsl.stats()["calls"][f"{extremum}_backward"]["jit"] == 2
     assert_same_bits(result.detach(), function(a, b).detach())
     for ours, stock in zip((a.grad, b.grad), stock_gradients(extremum, grad, a, b), strict=True):
+        assert_same_bits(ours, stock)
+
+
+@gpu
+@pytest.mark.parametrize("needs", [1, 2])
+def test_the_hook_takes_over_at_the_size_edge(needs, monkeypatch):
+    monkeypatch.undo()
+    grad, a, b = operands(policy.LEAST_GRADIENT_BYTES // 4 // needs, "cuda")
+    expected = stock_gradients("minimum", grad, a, b)
+    inputs = [x.requires_grad_() for x in (a, b)[:needs]]
+    with cutedsl.enabled():
+        assert torch.minimum(a[1:], b[1:]).grad_fn.name() == "MinimumBackward0"
+    with served("minimum_backward"):
+        results = torch.autograd.grad(minimum(a, b), inputs, grad)
+    for ours, stock in zip(results, expected[:needs], strict=True):
         assert_same_bits(ours, stock)
 
 
@@ -128,6 +145,15 @@ def test_a_checkpoint_may_recompute_by_the_other_route(passes, reentrant, device
     assert not remaining
     for ours, stock in zip((a.grad, b.grad), stock_gradients("minimum", grad, a, b), strict=True):
         assert_same_bits(ours, stock * 2)
+
+
+def test_compiled_autograd_traces_the_node():
+    grad, a, b = leaves(50, "cpu")
+    result = minimum(a, b)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        result.backward(grad)
+    for ours, stock in zip((a.grad, b.grad), stock_gradients("minimum", grad, a, b), strict=True):
+        assert_same_bits(ours, stock)
 
 
 @gpu
