@@ -25,7 +25,7 @@ def explain(
     if isinstance(owner := getattr(function, "__self__", None), torch.Tensor):
         args = (owner, *args)
     name = getattr(function, "__name__", repr(function)).partition(".")[0]
-    matches = [op for op in ops if function is op.stock or name in {op.name, *op.overridden_names}]
+    matches = [op for op in ops if function is op.stock or _answers_to(op, name, args, kwargs)]
     if not matches:
         return Explanation.stock(Decline(f"no registered op serves {name}"))
     present = {tensor.device.type for tensor in tensors.among(args, kwargs)}
@@ -52,6 +52,12 @@ def explain(
     return explain_call(op, call, arch, switch.compile)
 
 
+def _answers_to(op: Op, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if name in op.aliases:  # Only some of its forms may end in the op, as with `torch.min`.
+        return _as_dispatched(op, args, kwargs) is not None
+    return name == op.name or name in op.overridden_names
+
+
 def _is_direct(op: Op, function: Callable[..., Any]) -> bool:
     """PyTorch's own functions are built in, or come from its modules."""
     module = getattr(function, "__module__", None) or "torch"
@@ -69,6 +75,11 @@ def _as_dispatched(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arg
 
 
 def _bind(parameters: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    if len(args) > len(parameters):
+        return None
+    for parameter, value in zip(parameters, args, strict=False):
+        if isinstance(parameter.type, torch.TensorType) and not isinstance(value, torch.Tensor):
+            return None
     given = dict(kwargs)
     if "input" in given and parameters[0].name == "self":
         given["self"] = given.pop("input")

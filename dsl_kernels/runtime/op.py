@@ -64,6 +64,9 @@ class Op:
     overrides: tuple[str, ...] = ()
     """Dispatcher overloads to serve under `cutedsl.enabled()`, such as `"aten::add.Tensor"`."""
 
+    aliases: tuple[str, ...] = ()
+    """Other PyTorch functions that end in those overloads, by name, so `explain` knows them."""
+
     dispatch_keys: tuple[str, ...] = ()
     """Where to hook them, if not at the backend key alone. A composite op needs both
     `"AutogradCUDA"` and `"CUDA"`, and its `describe` must then mind gradients."""

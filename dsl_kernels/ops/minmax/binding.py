@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -35,12 +35,12 @@ def signature(*tensors: Tensor, out: Pair | None = None, wanted: Wanted = BOTH) 
 def describe(
     name: str, *tensors: Tensor, out: Pair | None = None, wanted: Wanted = BOTH
 ) -> MinMaxCall | Decline:
-    if len(tensors) not in (2, 3):
-        return Decline("this is not the minimum or maximum of two tensors")
+    if len(tensors) == 4:  # `explain` passes a direct call on as it was written.
+        tensors, out = tensors[:3], cast("Pair | None", tensors[3])
     a, b = tensors[-2:]
     if len(tensors) == 3:
         stock.check(name, tensors[0], a, b, out)
-    elif out is not None or not isinstance(b, Tensor) or not _awaited_gradients(a, b):
+    elif out is not None or not _awaited_gradients(a, b):
         return Decline("no input needs a gradient, so there is no backward to serve")
     if not all(each.dtype == a.dtype for each in tensors):
         return Decline("the tensors differ in dtype")
@@ -65,7 +65,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: MinMaxCall, device: torch
         try:
             return node.record(a, b, rules)
         except Exception as error:
-            # No kernel of ours ran, but saved-tensor hooks did. A checkpoint's raise to stop early.
+            # Saved-tensor hooks ran, and no kernel of ours. A checkpoint stops by raising there.
             raise CallerError from error
 
     return launch
@@ -150,7 +150,7 @@ def _summary(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), misalignment
 
 
-def _op(extremum: str) -> Op:
+def _op(extremum: str, alias: str) -> Op:
     name = f"{extremum}_backward"
     return Op(
         name=name,
@@ -163,12 +163,13 @@ def _op(extremum: str) -> Op:
         bind=bind,
         stock=functools.partial(stock.gradients, name),
         overrides=(f"aten::{extremum}",),
+        aliases=(alias,),
         dispatch_keys=("AutogradCUDA",),
         benchmarks=f"dsl_kernels.ops.minmax.benchmarks:{extremum}_cases",
     )
 
 
-MINIMUM, MAXIMUM = register(_op("minimum")), register(_op("maximum"))
+MINIMUM, MAXIMUM = register(_op("minimum", "min")), register(_op("maximum", "max"))
 
 RULES = {
     MINIMUM.name: node.Rules(torch.minimum, direct(MINIMUM)),

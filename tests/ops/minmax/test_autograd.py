@@ -217,6 +217,27 @@ def test_shapes_that_do_not_broadcast_raise_stocks_error():
         torch.minimum(a, b[:4])
 
 
+@pytest.mark.parametrize("function", [torch.min, torch.Tensor.max, torch.maximum])
+def test_explain_knows_each_spelling(function):
+    _, a, b = leaves(6, "cpu")
+    assert cutedsl.explain(function, a, b).reason == "the tensors are not on a cuda device"
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs"), [((), {}), ((0,), {}), ((0, True), {}), ((), {"dim": 0})]
+)
+def test_explain_tells_a_reduction_from_a_binary_min(args, kwargs):
+    explanation = cutedsl.explain(torch.min, torch.ones(3), *args, **kwargs)
+    assert explanation.reason == "no registered op serves min"
+
+
+def test_a_call_is_described_alike_with_out_by_position():
+    grad, a, b = operands((4, 6), "cpu")
+    out = torch.empty(6, 4).t(), None
+    call = binding.MINIMUM.describe(grad, a, b, out)
+    assert call == binding.MINIMUM.describe(grad, a, b, out=out) and call.grad_a_strides == (1, 4)
+
+
 @gpu
 def test_explain_reads_both_kinds_of_call():
     grad, a, b = leaves(6, "cuda")
