@@ -1,4 +1,9 @@
-"""Rounding of sizes."""
+"""Sizes, and their rounding."""
+
+from typing import Annotated
+
+Wide = Annotated[int, "64 bits"]
+"""In a tuple that a kernel takes. A plain `int` there has 32 bits."""
 
 
 def ceil_div(size: int, step: int) -> int:

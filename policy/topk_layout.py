@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dsl_kernels.policy.sizes import Wide
+
 MOST_ROW_DIMENSIONS = 4
 
 
@@ -15,17 +17,17 @@ class Layout(NamedTuple):
     rows: int
     n: int
     k: int
-    step: int
+    step: Wide
     """The stride along a row."""
     inner: int
     """The stride along a row of the contiguous outputs."""
     size0: int
     size1: int
     size2: int
-    stride0: int
-    stride1: int
-    stride2: int
-    stride3: int
+    stride0: Wide
+    stride1: Wide
+    stride2: Wide
+    stride3: Wide
 
 
 def layout_of(

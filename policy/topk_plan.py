@@ -39,22 +39,34 @@ class Plan(NamedTuple):
 
 
 def plan(layout: Layout, item_size: int, gpu: Gpu) -> Plan:
+    """The constants here are fitted to timings of every choice over a grid of sizes on an H100."""
     vectors, k, rows = layout.n * item_size // 16, layout.k, layout.rows
-    # Larger groups leave fewer keys to select from, and more elements to read again.
-    group_bits = min(max(round(math.log2(vectors / k / 2) / 2), 0), _MOST_GROUP_BITS)
-    few_rows = rows <= gpu.multiprocessors // 4
-    split = (few_rows and vectors > 4096) or vectors > 8 * _MOST_SHARED_GROUPS
-    if not split:
-        group_bits = max(group_bits, (ceil_div(vectors, _MOST_SHARED_GROUPS) - 1).bit_length())
-    elif rows * _group_bytes(vectors, group_bits) > _FREE_SCRATCH:
-        group_bits = max(group_bits, 2)  # Scratch is then a 16th of the input.
+    # A third of the multiprocessors can draw all the bandwidth. With fewer rows than that, a launch
+    # that spreads the reading pays for itself once rows are long enough.
+    idle = 1 - 3 * rows / gpu.multiprocessors
+    split = vectors * idle > 5000 + 3 * k or vectors > _MOST_SHARED_GROUPS << _MOST_GROUP_BITS
 
+    # Larger groups leave fewer keys to select from, and more elements to read again.
+    balanced = math.log2(vectors / k) / 2
     if split:
-        threads = max((vectors >> group_bits) // 4, k << group_bits >> 1)
+        group_bits = min(max(math.floor(balanced), 0), _MOST_GROUP_BITS)
+        if rows * _group_bytes(vectors, group_bits) > _FREE_SCRATCH:
+            group_bits = max(group_bits, 2)  # Scratch is then a 16th of the input.
+        threads = max((vectors >> group_bits) // 2, k << group_bits >> 1)
     else:
-        threads = max(vectors // (4 if rows <= 2 * gpu.multiprocessors else 8), k // 2)
-    roomy = rows <= gpu.multiprocessors and gpu.shared_bytes > 128 << 10
-    threads = min(max(next_power_of_two(threads), 32), MOST_THREADS if roomy else 512)
+        fitting = (ceil_div(vectors, _MOST_SHARED_GROUPS) - 1).bit_length()
+        group_bits = max(min(math.floor(balanced - 0.5), 5), fitting)
+        # More threads finish a row sooner, and fewer waste less. Take those that would be idle.
+        frugal, quickest = (
+            max(vectors // 12, k // (2 if 2 * k > layout.n else 4)),
+            max(vectors // 8, k, min(vectors // 2, 128)),
+        )
+        threads = max(frugal, min(quickest, gpu.multiprocessors * MOST_THREADS * 3 // 4 // rows))
+
+    # The widest block has a multiprocessor to itself, so nothing covers its pauses.
+    alone = rows <= gpu.multiprocessors or k > 3000
+    most = MOST_THREADS if alone and gpu.shared_bytes > 128 << 10 else MOST_THREADS // 2
+    threads = min(max(next_power_of_two(threads), 32), most)
     return sized(layout, item_size, gpu, threads, group_bits, split)
 
 
@@ -64,7 +76,7 @@ def sized(
     """Lays out memory for these choices. Spare room saves rounds; any room from k up is right."""
     vectors, k = layout.n * item_size // 16, layout.k
     group_bytes = _group_bytes(vectors, group_bits)
-    group_room = round_up(k + k // 4 + 24, 4)
+    group_room = round_up(k + k // 4 + 32, 4)
     fixed = 4 * (HEADER_WORDS + BINS_PER_THREAD * threads + group_room)
     room = min(layout.n, k + k * 5 // 8 + 64, (gpu.shared_bytes - fixed) // 16)
     shared_bytes = fixed + max(16 * room, 0 if split else group_bytes)

@@ -8,7 +8,7 @@ from cutlass import Boolean, Int32, Uint32, Uint64, cute
 T = TypeVar("T", bound=cutlass.Numeric)
 
 
-def choose(condition: Boolean, if_true: T, if_false: T | int) -> T:
+def choose(condition: Boolean, if_true: T, if_false: T | float) -> T:
     """A branch-free conditional with the type of `if_true`."""
     kind = type(if_true)
     return kind(cutlass.select_(condition, if_true, kind(if_false)))
@@ -22,6 +22,20 @@ def highest_bit(mask: Uint32) -> Int32:
     return cute.arch.inline_ptx(
         "bfind.u32 {$w0}, {$r0};", write_only_types=[Int32], read_only_args=[mask]
     )
+
+
+def lowest_bit(mask: Uint32) -> Int32:
+    return Int32(cute.arch.clz(cute.arch.brev(mask)))
+
+
+def split_index(index: Int32, *sizes: Int32 | int) -> list[Int32]:
+    """The digits of an index in these bases, fastest first, and then what is left."""
+    digits, rest = [], Uint32(index)
+    for size in sizes:
+        quotient = rest // Uint32(size)
+        digits.append(Int32(rest - quotient * Uint32(size)))
+        rest = quotient
+    return [*digits, Int32(rest)]
 
 
 def join(high: Uint32, low: Uint32) -> Uint64:

@@ -1,8 +1,17 @@
-"""What every launch shares: its name in a profile, and overlap with the launch before it."""
+"""What every launch shares: its arguments, its name in a profile, and its early start."""
 
-from typing import Any
+from typing import Any, get_type_hints
 
-from cutlass import cute
+from cutlass import Int32, Int64, cute
+
+from dsl_kernels.policy.sizes import Wide
+
+
+def placeholder(kind: Any) -> Any:
+    """What stands at compile time for an `int`, a `Wide`, or a named tuple of such."""
+    if kind in (int, Wide):
+        return Int32(0) if kind is int else Int64(0)
+    return kind(*map(placeholder, get_type_hints(kind, include_extras=True).values()))
 
 
 def name_kernel(kernel: Any, *parts: object) -> None:

@@ -35,7 +35,7 @@ def load_vector(pointer: cute.Pointer, count: int) -> list[cutlass.Numeric]:
     return [pointer.dtype(loaded[i]) for i in range(count)]
 
 
-def store_vector(pointer: cute.Pointer, values: list[Int32] | list[Uint32]) -> None:
+def store_vector(pointer: cute.Pointer, values: list[cutlass.Numeric]) -> None:
     """The counterpart of `load_vector`."""
     registers = cute.make_rmem_tensor(len(values), pointer.dtype)
     for i, value in enumerate(values):

@@ -15,7 +15,7 @@ from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_ke
 from dsl_kernels.ops.device.memory import as_array, generic_pointer, global_pointer
 from dsl_kernels.ops.topk.kernels.candidates import Candidates, GroupBests
 from dsl_kernels.ops.topk.kernels.groups import NO_KEY, GroupedRow, summarise_tile
-from dsl_kernels.ops.topk.kernels.narrow import Window, first_with, last_with, narrow
+from dsl_kernels.ops.topk.kernels.narrow import Search, Window, first_with, last_with, narrow
 from dsl_kernels.ops.topk.kernels.order import Order
 from dsl_kernels.ops.topk.kernels.ranking import write_ranked
 from dsl_kernels.ops.topk.kernels.rows import locate_results, locate_row
@@ -92,13 +92,13 @@ class BlockTopK:
         best, likely = space.key_range(
             cutlass.min(own, high_word(loose)), choose(own != Uint32(NO_KEY), own, 0)
         )
-        low, guess = first_with(best), last_with(likely)
+        search = Search(first_with(best), last_with(likely), self.order.no_bound)
 
-        bound = self.order.no_bound
+        bound = search.ceiling
         if row.groups > space.group_room:
-            bound = narrow(bests, low, guess, k, space.group_room, space)
+            bound = narrow(bests, search, k, space.group_room, space)
         candidates = Candidates(row, bests.choose(bound), loose, space)
-        count, window = self.find_survivors(candidates, low, guess, row.element_bound(bound), k)
+        count, window = self.find_survivors(candidates, search, row.element_bound(bound), k)
 
         results = locate_results(row.row, values, indices, layout, cute.arch.block_idx()[0])
         write_ranked(row, count, window, k, results, space)
@@ -121,7 +121,7 @@ class BlockTopK:
 
     @cute.jit
     def find_survivors(
-        self, candidates: Candidates, low: Uint64, guess: Uint64, bound: Uint64, k: Int32
+        self, candidates: Candidates, search: Search, bound: Uint64, k: Int32
     ) -> tuple[Int32, Window]:
         """Lists at least k and at most `room` best entries. Returns their count and range.
 
@@ -129,15 +129,14 @@ class BlockTopK:
         lets too many through, and the candidates themselves are narrowed.
         """
         space, counter = candidates.space, as_array(candidates.space.survivor_count)
-        unbounded = candidates.row.groups <= space.group_room
-        too_many = unbounded & (candidates.row.row.length > space.room)
+        too_many = (candidates.row.groups <= space.group_room) & (
+            candidates.row.row.length > space.room
+        )
         count, best, worst = Int32(0), Uint32(0), Uint32(0)
         listed = cutlass.Boolean(False)
         while not listed:
             if too_many:
-                bound = narrow(
-                    candidates, low, choose(unbounded, guess, bound), k, space.room, space
-                )
+                bound = narrow(candidates, _under(search, bound), k, space.room, space)
                 if space.thread == 0:
                     counter[0] = 0
                 cute.arch.sync_threads()
@@ -147,3 +146,10 @@ class BlockTopK:
             too_many = cutlass.Boolean(True)
         window = Window.over(first_with(best), cutlass.min(bound, last_with(worst)), space)
         return cutlass.min(count, space.room), window
+
+
+def _under(search: Search, bound: Uint64) -> Search:
+    """Keys that tie with the bound's get a round of their own, which then splits them by index."""
+    tied = first_with(high_word(bound))
+    guess = choose(tied > search.low, cutlass.min(search.guess, tied - Uint64(1)), bound)
+    return Search(search.low, guess, bound)

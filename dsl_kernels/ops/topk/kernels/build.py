@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int64, cute
 
-from dsl_kernels.ops.device.launch import can_start_early, name_kernel
+from dsl_kernels.ops.device.launch import can_start_early, name_kernel, placeholder
 from dsl_kernels.ops.topk.kernels.block import BlockTopK
 from dsl_kernels.ops.topk.kernels.order import Order
 from dsl_kernels.ops.topk.kernels.team import TeamTopK
@@ -18,8 +18,7 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     order = Order(spec.dtype, bool(rung["largest"]))
     early = can_start_early(spec.arch)
     address, stream = Int64(0), cute.runtime.make_fake_stream()
-    wide = ("step", "stride")
-    layout = Layout(*(Int64(0) if name.startswith(wide) else Int32(0) for name in Layout._fields))
+    layout, plan = placeholder(Layout), placeholder(Plan)
 
     if rung["family"] == "team":
         lanes, per_lane = int(rung["lanes"]), int(rung["per_lane"])
@@ -28,5 +27,4 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
 
     name_kernel(BlockTopK.summarise, "TopK_summarise", spec.dtype)
     name_kernel(BlockTopK.select, "TopK_select", spec.dtype)
-    plan = Plan(*(Int32(0) for _ in Plan._fields))
     return BlockTopK(order, bool(rung["strided"]), early), (*[address] * 4, layout, plan, stream)

@@ -1,6 +1,7 @@
 """From the groups' best keys to the chosen groups, and from those to a short list of survivors."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Int32, Uint32, Uint64, cute
@@ -12,6 +13,14 @@ from dsl_kernels.ops.topk.kernels.narrow import Window
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
 
 _GATHERS_IN_FLIGHT = 2
+
+
+class _Listed(NamedTuple):
+    """What one thread has listed: its best and worst key, and its latest slot."""
+
+    best: Uint32
+    worst: Uint32
+    slot: Int32
 
 
 @dataclass(frozen=True)
@@ -88,38 +97,43 @@ class Candidates:
 
     @cute.jit
     def collect(self, bound: Uint64) -> tuple[Uint32, Uint32]:
-        """Counts the candidates that pass, and lists as many as fit among the survivors.
+        """Lists the candidates that pass as survivors, or counts past their room and gives up.
 
         Returns the best and worst key that this thread listed.
         """
         row, order, space = self.row, self.row.row.order, self.space
-        limit = order.bits(high_word(bound))
-        best, worst = self._offer(self.loose, bound, Uint32(NO_KEY), Uint32(0))
-        stride = space.threads * _GATHERS_IN_FLIGHT
-        for slot in cutlass.range(space.thread, self._slots, stride, unroll=1):
+        listed = self._offer(self.loose, bound, _Listed(Uint32(NO_KEY), Uint32(0), Int32(0)))
+        slot = space.thread
+        while (slot < self._slots) & (listed.slot < space.room):
             vectors = [self._vector(slot + i * space.threads) for i in range(_GATHERS_IN_FLIGHT)]
             loaded = [row.words(cutlass.min(vector, row.vectors - 1)) for vector in vectors]
+            slot += space.threads * _GATHERS_IN_FLIGHT
             for i in cutlass.range_constexpr(_GATHERS_IN_FLIGHT):
-                mask = choose(vectors[i] < row.vectors, order.contenders(loaded[i], limit), 0)
+                mask = self._contenders(vectors[i], loaded[i], bound)
                 while mask != 0:
                     bit = highest_bit(mask)
                     mask ^= Uint32(1) << Uint32(bit)
                     key = order.key(order.element(loaded[i], bit))
                     entry = row.entry(key, row.first_index(vectors[i]) + bit)
-                    best, worst = self._offer(entry, bound, best, worst)
-        return best, worst
+                    listed = self._offer(entry, bound, listed)
+        return listed.best, listed.worst
+
+    def _contenders(self, vector: Int32, words: list[Uint32], bound: Uint64) -> Uint32:
+        """Past the bound's index only better keys pass, which dismisses a run of ties cheaply."""
+        order, (key, last) = self.row.row.order, self.row.unpack(bound)
+        past = Uint32(self.row.first_index(vector) > last)
+        mask = order.contenders(words, key - past)
+        return choose((vector < self.row.vectors) & (key >= past), mask, 0)
 
     @cute.jit
-    def _offer(
-        self, entry: Uint64, bound: Uint64, best: Uint32, worst: Uint32
-    ) -> tuple[Uint32, Uint32]:
-        survivors = as_array(self.space.survivors)
+    def _offer(self, entry: Uint64, bound: Uint64, listed: _Listed) -> _Listed:
+        survivors, key = as_array(self.space.survivors), high_word(entry)
         if entry <= bound:
             slot = count_up(self.space.survivor_count)
             if slot < self.space.room:
                 survivors[slot] = entry
-            best, worst = cutlass.min(best, high_word(entry)), cutlass.max(worst, high_word(entry))
-        return best, worst
+            listed = _Listed(cutlass.min(listed.best, key), cutlass.max(listed.worst, key), slot)
+        return listed
 
     @property
     def _slots(self) -> Int32:

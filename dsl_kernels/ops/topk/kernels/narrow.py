@@ -1,14 +1,13 @@
 """Radix selection over a moving window: finds a bound that few more than k entries pass."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import cutlass
 from cutlass import Int32, Uint32, Uint64, cute
 
 from dsl_kernels.ops.device.bits import bit_length, choose, join
 from dsl_kernels.ops.device.memory import count_up, load_vector, store_vector
-from dsl_kernels.ops.topk.kernels.groups import GroupedRow
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
 from dsl_kernels.policy.topk_plan import BINS_PER_THREAD
 
@@ -56,24 +55,26 @@ class Window:
             count_up(self.bin_of(entry))
 
 
-class Entries(Protocol):
-    @property
-    def row(self) -> GroupedRow: ...
+class Search(NamedTuple):
+    """No entry is below `low`, and at least k pass `ceiling`. Rounds start with `guess`."""
 
+    low: Uint64
+    guess: Uint64
+    ceiling: Uint64
+
+
+class Entries(Protocol):
     def tally(self, window: Window) -> None:
         """The block calls `window.tally` once for each entry."""
 
 
 @cute.jit
-def narrow(
-    entries: Entries, low: Uint64, guess: Uint64, k: Int32, room: Int32, space: Workspace
-) -> Uint64:
+def narrow(entries: Entries, search: Search, k: Int32, room: Int32, space: Workspace) -> Uint64:
     """A bound that at least `k` and at most `room` of the entries pass.
 
-    No entry is below `low`. A `guess` that k entries pass, and not many more, saves rounds.
     Entries are distinct, so ties among keys only cost further rounds. The bins start and end clear.
     """
-    high = guess
+    low, high, ceiling = search
     below = Int32(0)
     rounds = Int32(_MOST_ROUNDS)
     while rounds > 0:
@@ -84,7 +85,7 @@ def narrow(
         rounds -= 1
         if below + total < k:
             below += total
-            low, high = high + Uint64(1), entries.row.row.order.no_bound
+            low, high = high + Uint64(1), ceiling
         else:
             cut = load_vector(space.cut, 4)
             low, high = window.start_of(cut[0]), window.end_of(cut[0])

@@ -7,6 +7,7 @@ opposite share all code past this file. Every NaN has one key, and the two zeros
 from dataclasses import dataclass
 from functools import reduce
 
+import cutlass
 from cutlass import Boolean, Float32, Int32, Uint16, Uint32, Uint64, cute
 
 from dsl_kernels.ops.device.bits import choose
@@ -102,25 +103,33 @@ class Order:
         return self.number_key(self._reduce("max" if self.largest else "min", words))
 
     def contenders(self, words: list[Uint32], bound: Uint32) -> Uint32:
-        """A bit for each element that may be as good as the bits `bound`.
+        """A bit for each element whose key may be `bound` or better.
 
         Comparing floats is cheaper than making keys, and errs only by letting more through: the
-        other zero, and everything on either side of a NaN.
+        other zero, an infinity beside NaN, and everything if the bound is the worst infinity.
         """
+        best, worst = self._infinity_keys
+        limit = self._as_float(self.bits(cutlass.max(bound, Uint32(best))))
+        test = "geu" if self.largest else "le"
         mask = Uint32(0)
-        limit = self._as_float(bound)
         for i, bits in enumerate(self.elements(words)):
             mask = cute.arch.inline_ptx(
-                f"{{ .reg .pred passes; setp.{'geu' if self.largest else 'leu'}.f32 passes, "
-                "{$r1}, {$r2}; mov.b32 {$w0}, {$r0};"
-                f"@passes or.b32 {{$w0}}, {{$w0}}, {1 << i}; }}",
+                f"{{ .reg .pred passes; setp.{test}.f32 passes, {{$r1}}, {{$r2}};"
+                f"mov.b32 {{$w0}}, {{$r0}}; @passes or.b32 {{$w0}}, {{$w0}}, {1 << i}; }}",
                 write_only_types=[Uint32],
                 read_only_args=[mask, self._as_float(bits), limit],
             )
-        return mask
+        everything = (1 << len(words) * self.per_word) - 1
+        return mask if self.largest else choose(bound < Uint32(worst), mask, everything)
 
     def is_nan(self, key: Uint32) -> Boolean:
         return key == Uint32(self.nan_key)
+
+    @property
+    def _infinity_keys(self) -> tuple[int, int]:
+        """Those of the best and the worst number, which are the same for either direction."""
+        best = (1 << (self.width - 1)) - 1 - _FORMATS[self.dtype][2]
+        return best, (1 << self.width) - 1 - best
 
     @property
     def _flip_all(self) -> int:

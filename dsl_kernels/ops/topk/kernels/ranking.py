@@ -1,8 +1,15 @@
-"""Puts the survivors in order and writes the first k."""
+"""Puts the survivors in order and writes the first k.
+
+A counting sort spreads them over bins, and each finds its place in its bin by counting. Bins are
+even slices of the survivors' range or, where ties or outliers crowd those, gaps between samples.
+"""
+
+from dataclasses import dataclass
 
 import cutlass
-from cutlass import Int32, Uint64, cute
+from cutlass import Int32, Uint32, Uint64, cute
 
+from dsl_kernels.ops.device.bits import bit_length, choose
 from dsl_kernels.ops.device.memory import as_array, count_up, store_vector
 from dsl_kernels.ops.topk.kernels.groups import GroupedRow
 from dsl_kernels.ops.topk.kernels.narrow import Window
@@ -10,8 +17,25 @@ from dsl_kernels.ops.topk.kernels.rows import Results
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
 from dsl_kernels.policy.topk_plan import BINS_PER_THREAD
 
-# Ranking within a bin is quadratic. Past this size a sorting network is cheaper.
-_CROWDED_BIN = 128
+# Ranking within a bin is quadratic. Past this size, sorting a sample first is cheaper.
+_CROWDED_BIN = 64
+
+
+@dataclass(frozen=True)
+class Splitters:
+    """A sorted sample of the survivors, whose size is a power of two."""
+
+    sample: cute.Tensor
+    size: Int32
+    bins: cute.Pointer
+
+    @cute.jit
+    def bin_of(self, entry: Uint64) -> cute.Pointer:
+        before, step = Int32(0), self.size >> 1
+        while step > 0:
+            before += choose(Uint64(self.sample[before + step]) <= entry, step, 0)
+            step >>= 1
+        return self.bins + before
 
 
 @cute.jit
@@ -19,26 +43,22 @@ def write_ranked(
     row: GroupedRow, count: Int32, window: Window, k: Int32, results: Results, space: Workspace
 ) -> None:
     """`window` must cover every survivor, and the bins must be clear."""
-    _sort_into_bins(count, window, space)
-    binned = as_array(space.binned)
+    _size_bins(window, count, space)
     if as_array(space.crowded)[0] == 0:
-        for slot in cutlass.range(space.thread, count, space.threads, unroll=1):
-            entry = Uint64(binned[slot])
-            place = _place_by_counting(entry, window, binned)
-            if place < k:
-                results.write(place, *row.unpack(entry))
+        _rank(window, row, count, k, results, space)
     else:
-        _sort_by_network(binned, count, space)
-        for slot in cutlass.range(space.thread, k, space.threads, unroll=1):
-            results.write(slot, *row.unpack(Uint64(binned[slot])))
+        space.clear_own_bins()
+        splitters = _sample(count, space)
+        _size_bins(splitters, count, space)
+        _rank(splitters, row, count, k, results, space)
 
 
 @cute.jit
-def _sort_into_bins(count: Int32, window: Window, space: Workspace) -> None:
-    """A counting sort from `survivors` to `binned`. Each bin is left holding its end."""
-    survivors, binned = as_array(space.survivors), as_array(space.binned)
+def _size_bins(binning: Window | Splitters, count: Int32, space: Workspace) -> None:
+    """Leaves each bin holding its start, and notes whether any is crowded."""
+    survivors = as_array(space.survivors)
     for slot in cutlass.range(space.thread, count, space.threads, unroll=1):
-        count_up(window.bin_of(Uint64(survivors[slot])))
+        count_up(binning.bin_of(Uint64(survivors[slot])))
     cute.arch.sync_threads()
 
     edges, _total = space.sum_bins()
@@ -47,36 +67,61 @@ def _sort_into_bins(count: Int32, window: Window, space: Workspace) -> None:
         count_up(space.crowded)
     cute.arch.sync_threads()
 
+
+@cute.jit
+def _rank(
+    binning: Window | Splitters,
+    row: GroupedRow,
+    count: Int32,
+    k: Int32,
+    results: Results,
+    space: Workspace,
+) -> None:
+    survivors, binned = as_array(space.survivors), as_array(space.binned)
     for slot in cutlass.range(space.thread, count, space.threads, unroll=1):
         entry = Uint64(survivors[slot])
-        target = count_up(window.bin_of(entry))
+        target = count_up(binning.bin_of(entry))
         binned[target] = entry
     cute.arch.sync_threads()
 
+    # Each bin now holds its end, and so the bin before it holds its start.
+    for slot in cutlass.range(space.thread, count, space.threads, unroll=1):
+        entry = Uint64(binned[slot])
+        ends = as_array(binning.bin_of(entry) - 1)
+        place = ends[0]
+        for other in cutlass.range(ends[0], choose(ends[0] < k, ends[1], 0), unroll=4):
+            place += Int32(Uint64(binned[other]) < entry)
+        if place < k:
+            results.write(place, *row.unpack(entry))
+
 
 @cute.jit
-def _place_by_counting(entry: Uint64, window: Window, binned: cute.Tensor) -> Int32:
-    ends = as_array(window.bin_of(entry) - 1)
-    start, end = ends[0], ends[1]
-    place = start
-    for other in cutlass.range(start, end, unroll=1):
-        place += Int32(Uint64(binned[other]) < entry)
-    return place
+def _sample(count: Int32, space: Workspace) -> Splitters:
+    """One survivor from every stretch of four or more, at an offset that follows no period."""
+    size_bits = bit_length(Uint32(cutlass.min(count >> 2, space.threads))) - 1
+    size, stretch, sample = 1 << size_bits, count >> size_bits, as_array(space.sample)
+    if space.thread < size:
+        offset = cute.arch.mul_hi(Uint32(space.thread) * Uint32(0x9E3779B9), Uint32(stretch))
+        sample[space.thread] = as_array(space.survivors)[
+            (space.thread * count >> size_bits) + Int32(offset)
+        ]
+    cute.arch.sync_threads()
+    _sort(sample, size, space.thread)
+    return Splitters(sample, size, space.bins)
 
 
 @cute.jit
-def _sort_by_network(entries: cute.Tensor, count: Int32, space: Workspace) -> None:
-    """A bitonic sort whose every comparison is ascending, so that any count needs no padding."""
+def _sort(entries: cute.Tensor, size: Int32, thread: Int32) -> None:
+    """A bitonic sort, with a thread for each comparison."""
     half = Int32(1)
-    while half < count:
+    while half < size:
         flip, distance = 2 * half - 1, half
         while distance > 0:
-            for pair in cutlass.range(space.thread, count, space.threads, unroll=1):
-                lower = pair + (pair & -distance)
-                if lower ^ flip < count:
-                    first, second = Uint64(entries[lower]), Uint64(entries[lower ^ flip])
-                    if second < first:
-                        entries[lower], entries[lower ^ flip] = second, first
+            lower = thread + (thread & -distance)
+            if lower < size:
+                first, second = Uint64(entries[lower]), Uint64(entries[lower ^ flip])
+                if second < first:
+                    entries[lower], entries[lower ^ flip] = second, first
             cute.arch.sync_threads()
             distance >>= 1
             flip = distance

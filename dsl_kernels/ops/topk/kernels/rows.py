@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from cutlass import Int32, Int64, Uint32, cute
 
+from dsl_kernels.ops.device.bits import split_index
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
 from dsl_kernels.ops.topk.kernels.order import Order
 from dsl_kernels.policy.topk_layout import Layout
@@ -40,21 +41,14 @@ class Row:
 def locate_row(order: Order, source: Int64, layout: Layout, number: Int32, step: Int64) -> Row:
     offset = Int64(number) * layout.stride0
     if layout.size0 < layout.rows:
-        offset = _offset_in_four_dimensions(layout, Uint32(number))
+        offset = _offset_in_four_dimensions(layout, number)
     return Row(order, source + offset * (order.width // 8), layout.n, step)
 
 
-def _offset_in_four_dimensions(layout: Layout, number: Uint32) -> Int64:
-    offset = Int64(0)
-    for size, stride in (
-        (layout.size0, layout.stride0),
-        (layout.size1, layout.stride1),
-        (layout.size2, layout.stride2),
-    ):
-        outer = number // Uint32(size)
-        offset += Int64(number - outer * Uint32(size)) * stride
-        number = outer
-    return offset + Int64(number) * layout.stride3
+def _offset_in_four_dimensions(layout: Layout, number: Int32) -> Int64:
+    digits = split_index(number, layout.size0, layout.size1, layout.size2)
+    strides = layout.stride0, layout.stride1, layout.stride2, layout.stride3
+    return sum(Int64(digit) * stride for digit, stride in zip(digits, strides, strict=True))
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class TeamTopK:
             slots = as_array(cute.arch.alloc_smem(Uint16, THREADS * self.per_lane) + team * room)
             words = self.load(row, lane)
             bests = warp.sort(self.order.best_number_key(words), lane, self.lanes)
-            bound = self.order.bits(warp.from_lane(bests, layout.k - 1, self.lanes))
+            bound = warp.from_lane(bests, layout.k - 1, self.lanes)
             count = self.list_contenders(words, bound, slots, lane)
             entry = self.best_listed(row, slots, count, layout.k, lane)
 

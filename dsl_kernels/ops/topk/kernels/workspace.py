@@ -18,7 +18,8 @@ _LOWS, _HIGHS, _TOTALS, _CUT, _GROUP_COUNT, _SURVIVOR_COUNT, _CROWDED = 0, 32, 6
 class Workspace:
     """In order: the header, the bins, the chosen groups, and two lists of survivors.
 
-    The groups' best keys lie over the survivors, which are found only after they are used.
+    What is needed at different times shares memory: the groups' best keys with the survivors, and
+    the chosen groups with a sample of the survivors.
     """
 
     thread: Int32
@@ -75,12 +76,16 @@ class Workspace:
         return self.bins + self.threads * BINS_PER_THREAD
 
     @property
+    def sample(self) -> cute.Pointer:
+        return _recast(self.chosen_groups, Uint64)
+
+    @property
     def group_bests(self) -> cute.Pointer:
-        return self._lists(Uint32)
+        return _recast(self.chosen_groups + self.group_room, Uint32)
 
     @property
     def survivors(self) -> cute.Pointer:
-        return self._lists(Uint64)
+        return _recast(self.group_bests, Uint64)
 
     @property
     def binned(self) -> cute.Pointer:
@@ -135,6 +140,6 @@ class Workspace:
         """One warp's value for each lane; spare lanes repeat them."""
         return as_array(self.header)[offset + (self.lane & (self.threads >> 5) - 1)]
 
-    def _lists(self, dtype: type[cutlass.Numeric]) -> cute.Pointer:
-        address = (self.chosen_groups + self.group_room).toint()
-        return cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=8)
+
+def _recast(pointer: cute.Pointer, dtype: type[cutlass.Numeric]) -> cute.Pointer:
+    return cute.make_ptr(dtype, pointer.toint(), cute.AddressSpace.smem, assumed_align=8)
