@@ -29,10 +29,11 @@ class Case:
     check: Callable[..., bool]
     """`check(result, *arguments)`, with routing off: whether `run`'s result is right."""
 
-    bytes: int
-    """What must be read and written, once."""
-    flops: int = 0
+    bytes: int | Callable[[], int]
+    """What must be read and written, once. A function, if counting takes a GPU or time."""
+    flops: int | Callable[[], int] = 0
 
     @property
     def floor_us(self) -> float:
-        return max(self.bytes / _BYTES_PER_US, self.flops / _FLOPS_PER_US)
+        size, flops = (each() if callable(each) else each for each in (self.bytes, self.flops))
+        return max(size / _BYTES_PER_US, flops / _FLOPS_PER_US)

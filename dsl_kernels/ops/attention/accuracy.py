@@ -1,0 +1,70 @@
+"""The standard that attention's results are held to, in benchmarks and tests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Modify = Callable[[Tensor], Tensor]
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, modify: Modify, scale: float | None
+) -> Tensor:
+    """The textbook formula in the inputs' own dtype. A row with no visible key gives zeros."""
+    key, value = (
+        each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value)
+    )
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = modify(scores.to(torch.promote_types(scores.dtype, torch.float32)))
+    weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+    return weights.to(value.dtype) @ value
+
+
+def errors(
+    result: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    modify: Modify,
+    scale: float | None = None,
+) -> tuple[float, float]:
+    """The greatest error against float64: the result's, and that of PyTorch in the same dtype."""
+    exact = attend(query.double(), key.double(), value.double(), modify, scale)
+    plain = attend(query, key, value, modify, scale)
+    return float((result - exact).abs().max()), float((plain - exact).abs().max())
+
+
+def masking(mask: Tensor | None) -> Modify:
+    if mask is None:
+        return lambda scores: scores
+    if mask.dtype == torch.bool:
+        return lambda scores: scores.masked_fill(~mask, -torch.inf)
+    return lambda scores: scores + mask
+
+
+def modifying(score_mod: Callable[..., Tensor]) -> Modify:
+    """Runs a FlexAttention `score_mod` on all scores at once, by broadcasting its indices."""
+
+    def modify(scores: Tensor) -> Tensor:
+        ranges = (
+            torch.arange(size, dtype=torch.int32, device=scores.device) for size in scores.shape
+        )
+        indices = (each.view(-1, *[1] * (3 - dim)) for dim, each in enumerate(ranges))
+        return score_mod(scores, *indices).to(scores.dtype).expand_as(scores)
+
+    return modify
+
+
+def is_accurate(
+    result: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, most_heads: int
+) -> bool:
+    """Checks the first heads only, since the formula needs every score in memory."""
+    heads = min(most_heads, key.shape[1])
+    own = heads * query.shape[1] // key.shape[1]
+    ours, plain = errors(
+        result[:, :own], query[:, :own], key[:, :heads], value[:, :heads], masking(mask)
+    )
+    return ours <= 2 * plain

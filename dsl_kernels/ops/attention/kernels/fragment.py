@@ -1,0 +1,60 @@
+"""A thread's share of a 16-row tile, as both `mma.sync` and `wgmma` leave it in registers.
+
+Four neighbouring lanes, a *quad*, share two rows that are eight apart. Of every eight columns,
+each of those lanes holds two. A fragment is a flat tensor of floats.
+"""
+
+import cutlass
+from cutlass import Float32, Int32, Uint32, cute
+
+from dsl_kernels.ops.device import warp
+from dsl_kernels.ops.device.bits import choose
+
+
+def empty(columns: int) -> cute.Tensor:
+    return cute.make_rmem_tensor(columns // 2, Float32)
+
+
+def row_of(position: int) -> int:
+    """0 for the upper of the thread's two rows, and 1 for the lower."""
+    return position >> 1 & 1
+
+
+def column_of(position: int) -> int:
+    """Counted from the thread's first column."""
+    return (position >> 2) * 8 + (position & 1)
+
+
+def first_column(lane: Int32) -> Int32:
+    return 2 * (lane & 3)
+
+
+def positions(fragment: cute.Tensor, row: int) -> list[int]:
+    return [position for position in range(cute.size(fragment)) if row_of(position) == row]
+
+
+def scale_rows(fragment: cute.Tensor, factors: cute.Tensor) -> None:
+    by_row = [factors[0], factors[1]]
+    for position in range(cute.size(fragment)):
+        fragment[position] *= by_row[row_of(position)]
+
+
+def rounded(fragment: cute.Tensor, dtype: type[cutlass.Numeric]) -> list[Uint32]:
+    """The values in a 16-bit type, two to a word."""
+    narrow = cute.make_rmem_tensor(cute.size(fragment), dtype)
+    narrow.store(fragment.load().to(dtype))
+    words = cute.recast_tensor(narrow, Uint32)
+    return [Uint32(words[i]) for i in range(cute.size(words))]
+
+
+def transposed_in_quad(words: list[Uint32], lane: Int32) -> list[Uint32]:
+    """Four words a lane, of which lane i gets every lane's word i."""
+    words = list(words)
+    for flip in (1, 2):
+        upper = (lane & flip) != 0
+        for low in (0, 3 - flip):
+            high = low + flip
+            received = warp.from_partner(choose(upper, words[low], words[high]), flip)
+            words[low] = choose(upper, received, words[low])
+            words[high] = choose(upper, words[high], received)
+    return words

@@ -1,0 +1,76 @@
+"""What the kernels ask of a mask. `Mask` itself hides nothing."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import cutlass
+from cutlass import Int32, Int64, Uint8, Uint32, cute
+
+from dsl_kernels.ops.attention.kernels.call import Call, Query, Variant
+from dsl_kernels.ops.device.memory import global_pointer
+from dsl_kernels.policy.attention_launch import COUNTER_BYTES, Grid
+
+# A tile's state. With SHOWS alone it is full, with HIDES alone empty, and with both partial.
+SHOWS, HIDES = 1, 2
+PARTIAL = SHOWS | HIDES
+
+PREPARE_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Mask:
+    variant: Variant
+    call: Call
+
+    adds_to_scores: ClassVar[bool] = False
+
+    @classmethod
+    def placeholder(cls, variant: Variant) -> Any:
+        """Stands for `Call.mask` at compile time."""
+        return (Int32(0),)
+
+    def prepare_blocks(self) -> Int32:
+        return Int32(1)
+
+    def prepare(self, block: Int32, thread: Int32) -> None:
+        """Writes the tiles' states to scratch, in a launch before the main one."""
+
+    def tile_state(self, first: Query, tile: Int32) -> Int32:
+        """For the long-query tile that starts at `first`."""
+        return Int32(SHOWS)
+
+    def tile_bits(self, query: Query, tile: Int32, first_column: Int32) -> list[Uint32]:
+        """For one row of a partial tile, a bit for each visible key, 32 keys to a word.
+
+        Each word is shifted down by `first_column`; only the thread's own columns must be right.
+        """
+        return [Uint32(0xFFFFFFFF)] * (self.variant.key_tile // 32)
+
+    def run_bits(self, query: Query, key: Int32) -> Uint32:
+        """A bit for each of 16 keys that is visible."""
+        return Uint32(0xFFFF)
+
+    def addends(self, queries: list[Query], key: Int32, columns: int) -> list[Uint32]:
+        """Reads what `add_to` adds to a fragment of scores whose first column is `key`."""
+        return []
+
+    def addend_words(self, columns: int) -> int:
+        return 0
+
+    def add_to(self, scores: cute.Tensor, addends: list[Uint32]) -> None:
+        pass
+
+
+def state_at(scratch: Int64, grid: Grid, query: Query, row: Int32, column: Int32) -> cute.Pointer:
+    """The state in a row and column of the table for a query's batch and head."""
+    rows = plane_of(grid, query) * Int64(grid.rows) + Int64(cutlass.min(row, grid.rows - 1))
+    index = rows * Int64(grid.columns) + Int64(column)
+    return global_pointer(Uint8, scratch + COUNTER_BYTES + index)
+
+
+def plane_of(grid: Grid, query: Query) -> Int64:
+    batch, head = (
+        cutlass.min(query.batch, grid.batches - 1),
+        cutlass.min(query.head, grid.heads - 1),
+    )
+    return Int64(batch * grid.heads + head)

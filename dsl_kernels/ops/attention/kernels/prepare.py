@@ -1,0 +1,31 @@
+"""The launch before the main one: it sorts the mask's tiles and zeroes the work counter."""
+
+from dataclasses import dataclass
+
+from cuda.bindings.driver import CUstream
+from cutlass import Int32, cute
+
+from dsl_kernels.ops.attention.kernels.call import Call, Variant
+from dsl_kernels.ops.attention.kernels.mask import PREPARE_THREADS
+from dsl_kernels.ops.attention.kernels.scores import Scoring
+from dsl_kernels.ops.device.memory import as_array, global_pointer
+
+
+@dataclass(frozen=True)
+class Prepare:
+    variant: Variant
+
+    @cute.jit
+    def launch(self, call: Call, stream: CUstream) -> None:
+        blocks = Scoring(self.variant, call).mask.prepare_blocks()
+        self.kernel(call).launch(grid=blocks, block=PREPARE_THREADS, stream=stream, use_pdl=True)
+
+    @cute.kernel
+    def kernel(self, call: Call) -> None:
+        block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+        counter = as_array(global_pointer(Int32, call.scratch))
+        if (block == 0) & (thread == 0):
+            counter[0] = 0
+        Scoring(self.variant, call).mask.prepare(block, thread)

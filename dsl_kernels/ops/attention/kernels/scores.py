@@ -1,0 +1,77 @@
+"""From the product of queries and keys to the scores that softmax sees."""
+
+import math
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Float32, Int32, Uint32, cute
+
+from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.attention.kernels.block_mask import BlockMask
+from dsl_kernels.ops.attention.kernels.call import Call, Query, Variant
+from dsl_kernels.ops.attention.kernels.dense_mask import AdditiveMask, BooleanMask
+from dsl_kernels.ops.attention.kernels.mask import Mask
+from dsl_kernels.ops.attention.kernels.softmax import LOG2_E
+from dsl_kernels.ops.device.bits import choose
+
+
+def mask_class(variant: Variant) -> type[Mask]:
+    return {"none": Mask, "bool": BooleanMask, "blocks": BlockMask}.get(variant.mask, AdditiveMask)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    variant: Variant
+    call: Call
+
+    @property
+    def mask(self) -> Mask:
+        return mask_class(self.variant)(self.variant, self.call)
+
+    @property
+    def scales_first(self) -> bool:
+        """Where nothing else changes a score, the scale rides in the exponent for free."""
+        return self.mask.adds_to_scores or self.variant.score_function is not None
+
+    @property
+    def unit(self) -> Float32:
+        return Float32(LOG2_E) if self.scales_first else self.call.scale * LOG2_E
+
+    def anticipate(self, queries: list[Query]) -> None:
+        """Does the part of the score function that needs no score and no key."""
+        if function := self.variant.score_function:
+            for batch, head, row in queries:
+                function.hoist(self.call.captured, b=batch, h=head, q=row)
+
+    def modify(self, scores: cute.Tensor, queries: list[Query], key: Int32) -> None:
+        """Applies the scale and the score function. `key` is that of the first column."""
+        if not self.scales_first:
+            return
+        function = self.variant.score_function
+        columns = map(fragment.column_of, range(cute.size(scores)))
+        keys = {column: key + column for column in sorted(set(columns))} if function else {}
+        for position in range(cute.size(scores)):
+            score = scores[position] * self.call.scale
+            if function:
+                query = queries[fragment.row_of(position)]
+                score = function(
+                    self.call.captured, score, *query, keys[fragment.column_of(position)]
+                )
+            scores[position] = score
+
+
+def hide(scores: cute.Tensor, visible: list[list[Uint32]]) -> None:
+    """`visible` has each row's words of bits, shifted down to the thread's first column."""
+    for position in range(cute.size(scores)):
+        word, bit = divmod(fragment.column_of(position), 32)
+        shown = (visible[fragment.row_of(position)][word] & Uint32(1 << bit)) != 0
+        scores[position] = choose(shown, scores[position], -math.inf)
+
+
+def first_bits(count: Int32) -> Uint32:
+    """A word whose lowest `count` bits are set, for any `count`."""
+    return cute.arch.inline_ptx(
+        "shf.l.clamp.b32 {$w0}, 0xFFFFFFFF, 0, {$r0};",
+        write_only_types=[Uint32],
+        read_only_args=[cutlass.max(count, 0)],
+    )

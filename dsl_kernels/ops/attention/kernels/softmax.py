@@ -1,0 +1,102 @@
+"""Softmax over one tile of scores after another, keeping only a maximum and a sum for each row."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+import cutlass
+from cutlass import Float32, cute
+
+from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.device import warp
+from dsl_kernels.ops.device.bits import choose
+
+LOG2_E = math.log2(math.e)
+
+# Past this exponent, the rounding in `score * unit - maximum * unit` is no longer negligible.
+_LARGE_EXPONENT = 1024.0
+
+
+@dataclass(frozen=True)
+class Softmax:
+    unit: Float32
+    """What turns a score into an exponent of 2."""
+    maximum: cute.Tensor
+    total: cute.Tensor
+    """This thread's part of each row's sum."""
+
+    @classmethod
+    def start(cls, unit: Float32) -> "Softmax":
+        softmax = cls(unit, cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32))
+        softmax.reset()
+        return softmax
+
+    def reset(self) -> None:
+        self.maximum.fill(-math.inf)
+        self.total.fill(0.0)
+
+    @cute.jit
+    def absorb(self, scores: cute.Tensor, corrections: cute.Tensor) -> None:
+        """Turns scores into weights, and leaves the factors by which earlier weights shrink."""
+        bases = [self._raise_maximum(scores, row, corrections) for row in range(2)]
+        offsets = [base * self.unit for base in bases]
+        largest = cute.arch.fmax(*map(cute.math.absf, offsets))
+        if cute.arch.vote_any_sync(largest > _LARGE_EXPONENT):
+            for position in cutlass.range_constexpr(cute.size(scores)):
+                scores[position] -= bases[fragment.row_of(position)]
+            offsets = [Float32(0), Float32(0)]
+        self._exponentiate(scores, offsets, corrections)
+
+    def row_total(self, row: int) -> Float32:
+        return _across_quad(operator.add, self.total[row])
+
+    def _raise_maximum(self, scores: cute.Tensor, row: int, corrections: cute.Tensor) -> Float32:
+        earlier = self.maximum[row]
+        own = _fold(
+            cute.arch.fmax, [earlier, *(scores[i] for i in fragment.positions(scores, row))]
+        )
+        self.maximum[row] = _across_quad(cute.arch.fmax, own)
+        base = finite_base(self.maximum[row])
+        corrections[row] = exp2((earlier - base) * self.unit)
+        return base
+
+    def _exponentiate(
+        self, scores: cute.Tensor, offsets: list[Float32], corrections: cute.Tensor
+    ) -> None:
+        for row in range(2):
+            weights = []
+            for position in fragment.positions(scores, row):
+                weights.append(exp2(scores[position] * self.unit - offsets[row]))
+                scores[position] = weights[-1]
+            self.total[row] = self.total[row] * corrections[row] + _fold(operator.add, weights)
+
+
+def finite_base(maximum: Float32) -> Float32:
+    """What to subtract from scores. While all are masked, their maximum would make them NaN."""
+    return choose(maximum == -math.inf, Float32(0), maximum)
+
+
+def normaliser(total: Float32) -> Float32:
+    """A row with every key masked comes out as zeros."""
+    return choose(total == 0, Float32(0), cute.arch.rcp_approx(total))
+
+
+def log_sum(maximum: Float32, total: Float32, unit: Float32) -> Float32:
+    return maximum * (unit * math.log(2)) + cute.math.log(total, fastmath=True)
+
+
+def exp2(exponent: Float32) -> Float32:
+    return cute.math.exp2(exponent, fastmath=True)
+
+
+def _fold(combine: Callable[[Float32, Float32], Float32], values: list[Float32]) -> Float32:
+    """In two chains, so that each step need not wait for the one before."""
+    return combine(reduce(combine, values[::2]), reduce(combine, values[1::2]))
+
+
+def _across_quad(combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
+    for flip in (1, 2):
+        value = combine(value, warp.from_partner(value, flip))
+    return value

@@ -1,0 +1,168 @@
+"""FlexAttention on the torch side: traces the user's functions, describes the call, launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsl_kernels import CallerError, Decline, Op, Spec, register
+from dsl_kernels.ops import host
+from dsl_kernels.ops.attention import shapes
+from dsl_kernels.ops.attention.launcher import Launcher
+from dsl_kernels.ops.attention.shapes import summary
+from dsl_kernels.ops.flex_attention import blocks
+from dsl_kernels.ops.flex_attention.trace import (
+    Traced,
+    UnsupportedMod,
+    trace_mask_mod,
+    trace_score_mod,
+)
+from dsl_kernels.policy import flex_attention as policy
+from dsl_kernels.policy.flex_attention import FlexCall
+
+
+class Mods:
+    """One call's traces. They go along as an argument, so that the functions run only once."""
+
+    score: Traced | None = None
+    mask: Traced | None = None
+    error: UnsupportedMod | None = None
+
+    def trace(self, query: Tensor, score_mod: Any, block_mask: Any) -> Mods:
+        if query.is_cuda and query.dtype in shapes.HALF:
+            try:
+                if score_mod is not None:
+                    self.score = trace_score_mod(score_mod, query.device)
+                if block_mask is not None:
+                    self.mask = trace_mask_mod(block_mask.mask_mod, query.device)
+            except UnsupportedMod as error:
+                self.error = error
+        return self
+
+    @property
+    def expressions(self) -> tuple[str | None, str | None]:
+        score, mask = self.score, self.mask
+        return score.expression if score else None, mask.expression if mask else None
+
+    @property
+    def need_gradients(self) -> bool:
+        return self.score is not None and any(each.requires_grad for each in self.score.tensors)
+
+
+def signature(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Any,
+    block_mask: Any,
+    scale: float | None,
+    enable_gqa: bool,
+    return_lse: bool,
+    mods: Mods,
+) -> Hashable:
+    mods.trace(query, score_mod, block_mask)
+    return (
+        *(summary(query), summary(key), summary(value), scale is None or scale > 0, enable_gqa),
+        *(torch.is_grad_enabled(), shapes.autocast_dtype()),
+        *(mods.expressions, mods.error is None, mods.need_gradients),
+        None if block_mask is None else blocks.summary(block_mask),
+    )
+
+
+def describe(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Any = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    mods: Mods | None = None,
+) -> FlexCall | Decline:
+    traces = mods or Mods().trace(query, score_mod, block_mask)
+    if torch.is_grad_enabled() and traces.need_gradients:
+        return shapes.NEEDS_GRADIENTS
+    sizes = shapes.sizes_of([query, key, value], scale, enable_gqa)
+    if isinstance(sizes, Decline):
+        return sizes
+    if block_mask is not None and (problem := blocks.problem_with(block_mask, query, key.shape[2])):
+        return Decline(problem)
+    if traces.error and mods:
+        raise CallerError from traces.error
+    if traces.error:
+        raise traces.error
+    score, mask = traces.expressions
+    return FlexCall(**sizes, score_mod=score, mask_mod=mask)
+
+
+def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.device) -> Any:
+    planned: tuple[Launcher, Any] | None = None
+    rows = (call.batch, call.heads, call.q_len)
+    row_strides = host.contiguous_strides(rows)
+
+    def launch(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        score_mod: Any,
+        block_mask: Any,
+        scale: float | None,
+        enable_gqa: bool,
+        return_lse: bool,
+        mods: Mods,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        nonlocal planned
+        planned = planned or _plan(kernel, spec, (query, key, value), block_mask)
+        launcher, layout = planned
+        mask = (*blocks.addresses(block_mask), layout, mods.mask.arguments()) if mods.mask else None
+        captured = mods.score.arguments() if mods.score else None
+        if not return_lse:
+            return launcher(query, key, value, scale, mask, captured)
+        log_sums = host.allocate(rows, row_strides, torch.float32)
+        return launcher(query, key, value, scale, mask, captured, log_sums.data_ptr()), log_sums
+
+    return launch
+
+
+def _plan(
+    kernel: Callable[..., Any], spec: Spec, operands: tuple[Tensor, Tensor, Tensor], block_mask: Any
+) -> tuple[Launcher, Any]:
+    """The launcher, and the block mask's layout as the kernel takes it."""
+    query, key, value = operands
+    shape = shapes.result_shape(query, value)
+    strides = shapes.strides_like(query, shape)
+    if strides[-1] != 1:
+        strides = host.contiguous_strides(shape)
+    if block_mask is None:
+        return Launcher(kernel, spec, operands, strides), None
+    layout = blocks.layout(block_mask, query.shape[2], key.shape[2])
+    return Launcher(kernel, spec, operands, strides, state_bytes=layout.grid.size), host.pack(
+        layout
+    )
+
+
+def stock(*arguments: Any) -> Any:
+    from torch.nn.attention.flex_attention import flex_attention  # Importing it takes a second.
+
+    return flex_attention(*arguments[:-1])
+
+
+OP = register(
+    Op(
+        name="flex_attention",
+        call=FlexCall,
+        decide=policy.decide,
+        grid=policy.grid,
+        common=lambda spec: False,
+        builder="dsl_kernels.ops.flex_attention.kernel:build",
+        signature=signature,
+        describe=describe,
+        bind=bind,
+        stock=stock,
+        benchmarks="dsl_kernels.ops.flex_attention.benchmarks:cases",
+    )
+)

@@ -1,0 +1,64 @@
+"""Reads PyTorch's `BlockMask`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsl_kernels import address
+from dsl_kernels.policy.attention_launch import BlockLayout, Grid, ListLayout, Strides
+from dsl_kernels.policy.sizes import ceil_div, next_power_of_two
+
+_SMALLEST_BLOCK = 16
+_WHOLE = 1 << 30
+"""The block size of a mask that fits any lengths."""
+
+
+def summary(mask: Any) -> Hashable:
+    lists = ((t.shape, t.stride(), t.dtype, t.get_device()) for t in _lists(mask) if t is not None)
+    return mask.seq_lengths, mask.BLOCK_SIZE, *lists
+
+
+def addresses(mask: Any) -> list[int]:
+    return [0 if tensor is None else address(tensor) for tensor in _lists(mask)]
+
+
+def problem_with(mask: Any, query: Tensor, kv_len: int) -> str | None:
+    batch, heads, q_len, _ = query.shape
+    if any(size < _SMALLEST_BLOCK or size != next_power_of_two(size) for size in mask.BLOCK_SIZE):
+        return f"the block mask's BLOCK_SIZE must be a power of two, from {_SMALLEST_BLOCK}"
+    if tuple(mask.seq_lengths) != (q_len, kv_len) and min(mask.BLOCK_SIZE) != _WHOLE:
+        return "the block mask was made for other lengths"
+    planes, rows = mask.kv_num_blocks.shape[:2], ceil_div(q_len, mask.BLOCK_SIZE[0])
+    for tensor, rank in zip(_lists(mask), (3, 4, 3, 4), strict=True):
+        if tensor is None:
+            continue
+        if (tensor.dim(), tensor.dtype, tensor.device) != (rank, torch.int32, query.device):
+            return "the block mask must have batch and head dimensions, in int32 on the query's GPU"
+        fits = tensor.shape[:2] == planes and tensor.shape[2] >= rows
+        if not (fits and planes[0] in (1, batch) and planes[1] in (1, heads)):
+            return "the block mask does not broadcast to the scores"
+    return None
+
+
+def layout(mask: Any, q_len: int, kv_len: int) -> BlockLayout:
+    height, width = mask.BLOCK_SIZE
+    batches, heads, _ = mask.kv_num_blocks.shape
+    grid = Grid(batches, heads, ceil_div(q_len, height), ceil_div(kv_len, width))
+    lists = _lists(mask)
+    bits = height.bit_length() - 1, width.bit_length() - 1
+    return BlockLayout(grid, *bits, _list_layout(*lists[:2]), _list_layout(*lists[2:]))
+
+
+def _lists(mask: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    return mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+
+
+def _list_layout(counts: Tensor | None, indices: Tensor | None) -> ListLayout:
+    if counts is None or indices is None:
+        return ListLayout(Strides(0, 0, 0), Strides(0, 0, 0), 0, 0)
+    *strides, step = indices.stride()
+    return ListLayout(Strides(*counts.stride()), Strides(*strides), step, indices.shape[3])

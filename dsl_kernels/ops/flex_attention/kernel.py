@@ -1,0 +1,16 @@
+"""Attention's kernels, with a spec's expressions compiled in. Only compile workers import this."""
+
+from typing import Any
+
+from dsl_kernels.ops.attention.kernels import build as attention
+from dsl_kernels.ops.attention.kernels.expression import DeviceFunction
+from dsl_kernels.policy.spec import Spec
+
+
+def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
+    rung = dict(spec.rung)
+    mask_function, score_function = (
+        DeviceFunction(str(rung[name])) if name in rung else None
+        for name in ("mask_mod", "score_mod")
+    )
+    return attention.build(spec, mask_function, score_function)

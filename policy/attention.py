@@ -1,0 +1,102 @@
+"""Which kernel serves a call to `scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dsl_kernels.policy.attention_launch import QUERY_TILE, SHORT_ROWS
+from dsl_kernels.policy.sizes import ceil_div
+from dsl_kernels.policy.spec import Decline, RungValue, Spec
+
+ARCH = "sm_90a"
+DTYPES = ("bfloat16", "float16")
+WIDTHS = {"long": (64, 96, 128, 192, 256), "short": (64, 128, 256)}
+"""The sizes that each family pads heads to."""
+
+# An H100 does this many of the short-query kernel's row tiles in the time of one long-query tile on
+# each multiprocessor. A spec must not depend on the card, and other Hopper cards are close enough.
+_SHORT_TILES_A_WAVE, _MULTIPROCESSORS = 100, 132
+_MOST_LENGTH = 1 << 24
+_MOST_ROWS = (1 << 31) - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """What attention and FlexAttention calls have in common."""
+
+    batch: int = 1
+    heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    dtype: str = "bfloat16"
+    kv_heads: int | None = None
+    """None where it equals `heads`."""
+    value_dim: int | None = None
+    """None where it equals `head_dim`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionCall(Shape):
+    mask_dtype: str | None = None
+    causal: bool = False
+
+
+def decide(call: AttentionCall, arch: str) -> Spec | Decline:
+    rung = rung_of(call, arch)
+    if isinstance(rung, Decline):
+        return rung
+    if call.mask_dtype not in (None, "bool", "float32", call.dtype):
+        return Decline("attn_mask must be bool, float32 or of the query's dtype")
+    if call.mask_dtype and call.causal:
+        return Decline("attn_mask and is_causal are both given; put the two in one mask")
+    return Spec.of("attention", call.dtype, arch, **rung, mask=call.mask_dtype or "none")
+
+
+def rung_of(shape: Shape, arch: str) -> dict[str, RungValue] | Decline:
+    """The kernel family and padded head size."""
+    kv_heads = shape.heads if shape.kv_heads is None else shape.kv_heads
+    sizes = (shape.head_dim, shape.head_dim if shape.value_dim is None else shape.value_dim)
+    if arch != ARCH:
+        return Decline("attention's kernels need a Hopper GPU (sm_90)")
+    if shape.dtype not in DTYPES:
+        return Decline(f"attention serves bfloat16 and float16, not {shape.dtype}")
+    if min(shape.batch, shape.heads, kv_heads, shape.q_len, shape.kv_len, *sizes) <= 0:
+        return Decline("a tensor is empty")
+    if shape.heads % kv_heads:
+        return Decline("the number of key heads does not divide that of query heads")
+    if any(size % 8 or size > 256 for size in sizes):
+        return Decline("head sizes must be multiples of 8, up to 256")
+    rows = shape.batch * shape.heads * shape.q_len
+    tiles = rows * shape.kv_len >> 11
+    if max(shape.q_len, shape.kv_len) > _MOST_LENGTH or max(rows, tiles >> 3) > _MOST_ROWS:
+        return Decline("the call is too large for 32-bit tile numbers; split its batch")
+
+    family = _family(shape, kv_heads)
+    width = next(width for width in WIDTHS[family] if width >= max(sizes))
+    return {"family": family, "width": width}
+
+
+def _family(shape: Shape, kv_heads: int) -> str:
+    """The long-query kernel cannot split keys, so it also loses where it would leave SMs idle."""
+    packed_tiles = ceil_div(shape.q_len * shape.heads // kv_heads, SHORT_ROWS)
+    waves = ceil_div(
+        shape.batch * shape.heads * ceil_div(shape.q_len, QUERY_TILE), _MULTIPROCESSORS
+    )
+    few = shape.batch * kv_heads * packed_tiles <= waves * _SHORT_TILES_A_WAVE
+    return "short" if shape.q_len <= SHORT_ROWS or few else "long"
+
+
+def grid(arch: str) -> Iterator[Spec]:
+    if arch != ARCH:
+        return
+    for dtype, (family, widths) in itertools.product(DTYPES, WIDTHS.items()):
+        for width, mask in itertools.product(widths, ("bool", "none", dtype, "float32")):
+            yield Spec.of("attention", dtype, arch, family=family, width=width, mask=mask)
+
+
+def common(spec: Spec) -> bool:
+    rung = dict(spec.rung)
+    return int(rung["width"]) <= 128 and rung["mask"] != "float32"

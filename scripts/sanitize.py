@@ -1,0 +1,64 @@
+#!/usr/bin/env python3
+"""Runs every path through every kernel family once, at small sizes, for compute-sanitizer.
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck \\
+        --kernel-name kns=dsl_kernels python scripts/sanitize.py
+
+Without PyTorch's cache each tensor has an allocation of its own, so a read past its end is seen.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch.nn.attention.flex_attention import BlockMask
+
+import dsl_kernels
+from dsl_kernels import cutedsl
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+from attention_cases import LONG, SHORT, additive, operands, patchy
+from topk_cases import make
+
+
+def topk() -> None:
+    sizes = [(5, 7, 3), (5, 128, 8), (5, 255, 32), (2, 129, 129), (2, 3001, 900), (1, 70_001, 129)]
+    for dtype, largest in ((torch.float32, True), (torch.bfloat16, False)):
+        for rows, n, k in sizes:
+            for kind in ("normal", "relu", "ascending"):
+                torch.topk(make(kind, (rows, n), dtype), k, largest=largest)
+        torch.topk(make("normal", (3001, 2), dtype), 40, dim=0, largest=largest)
+
+
+def attention() -> None:
+    table = torch.randn(50, device="cuda")
+    for q_len in (SHORT, LONG):
+        for kv_len in (203, 2179):
+            tensors, mask = operands(q_len, kv_len, 72, batch=1), patchy(q_len, kv_len)
+            dsl_kernels.attention(*tensors, mask)
+            dsl_kernels.attention(*tensors, additive(mask, torch.bfloat16))
+        rows = -(-q_len // 128)
+        counts = torch.ones(1, 1, rows, dtype=torch.int32, device="cuda")
+        indices = torch.ones(1, 1, rows, 2, dtype=torch.int32, device="cuda")
+        blocks = BlockMask.from_kv_blocks(
+            counts, indices, seq_lengths=(q_len, 203), compute_q_blocks=False
+        )
+        tensors = operands(q_len, 203, batch=1)
+        dsl_kernels.flex_attention(*tensors, lambda s, b, h, q, kv: s + table[q - kv], blocks)
+
+
+def elementwise() -> None:
+    a, b, grad = (torch.randn(1027, 1031, device="cuda") for _ in range(3))
+    dsl_kernels.minimum_backward(grad, a, b)
+    dsl_kernels.maximum_backward(grad[:, 1:], a[:, 1:], b[:, :-1])
+    for dtype in (torch.uint8, torch.bfloat16, torch.float32, torch.float64):
+        source = a.to(dtype)
+        dsl_kernels.copy_into(source.new_empty(1031, 1027), source.t())
+
+
+if __name__ == "__main__":
+    with cutedsl.enabled(strict=True):
+        for run in (topk, attention, elementwise):
+            run()
+    torch.cuda.synchronize()
+    print(cutedsl.stats()["calls"])

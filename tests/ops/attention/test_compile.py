@@ -1,0 +1,23 @@
+"""Both attention families compile with every kind of mask, which needs no GPU."""
+
+import pytest
+
+import dsl_kernels
+from dsl_kernels.policy import attention, flex_attention
+from dsl_kernels.runtime.prewarm import prewarm
+
+
+@pytest.mark.parametrize(("family", "q_len"), [("short", 1), ("long", 4096)])
+def test_each_family_compiles(family, q_len):
+    dsl_kernels.registered_ops()
+    sizes = {"heads": 8, "q_len": q_len, "kv_len": 4096}
+    boolean = attention.AttentionCall(**sizes, head_dim=80, mask_dtype="bool")
+    additive = attention.AttentionCall(**sizes, head_dim=256, dtype="float16", mask_dtype="float32")
+    flex = flex_attention.FlexCall(
+        **sizes, head_dim=64, score_mod="t0:f32[_]; add(score,t0[h])", mask_mod="le(kv,q)"
+    )
+    specs = [attention.decide(call, attention.ARCH) for call in (boolean, additive)]
+    outcomes = list(prewarm([*specs, flex_attention.decide(flex, attention.ARCH)]))
+    assert [outcome.error for outcome in outcomes] == [None] * 3
+    name = f"dsl_kernels_Attention_{family}".encode()
+    assert all(name in outcome.entry.payload for outcome in outcomes)

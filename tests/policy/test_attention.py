@@ -1,0 +1,102 @@
+import pytest
+from attention_cases import LONG, SHORT
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsl_kernels.policy import Decline, attention, attention_launch, flex_attention
+from dsl_kernels.policy.attention import ARCH, AttentionCall
+from dsl_kernels.policy.attention_launch import Problem, Strides
+from dsl_kernels.policy.flex_attention import FlexCall
+from dsl_kernels.policy.gpu import Gpu
+
+SIZES = {"heads": 4, "q_len": 4, "kv_len": 1500, "head_dim": 64}
+seeded = settings(max_examples=400, deadline=None, derandomize=True, database=None)
+
+
+def rung(**fields):
+    return dict(
+        attention.decide(AttentionCall(**SIZES | {"mask_dtype": "bool"} | fields), ARCH).rung
+    )
+
+
+@st.composite
+def calls(draw):
+    kv_heads, group = draw(st.integers(1, 16)), draw(st.integers(1, 8))
+    return AttentionCall(
+        batch=draw(st.integers(1, 64)),
+        heads=kv_heads * group,
+        kv_heads=kv_heads,
+        q_len=draw(st.integers(1, 40) | st.integers(1, 9000)),
+        kv_len=draw(st.integers(1, 300) | st.integers(1, 200_000)),
+        head_dim=8 * draw(st.integers(1, 32)),
+        dtype=draw(st.sampled_from(attention.DTYPES)),
+        mask_dtype=draw(st.sampled_from(["bool", "float32"])),
+    )
+
+
+@seeded
+@given(calls())
+def test_every_masked_call_gets_a_spec_of_the_grid_that_fits_its_heads(call):
+    spec = attention.decide(call, ARCH)
+    assert spec in set(attention.grid(ARCH))
+    assert dict(spec.rung)["width"] >= call.head_dim
+
+
+@seeded
+@given(calls())
+def test_a_short_plan_reaches_every_key_and_keeps_less_than_the_scores(call):
+    group = call.heads // call.kv_heads
+    sizes = (call.batch, call.heads, group, call.q_len, call.kv_len, 64, 64, 0)
+    plan = attention_launch.short_plan(
+        Problem(*sizes, *[Strides(8, 8, 8)] * 4), "bool", 64, 0, Gpu(132, 0)
+    )
+    assert plan.splits * 32 * 4 * 16 >= call.kv_len
+    assert 1 << plan.row_bits >= min(group * call.q_len, 16)
+    assert plan.scratch_bytes <= max(
+        call.batch * call.heads * call.q_len * call.kv_len // 4, 4 << 20
+    )
+
+
+def test_families():
+    assert rung(q_len=SHORT)["family"] == rung(q_len=16, batch=64)["family"] == "short"
+    assert rung(q_len=LONG)["family"] == rung(q_len=64, batch=64)["family"] == "long"
+    assert rung(q_len=64, kv_len=100_000)["family"] == "short"
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"dtype": "float32"}, "not float32"),
+        ({"head_dim": 60}, "multiples of 8"),
+        ({"value_dim": 264}, "up to 256"),
+        ({"kv_len": 0}, "empty"),
+        ({"kv_heads": 3}, "does not divide"),
+        ({"mask_dtype": "float16"}, "attn_mask must be"),
+        ({"mask_dtype": "bool", "causal": True}, "both given"),
+        ({"q_len": 1 << 25}, "too large"),
+    ],
+)
+def test_reasons(fields, words):
+    answer = attention.decide(AttentionCall(**SIZES | fields), ARCH)
+    assert isinstance(answer, Decline) and words in answer.reason
+
+
+def test_only_hopper_is_served():
+    assert "Hopper" in attention.decide(AttentionCall(**SIZES), "sm_100f").reason
+    assert not [*attention.grid("sm_100f"), *flex_attention.grid("sm_100f")]
+
+
+def test_spellings_of_one_expression_share_a_spec():
+    tidy, loose = (
+        flex_attention.decide(FlexCall(**SIZES, score_mod=text), ARCH)
+        for text in ("add(score,f32(q))", " add( score, f32(q) ) ")
+    )
+    assert tidy == loose and dict(tidy.rung)["mask"] == "none"
+
+
+@pytest.mark.parametrize(
+    "fields", [{"score_mod": "le(kv,q)"}, {"mask_mod": "score"}, {"mask_mod": "le("}]
+)
+def test_a_miswritten_expression_is_an_error(fields):
+    with pytest.raises(ValueError, match=r"\w"):
+        flex_attention.decide(FlexCall(**SIZES, **fields), ARCH)
