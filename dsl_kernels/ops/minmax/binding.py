@@ -36,7 +36,7 @@ def describe(
     name: str, *tensors: Tensor, out: Pair | None = None, wanted: Wanted = BOTH
 ) -> MinMaxCall | Decline:
     if len(tensors) == 4:  # `explain` passes a direct call on as it was written.
-        tensors, out = tensors[:3], cast("Pair | None", tensors[3])
+        tensors, out = tensors[:3], cast("Pair | None", tensors[-1])
     a, b = tensors[-2:]
     if len(tensors) == 3:
         stock.check(name, tensors[0], a, b, out)
