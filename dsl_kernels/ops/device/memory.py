@@ -1,7 +1,7 @@
 """Loads, stores and counters on raw pointers."""
 
 import cutlass
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Int32, Int64, cute
 
 
 def global_pointer(dtype: type[cutlass.Numeric], address: Int64) -> cute.Pointer:

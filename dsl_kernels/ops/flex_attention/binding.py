@@ -22,6 +22,9 @@ from dsl_kernels.ops.flex_attention.trace import (
 )
 from dsl_kernels.policy import flex_attention as policy
 from dsl_kernels.policy.flex_attention import FlexCall
+from dsl_kernels.runtime.tensors import are_plain
+
+_UNUSUAL_TENSOR = Decline("a captured tensor is on another device, or is not a plain tensor")
 
 
 class Mods:
@@ -47,9 +50,17 @@ class Mods:
         score, mask = self.score, self.mask
         return score.expression if score else None, mask.expression if mask else None
 
-    @property
-    def need_gradients(self) -> bool:
-        return self.score is not None and any(each.requires_grad for each in self.score.tensors)
+    def problem(self, query: Tensor) -> Decline | None:
+        """What is wrong with the tensors that the functions captured."""
+        captured = [each for traced in (self.score, self.mask) if traced for each in traced.tensors]
+        if captured and not are_plain(captured):
+            return _UNUSUAL_TENSOR
+        for tensor in captured:
+            if tensor.requires_grad and torch.is_grad_enabled():
+                return shapes.NEEDS_GRADIENTS
+            if tensor.device != query.device and not (tensor.is_cpu and tensor.dim() == 0):
+                return _UNUSUAL_TENSOR
+        return None
 
 
 def signature(
@@ -67,7 +78,7 @@ def signature(
     return (
         *(summary(query), summary(key), summary(value), scale is None or scale > 0, enable_gqa),
         *(torch.is_grad_enabled(), shapes.autocast_dtype()),
-        *(mods.expressions, mods.error is None, mods.need_gradients),
+        *(mods.expressions, mods.error is None, mods.problem(query)),
         None if block_mask is None else blocks.summary(block_mask),
     )
 
@@ -84,9 +95,7 @@ def describe(
     mods: Mods | None = None,
 ) -> FlexCall | Decline:
     traces = mods or Mods().trace(query, score_mod, block_mask)
-    if torch.is_grad_enabled() and traces.need_gradients:
-        return shapes.NEEDS_GRADIENTS
-    sizes = shapes.sizes_of([query, key, value], scale, enable_gqa)
+    sizes = traces.problem(query) or shapes.sizes_of([query, key, value], scale, enable_gqa)
     if isinstance(sizes, Decline):
         return sizes
     if block_mask is not None and (problem := blocks.problem_with(block_mask, query, key.shape[2])):

@@ -25,6 +25,11 @@ class Variant:
     mask_function: Any = None
     score_function: Any = None
 
+    @property
+    def starts_early(self) -> bool:
+        """The compiler may move a score function's loads ahead of the wait for their writer."""
+        return self.score_function is None
+
 
 class Call(NamedTuple):
     """What is known only at run time. The first six are addresses."""

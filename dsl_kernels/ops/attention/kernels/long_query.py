@@ -43,7 +43,7 @@ class LongQuery:
             smem=Shapes(self.variant).shared_bytes,
             min_blocks_per_mp=1,
             stream=stream,
-            use_pdl=True,
+            use_pdl=self.variant.starts_early,
         )
 
     def describe(

@@ -51,8 +51,7 @@ class ShortQuery:
             block=_THREADS,
             smem=SHORT_WARPS * warp_bytes(self.variant),
             stream=stream,
-            # The compiler may move loads of captured tensors ahead of the wait for their writer.
-            use_pdl=self.variant.score_function is None,
+            use_pdl=self.variant.starts_early,
         )
         if call.plan.splits > 1:
             parts.Merge(self.variant).launch(call, stream)
