@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,16 +26,8 @@ def pack(numbers: tuple[Any, ...]) -> Any:
     return tvm_ffi.convert(tuple(numbers))
 
 
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
-
-
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 @functools.cache

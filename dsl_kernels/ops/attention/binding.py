@@ -9,7 +9,7 @@ import torch
 from torch import _C, Tensor
 
 from dsl_kernels import Decline, Op, Spec, address, register
-from dsl_kernels.ops import host
+from dsl_kernels.ops import aliasing, host
 from dsl_kernels.ops.attention import shapes
 from dsl_kernels.ops.attention.launcher import Launcher
 from dsl_kernels.ops.attention.shapes import summary
@@ -59,7 +59,7 @@ def describe(
         return Decline("sdpa_kernel or a torch.backends switch has chosen among stock's backends")
     if attn_mask is not None and not _broadcasts(attn_mask, (*query.shape[:3], key.shape[2])):
         return Decline("attn_mask does not broadcast to the scores")
-    if out is not None and _problem_with(out, query, value):
+    if out is not None and not _can_hold_result(out, query, value):
         return Decline("out= has the wrong shape or dtype, or elements that share memory")
     mask_dtype = None if attn_mask is None else host.dtype_name(attn_mask.dtype)
     return AttentionCall(**sizes, mask_dtype=mask_dtype, causal=bool(is_causal))
@@ -88,10 +88,10 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
         if out is None:
             return launcher(query, key, value, scale, mask)
         if any(
-            each is not None and host.share_storage(each, out) for each in (*operands, attn_mask)
+            each is not None and aliasing.overlaps(out, each) for each in (*operands, attn_mask)
         ):
             return out.copy_(launcher(query, key, value, scale, mask))
-        torch.autograd.graph.increment_version(out)
+        aliasing.mark_written(out)
         return launcher(query, key, value, scale, mask, out=out)
 
     return launch
@@ -151,11 +151,9 @@ def deliver(result: Tensor, out: Tensor | None) -> Tensor:
     return out.copy_(result)
 
 
-def _problem_with(out: Tensor, query: Tensor, value: Tensor) -> bool:
-    repeats = any(
-        size > 1 and not stride for size, stride in zip(out.shape, out.stride(), strict=True)
-    )
-    return repeats or out.shape != shapes.result_shape(query, value) or out.dtype != query.dtype
+def _can_hold_result(out: Tensor, query: Tensor, value: Tensor) -> bool:
+    fits = out.shape == shapes.result_shape(query, value) and out.dtype == query.dtype
+    return fits and not aliasing.overlaps_itself(out)
 
 
 def _broadcasts(mask: Tensor, scores: tuple[int, ...]) -> bool:

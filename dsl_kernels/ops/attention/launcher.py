@@ -12,6 +12,7 @@ from dsl_kernels import Spec, address, stream
 from dsl_kernels.ops import host
 from dsl_kernels.ops.attention.shapes import result_shape
 from dsl_kernels.policy.attention_launch import Problem, Strides, long_plan, short_plan
+from dsl_kernels.policy.strided import dense_strides
 
 
 class Launcher:
@@ -113,7 +114,7 @@ def _strides(shape: Sequence[int], strides: Sequence[int]) -> Strides:
 def _usable_or_new(tensor: Tensor) -> Tensor:
     if _is_usable(tensor.shape, tensor.stride()) and address(tensor) % 16 == 0:
         return tensor
-    return host.allocate(tuple(tensor.shape), host.contiguous_strides(tensor.shape), tensor.dtype)
+    return host.allocate(tuple(tensor.shape), dense_strides(tensor.shape), tensor.dtype)
 
 
 def _usable_copy(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend
 from dsl_kernels import Decline
 from dsl_kernels.ops import host
 from dsl_kernels.policy.attention import DTYPES
+from dsl_kernels.policy.strided import dense_strides
 
 HALF = tuple(getattr(torch, name) for name in DTYPES)
 NEEDS_GRADIENTS = Decline("the call needs gradients, and attention's kernels are forward only")
@@ -73,10 +74,7 @@ def strides_like(query: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Dense, with dimensions in the order that the query's have in memory."""
     if shape == query.shape:
         return torch.empty_like(query, device="meta").stride()
-    strides, size = [0] * len(shape), 1
-    for dim in sorted(range(len(shape)), key=lambda dim: query.stride(dim) or 1):
-        strides[dim], size = size, size * shape[dim]
-    return tuple(strides)
+    return dense_strides(shape, sorted(range(len(shape)), key=lambda dim: query.stride(dim) or 1))
 
 
 def stock_strides(
@@ -86,7 +84,7 @@ def stock_strides(
     _, heads, q_len, size = shape = result_shape(query, value)
     backend = SDPBackend(torch._fused_sdp_choice(query, key, value, *args, **kwargs))
     if backend == SDPBackend.MATH:
-        return host.contiguous_strides(shape)
+        return dense_strides(shape)
     if backend == SDPBackend.EFFICIENT_ATTENTION:
         return q_len * heads * size, size, heads * size, 1
     return strides_like(query, shape)

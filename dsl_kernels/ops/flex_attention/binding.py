@@ -22,6 +22,7 @@ from dsl_kernels.ops.flex_attention.trace import (
 )
 from dsl_kernels.policy import flex_attention as policy
 from dsl_kernels.policy.flex_attention import FlexCall
+from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.runtime.tensors import are_plain
 
 _UNUSUAL_TENSOR = Decline("a captured tensor is on another device, or is not a plain tensor")
@@ -111,7 +112,7 @@ def describe(
 def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.device) -> Any:
     planned: tuple[Launcher, Any] | None = None
     rows = (call.batch, call.heads, call.q_len)
-    row_strides = host.contiguous_strides(rows)
+    row_strides = dense_strides(rows)
 
     def launch(
         query: Tensor,
@@ -145,7 +146,7 @@ def _plan(
     shape = shapes.result_shape(query, value)
     strides = shapes.strides_like(query, shape)
     if strides[-1] != 1:
-        strides = host.contiguous_strides(shape)
+        strides = dense_strides(shape)
     if block_mask is None:
         return Launcher(kernel, spec, operands, strides), None
     layout = blocks.layout(block_mask, query.shape[2], key.shape[2])

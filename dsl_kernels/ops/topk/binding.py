@@ -10,8 +10,9 @@ from torch import Tensor
 from torch._C import _get_deterministic_algorithms
 
 from dsl_kernels import Decline, Op, Spec, address, register, stream
-from dsl_kernels.ops import host
+from dsl_kernels.ops import aliasing, host
 from dsl_kernels.policy import topk as policy
+from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.policy.topk_plan import plan
 
@@ -68,7 +69,7 @@ def describe(
 def bind(kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.device) -> Any:
     run = _runner(kernel, spec, call, device)
     shape, dtype, allocate = _result_shape(call), getattr(torch, call.dtype), host.allocate
-    strides = host.contiguous_strides(shape)
+    strides = dense_strides(shape)
 
     def launch(x: Tensor, *_: Any, values: Tensor | None = None, indices: Any = None) -> Pair:
         if values is not None:
@@ -81,7 +82,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.d
         for out in (values, indices):
             if not out.numel():
                 out.resize_(shape)
-        if values.is_contiguous() and indices.is_contiguous() and not host.share_storage(x, values):
+        if values.is_contiguous() and indices.is_contiguous() and not aliasing.overlaps(values, x):
             run(address(x), values.data_ptr(), indices.data_ptr())
             return values, indices
         new_values, new_indices = launch(x)
