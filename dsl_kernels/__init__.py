@@ -14,9 +14,9 @@ from dsl_kernels.runtime.registry import register
 if TYPE_CHECKING:
     from dsl_kernels import cutedsl
     from dsl_kernels.ops.attention.function import attention
+    from dsl_kernels.ops.copy_into.function import copy_into
     from dsl_kernels.ops.flex_attention.function import flex_attention
     from dsl_kernels.ops.flex_attention.trace import UnsupportedMod
-    from dsl_kernels.ops.copy_into.function import copy_into
     from dsl_kernels.ops.minmax.function import maximum_backward, minimum_backward
     from dsl_kernels.ops.topk.function import topk
     from dsl_kernels.runtime.direct import direct
@@ -42,12 +42,16 @@ __all__ = [
     "topk",
 ]
 
+_GROUP = "dsl_kernels.ops"
 _BUILT_IN_OPS = {
-    "copy_into": "dsl_kernels.ops.copy_into.binding:OP",
-    "maximum_backward": "dsl_kernels.ops.minmax.binding:MAXIMUM",
     "minimum_backward": "dsl_kernels.ops.minmax.binding:MINIMUM",
+    "maximum_backward": "dsl_kernels.ops.minmax.binding:MAXIMUM",
     "topk": "dsl_kernels.ops.topk.binding:OP",
     "attention": "dsl_kernels.ops.attention.binding:OP",
+}
+# These override nothing, so a switch need not import them. Their functions do.
+_DIRECT_ONLY_OPS = {
+    "copy_into": "dsl_kernels.ops.copy_into.binding:OP",
     "flex_attention": "dsl_kernels.ops.flex_attention.binding:OP",
 }
 
@@ -68,23 +72,35 @@ _LAZY_NAMES = {
 
 def registered_ops() -> dict[str, Op]:
     """Every op by name: built in, in the `dsl_kernels.ops` entry point group, or registered."""
-    _load_installed_ops()
+    _load_overriding_ops()
+    for name, value in _DIRECT_ONLY_OPS.items():
+        if name not in registry.ops:
+            _load(name, value)
     return dict(registry.ops)
 
 
 @functools.cache
-def _load_installed_ops() -> None:
-    from importlib.metadata import EntryPoint, entry_points
+def _load_overriding_ops() -> None:
+    """Register every op that may have a place in the dispatcher."""
+    from importlib.metadata import distributions, entry_points
 
-    group = "dsl_kernels.ops"
-    built_in = [EntryPoint(name, value, group) for name, value in _BUILT_IN_OPS.items()]
-    for entry in (*built_in, *entry_points(group=group)):
-        try:
-            # An entry names an op, or a module that registers its own.
-            if isinstance(loaded := entry.load(), Op):
-                register(loaded)
-        except Exception as error:
-            log.warn_once(entry.value, f"skipping op {entry.value}: {error!r}")
+    for name, value in _BUILT_IN_OPS.items():
+        _load(name, value)
+    # Most environments have none, and parsing all their entry points takes three times as long.
+    if any(_GROUP in (each.read_text("entry_points.txt") or "") for each in distributions()):
+        for entry in entry_points(group=_GROUP):
+            _load(entry.name, entry.value)
+
+
+def _load(name: str, value: str) -> None:
+    """`value` names an op, or a module that registers its own."""
+    from importlib.metadata import EntryPoint
+
+    try:
+        if isinstance(loaded := EntryPoint(name, value, _GROUP).load(), Op):
+            register(loaded)
+    except Exception as error:
+        log.warn_once(value, f"Skipping the op {value}: {error!r}")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
-from dsl_kernels import registered_ops
-from dsl_kernels.runtime import inspection, recording, switches
+from dsl_kernels import _load_overriding_ops, registered_ops
+from dsl_kernels.runtime import inspection, recording, registry, switches
 from dsl_kernels.runtime import stats as counters
 from dsl_kernels.runtime.explain import Explanation
 from dsl_kernels.runtime.router import KernelUnavailable
@@ -91,7 +91,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """Add the calls made inside a block to a workload file, whether or not routing is on."""
     from dsl_kernels.runtime import workload_file
 
-    registered_ops()
+    _load_overriding_ops()
     file = Path(path).absolute()  # The job may change its directory.
     workload_file.check(file)
     calls: recording.Calls = {}
@@ -103,15 +103,18 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _on(ops: str | Iterable[str] | None, compile: CompileMode, strict: bool) -> Switch:
-    known = registered_ops()
+    _load_overriding_ops()
     if compile not in get_args(CompileMode):
         raise ValueError(f"compile must be 'wait', 'background' or 'never', not {compile!r}")
     names = None if ops is None else frozenset([ops] if isinstance(ops, str) else ops)
-    if unknown := sorted(map(repr, (names or set()) - known.keys())):
-        raise ValueError(f"unknown op {unknown[0]}; the valid ones are {', '.join(sorted(known))}")
+    if names and not names <= registry.ops.keys():
+        known = registered_ops()
+        if unknown := sorted(map(repr, names - known.keys())):
+            valid = ", ".join(sorted(known))
+            raise ValueError(f"unknown op {unknown[0]}; the valid ones are {valid}")
     return Switch("enabled", names, compile, bool(strict))
 
 
 def _off() -> Switch:
-    registered_ops()  # PyTorch's own overrides of these are to be bypassed too.
+    _load_overriding_ops()  # PyTorch's own overrides of these are to be bypassed too.
     return Switch("disabled")

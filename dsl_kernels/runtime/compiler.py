@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe
 
@@ -35,7 +36,9 @@ class CompileError(RuntimeError):
 class Compiler:
     """Keeps one worker from spec to spec, which saves a second each. For use by one thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """`meanwhile` is work for the caller to get done while a worker compiles."""
+        self._meanwhile = meanwhile
         self._worker: _Worker | None = None
         self._cancelled = False
 
@@ -46,6 +49,7 @@ class Compiler:
         try:
             self._worker = self._worker or _Worker(builder)
             self._worker.send(spec)
+            self._meanwhile()
             timeout = settings.compile_timeout()
             deadline = time.monotonic() + timeout
             while (code := self._worker.receive(_POLL_SECONDS)) is None:
@@ -123,4 +127,5 @@ class _Worker:
 def _environment() -> dict[str, str]:
     """With no GPU in sight, so that a worker builds the same on every host and takes no memory."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
-    return inherited | {"CUDA_VISIBLE_DEVICES": "", "NO_COLOR": "1"}
+    # The compiler imports NumPy, which would start a thread for each core in every worker.
+    return inherited | {"CUDA_VISIBLE_DEVICES": "", "NO_COLOR": "1", "OPENBLAS_NUM_THREADS": "1"}

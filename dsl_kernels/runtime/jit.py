@@ -27,7 +27,7 @@ os.register_at_fork(after_in_child=_turns.clear)  # Their holders stay in the pa
 
 def store() -> Store:
     """One for each folder, since a store remembers which faults it has reported."""
-    from dsl_kernels.cache.store import Store  # 40 ms that a job served by bundles never spends
+    from dsl_kernels.cache.store import Store  # A job that bundles serve never needs it.
 
     current = Store.from_environment(warn=lambda message: warn_once(message, message))
     return _stores.setdefault(current.root, current)
@@ -64,7 +64,7 @@ def compile_kernel(op: Op, spec: Spec) -> Kernel:
     if loaded := _loaded.get(spec):
         stats.hits["memory"].count += 1
         return loaded
-    with closing(Compiler()) as compiler:
+    with closing(Compiler(meanwhile=loader.load_libraries)) as compiler:
         entry, compiled = build(op, spec, compiler)
     loaded = _loaded.setdefault(spec, loader.load(entry))
     if not compiled:

@@ -7,14 +7,17 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
+import re
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 # The toolchain has its own place in the key, and the rest never reaches machine code. Leaving
 # torch out lets one bundle serve every release of it.
 _IGNORED_PACKAGES = {"cuda", "cutlass", "torch", "tvm_ffi"}
 _IGNORED_MODULES = ("dsl_kernels.cutedsl", "dsl_kernels.runtime")
+_DEFINITION = re.compile(rb"^(?:def |class |@)", re.MULTILINE)
 
 
 @functools.cache
@@ -60,7 +63,7 @@ def dependencies(builder: str) -> dict[str, bytes]:
 def _imports(source: bytes, package: str) -> tuple[str, ...]:
     """Every name that the source may import as a module, inside functions too."""
     names: list[str] = []
-    for node in _statements(ast.parse(source).body):
+    for node in _statements(_parse_to_last_import(source).body):
         if isinstance(node, ast.Import):
             # `import a.b` also puts the names of `a` within reach.
             for parts in (alias.name.split(".") for alias in node.names):
@@ -69,6 +72,14 @@ def _imports(source: bytes, package: str) -> tuple[str, ...]:
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             names += (base, *(f"{base}.{alias.name}" for alias in node.names))
     return tuple(names)
+
+
+def _parse_to_last_import(source: bytes) -> ast.Module:
+    """Parsing is most of what a key costs, and most files have their imports at the top."""
+    if end := _DEFINITION.search(source, source.rfind(b"import") + 1):
+        with suppress(SyntaxError):  # That line was in a string, or after a decorator.
+            return ast.parse(source[: end.start()])
+    return ast.parse(source)
 
 
 def _statements(block: Iterable[ast.AST]) -> Iterator[ast.AST]:

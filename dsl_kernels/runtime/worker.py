@@ -7,6 +7,7 @@ can hurt a job from here.
 from __future__ import annotations
 
 import ctypes
+import gc
 import importlib
 import json
 import os
@@ -29,6 +30,7 @@ _PR_SET_PDEATHSIG = 1
 def main(descriptor: int, parent: int, builder: str, digest: str) -> None:
     """Answer each spec with an object file. Any failure ends the process, with a traceback."""
     _die_with(parent)
+    gc.disable()  # Collecting between compiles instead takes a tenth off the wait for one.
     _ignore_bytecode_of(sources.dependencies(builder))
     connection = Connection(descriptor)
     while True:
@@ -38,18 +40,21 @@ def main(descriptor: int, parent: int, builder: str, digest: str) -> None:
             # Stored under the old key, this code would be served for sources that it is not from.
             sys.exit(f"The sources of {builder} changed while this job was running. Restart it.")
         connection.send_bytes(code)
+        gc.collect()
 
 
 def _compile(builder: str, spec: Spec) -> bytes:
     # Left to itself the compiler asks device 0. Host code ignores the arch, but must name one.
     arch = os.environ["CUTE_DSL_ARCH"] = ROUTED[0] if spec.arch == HOST else spec.arch
-    _import_ffi_without_torch()
+    _import_without("tvm_ffi", "torch")
+    _import_without("cutlass", "jax")
     module, _, name = builder.partition(":")
     function, arguments = getattr(importlib.import_module(module), name)(spec)
 
     from cutlass import cute
 
-    compiled = cute.compile(function, *arguments, options=f"{OPTIONS} --gpu-arch {arch}")
+    options = f"{OPTIONS} --gpu-arch {arch}"
+    compiled = cute.compile(function, *arguments, options=options, no_jit_engine=True)
     with scratch_file() as file:
         compiled.export_to_c(path_to(file), function_name=ENTRY_POINT)
         return file.read()
@@ -74,12 +79,12 @@ def _ignore_bytecode_of(modules: Collection[str]) -> None:
     SourceFileLoader.get_code = get_code  # type: ignore[assignment]
 
 
-def _import_ffi_without_torch() -> None:
-    """tvm-ffi imports torch if it can, which would double the time that a compile takes."""
-    if "tvm_ffi" in sys.modules or "torch" in sys.modules:
+def _import_without(module: str, framework: str) -> None:
+    """The module imports that framework if it can, which would double the time a compile takes."""
+    if module in sys.modules or framework in sys.modules:
         return
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    sys.modules[framework] = None  # type: ignore[assignment]
     try:
-        importlib.import_module("tvm_ffi")
+        importlib.import_module(module)
     finally:
-        del sys.modules["torch"]
+        del sys.modules[framework]

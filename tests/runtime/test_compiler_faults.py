@@ -39,6 +39,15 @@ def test_stock_serves_and_the_log_says_why(
     assert cutedsl.stats()["failures"] == 1
 
 
+def test_a_worker_imports_no_framework(cold, shrink, tmp_path, monkeypatch):
+    """Each takes seconds, and the compiler's packages would import them if they could."""
+    for framework in ("jax", "torch"):
+        (tmp_path / f"{framework}.py").write_text("import os; os._exit(1)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with cutedsl.enabled(strict=True):
+        assert shrink() == "jit"
+
+
 def test_a_hung_worker_is_killed(cold, shrink, workers, warned, monkeypatch):
     monkeypatch.setenv("HOSTOP_FAULT", "hang")
     monkeypatch.setenv("DSL_KERNELS_COMPILE_TIMEOUT", "2")

@@ -70,6 +70,22 @@ def test_an_edit_matters_only_if_the_builder_imports_the_file(project, edited):
     assert "fancy" not in sys.modules
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "import loose\ndef build(spec): ...\n",
+        "def build(spec): ...\nimport loose\nclass Late: ...\n",
+        "def first(): ...\ndef build(spec):\n    import loose\ndef last(): ...\n",
+        'import loose\nTEXT = """\ndef inside_a_string(): ...\n"""\n',
+        "import loose\n@print  # important\ndef build(spec): ...\n",
+        "from fancy import (\n    typed,\n)\nimport os, \\\n    loose\ndef build(spec): ...\n",
+    ],
+)
+def test_an_import_is_found_wherever_it_stands(project, text):
+    (project / "fancy/kernel.py").write_text(text)
+    assert "loose" in sources.dependencies(BUILDER)
+
+
 def test_the_place_and_line_endings_of_a_checkout_do_not_matter(project, tmp_path, monkeypatch):
     before = sources.fresh_digest(BUILDER)
     shutil.rmtree(project)

@@ -31,6 +31,19 @@ def test_importing_changes_nothing_and_enabling_is_silent():
     assert jobs.finish(jobs.start("-c", jobs.script(code, preamble=""))).stderr == ""
 
 
+def test_an_op_that_overrides_nothing_is_imported_only_when_it_is_named():
+    code = """
+        assert not {"copy_into", "flex_attention"} & set(dsl_kernels.registry.ops)
+        cutedsl.enable()
+        loaded = set(dsl_kernels.registry.ops)
+        assert not any("flex_attention" in module for module in sys.modules if "dsl_" in module)
+        cutedsl.enable(ops="copy_into")
+        later = dsl_kernels.registry.ops.keys() - loaded
+        report(later={name: dsl_kernels.registry.ops[name].overrides for name in later})
+    """
+    assert jobs.run(code).report["later"] == {"copy_into": [], "flex_attention": []}
+
+
 def test_the_innermost_block_wins(shrink):
     assert shrink() is None
     with cutedsl.enabled():
