@@ -13,6 +13,10 @@ SUPPORT = ROOT / "tests" / "support"
 # Set this to keep compiled kernels from run to run. xdist's workers inherit it.
 SHARED_CACHE = "DSL_KERNELS_TEST_CACHE"
 
+# Not in the hook below: given a path, pytest imports that folder's conftest before any hook runs.
+PATHS = [str(SUPPORT), str(ROOT)]
+sys.path[:0] = PATHS
+
 
 def pytest_configure(config):
     if not os.environ.get(SHARED_CACHE):
@@ -23,10 +27,8 @@ def pytest_configure(config):
             del os.environ[name]
     os.environ["DSL_KERNELS_CACHE_DIR"] = os.environ[SHARED_CACHE]
 
-    paths = [str(SUPPORT), str(ROOT)]
-    sys.path[:0] = paths
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    os.environ["PYTHONPATH"] = os.pathsep.join(paths + [os.path.abspath(p) for p in inherited if p])
+    os.environ["PYTHONPATH"] = os.pathsep.join(PATHS + [os.path.abspath(p) for p in inherited if p])
 
 
 def pytest_runtest_setup(item):
