@@ -87,7 +87,7 @@ def _read_call(op: Op, words: list[str]) -> Any:
         else:
             values[name] = _value(hints[name], text)
     if missing := [_flag(name) for name in _required(op) if name not in values]:
-        raise BadInput(f"missing {' and '.join(missing)}; {usage}")
+        raise BadInput(f"missing {', '.join(missing)}; {usage}")
     try:
         return fields.from_json(op.call, values)
     except fields.FieldError as error:

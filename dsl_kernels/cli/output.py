@@ -6,6 +6,8 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
+_WIDEST_COLUMN = 80  # A longer cell, such as a kernel with an expression, shifts only its own row.
+
 
 class BadInput(Exception):
     """The user must change an argument. It is shown as one line, with exit status 2."""
@@ -22,7 +24,10 @@ def print_json(value: object) -> None:
 def print_table(rows: Iterable[Sequence[object]]) -> None:
     """Columns that are never wrapped or cut, so that a row can be found with grep."""
     cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [
+        max((len(cell) for cell in column if len(cell) <= _WIDEST_COLUMN), default=0)
+        for column in zip(*cells, strict=True)
+    ]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 

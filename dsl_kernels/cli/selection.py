@@ -72,7 +72,7 @@ def select(
         for spec in op.specs(target, only_common=only_common)
     ]
     if not grid:
-        raise BadInput(f"{', '.join(ops)} has no list of kernels to build; give --workload FILE")
+        raise BadInput("; ".join(_why_no_grid(op, archs) for op in ops.values()))
     if dtype_names:
         valid = list(dict.fromkeys(spec.dtype for spec in grid))
         wanted = {_dtype_among(valid, word) for word in options.words(dtype_names)}
@@ -84,6 +84,13 @@ def _required_targets(spellings: list[str] | None, ops: Iterable[Op]) -> list[st
     if archs := options.targets(spellings, ops):
         return archs
     raise BadInput(f"no supported GPU is visible, so give --arch: {', '.join(arch.TARGETS)}")
+
+
+def _why_no_grid(op: Op, archs: list[str]) -> str:
+    served = [target for target in arch.TARGETS if op.specs(target)]
+    if served and not set(served) & set(archs):
+        return f"{op.name} has no kernels for {', '.join(archs)}, only for {', '.join(served)}"
+    return f"{op.name} has no list of kernels to build; give --workload FILE"
 
 
 def _dtype_among(valid: list[str], spelling: str) -> str:

@@ -33,6 +33,14 @@ def test_list_shows_the_most_recently_used_first(cli, store):
     assert lines[3] == f"2 kernels (195.6 KiB of 1.0 GiB) in {store.root}"
 
 
+def test_a_very_long_name_is_whole_and_widens_no_other_row(cli, store):
+    before = cli("cache list").out.splitlines()[:3]
+    name = f"flex[{'neg(' * 100}score{')' * 100}]"
+    store.put(Entry(Key(name, {}), b"", linked=True))
+    header, newest, *others, _ = cli("cache list").out.splitlines()
+    assert newest.startswith(f"{name}  ") and [header, *others] == before
+
+
 def test_verify_names_damage_and_prune_mends_it(cli, store):
     assert cli("cache verify --json").json == {"ok": True, "checked": 2, "damaged": []}
     damaged = [store.path(OLD.digest), store.index().path]

@@ -9,20 +9,62 @@ from dsl_kernels.cache import Entry
 from dsl_kernels.cache.bundle import write_bundle
 from dsl_kernels.cli.selection import select
 from dsl_kernels.policy.arch import ROUTED, TARGETS
+from dsl_kernels.policy.attention import AttentionCall
+from dsl_kernels.policy.copy_into import CopyCall
+from dsl_kernels.policy.flex_attention import FlexCall
+from dsl_kernels.policy.minmax import MinMaxCall
 from dsl_kernels.policy.topk import TopKCall
+from dsl_kernels.policy.workload import read_calls
 from dsl_kernels.runtime import keys
 from dsl_kernels.runtime.explain import explain_call
+from dsl_kernels.runtime.workload_file import add_calls
 
 sizes = st.integers(0, 18).flatmap(lambda bits: st.integers(1 << bits, 2 << bits))
-calls = st.builds(
-    TopKCall,
-    shape=st.tuples(sizes, sizes),
-    k=st.sampled_from([0, 1, 2, 8, 16, 32, 33, 64, 1024, 5000]),
-    dtype=st.sampled_from(["float32", "bfloat16", "float16", "float64"]),
-    dim=st.sampled_from([-1, 0]),
-    largest=st.booleans(),
-    deterministic=st.booleans(),
-)
+shapes = st.tuples(sizes, sizes)
+dtypes = st.sampled_from(["float32", "bfloat16", "float16", "float64", "int8"])
+heads = {
+    "heads": st.sampled_from([1, 8]),
+    "q_len": sizes,
+    "kv_len": sizes,
+    "head_dim": st.sampled_from([20, 32, 64, 80, 128, 192, 256]),
+    "dtype": st.sampled_from(["bfloat16", "float16", "float32"]),
+}
+backward = st.builds(MinMaxCall, shape=shapes, dtype=dtypes, awaited_gradients=st.integers(0, 2))
+CALLS = {
+    "topk": st.builds(
+        TopKCall,
+        shape=shapes,
+        k=st.sampled_from([0, 1, 2, 8, 16, 32, 33, 64, 1024, 5000]),
+        dtype=dtypes,
+        dim=st.sampled_from([-1, 0]),
+        largest=st.booleans(),
+        deterministic=st.booleans(),
+    ),
+    "attention": st.builds(
+        AttentionCall, **heads, mask_dtype=st.sampled_from([None, "bool", "float32"])
+    ),
+    "flex_attention": st.builds(
+        FlexCall,
+        **heads,
+        score_mod=st.sampled_from([None, "n0:f32; mul(score,n0)", f"{'exp(' * 30}score{')' * 30}"]),
+        mask_mod=st.sampled_from([None, "le(kv,q)"]),
+    ),
+    "minimum_backward": backward,
+    "maximum_backward": backward,
+    "copy_into": st.builds(
+        CopyCall,
+        shape=shapes,
+        dtype=dtypes,
+        src_strides=st.none() | st.tuples(st.just(1), sizes),
+        alignment=st.sampled_from([1, 4, 16]),
+    ),
+}
+# A default bundle holds all of some ops' kernels, and none of one whose kernels are the user's.
+ROUTES = dict.fromkeys(CALLS, frozenset({"aot", "stock"})) | {
+    "topk": {"aot", "jit", "stock"},
+    "attention": {"aot", "jit", "stock"},
+    "flex_attention": {"jit", "stock"},
+}
 
 
 def default_specs(archs, ops=None, *, for_bundle):
@@ -37,22 +79,44 @@ def test_a_default_bundle_is_a_part_of_what_prewarm_builds(arch):
     )
 
 
-def test_a_covered_call_is_eligible_for_jit_with_the_same_spec(cold, tmp_path, monkeypatch):
-    op, routes = registered_ops()["topk"], set()
-    specs = default_specs(list(ROUTED), ["topk"], for_bundle=True)
+@pytest.mark.parametrize("name", CALLS)
+def test_a_covered_call_is_eligible_for_jit_with_the_same_spec(cold, tmp_path, monkeypatch, name):
+    ops, routes = registered_ops(), set()
+    op, specs = ops[name], default_specs(list(ROUTED), list(CALLS), for_bundle=True)
     # Explaining loads no kernel, so these need no code.
-    write_bundle(tmp_path / "bundle", [Entry(keys.key(op, spec), b"", True) for spec in specs])
+    entries = [Entry(keys.key(op, spec), b"", True) for spec in specs if spec.op == name]
+    write_bundle(tmp_path / "bundle", entries)
     monkeypatch.setenv("DSL_KERNELS_AOT_PATH", str(tmp_path / "bundle"))
 
     @settings(derandomize=True, deadline=None, max_examples=200)
-    @given(calls, st.sampled_from(ROUTED))
+    @given(CALLS[name], st.sampled_from(ROUTED))
     def check(call, arch):
         monkeypatch.setenv("DSL_KERNELS_DISABLE_AOT", "0")
         with_bundle = explain_call(op, call, arch)
         monkeypatch.setenv("DSL_KERNELS_DISABLE_AOT", "1")
         without = explain_call(op, call, arch)
         assert with_bundle.kernel == without.kernel
-        routes.add((with_bundle.route, without.route))
+        assert without.route == with_bundle.route.replace("aot", "jit")
+        routes.add(with_bundle.route)
 
     check()
-    assert routes == {("aot", "jit"), ("jit", "jit"), ("stock", "stock")}
+    assert routes == ROUTES[name]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_recorded_call_reads_back_as_itself(tmp_path_factory, name):
+    path = tmp_path_factory.mktemp("workload") / "job.json"
+
+    @settings(derandomize=True, deadline=None, max_examples=20)
+    @given(CALLS[name])
+    def check(call):
+        path.unlink(missing_ok=True)
+        add_calls(path, [(name, call)])
+        assert read_calls(path, {name: registered_ops()[name].call}) == [(name, call)]
+
+    check()
+
+
+def test_every_built_in_op_is_covered_here():
+    ops = registered_ops().values()
+    assert {op.name for op in ops if op.builder.startswith("dsl_kernels.")} == set(CALLS)
