@@ -26,19 +26,24 @@ def main() -> int:
         print("\nThese kernels are for an H100. No supported GPU is visible here, so none was run.")
         return 0
     print(f"\ntorch.topk on {torch.cuda.get_device_name()}, in eager mode:")
-    for _, call in read_calls(WORKLOAD, {"topk": TopKCall}):
+    inputs = {
+        call: torch.randn(call.shape, dtype=getattr(torch, call.dtype), device="cuda")
+        for _, call in read_calls(WORKLOAD, {"topk": TopKCall})
+    }
+    # Stock comes first: our hook stays in the dispatcher, and would slow it down.
+    stock = {call: microseconds(x, call.k) for call, x in inputs.items()}
+    for call, x in inputs.items():
         rows, n = call.shape
-        print(f"  {rows} x {n} {call.dtype}, k={call.k}: {compare(call)}")
+        print(f"  {rows} x {n} {call.dtype}, k={call.k}: {compare(call, x, stock[call])}")
     return 0
 
 
-def compare(call: TopKCall) -> str:
-    x = torch.randn(call.shape, dtype=getattr(torch, call.dtype), device="cuda")
+def compare(call: TopKCall, x: torch.Tensor, stock: float) -> str:
     explanation = cutedsl.explain(torch.topk, x, call.k)
     if explanation.route == "stock":
         return f"left to stock PyTorch: {explanation.reason}"
     with cutedsl.disabled():
-        expected, stock = torch.topk(x, call.k), microseconds(x, call.k)
+        expected = torch.topk(x, call.k)
     with cutedsl.enabled(strict=True):
         (values, indices), ours = torch.topk(x, call.k), microseconds(x, call.k)
     if not (torch.equal(values, expected.values) and torch.equal(x.gather(-1, indices), values)):
@@ -47,6 +52,7 @@ def compare(call: TopKCall) -> str:
 
 
 def microseconds(x: torch.Tensor, k: int, repeats: int = 200) -> float:
+    torch.topk(x, k)  # The first call loads the kernel.
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(repeats):
