@@ -1,0 +1,76 @@
+"""Every `python` block of the README and the manual runs.
+
+A page's blocks run in order as one script, in a new process and an empty folder. A page whose code
+says `cuda` needs a GPU, and one of our kernels must serve it. A block that is a whole file of
+`examples/` is imported from there. To show code that is not meant to run, fence it as `py`.
+"""
+
+import re
+import textwrap
+from pathlib import Path
+
+import jobs
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
+EXAMPLES = {path.read_text(): path for path in (ROOT / "examples").rglob("*.py")}
+RUN = """
+import contextlib, json, runpy, sys
+with contextlib.redirect_stdout(sys.stderr):
+    runpy.run_path(sys.argv[1], run_name="__main__")
+from dsl_kernels import cutedsl
+print(json.dumps(cutedsl.stats()))
+"""
+
+
+def script_of(page):
+    """A page's code, each line at its number in the page, so that tracebacks point there."""
+    text, script = page.read_text(), ""
+    for block in BLOCK.finditer(text):
+        code = textwrap.dedent(block[2])
+        if file := EXAMPLES.get(code):
+            code = f"import sys; sys.path += [{str(file.parent)!r}]; from {file.stem} import *\n"
+        script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n")) + code
+    return script
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SCRIPTS = {page.name: script for page in PAGES if (script := script_of(page))}
+GPU_PAGES = [page for page, script in SCRIPTS.items() if "cuda" in script]
+
+
+def start(page, folder):
+    script = folder / f"{page}.py"
+    script.write_text(SCRIPTS[page])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        return jobs.start("-c", RUN, script)
+
+
+@pytest.fixture(scope="module")
+def gpu_jobs(tmp_path_factory):
+    """All start at once, since each spends most of its time importing torch."""
+    processes = {page: start(page, tmp_path_factory.mktemp("page")) for page in GPU_PAGES}
+    yield processes
+    for process in processes.values():
+        process.kill()
+        process.wait()
+
+
+@pytest.mark.parametrize("page", [page for page in SCRIPTS if page not in GPU_PAGES])
+def test_a_page_runs(page, tmp_path):
+    assert jobs.finish(start(page, tmp_path)).report["failures"] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page", GPU_PAGES)
+def test_a_page_runs_our_kernels(page, gpu_jobs):
+    stats = jobs.finish(gpu_jobs[page]).report
+    assert stats["failures"] == 0
+    assert any(routes["jit"] for routes in stats["calls"].values()), stats["reasons"]
+
+
+@pytest.mark.parametrize("page", GPU_PAGES)
+def test_a_page_for_the_gpu_is_valid_python(page):
+    assert compile(SCRIPTS[page], page, "exec").co_names
