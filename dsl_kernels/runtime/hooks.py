@@ -21,10 +21,18 @@ from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.router import Router, describe
 
+# What PyTorch says of a kernel that was another library's override, and has since been removed.
+_REMOVED = "has been invalidated"
+_ABOVE_BACKENDS = "BackendSelect"
+
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
 _hooks: dict[tuple[str, str], Hook] = {}
 
 
 def install(router: Router, *, only_over_native: bool = False) -> None:
+    if router.has_hooks:
+        return
     for overload, key in _places(router.op):
         if (overload, key) in _hooks or (only_over_native and not native.overrides(overload, key)):
             continue
@@ -32,13 +40,20 @@ def install(router: Router, *, only_over_native: bool = False) -> None:
             _hooks[overload, key] = Hook(router, overload, key)
         except RuntimeError as error:  # This release of PyTorch may not have that overload.
             warn_once((overload, key), f"Cannot override {overload} for {key}: {error}")
+    router.has_hooks = not only_over_native
 
 
 class Hook:
     def __init__(self, router: Router, overload: str, key: str) -> None:
+        self._backend = router.op.device.upper()
+        if key == self._backend and _is_composite(overload, key):
+            # With a backend kernel, it would lose its gradient, and tracers would no longer
+            # decompose it. This key is the next one up, and inference mode keeps it too.
+            key = _ABOVE_BACKENDS
         self._router, self._overload, self._key = router, overload, key
+        # Below a backend's key there is no other, so its keyset is known and need not be passed.
+        self._is_lowest = key == self._backend
         self._function = self._make_function()
-        _hide_from_dynamo(self._function)
         self._library: torch.library.Library | None = None
         self._find_stock_and_attach()
 
@@ -53,10 +68,13 @@ class Hook:
                 self._attach()
 
     def _make_function(self) -> Callable[..., Any]:
-        router, signature, pass_on = self._router, self._router.signature, self._pass_on
+        """Every call of the op pays for this function, so it calls as few others as it can."""
+        router, signature, is_lowest = self._router, self._router.signature, self._is_lowest
+        # Higher up, tracers, transforms and subclasses have not been peeled off yet.
+        is_plain = tensors.plain_dispatch_to(self._backend)
 
         def hook(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-            if router.hooked:
+            if router.hooked and (is_lowest or is_plain(keyset)):
                 route = None
                 try:
                     key = signature(*args, **kwargs)
@@ -66,22 +84,23 @@ class Hook:
                         route.tally.count += 1
                         return result
                 except Exception as error:
-                    stock = functools.partial(pass_on, keyset, args, kwargs)
+                    stock = functools.partial(self._pass_on, keyset, args, kwargs)
                     return router.rescue(error, route, stock)
                 route.tally.count += 1
-            elif recording.active and not router.off:
+            elif recording.active and not router.off and (is_lowest or is_plain(keyset)):
                 _record(router.op, args, kwargs)
-            return pass_on(keyset, args, kwargs)
+            try:
+                return (self._stock if router.disabled else self._below)(keyset, *args, **kwargs)
+            except RuntimeError as error:
+                if _REMOVED not in str(error):
+                    raise
+            return self._pass_on(keyset, args, kwargs)
 
-        def hook_above_autograd(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-            # Tracers, transforms and subclasses have not been peeled off this high up.
-            if (router.hooked or recording.active) and (
-                tensors.under_transform() or not tensors.are_plain(tensors.among(args, kwargs))
-            ):
-                return pass_on(keyset, args, kwargs)
-            return hook(keyset, *args, **kwargs)
-
-        return hook_above_autograd if self._key.startswith("Autograd") else hook
+        _hide_from_dynamo(hook)
+        if not is_lowest:
+            return hook
+        keyset = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, self._key))
+        return functools.partial(hook, keyset)
 
     def _pass_on(self, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """To what would have run without us, or under `disabled()` to true stock."""
@@ -89,9 +108,8 @@ class Hook:
         try:
             return kernel(keyset, *args, **kwargs)
         except RuntimeError as error:
-            if "has been invalidated" not in str(error):
+            if _REMOVED not in str(error):
                 raise
-        # That kernel was another library's override, which has since been removed.
         self._detach()
         self._find_stock_and_attach()
         return (self._stock if self._router.disabled else self._below)(keyset, *args, **kwargs)
@@ -106,7 +124,11 @@ class Hook:
         self._library = torch.library.Library(self._overload.partition("::")[0], "IMPL")
         with _quietly():
             self._library.impl(
-                self._overload, self._function, self._key, with_keyset=True, allow_override=True
+                self._overload,
+                self._function,
+                self._key,
+                with_keyset=not self._is_lowest,
+                allow_override=True,
             )
 
     def _detach(self) -> bool:
@@ -116,15 +138,32 @@ class Hook:
         return library is not None
 
     def _kernel_on_top(self) -> Callable[..., Any]:
+        if self._key == _ABOVE_BACKENDS and not _has_kernel(self._overload, self._key):
+            return _to_backend(self._overload)
         kernel: Any = torch.library.get_kernel(self._overload, self._key)
         return kernel.call_boxed
 
 
 def _places(op: Op) -> Iterator[tuple[str, str]]:
-    # Autograd keys first: a composite op's autograd kernel is lost once it has a backend kernel.
-    for key in sorted(op.dispatch_keys or [op.device.upper()]):
+    for key in op.dispatch_keys or [op.device.upper()]:
         for overload in op.overrides:
             yield overload.removesuffix(".default"), key
+
+
+def _is_composite(overload: str, backend: str) -> bool:
+    """Whether PyTorch serves it on that backend by calling other ops."""
+    return _has_kernel(overload, "CompositeImplicitAutograd") and not (
+        _has_kernel(overload, backend) or native.overrides(overload, backend)
+    )
+
+
+def _to_backend(overload: str) -> Callable[..., Any]:
+    """What the dispatcher does at `_ABOVE_BACKENDS` for an op that has no kernel there."""
+    namespace, _, name = overload.partition("::")
+    name, _, variant = name.partition(".")
+    target = getattr(getattr(getattr(torch.ops, namespace), name), variant or "default")
+    lower = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    return lambda keyset, *args, **kwargs: target.redispatch(keyset & lower, *args, **kwargs)
 
 
 def _record(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

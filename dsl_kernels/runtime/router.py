@@ -37,6 +37,7 @@ class Router:
         self.op = op
         self.signature = op.signature or tensors.default_signature
         self.switch = Switch()
+        self.has_hooks = False  # whether they are all in the dispatcher
         self.hooked = False  # whether calls through the dispatcher are ours
         self.off = False  # whether even direct calls go to stock
         self.disabled = False  # whether PyTorch's own overrides are bypassed too

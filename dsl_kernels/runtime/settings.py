@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dsl_kernels.cache.units import parse_duration
 from dsl_kernels.policy import arch
@@ -16,8 +15,7 @@ TIMEOUT = "DSL_KERNELS_COMPILE_TIMEOUT"
 _DEFAULT_TIMEOUT_SECONDS = 120.0
 
 
-@dataclass(frozen=True)
-class Switch:
+class Switch(NamedTuple):
     """One call of `enabled`, `disabled`, `enable` or `disable`."""
 
     state: Literal["default", "enabled", "disabled"] = "default"
@@ -29,8 +27,7 @@ class Switch:
         return self.state == "enabled" and (self.ops is None or op in self.ops)
 
 
-@dataclass(frozen=True)
-class Environment:
+class Environment(NamedTuple):
     """The variables that decide which layer serves a call."""
 
     jit: bool

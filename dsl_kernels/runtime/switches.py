@@ -17,6 +17,7 @@ _routers: dict[str, Router] = {}
 _base = Switch()
 # Each block removes its own entry and restores nothing, so blocks may close in any order.
 _blocks: dict[object, Switch] = {}
+_prepared: set[tuple[str, Environment]] = set()
 
 
 def current() -> Switch:
@@ -83,7 +84,8 @@ def _apply() -> None:
                 hooks.install(router)
             elif switch.state == "disabled":
                 hooks.install(router, only_over_native=True)
-            if switch.compile == "background":
+            if switch.compile == "background" and (op.name, environment) not in _prepared:
+                _prepared.add((op.name, environment))
                 layers.prepare(op, environment)
             router.configure(switch, environment, vetoed=vetoed)
 
@@ -91,6 +93,7 @@ def _apply() -> None:
 def _restart_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
+    _prepared.clear()
     forget_routes()  # Some wait for a background compile, whose thread stayed in the parent.
 
 

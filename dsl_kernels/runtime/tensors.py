@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -64,16 +64,16 @@ def _summary(value: Any) -> tuple[Any, ...]:
     return type(value), value  # True equals 1
 
 
-def _all_keys_but(*names: str) -> int:
+def _bits(*names: str) -> int:
     keys = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
-    return ~functools.reduce(operator.or_, keys).raw_repr()
+    return functools.reduce(operator.or_, keys).raw_repr()
 
 
 # Listing what is ordinary means that whatever PyTorch invents next goes to stock.
-_UNUSUAL_TENSOR = _all_keys_but(
+_UNUSUAL_TENSOR = ~_bits(
     "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
 )
-_UNUSUAL_THREAD = _all_keys_but("BackendSelect", "ADInplaceOrView")
+_UNUSUAL_THREAD = ~_bits("BackendSelect", "ADInplaceOrView")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -87,6 +87,13 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
         if _C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_TENSOR:
             return False
     return True
+
+
+def plain_dispatch_to(backend: str) -> Callable[[_C.DispatchKeySet], bool]:
+    """`are_plain` for a hook, at a tenth of the cost: the dispatcher has merged the keys for it."""
+    wanted = _bits(backend)
+    telling = wanted | (_UNUSUAL_TENSOR & _UNUSUAL_THREAD)
+    return lambda keyset: keyset.raw_repr() & telling == wanted and not under_transform()
 
 
 def under_transform() -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 
 import hostop
+import jobs
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
@@ -163,6 +164,42 @@ def test_a_custom_op_around_a_direct_function_passes_opcheck():
     assert launches() > 0
 
 
+def test_a_hooked_composite_op_keeps_its_gradient_and_is_still_decomposed():
+    code = """
+        import dataclasses
+        import torch.nn.functional as F
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        class Attend(torch.nn.Module):
+            def forward(self, x):
+                return F.scaled_dot_product_attention(x, x, x)
+
+        def observe():
+            x = torch.linspace(-1, 1, 32).view(1, 1, 4, 8)
+            graphs = [torch.export.export(Attend(), (x,)).run_decompositions().graph]
+            with torch.inference_mode():
+                graphs.append(make_fx(Attend(), tracing_mode="fake")(x).graph)
+                values = torch.compile(Attend(), backend="aot_eager", fullgraph=True)(x)
+                assert torch.equal(Attend()(x), values)
+                assert Attend()(x.to("meta")).shape == x.shape
+            torch.compiler.reset()
+            (gradient,) = torch.autograd.grad(Attend()(x.requires_grad_()).sum(), x)
+            targets = [[str(node.target) for node in graph.nodes] for graph in graphs]
+            return targets, values.tolist(), gradient.tolist()
+
+        before = observe()
+        look = lambda *_, **__: dsl_kernels.Decline("just looking")
+        sdpa = ("aten::scaled_dot_product_attention",)
+        op = dataclasses.replace(hostop.OP, name="a", overrides=sdpa, describe=look)
+        dsl_kernels.register(op)
+        with cutedsl.enabled():
+            assert observe() == before
+        report()
+    """
+    # The built-in op hooks the same place, for CUDA, and must let these calls by.
+    assert jobs.run(code).report["calls"] == {"a": {"aot": 0, "jit": 0, "stock": 1}}
+
+
 def test_a_composite_op_hooked_above_autograd(scratch_registry, monkeypatch):
     """`F.selu` stands for one here. It is declined, to show which calls the op gets to see."""
     seen = []
@@ -184,6 +221,12 @@ def test_a_composite_op_hooked_above_autograd(scratch_registry, monkeypatch):
                 F.selu(torch.ones(3))
             make_fx(lambda x: F.selu(x), tracing_mode="fake")(torch.ones(4))
             F.selu(TwoTensor(torch.ones(5), torch.ones(5)))
+            with forward_ad.dual_level():
+                dual = F.selu(forward_ad.make_dual(torch.ones(6), torch.ones(6)))
+                assert forward_ad.unpack_dual(dual).tangent is not None
+            assert (F.selu(torch._neg_view(torch.ones(7))) < 0).all()
+            assert not F.selu(torch._efficientzerotensor(8)).any()
+            F.selu(torch.ones(9, device="meta"))
     finally:
         for key in op.dispatch_keys:
             hooks._hooks["aten::selu", key]._detach()
