@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
-from dsl_kernels import _load_overriding_ops, registered_ops
+from dsl_kernels.installed import load_overriding_ops, registered_ops
 from dsl_kernels.runtime import inspection, recording, registry, switches
 from dsl_kernels.runtime import stats as counters
 from dsl_kernels.runtime.explain import Explanation
@@ -91,7 +91,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """Add the calls made inside a block to a workload file, whether or not routing is on."""
     from dsl_kernels.runtime import workload_file
 
-    _load_overriding_ops()
+    load_overriding_ops()
     file = Path(path).absolute()  # The job may change its directory.
     workload_file.check(file)
     calls: recording.Calls = {}
@@ -103,7 +103,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _on(ops: str | Iterable[str] | None, compile: CompileMode, strict: bool) -> Switch:
-    _load_overriding_ops()
+    load_overriding_ops()
     if compile not in get_args(CompileMode):
         raise ValueError(f"compile must be 'wait', 'background' or 'never', not {compile!r}")
     names = None if ops is None else frozenset([ops] if isinstance(ops, str) else ops)
@@ -116,5 +116,5 @@ def _on(ops: str | Iterable[str] | None, compile: CompileMode, strict: bool) -> 
 
 
 def _off() -> Switch:
-    _load_overriding_ops()  # PyTorch's own overrides of these are to be bypassed too.
+    load_overriding_ops()  # PyTorch's own overrides of these are to be bypassed too.
     return Switch("disabled")

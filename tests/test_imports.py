@@ -13,11 +13,8 @@ ALLOWED = {
     "policy": [],
     "cache": ["diskcache", "filelock"],
     "runtime": ["dsl_kernels.policy", "dsl_kernels.cache", "torch", "tvm_ffi", "cutlass"],
-    "cutedsl.py": [
-        "dsl_kernels.runtime",
-        "dsl_kernels.registered_ops",
-        "dsl_kernels._load_overriding_ops",
-    ],
+    "installed.py": ["dsl_kernels.runtime"],
+    "cutedsl.py": ["dsl_kernels.runtime", "dsl_kernels.installed"],
 }
 FORBIDDEN = {
     "ops": ["dsl_kernels.cache", "dsl_kernels.cli"],

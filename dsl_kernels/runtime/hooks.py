@@ -70,10 +70,12 @@ class Hook:
     def _make_function(self) -> Callable[..., Any]:
         """Every call of the op pays for this function, so it calls as few others as it can."""
         router, signature, is_lowest = self._router, self._router.signature, self._is_lowest
+        lowest = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, self._backend))
         # Higher up, tracers, transforms and subclasses have not been peeled off yet.
         is_plain = tensors.plain_dispatch_to(self._backend)
 
-        def hook(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            keyset, args = (lowest, args) if is_lowest else (args[0], args[1:])
             if router.hooked and (is_lowest or is_plain(keyset)):
                 route = None
                 try:
@@ -97,10 +99,7 @@ class Hook:
             return self._pass_on(keyset, args, kwargs)
 
         _hide_from_dynamo(hook)
-        if not is_lowest:
-            return hook
-        keyset = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, self._key))
-        return functools.partial(hook, keyset)
+        return hook
 
     def _pass_on(self, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """To what would have run without us, or under `disabled()` to true stock."""

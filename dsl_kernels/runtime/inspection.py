@@ -42,7 +42,10 @@ def explain(
         return Explanation.stock(Decline(f"{op.name} is not in the ops that are enabled"))
 
     args, kwargs = _as_dispatched(op, args, kwargs) or (args, kwargs)
-    described = describe(op, args, kwargs)
+    try:
+        described = describe(op, args, kwargs)
+    except TypeError as error:
+        raise TypeError(f"these are not valid arguments of {name}: {error}") from error
     if isinstance(described, Decline):
         return Explanation.stock(described)
     call, device = described

@@ -68,8 +68,8 @@ class Op:
     """Other PyTorch functions that end in those overloads, by name, so `explain` knows them."""
 
     dispatch_keys: tuple[str, ...] = ()
-    """Where to hook them, if not at the backend key alone. A composite op needs both
-    `"AutogradCUDA"` and `"CUDA"`, and its `describe` must then mind gradients."""
+    """Where to hook them, if not at the backend key alone. Only inference mode brings a composite
+    op that far, so it needs `"AutogradCUDA"` too, and its `describe` must then mind gradients."""
 
     device: Literal["cuda", "cpu"] = "cuda"
     """Where the tensors live. `"cpu"` is for a `cute.jit` function that launches nothing."""

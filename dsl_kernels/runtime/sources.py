@@ -16,7 +16,7 @@ from pathlib import Path
 # The toolchain has its own place in the key, and the rest never reaches machine code. Leaving
 # torch out lets one bundle serve every release of it.
 _IGNORED_PACKAGES = {"cuda", "cutlass", "torch", "tvm_ffi"}
-_IGNORED_MODULES = ("dsl_kernels.cutedsl", "dsl_kernels.runtime")
+_IGNORED_MODULES = ("dsl_kernels.cutedsl", "dsl_kernels.installed", "dsl_kernels.runtime")
 _DEFINITION = re.compile(rb"^(?:def |class |@)", re.MULTILINE)
 
 

@@ -73,3 +73,8 @@ def test_an_untested_arch_is_routed_once_opted_in(monkeypatch, warned):
     assert explain_call(op, call, "sm_86").route == "stock"
     (warning,) = warned()
     assert "volta" in warning
+
+
+def test_wrong_arguments_are_blamed_on_the_function():
+    with pytest.raises(TypeError, match=r"not valid arguments of hardshrink.*'colour'"):
+        cutedsl.explain(torch.hardshrink, X, colour=1)

@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import dsl_kernels
 from dsl_kernels import Decline, cutedsl
-from dsl_kernels.runtime import hooks, switches
+from dsl_kernels.runtime import hooks, switches, tensors
 
 bare = dsl_kernels.direct(hostop.OP)
 
@@ -162,6 +162,17 @@ def test_a_custom_op_around_a_direct_function_passes_opcheck():
     results = torch.library.opcheck(custom_op, (X.clone().requires_grad_(),))
     assert set(results.values()) == {"SUCCESS"}
     assert launches() > 0
+
+
+def test_a_hook_above_the_cuda_backend_takes_only_plain_cuda_calls():
+    """A fake tensor has a real one's keys, and those that lead to Python."""
+    key, is_plain = torch._C.DispatchKey, tensors.plain_dispatch_to("CUDA")
+    with torch._subclasses.FakeTensorMode():
+        fake = torch._C._dispatch_keys(torch.empty(1, device="cuda"))
+    cuda = fake.remove(key.Python).remove(key.PythonTLSSnapshot).add(key.BackendSelect)
+    cpu = torch._C._dispatch_keys(X)
+    assert is_plain(cuda) and is_plain(cuda | cpu)
+    assert not any(map(is_plain, (fake, cpu, cuda.add(key.Negative), cuda.add(key.SparseCUDA))))
 
 
 def test_a_hooked_composite_op_keeps_its_gradient_and_is_still_decomposed():

@@ -33,13 +33,14 @@ def test_importing_changes_nothing_and_enabling_is_silent():
 
 def test_an_op_that_overrides_nothing_is_imported_only_when_it_is_named():
     code = """
-        assert not {"copy_into", "flex_attention"} & set(dsl_kernels.registry.ops)
+        from dsl_kernels.runtime import registry
+
         cutedsl.enable()
-        loaded = set(dsl_kernels.registry.ops)
+        loaded = set(registry.ops)
         assert not any("flex_attention" in module for module in sys.modules if "dsl_" in module)
         cutedsl.enable(ops="copy_into")
-        later = dsl_kernels.registry.ops.keys() - loaded
-        report(later={name: dsl_kernels.registry.ops[name].overrides for name in later})
+        later = registry.ops.keys() - loaded
+        report(later={name: registry.ops[name].overrides for name in later})
     """
     assert jobs.run(code).report["later"] == {"copy_into": [], "flex_attention": []}
 

@@ -1,0 +1,54 @@
+"""Finds the ops that come with this package and with others, and imports them."""
+
+from __future__ import annotations
+
+import functools
+
+from dsl_kernels.runtime import log, registry
+from dsl_kernels.runtime.op import Op
+
+_GROUP = "dsl_kernels.ops"
+_BUILT_IN_OPS = {
+    "minimum_backward": "dsl_kernels.ops.minmax.binding:MINIMUM",
+    "maximum_backward": "dsl_kernels.ops.minmax.binding:MAXIMUM",
+    "topk": "dsl_kernels.ops.topk.binding:OP",
+    "attention": "dsl_kernels.ops.attention.binding:OP",
+}
+# These override nothing, so a switch need not import them. Their functions do.
+_DIRECT_ONLY_OPS = {
+    "copy_into": "dsl_kernels.ops.copy_into.binding:OP",
+    "flex_attention": "dsl_kernels.ops.flex_attention.binding:OP",
+}
+
+
+def registered_ops() -> dict[str, Op]:
+    """Every op by name: built in, in the `dsl_kernels.ops` entry point group, or registered."""
+    load_overriding_ops()
+    for name, value in _DIRECT_ONLY_OPS.items():
+        if name not in registry.ops:
+            _load(name, value)
+    return dict(registry.ops)
+
+
+@functools.cache
+def load_overriding_ops() -> None:
+    """Register every op that may have a place in the dispatcher."""
+    from importlib.metadata import distributions, entry_points
+
+    for name, value in _BUILT_IN_OPS.items():
+        _load(name, value)
+    # Most environments have none, and parsing all their entry points takes three times as long.
+    if any(_GROUP in (each.read_text("entry_points.txt") or "") for each in distributions()):
+        for entry in entry_points(group=_GROUP):
+            _load(entry.name, entry.value)
+
+
+def _load(name: str, value: str) -> None:
+    """`value` names an op, or a module that registers its own."""
+    from importlib.metadata import EntryPoint
+
+    try:
+        if isinstance(loaded := EntryPoint(name, value, _GROUP).load(), Op):
+            registry.register(loaded)
+    except Exception as error:
+        log.warn_once(value, f"Skipping the op {value}: {error!r}")
