@@ -15,6 +15,8 @@ DTYPES = ("bfloat16", "float16")
 WIDTHS = {"long": (64, 96, 128, 192, 256), "short": (64, 128, 256)}
 """The sizes that each family pads heads to."""
 
+_CAUSAL_WIDTHS = (96, 128)
+
 # An H100 does this many of the short-query kernel's row tiles in the time of one long-query tile on
 # each multiprocessor. A spec must not depend on the card, and other Hopper cards are close enough.
 _SHORT_TILES_A_WAVE, _MULTIPROCESSORS = 100, 132
@@ -52,7 +54,23 @@ def decide(call: AttentionCall, arch: str) -> Spec | Decline:
         return Decline("attn_mask must be bool, float32 or of the query's dtype")
     if call.mask_dtype and call.causal:
         return Decline("attn_mask and is_causal are both given; put the two in one mask")
+    if reason := where_stock_wins(call, rung):
+        return Decline(f"stock is as fast {reason}")
     return Spec.of("attention", call.dtype, arch, **rung, mask=call.mask_dtype or "none")
+
+
+def where_stock_wins(call: AttentionCall, rung: dict[str, RungValue]) -> str | None:
+    """Set from sweeps on an H100. With a mask stock never does; without one it skips as we do."""
+    if call.mask_dtype:
+        return None
+    if rung["family"] == "short":
+        many = call.batch * (call.kv_heads or call.heads) > 64
+        return "with no mask, for few queries and many heads" if many and not call.causal else None
+    if not call.causal:
+        return "with no mask, for long queries"
+    if rung["width"] not in _CAUSAL_WIDTHS:
+        return "with is_causal, for long queries and head sizes up to 64 or above 128"
+    return None
 
 
 def rung_of(shape: Shape, arch: str) -> dict[str, RungValue] | Decline:
@@ -94,7 +112,8 @@ def grid(arch: str) -> Iterator[Spec]:
         return
     for dtype, (family, widths) in itertools.product(DTYPES, WIDTHS.items()):
         for width, mask in itertools.product(widths, ("bool", "none", dtype, "float32")):
-            yield Spec.of("attention", dtype, arch, family=family, width=width, mask=mask)
+            if family == "short" or mask != "none" or width in _CAUSAL_WIDTHS:
+                yield Spec.of("attention", dtype, arch, family=family, width=width, mask=mask)
 
 
 def common(spec: Spec) -> bool:

@@ -43,9 +43,29 @@ def decide(call: TopKCall, arch: str) -> Spec | Decline:
         return Decline("the input's other dimensions do not merge into four; make it contiguous")
     if layout.n > MOST_N or layout.rows > MOST_ROWS:
         return Decline(f"top-k serves up to {MOST_ROWS:,} rows of up to {MOST_N:,} elements")
+    if reason := where_stock_wins(call, layout):
+        return Decline(f"stock can be faster {reason}")
     if layout.k <= 32 and layout.n <= _TEAM_REACH[32]:
         return _team(call.dtype, arch, call.largest, layout.n, layout.k)
     return _block(call.dtype, arch, call.largest, strided=layout.step != 1)
+
+
+def where_stock_wins(call: TopKCall, layout: Layout) -> str | None:
+    """Set from sweeps on an H100 over normal and hard data, since a policy cannot see the data.
+
+    Our cost grows with k, most of all with ties, while stock's grows with N, halves for 16-bit
+    types, and includes no sort for `sorted=False`.
+    """
+    n, k, narrow = layout.n, layout.k, ITEM_SIZES[call.dtype] == 2
+    if k > 512 and layout.step != 1:
+        return "for k above 512 along a strided dimension; make that dimension contiguous"
+    if k > 32 and n < max(4 * k, 512) and not call.sorted:
+        return "for sorted=False and k above 32, on rows shorter than 512 or than four times k"
+    if n < 4 * k and (k > 512 if narrow else k > 2048):
+        return "where k is over a quarter of the row and above 2048, or 512 in 16-bit types"
+    if k > 2048 and (narrow or not call.sorted) and (n < 8 * k or layout.rows < 16):
+        return "for k above 2048, unsorted or in 16-bit types, on few or short rows"
+    return None
 
 
 def grid(arch: str) -> Iterator[Spec]:

@@ -1,12 +1,8 @@
 #!/usr/bin/env python3
-"""Times causal attention, 4 x 32 x 4096 x 128, beside cuDNN, FlexAttention and FlashAttention-4.
-
-The card slows once it reaches its power limit, so each contender starts after a rest.
-"""
+"""Times causal attention, 4 x 32 x 4096 x 128, beside cuDNN, FlexAttention and FlashAttention-4."""
 
 import functools
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,7 +43,6 @@ def main() -> None:
     sets = [tuple(operands((BATCH, HEADS, HEADS, LENGTH, LENGTH, SIZE)))]
     for name, run in contenders():
         run(*sets[0])
-        time.sleep(0.5)
         us = timing.device_us(run, sets, replays=3)
         print(
             f"{name:28} {us:7.1f} us {2 * BATCH * HEADS * LENGTH**2 * SIZE / us / 1e6:5.0f} TFLOP/s"

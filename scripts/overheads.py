@@ -13,9 +13,10 @@ from dsl_kernels import cutedsl
 from dsl_kernels.bench.timing import host_us
 
 FIRST_CALL = """
-import sys, time, torch
+import gc, sys, time, torch
 x = torch.randn(256, 4096, device="cuda")
 torch.cuda.synchronize()
+gc.collect()  # Importing torch leaves a full collection due, which is not our cost.
 start = time.perf_counter()
 from dsl_kernels import cutedsl
 with cutedsl.enabled(strict=True):

@@ -22,7 +22,7 @@ from topk_cases import make
 
 
 def topk() -> None:
-    sizes = [(5, 7, 3), (5, 128, 8), (5, 255, 32), (2, 129, 129), (2, 3001, 900), (1, 70_001, 129)]
+    sizes = [(5, 7, 3), (5, 128, 8), (5, 255, 32), (2, 129, 129), (2, 3001, 500), (1, 70_001, 129)]
     for dtype, largest in ((torch.float32, True), (torch.bfloat16, False)):
         for rows, n, k in sizes:
             for kind in ("normal", "relu", "ascending"):
@@ -33,7 +33,7 @@ def topk() -> None:
 def attention() -> None:
     table = torch.randn(50, device="cuda")
     for q_len in (SHORT, LONG):
-        for kv_len in (203, 2179):
+        for kv_len in (203, 2184):
             tensors, mask = operands(q_len, kv_len, 72, batch=1), patchy(q_len, kv_len)
             dsl_kernels.attention(*tensors, mask)
             dsl_kernels.attention(*tensors, additive(mask, torch.bfloat16))

@@ -15,6 +15,7 @@ import torch
 Arguments = tuple[Any, ...]
 
 _FEWEST_CALLS, _MOST_CALLS = 8, 16
+_LONGEST_REST = 0.3
 
 
 def rotation(make: Callable[[], Arguments]) -> list[Arguments]:
@@ -44,6 +45,8 @@ def device_us(function: Callable[..., Any], sets: Sequence[Arguments], replays: 
             graph.replay()
             event.record()
     side.synchronize()
+    # A card at its power limit slows down. Resting keeps one timing from taxing the next.
+    time.sleep(min(events[0].elapsed_time(events[-1]) / 1000, _LONGEST_REST))
     milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
     return 1000 * milliseconds / calls
 

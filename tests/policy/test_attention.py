@@ -74,6 +74,9 @@ def test_families():
         ({"mask_dtype": "float16"}, "attn_mask must be"),
         ({"mask_dtype": "bool", "causal": True}, "both given"),
         ({"q_len": 1 << 25}, "too large"),
+        ({"q_len": 4096}, "as fast with no mask, for long"),
+        ({"batch": 64}, "as fast with no mask, for few"),
+        ({"q_len": 4096, "causal": True}, "as fast with is_causal"),
     ],
 )
 def test_reasons(fields, words):

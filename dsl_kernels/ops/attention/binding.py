@@ -29,9 +29,14 @@ def signature(
     enable_gqa: bool = False,
     out: Tensor | None = None,
 ) -> Hashable:
+    # Every call of a training job comes this way, so those are turned away first.
+    if dropout_p:
+        return "dropout"
+    if query.requires_grad and _C.is_grad_enabled():
+        return "gradients"
     return (
         *(summary(query), summary(key), summary(value), summary(attn_mask), summary(out)),
-        *(dropout_p, is_causal, scale is None or scale > 0, enable_gqa),
+        *(is_causal, scale is None or scale > 0, enable_gqa),
         *(_C.is_grad_enabled(), shapes.autocast_dtype(), _backend_is_forced()),
         # These two change stock's choice of backend, and with it the result's strides.
         *(_C._get_deterministic_algorithms(), *_C._get_sdp_priority_order()),
@@ -49,12 +54,12 @@ def describe(
     enable_gqa: bool = False,
     out: Tensor | None = None,
 ) -> AttentionCall | Decline:
+    if dropout_p:
+        return Decline("the call has dropout")
     given = [each for each in (query, key, value, attn_mask, out) if each is not None]
     sizes = shapes.sizes_of(given, scale, enable_gqa)
     if isinstance(sizes, Decline):
         return sizes
-    if dropout_p:
-        return Decline("the call has dropout")
     if _backend_is_forced():
         return Decline("sdpa_kernel or a torch.backends switch has chosen among stock's backends")
     if attn_mask is not None and not _broadcasts(attn_mask, (*query.shape[:3], key.shape[2])):

@@ -14,12 +14,20 @@ from attention_cases import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
-from witness import served
+from witness import served, whatever_the_speed
 
 from dsl_kernels.ops.attention.accuracy import masking
 from dsl_kernels.ops.attention.benchmarks import mask_of, ring
+from dsl_kernels.policy import attention
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True, scope="module")
+def every_size():
+    with whatever_the_speed(attention):
+        yield
+
 
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
@@ -115,7 +123,7 @@ def test_large_scores_survive_the_merge(score, q_len):
 @both_families
 @both_dtypes
 @pytest.mark.parametrize("in_float32", [False, True])
-@pytest.mark.parametrize("kv_len", [512, 515, 2500])
+@pytest.mark.parametrize("kv_len", [512, 515, 520, 2500])
 def test_additive_masks(kv_len, in_float32, dtype, q_len):
     mask = additive(patchy(2, 1, q_len, kv_len), torch.float32 if in_float32 else dtype)
     tensors = operands(q_len, kv_len, dtype=dtype)

@@ -57,6 +57,7 @@ class Ring:
 
     def release(self, turn: Uint32) -> None:
         """Each consumer warp calls this once it has no more use for the tile."""
+        cute.arch.sync_warp()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.full(turn) + self.slots)
 

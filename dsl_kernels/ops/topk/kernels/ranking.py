@@ -33,7 +33,7 @@ class Splitters:
     def bin_of(self, entry: Uint64) -> cute.Pointer:
         before, step = Int32(0), self.size >> 1
         while step > 0:
-            before += choose(Uint64(self.sample[before + step]) <= entry, step, 0)
+            before += choose(Uint64(self.sample[_spread(before + step)]) <= entry, step, 0)
             step >>= 1
         return self.bins + before
 
@@ -102,7 +102,7 @@ def _sample(count: Int32, space: Workspace) -> Splitters:
     size, stretch, sample = 1 << size_bits, count >> size_bits, as_array(space.sample)
     if space.thread < size:
         offset = cute.arch.mul_hi(Uint32(space.thread) * Uint32(0x9E3779B9), Uint32(stretch))
-        sample[space.thread] = as_array(space.survivors)[
+        sample[_spread(space.thread)] = as_array(space.survivors)[
             (space.thread * count >> size_bits) + Int32(offset)
         ]
     cute.arch.sync_threads()
@@ -119,10 +119,16 @@ def _sort(entries: cute.Tensor, size: Int32, thread: Int32) -> None:
         while distance > 0:
             lower = thread + (thread & -distance)
             if lower < size:
-                first, second = Uint64(entries[lower]), Uint64(entries[lower ^ flip])
+                here, there = _spread(lower), _spread(lower ^ flip)
+                first, second = Uint64(entries[here]), Uint64(entries[there])
                 if second < first:
-                    entries[lower], entries[lower ^ flip] = second, first
+                    entries[here], entries[there] = second, first
             cute.arch.sync_threads()
             distance >>= 1
             flip = distance
         half *= 2
+
+
+def _spread(index: Int32) -> Int32:
+    """Where a sample's entry lies. A search's strides would otherwise all meet in one bank."""
+    return index ^ (index >> 4 & 15)
