@@ -60,16 +60,23 @@ def decide(call: AttentionCall, arch: str) -> Spec | Decline:
 
 
 def where_stock_wins(call: AttentionCall, rung: dict[str, RungValue]) -> str | None:
-    """Set from sweeps on an H100. With a mask stock never does; without one it skips as we do."""
-    if call.mask_dtype:
+    """Set from sweeps on an H100, with masks that leave nothing to skip.
+
+    Stock first converts a boolean mask, and may misread a float32 one, so those are always ours.
+    """
+    if call.mask_dtype in ("bool", "float32"):
         return None
+    mask = "an additive mask" if call.mask_dtype else "is_causal" if call.causal else "no mask"
     if rung["family"] == "short":
-        many = call.batch * (call.kv_heads or call.heads) > 64
-        return "with no mask, for few queries and many heads" if many and not call.causal else None
+        many = call.batch * (call.kv_heads or call.heads) > 64 and not call.causal
+        return f"with {mask}, for few queries and over 64 key heads in all" if many else None
+    if call.mask_dtype:
+        padded = call.head_dim <= 32 or call.q_len <= 64
+        return f"with {mask}, for head sizes up to 32 or up to 64 queries" if padded else None
     if not call.causal:
-        return "with no mask, for long queries"
+        return f"with {mask}, for long queries"
     if rung["width"] not in _CAUSAL_WIDTHS:
-        return "with is_causal, for long queries and head sizes up to 64 or above 128"
+        return f"with {mask}, for long queries and head sizes up to 64 or above 128"
     return None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dsl_kernels.policy.gpu import Gpu
-from dsl_kernels.policy.sizes import Wide, ceil_div, next_power_of_two, round_up
+from dsl_kernels.policy.sizes import Wide, ceil_div, round_up
 from dsl_kernels.policy.spec import Spec
 
 QUERY_TILE = 128
@@ -100,8 +100,8 @@ class Plan(NamedTuple):
     """Long queries: heads that are worked on together, so that their keys stay in L2."""
     splits: int
     """Short queries: blocks that share a row's keys."""
-    row_bits: int
-    """Short queries: 2 to this power covers a block's rows."""
+    tile_bits: int
+    """Short queries: 2 to this power covers a warp's tiles."""
     data_offset: Wide
     scratch_bytes: Wide
 
@@ -157,8 +157,8 @@ def short_plan(problem: Problem, mask: str, width: int, state_bytes: int, gpu: G
     spreading = min(gpu.multiprocessors // teams, steps) if steps > 4 else 1
     splits = max(filling, spreading, ceil_div(steps, SHORT_MOST_TILES))
 
-    row_bits = next_power_of_two(min(rows, SHORT_ROWS)).bit_length() - 1
+    tile_bits = (ceil_div(steps, splits) - 1).bit_length()
     parts = problem.batch * problem.heads * problem.q_len * splits if splits > 1 else 0
     offset = COUNTER_BYTES + round_up(state_bytes, 16) if state_bytes else 0
     scratch_bytes = offset + parts * 4 * (width + PART_EXTRA)
-    return Plan(teams * splits, 0, 0, splits, row_bits, offset, scratch_bytes)
+    return Plan(teams * splits, 0, 0, splits, tile_bits, offset, scratch_bytes)

@@ -12,6 +12,8 @@ from dsl_kernels.policy.topk_layout import Layout
 MOST_THREADS = 1024
 BINS_PER_THREAD = 4
 HEADER_WORDS = 104
+RANK_STEP = 4
+"""Survivors that are compared at once. Their list ends in as much padding."""
 SPLIT_THREADS = 128
 LOADS = 8
 """The 16-byte vectors that a lane has in flight. A warp's share is the largest group."""
@@ -47,18 +49,19 @@ def plan(layout: Layout, item_size: int, gpu: Gpu) -> Plan:
     split = vectors * idle > 5000 + 3 * k or vectors > _MOST_SHARED_GROUPS << _MOST_GROUP_BITS
 
     # Larger groups leave fewer keys to select from, and more elements to read again.
-    balanced = math.log2(vectors / k) / 2
+    # Strided elements cost a load each, and small k chooses some spare groups.
+    balanced = math.log2(vectors / (k + 16) / (1 if layout.step == 1 else 16)) / 2
     if split:
         group_bits = min(max(math.floor(balanced), 0), _MOST_GROUP_BITS)
         if rows * _group_bytes(vectors, group_bits) > _FREE_SCRATCH:
             group_bits = max(group_bits, 2)  # Scratch is then a 16th of the input.
-        threads = max((vectors >> group_bits) // 2, k << group_bits >> 1)
+        threads = max((vectors >> group_bits) // 4, k << group_bits >> 1)
     else:
         fitting = (ceil_div(vectors, _MOST_SHARED_GROUPS) - 1).bit_length()
         group_bits = max(min(math.floor(balanced - 0.5), 5), fitting)
         # More threads finish a row sooner, and fewer waste less. Take those that would be idle.
         frugal, quickest = (
-            max(vectors // 12, k // (2 if 2 * k > layout.n else 4)),
+            max(vectors // 12, k // (2 if 2 * k > layout.n else 4 if 8 * k > layout.n else 3)),
             max(vectors // 8, k, min(vectors // 2, 128)),
         )
         threads = max(frugal, min(quickest, gpu.multiprocessors * MOST_THREADS * 3 // 4 // rows))
@@ -78,8 +81,8 @@ def sized(
     group_bytes = _group_bytes(vectors, group_bits)
     group_room = round_up(k + k // 4 + 32, 4)
     fixed = 4 * (HEADER_WORDS + BINS_PER_THREAD * threads + group_room)
-    room = min(layout.n, k + k * 5 // 8 + 64, (gpu.shared_bytes - fixed) // 16)
-    shared_bytes = fixed + max(16 * room, 0 if split else group_bytes)
+    room = min(layout.n, k + k * 5 // 8 + 64, (gpu.shared_bytes - fixed) // 16 - RANK_STEP)
+    shared_bytes = fixed + max(16 * room + 8 * RANK_STEP, 0 if split else group_bytes)
     splits = ceil_div(vectors, SPLIT_THREADS * LOADS) if split else 0
     return Plan(threads, group_bits, group_room, room, shared_bytes, splits, group_bytes * split)
 

@@ -46,8 +46,8 @@ def first_calls() -> None:
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"DSL_KERNELS_CACHE_DIR": cache, "DSL_KERNELS_AOT_PATH": ""}
         for state in ("cold", "warm"):
-            print(f"first call, {state} cache: ", end="", flush=True)
-            subprocess.run([sys.executable, "-c", FIRST_CALL], env=environment, check=True)
+            report = subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=environment)
+            print(f"first call, {state} cache: {report.decode().strip()}")
 
 
 if __name__ == "__main__":

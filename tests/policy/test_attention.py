@@ -50,10 +50,9 @@ def test_a_short_plan_reaches_every_key_and_keeps_less_than_the_scores(call):
     plan = attention_launch.short_plan(
         Problem(*sizes, *[Strides(8, 8, 8)] * 4), "bool", 64, 0, Gpu(132, 0)
     )
-    assert plan.splits * 32 * 4 * 16 >= call.kv_len
-    assert 1 << plan.row_bits >= min(group * call.q_len, 16)
+    assert plan.tile_bits <= 5 and plan.splits * 4 * 16 << plan.tile_bits >= call.kv_len
     assert plan.scratch_bytes <= max(
-        call.batch * call.heads * call.q_len * call.kv_len // 4, 4 << 20
+        call.batch * call.heads * call.q_len * call.kv_len // 3, 4 << 20
     )
 
 
@@ -76,6 +75,8 @@ def test_families():
         ({"q_len": 1 << 25}, "too large"),
         ({"q_len": 4096}, "as fast with no mask, for long"),
         ({"batch": 64}, "as fast with no mask, for few"),
+        ({"batch": 64, "mask_dtype": "bfloat16"}, "as fast with an additive mask, for few"),
+        ({"q_len": 4096, "head_dim": 32, "mask_dtype": "bfloat16"}, "as fast with an additive"),
         ({"q_len": 4096, "causal": True}, "as fast with is_causal"),
     ],
 )

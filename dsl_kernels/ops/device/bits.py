@@ -44,3 +44,12 @@ def join(high: Uint32, low: Uint32) -> Uint64:
 
 def high_word(value: Uint64) -> Uint32:
     return Uint32(value >> Uint64(32))
+
+
+def opaque(value: T) -> T:
+    """Hides how a value was made, where knowing leads the compiler to more instructions."""
+    return cute.arch.inline_ptx(
+        f"mov.b{value.width} {{$w0}}, {{$r0}};",
+        write_only_types=[type(value)],
+        read_only_args=[value],
+    )

@@ -17,13 +17,6 @@ def generic_pointer(pointer: cute.Pointer) -> Int64:
     )
 
 
-def computed_once(address: Int64) -> Int64:
-    """Hides how an address was made, or the compiler would redo that arithmetic at each use."""
-    return cute.arch.inline_ptx(
-        "mov.b64 {$w0}, {$r0};", write_only_types=[Int64], read_only_args=[address]
-    )
-
-
 def as_array(pointer: cute.Pointer) -> cute.Tensor:
     """Lets `pointer[i]` be read and written."""
     return cute.make_tensor(pointer, cute.make_layout(1, stride=1))

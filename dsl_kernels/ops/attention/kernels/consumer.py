@@ -18,7 +18,7 @@ from dsl_kernels.ops.attention.kernels.output import write_columns, write_log_su
 from dsl_kernels.ops.attention.kernels.pipeline import END, FIRST, FLAG_BITS, Pipeline, Step
 from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, hide
 from dsl_kernels.ops.attention.kernels.softmax import Softmax, log_sum, normaliser
-from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.bits import choose, opaque
 
 WARPGROUP = 128
 GROUP_ROWS = 64
@@ -174,7 +174,7 @@ class Consumer:
             write_columns(self.scoring.call, query, 8 * (self.thread & 3), runs, step=32)
 
     def queries_of(self, step: Step) -> list[Query]:
-        upper = step.first_row + (self.thread >> 5) * 16 + ((self.thread & 31) >> 2)
+        upper = opaque(step.first_row + (self.thread >> 5) * 16 + ((self.thread & 31) >> 2))
         return [Query(step.batch, step.head, row) for row in (upper, upper + 8)]
 
     def _mma(

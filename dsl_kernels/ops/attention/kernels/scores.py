@@ -12,7 +12,7 @@ from dsl_kernels.ops.attention.kernels.call import Call, Query, Variant
 from dsl_kernels.ops.attention.kernels.dense_mask import AdditiveMask, BooleanMask
 from dsl_kernels.ops.attention.kernels.mask import Mask
 from dsl_kernels.ops.attention.kernels.softmax import LOG2_E
-from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.bits import choose, opaque
 
 
 def mask_class(variant: Variant) -> type[Mask]:
@@ -48,8 +48,7 @@ class Scoring:
         if not self.scales_first:
             return
         function = self.variant.score_function
-        columns = map(fragment.column_of, range(cute.size(scores)))
-        keys = {column: key + column for column in sorted(set(columns))} if function else {}
+        keys = _keys(scores, queries[0].row, key) if function else {}
         for position in range(cute.size(scores)):
             score = scores[position] * self.call.scale
             if function:
@@ -58,6 +57,16 @@ class Scoring:
                     self.call.captured, score, *query, keys[fragment.column_of(position)]
                 )
             scores[position] = score
+
+
+def _keys(scores: cute.Tensor, row: Int32, first: Int32) -> dict[int, Int32]:
+    """Each column's key, as a distance from `row`.
+
+    The compiler then sees that scores on one diagonal share whatever depends on `kv - q`.
+    """
+    distance = opaque(first - row)
+    columns = sorted({fragment.column_of(position) for position in range(cute.size(scores))})
+    return {column: row + (distance + column) for column in columns}
 
 
 def hide(scores: cute.Tensor, visible: list[list[Uint32]]) -> None:

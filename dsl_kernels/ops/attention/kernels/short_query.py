@@ -146,16 +146,16 @@ class Block:
     def scan_mask(self) -> Uint32:
         """Fills `visible`, and returns a bit for each of this warp's tiles that shows anything."""
         call, visible = self.scoring.call, self.visible
-        row = self.lane & ((1 << call.plan.row_bits) - 1)
-        query = self.query_of(cutlass.min(row, self.rows - 1))
-        reach = keys_in_reach(call.problem, query.row)
-        live, tile = Uint32(0), self.lane >> call.plan.row_bits
-        while self.key_of(tile) < call.problem.kv_len:
-            key = self.key_of(tile)
+        # Lanes take tiles before rows, so rows that share their mask find it in the cache.
+        tile = self.lane & ((1 << call.plan.tile_bits) - 1)
+        key, row, live = self.key_of(tile), self.lane >> call.plan.tile_bits, Uint32(0)
+        while (row < self.rows) & (key < call.problem.kv_len):
+            query = self.query_of(row)
+            reach = keys_in_reach(call.problem, query.row)
             bits = self.scoring.mask.run_bits(query, key) & first_bits(reach - key)
             visible[tile * SHORT_ROWS + row] = Uint16(bits)
             live |= Uint32(bits != 0) << Uint32(tile)
-            tile += WARP >> call.plan.row_bits
+            row += WARP >> call.plan.tile_bits
         cute.arch.sync_warp()
         return cute.arch.warp_redux_sync(live, "or")
 

@@ -98,6 +98,7 @@ class BlockTopK:
         if row.groups > space.group_room:
             bound = narrow(bests, search, k, space.group_room, space)
         candidates = Candidates(row, bests.choose(bound), loose, space)
+        candidates.prefetch()
         count, window = self.find_survivors(candidates, search, row.element_bound(bound), k)
 
         results = locate_results(row.row, values, indices, layout, cute.arch.block_idx()[0])

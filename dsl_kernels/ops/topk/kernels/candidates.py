@@ -12,7 +12,8 @@ from dsl_kernels.ops.topk.kernels.groups import NO_KEY, GroupedRow
 from dsl_kernels.ops.topk.kernels.narrow import Window
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
 
-_GATHERS_IN_FLIGHT = 2
+_GATHERS_IN_FLIGHT, _KEY_LOADS_IN_FLIGHT = 2, 4
+_LINE_VECTORS = 8
 
 
 class _Listed(NamedTuple):
@@ -35,8 +36,10 @@ class GroupBests:
     def own_best(self) -> Uint32:
         best = Uint32(NO_KEY)
         start, stop, step = self._share()
-        for first in cutlass.range(start, stop, step, unroll=4):
-            best = cutlass.min(best, *self._keys(first))
+        for first in cutlass.range(start, stop, _KEY_LOADS_IN_FLIGHT * step, unroll=1):
+            firsts = [first + i * step for i in range(_KEY_LOADS_IN_FLIGHT)]
+            loaded = [self._keys(choose(each < stop, each, first)) for each in firsts]
+            best = cutlass.min(best, *(key for keys in loaded for key in keys))
         return best
 
     @cute.jit
@@ -83,6 +86,15 @@ class Candidates:
     groups: Int32
     loose: Uint64
     space: Workspace
+
+    @cute.jit
+    def prefetch(self) -> None:
+        """A long row's candidates have left the cache. This asks for them all at once."""
+        row, space = self.row, self.space
+        start = space.threads * _GATHERS_IN_FLIGHT + space.thread * _LINE_VECTORS
+        if 1 << row.group_bits >= _LINE_VECTORS:
+            for slot in cutlass.range(start, self._slots, space.threads * _LINE_VECTORS, unroll=1):
+                row.prefetch(cutlass.min(self._vector(slot), row.vectors - 1))
 
     @cute.jit
     def tally(self, window: Window) -> None:

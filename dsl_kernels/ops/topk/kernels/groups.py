@@ -10,8 +10,8 @@ import cutlass
 from cutlass import Int32, Int64, Uint32, Uint64, cute
 
 from dsl_kernels.ops.device import warp
-from dsl_kernels.ops.device.bits import choose, high_word, join
-from dsl_kernels.ops.device.memory import as_array, computed_once, global_pointer, load_vector
+from dsl_kernels.ops.device.bits import choose, high_word, join, opaque
+from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
 from dsl_kernels.ops.topk.kernels.rows import Row
 from dsl_kernels.policy.topk_plan import LOADS
 
@@ -40,7 +40,7 @@ class GroupedRow:
         per_vector, size = row.order.per_vector, row.order.width // 8
         head = Int32(0) if strided else Int32(Uint32(-Int32(row.address) & 15) // size)
         vectors = Int32(Uint32(row.length - head) // per_vector)
-        body = computed_once(row.address + Int64(head * size))
+        body = opaque(row.address + Int64(head * size))  # Or each load would redo the sum.
         return cls(row, strided, head, body, vectors, group_bits, cute.arch.clz(row.length))
 
     @property
@@ -59,7 +59,14 @@ class GroupedRow:
         if self.strided:
             first, count = self.first_index(vector), self.row.order.per_vector
             return self.row.pack([self.row.bits(first + i) for i in range(count)])
-        return load_vector(global_pointer(Uint32, self.body + Int64(Uint32(vector)) * 16), 4)
+        return load_vector(self._pointer(vector), 4)
+
+    def prefetch(self, vector: Int32) -> None:
+        if not self.strided:
+            cute.arch.prefetch(self._pointer(vector).llvm_ptr, cache_level="L2")
+
+    def _pointer(self, vector: Int32) -> cute.Pointer:
+        return global_pointer(Uint32, self.body + Int64(Uint32(vector)) * 16)
 
     @cute.jit
     def loose_entry(self, thread: Int32) -> Uint64:

@@ -15,7 +15,7 @@ from dsl_kernels.ops.topk.kernels.groups import GroupedRow
 from dsl_kernels.ops.topk.kernels.narrow import Window
 from dsl_kernels.ops.topk.kernels.rows import Results
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
-from dsl_kernels.policy.topk_plan import BINS_PER_THREAD
+from dsl_kernels.policy.topk_plan import BINS_PER_THREAD, RANK_STEP
 
 # Ranking within a bin is quadratic. Past this size, sorting a sample first is cheaper.
 _CROWDED_BIN = 64
@@ -82,6 +82,8 @@ def _rank(
         entry = Uint64(survivors[slot])
         target = count_up(binning.bin_of(entry))
         binned[target] = entry
+    if space.thread < RANK_STEP:
+        binned[count + space.thread] = Uint64(0xFFFFFFFFFFFFFFFF)
     cute.arch.sync_threads()
 
     # Each bin now holds its end, and so the bin before it holds its start.
@@ -89,8 +91,9 @@ def _rank(
         entry = Uint64(binned[slot])
         ends = as_array(binning.bin_of(entry) - 1)
         place = ends[0]
-        for other in cutlass.range(ends[0], choose(ends[0] < k, ends[1], 0), unroll=4):
-            place += Int32(Uint64(binned[other]) < entry)
+        # A step may run past the bin's end, where every entry is greater and so counts nothing.
+        for other in cutlass.range(ends[0], choose(ends[0] < k, ends[1], 0), RANK_STEP, unroll=1):
+            place += sum(Int32(Uint64(binned[other + i]) < entry) for i in range(RANK_STEP))
         if place < k:
             results.write(place, *row.unpack(entry))
 
