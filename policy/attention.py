@@ -68,9 +68,14 @@ def where_stock_wins(call: AttentionCall, rung: dict[str, RungValue]) -> str | N
         return None
     mask = "an additive mask" if call.mask_dtype else "is_causal" if call.causal else "no mask"
     if rung["family"] == "short":
-        many = call.batch * (call.kv_heads or call.heads) > 64 and not call.causal
+        key_heads = call.batch * (call.kv_heads or call.heads)
+        if call.mask_dtype and key_heads * call.kv_len > 1 << 18:
+            return f"with {mask}, for few queries and over 262,144 keys in all"
+        many = key_heads > 64 and not call.causal
         return f"with {mask}, for few queries and over 64 key heads in all" if many else None
     if call.mask_dtype:
+        if rung["width"] == 64 and call.kv_len > 1024 and call.kv_len % 8:
+            return f"with {mask} of over 1024 keys, not a multiple of 8, for head sizes up to 64"
         padded = call.head_dim <= 32 or call.q_len <= 64
         return f"with {mask}, for head sizes up to 32 or up to 64 queries" if padded else None
     if not call.causal:

@@ -65,6 +65,8 @@ def where_stock_wins(call: TopKCall, layout: Layout) -> str | None:
         return "where k is over a quarter of the row and above 2048, or 512 in 16-bit types"
     if k > 2048 and (narrow or not call.sorted) and (n < 8 * k or layout.rows < 16):
         return "for k above 2048, unsorted or in 16-bit types, on few or short rows"
+    if k > 1024 and narrow and layout.rows < 16 and n > 1 << 21:
+        return "for k above 1024 in 16-bit types, on a few rows of millions"
     return None
 
 

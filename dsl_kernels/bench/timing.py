@@ -16,6 +16,7 @@ Arguments = tuple[Any, ...]
 
 _FEWEST_CALLS, _MOST_CALLS = 8, 16
 _LONGEST_REST = 0.3
+_CYCLES_TO_QUEUE = 150_000
 
 
 def rotation(make: Callable[[], Arguments]) -> list[Arguments]:
@@ -41,6 +42,8 @@ def device_us(function: Callable[..., Any], sets: Sequence[Arguments], replays: 
                 function(*arguments)
         finally:
             graph.capture_end()
+        # With the GPU held back until all is queued, a slow host cannot leave gaps to be timed.
+        torch.cuda._sleep(_CYCLES_TO_QUEUE * len(events))
         for event in events:
             graph.replay()
             event.record()

@@ -70,6 +70,7 @@ def test_a_sweep_of_n_needs_few_kernels(k):
         (TopKCall((4, 100), 50, sorted=False), "sorted=False"),
         (TopKCall((4, 1000), 600, "float16"), "quarter of the row"),
         (TopKCall((4, 90_000), 4096, "bfloat16"), "few or short rows"),
+        (TopKCall((2, 3_000_000), 1400, "bfloat16"), "rows of millions"),
         (TopKCall((4, 800), 8, deterministic=True), "deterministic"),
         (TopKCall((4, 800), 64, sorted=False, deterministic=True), "deterministic"),
         (TopKCall((2,) * 6, 1, strides=(243, 81, 27, 9, 3, 1)), "contiguous"),

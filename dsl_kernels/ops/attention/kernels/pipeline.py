@@ -57,6 +57,7 @@ class Ring:
 
     def release(self, turn: Uint32) -> None:
         """Each consumer warp calls this once it has no more use for the tile."""
+        cute.arch.sync_warp()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.full(turn) + self.slots)
 
@@ -126,10 +127,6 @@ class Pipeline:
     def write_step(self, turn: Uint32, step: Step) -> None:
         store_vector(self.steps + 4 * self.keys.slot(turn), list(step))
 
-    @cute.jit
     def read_step(self, turn: Uint32) -> Step:
-        """Only the lane that will release the slot reads it."""
-        words = [Int32(0)] * 4
-        if cute.arch.lane_idx() == 0:
-            words = load_vector(self.steps + 4 * self.keys.slot(turn), 4)
-        return Step(*map(cute.arch.make_warp_uniform, words))
+        word, *where = load_vector(self.steps + 4 * self.keys.slot(turn), 4)
+        return Step(cute.arch.make_warp_uniform(word), *where)

@@ -8,8 +8,9 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int64, Uint32, cute
 
 from dsl_kernels.ops.copy_into.kernels.cells import transpose
+from dsl_kernels.ops.device.bits import opaque
 from dsl_kernels.ops.device.launch import await_previous_kernel
-from dsl_kernels.ops.device.memory import computed_once, load_vector, store_vector
+from dsl_kernels.ops.device.memory import load_vector, store_vector
 from dsl_kernels.ops.device.walk import Words, divide, load_bytes, locate, store_bytes
 from dsl_kernels.policy.copy_tiles import Cell, TileAxis, Tiling
 
@@ -86,7 +87,7 @@ class TiledCopy:
         """A tile's address in the destination and in the source."""
         (offsets,) = locate(tiling.tiles, [tile], _start_along)
         pairs = zip((dst, src), offsets, strict=True)
-        return [computed_once(base + Int64(at) * self.cell.row_bytes) for base, at in pairs]
+        return [opaque(base + Int64(at) * self.cell.row_bytes) for base, at in pairs]
 
     def load(self, source: Int64, tiling: Tiling, reads: list[Place]) -> list[list[Words]]:
         rows, size = range(self.cell.side), self.cell.row_bytes

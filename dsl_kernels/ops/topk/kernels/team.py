@@ -21,6 +21,8 @@ from dsl_kernels.ops.topk.kernels.rows import Row, locate_results, locate_row
 from dsl_kernels.policy.topk_layout import Layout
 
 THREADS = 128
+_LOOK_AHEAD = 4
+"""Batches that are fetched at once, so that a long run of losing ties passes quickly."""
 
 Entry: TypeAlias = Uint32 | Uint64
 """A key above an index, so that one comparison orders by both."""
@@ -141,30 +143,30 @@ class TeamTopK:
         best = warp.sort(self.fetch_listed(row, slots, count, lane), lane, self.lanes)
         done = Int32(self.lanes)
         while cute.arch.vote_any_sync(done < count):
-            batch = self.fetch_listed(row, slots, count, done + lane)
-            if cute.arch.vote_any_sync(batch < warp.from_lane(best, k - 1, self.lanes)):
-                best = warp.merge_least(best, warp.sort(batch, lane, self.lanes), lane, self.lanes)
-            done += self.lanes
+            starts = range(0, _LOOK_AHEAD * self.lanes, self.lanes)
+            batches = [
+                self.fetch_listed(row, slots, count, done + start + lane) for start in starts
+            ]
+            last = warp.from_lane(best, k - 1, self.lanes)
+            if cute.arch.vote_any_sync(batches[0] < last):
+                batch = warp.sort(batches[0], lane, self.lanes)
+                best = warp.merge_least(best, batch, lane, self.lanes)
+            ahead = cute.arch.vote_any_sync(cutlass.min(batches[1:]) < last)
+            done += choose(ahead, Int32(self.lanes), _LOOK_AHEAD * self.lanes)
         return best
 
-    @cute.jit
     def fetch_listed(self, row: Row, slots: cute.Tensor, count: Int32, slot: Int32) -> Entry:
-        index = row.length
-        if slot < count:
-            listed = Uint32(slots[slot])
-            index = self.index_of(Int32(listed // self.per_lane), Int32(listed % self.per_lane))
-        return self.fetch(row, index)
+        listed = Uint32(slots[cutlass.min(slot, count - 1)])
+        index = self.index_of(Int32(listed // self.per_lane), Int32(listed % self.per_lane))
+        return self.fetch(row, choose(slot < count, index, row.length))
 
-    @cute.jit
     def fetch(self, row: Row, index: Int32) -> Entry:
         """An element's entry, or past the row's end one that loses to all.
 
         Reading it again through the cache is cheaper than indexing registers at run time.
         """
-        key = Uint32(0xFFFFFFFF)
-        if index < row.length:
-            key = self.order.key(row.bits(index))
-        return self.pack(key, Uint32(index))
+        key = self.order.key(row.bits(cutlass.min(index, row.length - 1)))
+        return self.pack(choose(index < row.length, key, 0xFFFFFFFF), Uint32(index))
 
     def pack(self, key: Uint32, index: Uint32) -> Entry:
         return join(key, index) if self.order.width == 32 else key << Uint32(16) | index
