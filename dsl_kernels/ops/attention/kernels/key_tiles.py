@@ -67,7 +67,7 @@ class KeyTiles:
             for across in range(0, self.variant.width, 64):
                 inside = column + across < size
                 cute.arch.inline_ptx(
-                    "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};",
+                    "cp.async.cg.shared.global.L2::128B [{$r0}], [{$r1}], 16, {$r2};",
                     read_only_args=[
                         into + (down * row_bytes(self.variant) + across * ITEM_SIZE),
                         start + Int64(Uint32(choose(inside, (column + across) * ITEM_SIZE, 0))),

@@ -1,5 +1,6 @@
 """The shared memory through which the long-query kernel's producer feeds its consumers."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ class Ring:
     tiles: cute.Tensor
     barriers: cute.Pointer
     slots: int
+    read_by_lanes: bool
+    """Whether every lane reads the slot, and so must release it, not only its warp's `wgmma`."""
 
     def slot(self, turn: Uint32) -> Int32:
         return Int32(turn % self.slots)
@@ -45,9 +48,10 @@ class Ring:
         return self.barriers + self.slot(turn)
 
     def initialise(self) -> None:
+        readers = CONSUMER_WARPS * (32 if self.read_by_lanes else 1)
         for slot in range(self.slots):
             cute.arch.mbarrier_init(self.barriers + slot, 1)
-            cute.arch.mbarrier_init(self.barriers + self.slots + slot, CONSUMER_WARPS)
+            cute.arch.mbarrier_init(self.barriers + self.slots + slot, readers)
 
     def await_full(self, turn: Uint32) -> None:
         cute.arch.mbarrier_wait(self.full(turn), self._lap(turn))
@@ -57,8 +61,7 @@ class Ring:
 
     def release(self, turn: Uint32) -> None:
         """Each consumer warp calls this once it has no more use for the tile."""
-        cute.arch.sync_warp()
-        with cute.arch.elect_one():
+        with nullcontext() if self.read_by_lanes else cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.full(turn) + self.slots)
 
     def _lap(self, turn: Uint32) -> Int32:
@@ -114,7 +117,8 @@ class Pipeline:
         for number, (rows, slots) in enumerate(sizes):
             layout = shapes.layout(rows, slots)
             data = cute.recast_ptr(start + offset // 8, layout.inner, dtype=dtype)
-            rings.append(Ring(cute.make_tensor(data, layout.outer), start + 8 * number, slots))
+            tiles, holds_steps = cute.make_tensor(data, layout.outer), number == 1
+            rings.append(Ring(tiles, start + 8 * number, slots, read_by_lanes=holds_steps))
             offset += slots * shapes.bytes_of(rows)
         queries, keys, values = rings
         return cls(queries, keys, values, cute.recast_ptr(start + 32, dtype=Int32))
