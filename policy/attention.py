@@ -74,8 +74,8 @@ def where_stock_wins(call: AttentionCall, rung: dict[str, RungValue]) -> str | N
         many = key_heads > 64 and not call.causal
         return f"with {mask}, for few queries and over 64 key heads in all" if many else None
     if call.mask_dtype:
-        if rung["width"] == 64 and call.kv_len > 1024 and call.kv_len % 8:
-            return f"with {mask} of over 1024 keys, not a multiple of 8, for head sizes up to 64"
+        if rung["width"] == 64 and call.kv_len > 1024:
+            return f"with {mask} of over 1024 keys, for head sizes up to 64"
         padded = call.head_dim <= 32 or call.q_len <= 64
         return f"with {mask}, for head sizes up to 32 or up to 64 queries" if padded else None
     if not call.causal:

@@ -45,7 +45,8 @@ def decide(call: TopKCall, arch: str) -> Spec | Decline:
         return Decline(f"top-k serves up to {MOST_ROWS:,} rows of up to {MOST_N:,} elements")
     if reason := where_stock_wins(call, layout):
         return Decline(f"stock can be faster {reason}")
-    if layout.k <= 32 and layout.n <= _TEAM_REACH[32]:
+    # As k nears the number of lanes a team's bound loosens, and a long row then takes many merges.
+    if layout.k <= 32 and layout.n <= (_TEAM_REACH[32] if layout.k <= 24 else 512):
         return _team(call.dtype, arch, call.largest, layout.n, layout.k)
     return _block(call.dtype, arch, call.largest, strided=layout.step != 1)
 
@@ -57,8 +58,8 @@ def where_stock_wins(call: TopKCall, layout: Layout) -> str | None:
     types, and includes no sort for `sorted=False`.
     """
     n, k, narrow = layout.n, layout.k, ITEM_SIZES[call.dtype] == 2
-    if k > 512 and layout.step != 1:
-        return "for k above 512 along a strided dimension; make that dimension contiguous"
+    if layout.step != 1 and (k > 512 or (narrow and k > 16 and n > 512 and layout.rows < 128)):
+        return "for this k along a strided dimension; make that dimension contiguous"
     if k > 32 and n < max(4 * k, 512) and not call.sorted:
         return "for sorted=False and k above 32, on rows shorter than 512 or than four times k"
     if n < 4 * k and (k > 512 if narrow else k > 2048):

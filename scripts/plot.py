@@ -11,7 +11,7 @@ import matplotlib.pyplot as plt
 
 TITLES = {
     "topk": "torch.topk",
-    "attention": "masked scaled_dot_product_attention",
+    "attention": "masked attention",
     "flex_attention": "flex_attention, against compiled",
 }
 OURS, FLOOR, PEERS = "#1f6fb2", "#555555", ("#d9822b", "#3a9a5b", "#a04a9e")
@@ -26,7 +26,7 @@ def draw(axes: Any, op: str, rows: list[dict[str, Any]]) -> None:
     axes.bar_label(bars, fmt="%.1f", fontsize=7, padding=1)
     peers = dict.fromkeys(peer for row in rows for peer in row.get("peers", ()))
     for peer, colour in zip(peers, PEERS, strict=False):
-        timed = [row for row in rows if "us" in row["peers"][peer]]
+        timed = [row for row in rows if "us" in row.get("peers", {}).get(peer, ())]
         heights = [row["stock_us"] / row["peers"][peer]["us"] for row in timed]
         axes.plot([row["name"] for row in timed], heights, "o", color=colour, label=peer)
     if peers:

@@ -15,10 +15,12 @@ from torch.nn.attention.flex_attention import BlockMask
 
 import dsl_kernels
 from dsl_kernels import cutedsl
+from dsl_kernels.policy import topk as topk_policy
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from attention_cases import LONG, SHORT, additive, operands, patchy
 from topk_cases import make
+from witness import whatever_the_speed
 
 
 def topk() -> None:
@@ -57,7 +59,7 @@ def elementwise() -> None:
 
 
 if __name__ == "__main__":
-    with cutedsl.enabled(strict=True):
+    with cutedsl.enabled(strict=True), whatever_the_speed(topk_policy):
         for run in (topk, attention, elementwise):
             run()
     torch.cuda.synchronize()

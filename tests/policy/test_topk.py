@@ -47,6 +47,20 @@ def test_the_calls_that_people_make_are_served(dtype, sorted):
         assert isinstance(topk.decide(TopKCall((rows, n), k, dtype, sorted=sorted), ARCH), Spec)
 
 
+@pytest.mark.parametrize(
+    ("n", "k", "family"),
+    [
+        (2048, 24, "team"),
+        (512, 32, "team"),
+        (513, 25, "block"),
+        (2049, 1, "block"),
+        (64, 33, "block"),
+    ],
+)
+def test_families(n, k, family):
+    assert dict(topk.decide(TopKCall((8, n), k), ARCH).rung)["family"] == family
+
+
 @pytest.mark.parametrize("k", [1, 8, 16, 64, 4096])
 def test_a_sweep_of_n_needs_few_kernels(k):
     sizes = [*range(1, 4200), *range(4200, 262_145, 997)]
@@ -67,6 +81,7 @@ def test_a_sweep_of_n_needs_few_kernels(k):
         (TopKCall((4, 8000), 4097), "k up to 4096"),
         (TopKCall((1, 1 << 28), 4), "elements"),
         (TopKCall((90_000, 4), 600, dim=0), "strided"),
+        (TopKCall((1000, 64), 32, "bfloat16", dim=0), "strided"),
         (TopKCall((4, 100), 50, sorted=False), "sorted=False"),
         (TopKCall((4, 1000), 600, "float16"), "quarter of the row"),
         (TopKCall((4, 90_000), 4096, "bfloat16"), "few or short rows"),
@@ -102,7 +117,7 @@ def test_a_layout_finds_every_row(dimensions, data):
 @seeded
 @given(calls(), st.sampled_from([Gpu(132, 232448), Gpu(108, 166912), Gpu(84, 101376)]))
 def test_a_plan_fits_the_device_and_the_scratch_limit(call, gpu):
-    if call.k <= 32 and call.shape[1] <= 2048:
+    if call.k <= 32 and call.shape[1] <= 512:
         return
     layout, size = call.layout(), topk.ITEM_SIZES[call.dtype]
     plan = topk_plan.plan(layout, size, gpu)
