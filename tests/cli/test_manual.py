@@ -12,7 +12,7 @@ from dsl_kernels.policy.workload import read_calls
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = {path.name: path.read_text() for path in (*DOCS.glob("*.md"), DOCS.parent / "README.md")}
-EXAMPLE = re.compile(r"^(?:[^`|#\n]*[ /])?dsl-kernels ([a-z][^#`\n]*)", re.MULTILINE)
+EXAMPLE = re.compile(r"^(?:[^`|#\n]*[ /])?dsl-kernels ([a-z][^#>`\n]*)", re.MULTILINE)
 
 
 def blocks(*languages):

@@ -16,7 +16,7 @@ def test_each_family_compiles(arch):
     calls = [
         topk.TopKCall(shape, k, dtypes[(turn + i) % 3], dim, largest=(turn + i) % 2 == 0)
         for i, (shape, k, dim) in enumerate(
-            [((4, 8), 2, 1), ((4, 256), 8, 1), ((4096, 99), 64, turn % 2)]
+            [((4, 8), 2, 1), ((4, 256), 8, 1), ((4096, 999), 64, turn % 2)]
         )
     ]
     outcomes = list(prewarm(topk.decide(call, arch) for call in calls))

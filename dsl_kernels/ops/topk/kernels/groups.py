@@ -63,7 +63,9 @@ class GroupedRow:
 
     def prefetch(self, vector: Int32) -> None:
         if not self.strided:
-            cute.arch.prefetch(self._pointer(vector).llvm_ptr, cache_level="L2")
+            # The DSL's own prefetch does not compile for sm_8x.
+            pointer = self._pointer(vector)
+            cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[pointer])
 
     def _pointer(self, vector: Int32) -> cute.Pointer:
         return global_pointer(Uint32, self.body + Int64(Uint32(vector)) * 16)
