@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dsl_kernels.policy.sizes import ceil_div, next_power_of_two
 from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.policy.topk_layout import Layout, layout_of
 
 ITEM_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -32,7 +33,8 @@ class TopKCall:
     deterministic: bool = False
 
     def layout(self) -> Layout | None:
-        return layout_of(self.shape, self.strides, self.dim % len(self.shape), self.k)
+        strides = self.strides or dense_strides(self.shape)
+        return layout_of(self.shape, strides, self.dim % len(self.shape), self.k)
 
 
 def decide(call: TopKCall, arch: str) -> Spec | Decline:

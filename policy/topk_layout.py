@@ -30,12 +30,8 @@ class Layout(NamedTuple):
     stride3: Wide
 
 
-def layout_of(
-    shape: Sequence[int], strides: Sequence[int] | None, dim: int, k: int
-) -> Layout | None:
+def layout_of(shape: Sequence[int], strides: Sequence[int], dim: int, k: int) -> Layout | None:
     """None where the other dimensions do not merge into four. `dim` must not be negative."""
-    if strides is None:
-        strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
     sizes: list[int] = []
     steps: list[int] = []
     for i in reversed(range(len(shape))):

@@ -20,6 +20,7 @@ from dsl_kernels.ops.flex_attention.trace_elementwise import (
 from dsl_kernels.ops.flex_attention.trace_tape import Tape
 from dsl_kernels.ops.flex_attention.trace_values import Graph, Number, Reader, Value, computed
 from dsl_kernels.policy.expression import INTEGERS, ExpressionError, Node
+from dsl_kernels.policy.sizes import next_power_of_two
 
 MAX_REDUCTION = 128
 
@@ -116,7 +117,7 @@ def _unrolled(g: Graph, size: Reader[int]) -> tuple[int, int]:
 
     def bounds(tape: Tape) -> tuple[int, int]:
         n = size(tape)
-        most = 1 << (n - 1).bit_length()
+        most = next_power_of_two(n)
         return (n, n) if n <= 4 else (most // 2 + 1, most)
 
     return g.ask(bounds)
