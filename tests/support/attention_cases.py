@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from witness import served
 
-from dsl_kernels.ops.attention.accuracy import errors, masking
+from dsl_kernels.ops.attention.accuracy import attend, errors, masking
 
 # With four heads or more, these numbers of queries are served by the two kernel families.
 SHORT, LONG = 3, 420
@@ -39,6 +39,12 @@ def assert_accurate(result, q, k, v, modify, scale=None):
     assert result.dtype == q.dtype and result.isfinite().all()
     ours, plain = errors(result, q, k, v, modify, scale)
     assert ours <= 2 * plain + 1e-6, (ours, plain)
+
+
+def assert_close_to_exact(result, q, k, v, modify):
+    """For large scores, which PyTorch's own arithmetic rounds too coarsely to be a standard."""
+    exact = attend(q.double(), k.double(), v.double(), modify, None)
+    assert (result - exact).abs().max() <= 2 * torch.finfo(q.dtype).eps * v.abs().max()
 
 
 def check(q, k, v, mask=None, *, causal=False, scale=None):

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from attention_cases import (
+    LONG,
     additive,
     assert_accurate,
+    assert_close_to_exact,
     both_families,
     check,
     operands,
@@ -118,6 +120,43 @@ def test_large_scores_survive_the_merge(score, q_len):
         result = scaled_dot_product_attention(q, k, v, mask)
     q[..., 0] = 0  # Softmax ignores what is added to a whole row, and the reference is sharper.
     assert_accurate(result, q, k, v, masking(mask))
+
+
+@both_dtypes
+@pytest.mark.parametrize("rise", [-40, -12, -6, -1, 1, 6, 12, 40, 200])
+def test_scores_that_rise_or_fall_from_tile_to_tile(rise, dtype):
+    q, k, v = operands(LONG, 1500, dtype=dtype)
+    q[..., 0], k[..., 0] = 8, rise * (torch.arange(1500, device="cuda") // 128)
+    with served("attention"):
+        result = scaled_dot_product_attention(q, k, v, (mask := patchy(LONG, 1500)))
+    assert_close_to_exact(result, q, k, v, masking(mask))
+
+
+@both_dtypes
+@pytest.mark.parametrize("height", [8, 10.5, 12, 16, 17.5, 60, 100])
+def test_one_high_score_a_row_in_any_tile(height, dtype):
+    """The heights lie on both sides of those at which each dtype's weights need a new base."""
+    q, k, v = operands(LONG, 1500, dtype=dtype)
+    mask = torch.zeros(LONG, 1500, dtype=dtype, device="cuda")
+    mask[::37].scatter_(1, torch.randint(1500, (len(mask[::37]), 1), device="cuda"), height)
+    assert_close_to_exact(check(q, k, v, mask), q, k, v, masking(mask))
+
+
+@both_families
+@pytest.mark.parametrize("key", [0, 700, 1499])
+def test_a_nan_score_spoils_its_own_row_alone(key, q_len):
+    mask = torch.zeros(q_len, 1500, dtype=torch.bfloat16, device="cuda")
+    mask[1, key] = torch.nan
+    with served("attention"):
+        result = scaled_dot_product_attention(*operands(q_len, 1500), mask)
+    assert result[:, :, 1].isnan().all() and result.isnan().sum() == result[:, :, 1].numel()
+
+
+def test_huge_values_under_weights_far_above_their_base():
+    q, k, v = operands(LONG, 4096)
+    mask = torch.zeros(1, 4096, dtype=torch.bfloat16, device="cuda")
+    mask[:, :-128] = 11
+    check(q, k, v.abs() * 1e24, mask)
 
 
 @both_families

@@ -7,7 +7,7 @@ the step before, even where that belongs to other queries, so short rows leave n
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Uint32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
@@ -15,7 +15,7 @@ from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import Query, keys_in_reach
 from dsl_kernels.ops.attention.kernels.mask import HIDES, PARTIAL
 from dsl_kernels.ops.attention.kernels.output import write_columns, write_log_sum
-from dsl_kernels.ops.attention.kernels.pipeline import END, FIRST, FLAG_BITS, Pipeline, Step
+from dsl_kernels.ops.attention.kernels.pipeline import CUT, END, FIRST, FLAG_BITS, Pipeline, Step
 from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, hide
 from dsl_kernels.ops.attention.kernels.softmax import Softmax, log_sum, normaliser
 from dsl_kernels.ops.device.bits import choose, opaque
@@ -36,29 +36,23 @@ class Consumer:
     def run(self) -> None:
         variant, pipeline = self.scoring.variant, self.pipeline
         scores, sums = fragment.empty(variant.key_tile), fragment.empty(variant.width)
-        weights = cute.make_rmem_tensor(cute.size(scores), variant.dtype)
-        corrections, normalisers = (
-            cute.make_rmem_tensor(2, Float32),
-            cute.make_rmem_tensor(2, Float32),
-        )
-        softmax = Softmax.start(self.scoring.unit)
+        weights = cute.make_fragment_like(scores, variant.dtype)
         for registers in cutlass.range_constexpr(3):
             (scores, sums, weights)[registers].fill(0.0)
+        softmax, settled = Softmax.start(self.scoring.unit), Boolean(False)
+        normalisers = cute.make_rmem_tensor(2, Float32)
         # The first step completes queries that do not exist, and so are not written.
         earlier = Step(Int32(0), Int32(0), Int32(0), self.scoring.call.problem.q_len)
         turn, query_turn = Uint32(0), Uint32(0xFFFFFFFF)
         if self.group == 1:
             self.pass_tensor_cores()
 
-        while (earlier.word & END) == 0:
+        while not earlier.has(END):
             pipeline.keys.await_full(turn)
             step = pipeline.read_step(turn)
-            begins = (step.word & FIRST) != 0
-            if begins:
-                if turn > 0:
-                    pipeline.queries.release(query_turn)
-                query_turn += Uint32(1)
-                pipeline.queries.await_full(query_turn)
+            if step.has(FIRST):
+                query_turn = self.await_next_queries(query_turn, turn)
+                settled = Boolean(False)
 
             self.take_tensor_cores()
             self.start_scores(scores, query_turn, turn)
@@ -66,21 +60,28 @@ class Consumer:
             self.start_sums(sums, weights, turn)
             self.pass_tensor_cores()
 
-            if begins:
+            if step.has(FIRST):
                 self.conclude(softmax, earlier, normalisers)
             self.await_scores(scores, step, turn)
-            if (step.word & END) == 0:
-                softmax.absorb(scores, corrections)
-
             warpgroup.wait_group(0)
             pipeline.values.release(turn)
-            weights.store(scores.load().to(variant.dtype))
-            if begins:
-                self.write(sums, normalisers, earlier)
-                sums.fill(0.0)
-            else:
-                fragment.scale_rows(sums, corrections)
+
+            if settled:
+                settled = softmax.try_absorb(scores, weights)
+            if not settled:
+                if step.has(FIRST):
+                    self.write(sums, normalisers, earlier)
+                    sums.fill(0.0)
+                if not step.has(END):
+                    settled = cute.arch.vote_all_sync(softmax.absorb(scores, weights, sums))
             earlier, turn = step, turn + Uint32(1)
+
+    @cute.jit
+    def await_next_queries(self, query_turn: Uint32, turn: Uint32) -> Uint32:
+        if turn > 0:
+            self.pipeline.queries.release(query_turn)
+        self.pipeline.queries.await_full(query_turn + Uint32(1))
+        return query_turn + Uint32(1)
 
     def take_tensor_cores(self) -> None:
         """The warpgroups take turns, so that one's softmax runs beside the other's products."""
@@ -118,10 +119,7 @@ class Consumer:
         scoring, mask, queries = self.scoring, self.scoring.mask, self.queries_of(step)
         state, tile = step.word & PARTIAL, step.word >> FLAG_BITS
         start, column = tile * scoring.variant.key_tile, fragment.first_column(self.thread)
-        reach = keys_in_reach(scoring.call.problem, step.first_row)
-        hides = (start + scoring.variant.key_tile > reach) | (state == HIDES)
-        if cutlass.const_expr(not mask.adds_to_scores):
-            hides |= state == PARTIAL
+        hides = step.has(CUT if mask.adds_to_scores else CUT | HIDES)
         visible = [[Uint32(0)] * (scoring.variant.key_tile // 32) for _ in queries]
         if hides:
             visible = [self.bits_in_reach(query, start + column, state) for query in queries]
@@ -163,7 +161,7 @@ class Consumer:
 
     def write(self, sums: cute.Tensor, normalisers: cute.Tensor, step: Step) -> None:
         """A quad trades words until each lane has eight adjacent columns to store."""
-        fragment.scale_rows(sums, normalisers)
+        fragment.scale_rows(sums, [normalisers[0], normalisers[1]])
         words = fragment.rounded(sums, self.scoring.variant.dtype)
         for row, query in enumerate(self.queries_of(step)):
             own = words[row::2]

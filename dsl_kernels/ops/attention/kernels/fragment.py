@@ -29,20 +29,23 @@ def first_column(lane: Int32) -> Int32:
     return 2 * (lane & 3)
 
 
-def positions(fragment: cute.Tensor, row: int) -> list[int]:
-    return [position for position in range(cute.size(fragment)) if row_of(position) == row]
+def values_in(fragment: cute.Tensor, row: int) -> list[Float32]:
+    return [fragment[i] for i in range(cute.size(fragment)) if row_of(i) == row]
 
 
-def scale_rows(fragment: cute.Tensor, factors: cute.Tensor) -> None:
-    by_row = [factors[0], factors[1]]
+def scale_rows(fragment: cute.Tensor, factors: list[Float32]) -> None:
     for position in range(cute.size(fragment)):
-        fragment[position] *= by_row[row_of(position)]
+        fragment[position] *= factors[row_of(position)]
 
 
 def rounded(fragment: cute.Tensor, dtype: type[cutlass.Numeric]) -> list[Uint32]:
     """The values in a 16-bit type, two to a word."""
-    narrow = cute.make_rmem_tensor(cute.size(fragment), dtype)
+    narrow = cute.make_fragment_like(fragment, dtype)
     narrow.store(fragment.load().to(dtype))
+    return words_of(narrow)
+
+
+def words_of(narrow: cute.Tensor) -> list[Uint32]:
     words = cute.recast_tensor(narrow, Uint32)
     return [Uint32(words[i]) for i in range(cute.size(words))]
 

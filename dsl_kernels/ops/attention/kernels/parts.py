@@ -90,14 +90,9 @@ class Merge:
 
     @cute.kernel
     def kernel(self, call: Call) -> None:
-        variant, scoring, thread = (
-            self.variant,
-            Scoring(self.variant, call),
-            cute.arch.thread_idx()[0],
-        )
-        row, head, batch = split_index(
-            cute.arch.block_idx()[0], call.problem.q_len, call.problem.heads
-        )
+        variant, scoring = self.variant, Scoring(self.variant, call)
+        block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
+        row, head, batch = split_index(block, call.problem.q_len, call.problem.heads)
         query = Query(batch, head, row)
         lane, run = split_index(thread, _MERGE_LANES)
         parts = parts_of(variant, call, query)

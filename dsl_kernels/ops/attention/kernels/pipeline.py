@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Variant
@@ -14,21 +14,27 @@ from dsl_kernels.policy.attention_launch import QUERY_TILE
 CONSUMER_WARPS = 8
 
 # Flags of a step, above the two bits of its tile's state.
-FIRST, END = 4, 8
-FLAG_BITS = 4
+FIRST, END, CUT = 4, 8, 16
+FLAG_BITS = 5
 
 _TILE_BYTES = 224 << 10
 _CONTROL_BYTES = 1024
 
 
 class Step(NamedTuple):
-    """One key tile for one query tile. The `FIRST` step of each also completes the one before."""
+    """One key tile for one query tile. The `FIRST` step of each also completes the one before.
+
+    In a `CUT` step, some keys are out of some query's reach whatever the mask says.
+    """
 
     word: Int32
     """The key tile's number, above the flags."""
     batch: Int32
     head: Int32
     first_row: Int32
+
+    def has(self, flags: int) -> Boolean:
+        return (self.word & flags) != 0
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,18 @@ from cutlass import Int32, Uint32, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Call, Query, keys_in_reach
-from dsl_kernels.ops.attention.kernels.mask import SHOWS, Mask
-from dsl_kernels.ops.attention.kernels.pipeline import END, FIRST, FLAG_BITS, Pipeline, Ring, Step
+from dsl_kernels.ops.attention.kernels.mask import HIDES, SHOWS, Mask
+from dsl_kernels.ops.attention.kernels.pipeline import (
+    CUT,
+    END,
+    FIRST,
+    FLAG_BITS,
+    Pipeline,
+    Ring,
+    Step,
+)
 from dsl_kernels.ops.device import warp
-from dsl_kernels.ops.device.bits import lowest_bit, split_index
+from dsl_kernels.ops.device.bits import choose, lowest_bit, split_index
 from dsl_kernels.ops.device.memory import global_pointer
 from dsl_kernels.policy.attention_launch import QUERY_TILE
 
@@ -91,24 +99,31 @@ class Producer:
 
     @cute.jit
     def send_query_tile(self, first: Query, progress: Progress) -> Progress:
-        """Each lane looks at one key tile, and the warp sends those that show anything."""
+        """Each lane looks at one key tile, and the warp sends those that show anything.
+
+        The last keys go first. Scores that favour recent keys then set their base at once.
+        """
         reach = keys_in_reach(self.call.problem, first.row + QUERY_TILE - 1)
         tiles = Int32(Uint32(reach - 1) // self.mask.variant.key_tile) + 1
         key_head = split_index(first.head, self.call.problem.group)[1]
         flags = Int32(FIRST)
-        for base in cutlass.range(0, tiles, warp.WARP, unroll=1):
-            own = base + cute.arch.lane_idx()
-            state = self.mask.tile_state(first, cutlass.min(own, tiles - 1))
-            live = Uint32(cute.arch.vote_ballot_sync((own < tiles) & ((state & SHOWS) != 0)))
+        for done in cutlass.range(0, tiles, warp.WARP, unroll=1):
+            own = tiles - 1 - done - cute.arch.lane_idx()
+            word = self.word_for(first, cutlass.max(own, 0))
+            live = Uint32(cute.arch.vote_ballot_sync((own >= 0) & ((word & SHOWS) != 0)))
             # With everything masked, one empty tile is sent all the same, to get zeros written.
-            live |= Uint32((live == 0) & (flags != 0) & (base + warp.WARP >= tiles))
+            live |= Uint32((live == 0) & (flags != 0) & (done + warp.WARP >= tiles))
             while live != 0:
-                lane = lowest_bit(live)
+                chosen = warp.from_lane(word, lowest_bit(live))
                 live &= live - Uint32(1)
-                flags |= warp.from_lane(state, lane)
-                progress = self.send(first, key_head, (base + lane) << FLAG_BITS | flags, progress)
+                progress = self.send(first, key_head, chosen | flags, progress)
                 flags = Int32(0)
         return progress
+
+    def word_for(self, first: Query, tile: Int32) -> Int32:
+        state, end = self.mask.tile_state(first, tile), (tile + 1) * self.mask.variant.key_tile
+        cut = (end > keys_in_reach(self.call.problem, first.row)) | (state == HIDES)
+        return tile << FLAG_BITS | choose(cut, Int32(CUT), 0) | state
 
     @cute.jit
     def send(self, first: Query, key_head: Int32, word: Int32, progress: Progress) -> Progress:

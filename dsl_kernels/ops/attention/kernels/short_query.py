@@ -92,10 +92,8 @@ class Block:
     @classmethod
     def of(cls, scoring: Scoring) -> "Block":
         problem, splits = scoring.call.problem, scoring.call.plan.splits
-        rows, key_heads = (
-            problem.group * problem.q_len,
-            split_index(problem.heads, problem.group)[1],
-        )
+        rows = problem.group * problem.q_len
+        key_heads = split_index(problem.heads, problem.group)[1]
         row_tiles = Int32(Uint32(rows - 1) // SHORT_ROWS) + 1
         block = cute.arch.block_idx()[0]
         row_tile, key_head, split, batch = split_index(block, row_tiles, key_heads, splits)
@@ -200,10 +198,9 @@ class Block:
         bits = [Uint32(self.visible[tile * SHORT_ROWS + row]) for row in rows]
         hide(scores, [[word >> Uint32(column)] for word in bits])
 
-        corrections = cute.make_rmem_tensor(2, Float32)
-        softmax.absorb(scores, corrections)
-        fragment.scale_rows(sums, corrections)
-        tiles.add_values(sums, fragment.rounded(scores, self.scoring.variant.dtype), stage)
+        weights = cute.make_fragment_like(scores, self.scoring.variant.dtype)
+        softmax.absorb(scores, weights, sums)
+        tiles.add_values(sums, fragment.words_of(weights), stage)
 
     @cute.jit
     def post_part(self, sums: cute.Tensor, softmax: Softmax) -> None:

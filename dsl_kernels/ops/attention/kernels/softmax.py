@@ -1,4 +1,8 @@
-"""Softmax over one tile of scores after another, keeping only a maximum and a sum for each row."""
+"""Softmax over one tile of scores after another, keeping only a base and a sum for each row.
+
+A weight is the exponential of a score less its row's base. Any base gives the same result while
+no weight overflows, so most tiles keep the one they find and never look for their maximum.
+"""
 
 import math
 import operator
@@ -7,7 +11,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 import cutlass
-from cutlass import Float32, cute
+from cutlass import Boolean, Float32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.device import warp
@@ -15,6 +19,11 @@ from dsl_kernels.ops.device.bits import choose
 
 LOG2_E = math.log2(math.e)
 
+# What a thread's weights in one tile may add up to. Each must fit its dtype, and leave room in
+# float32 for its products with the values.
+_MOST_WEIGHT = {cutlass.Float16: 2.0**15, cutlass.BFloat16: 2.0**24}
+# Scores that have just risen by this factor are likely to rise past that limit next.
+_STEEP = 2.0**12
 # Past this exponent, the rounding in `score * unit - maximum * unit` is no longer negligible.
 _LARGE_EXPONENT = 1024.0
 
@@ -24,6 +33,7 @@ class Softmax:
     unit: Float32
     """What turns a score into an exponent of 2."""
     maximum: cute.Tensor
+    """Each row's base: its greatest score in the tiles that went through `absorb`."""
     total: cute.Tensor
     """This thread's part of each row's sum."""
 
@@ -37,40 +47,43 @@ class Softmax:
         self.maximum.fill(-math.inf)
         self.total.fill(0.0)
 
-    @cute.jit
-    def absorb(self, scores: cute.Tensor, corrections: cute.Tensor) -> None:
-        """Turns scores into weights, and leaves the factors by which earlier weights shrink."""
-        bases = [self._raise_maximum(scores, row, corrections) for row in range(2)]
-        offsets = [base * self.unit for base in bases]
-        largest = cute.arch.fmax(*map(cute.math.absf, offsets))
-        if cute.arch.vote_any_sync(largest > _LARGE_EXPONENT):
-            for position in cutlass.range_constexpr(cute.size(scores)):
-                scores[position] -= bases[fragment.row_of(position)]
-            offsets = [Float32(0), Float32(0)]
-        self._exponentiate(scores, offsets, corrections)
+    def absorb(self, scores: cute.Tensor, weights: cute.Tensor, sums: cute.Tensor) -> Boolean:
+        """Raises the bases to cover these scores, shrinks `sums` to match, and fills `weights`.
+
+        Returns whether this thread's bases are fit for `try_absorb`.
+        """
+        earlier = [self.maximum[row] for row in range(2)]
+        bases = [finite_base(self._raise_maximum(scores, row)) for row in range(2)]
+        shrinkage = [exp2((earlier[row] - bases[row]) * self.unit) for row in range(2)]
+        fragment.scale_rows(sums, shrinkage)
+        totals = _weigh(scores, weights, lambda score, row: (score - bases[row]) * self.unit)
+
+        settled = Boolean(True)
+        for row in range(2):
+            self.total[row] = self.total[row] * shrinkage[row] + totals[row]
+            settled &= cute.math.absf(self.maximum[row] * self.unit) <= _LARGE_EXPONENT
+            settled &= (earlier[row] == -math.inf) | (shrinkage[row] >= 1 / _STEEP)
+        return settled
+
+    def try_absorb(self, scores: cute.Tensor, weights: cute.Tensor) -> Boolean:
+        """Fills `weights` with the bases as they are, and returns whether the warp's all fit.
+
+        If they do not, or one is NaN, the tile has not been counted and must go through `absorb`.
+        """
+        offsets = [self.maximum[row] * self.unit for row in range(2)]
+        totals = _weigh(scores, weights, lambda score, row: score * self.unit - offsets[row])
+        fits = cute.arch.vote_all_sync(totals[0] + totals[1] <= _MOST_WEIGHT[weights.element_type])
+        for row in range(2):
+            self.total[row] += choose(fits, totals[row], 0)
+        return fits
 
     def row_total(self, row: int) -> Float32:
         return _across_quad(operator.add, self.total[row])
 
-    def _raise_maximum(self, scores: cute.Tensor, row: int, corrections: cute.Tensor) -> Float32:
-        earlier = self.maximum[row]
-        own = _fold(
-            cute.arch.fmax, [earlier, *(scores[i] for i in fragment.positions(scores, row))]
-        )
+    def _raise_maximum(self, scores: cute.Tensor, row: int) -> Float32:
+        own = _fold(cute.arch.fmax, [self.maximum[row], *fragment.values_in(scores, row)])
         self.maximum[row] = _across_quad(cute.arch.fmax, own)
-        base = finite_base(self.maximum[row])
-        corrections[row] = exp2((earlier - base) * self.unit)
-        return base
-
-    def _exponentiate(
-        self, scores: cute.Tensor, offsets: list[Float32], corrections: cute.Tensor
-    ) -> None:
-        for row in range(2):
-            weights = []
-            for position in fragment.positions(scores, row):
-                weights.append(exp2(scores[position] * self.unit - offsets[row]))
-                scores[position] = weights[-1]
-            self.total[row] = self.total[row] * corrections[row] + _fold(operator.add, weights)
+        return self.maximum[row]
 
 
 def finite_base(maximum: Float32) -> Float32:
@@ -89,6 +102,17 @@ def log_sum(maximum: Float32, total: Float32, unit: Float32) -> Float32:
 
 def exp2(exponent: Float32) -> Float32:
     return cute.math.exp2(exponent, fastmath=True)
+
+
+def _weigh(
+    scores: cute.Tensor, weights: cute.Tensor, exponent: Callable[[Float32, int], Float32]
+) -> list[Float32]:
+    """Fills `weights`, and returns this thread's sum for each row. `scores` stay as they are."""
+    exact = cute.make_fragment_like(scores)
+    for position in range(cute.size(scores)):
+        exact[position] = exp2(exponent(scores[position], fragment.row_of(position)))
+    weights.store(exact.load().to(weights.element_type))
+    return [_fold(operator.add, fragment.values_in(exact, row)) for row in range(2)]
 
 
 def _fold(combine: Callable[[Float32, Float32], Float32], values: list[Float32]) -> Float32:
