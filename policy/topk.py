@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dsl_kernels.policy.sizes import ceil_div, next_power_of_two
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.policy.strided import dense_strides
+from dsl_kernels.policy.strided import dense_strides, malformed
 from dsl_kernels.policy.topk_layout import Layout, layout_of
 
 ITEM_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -96,8 +96,8 @@ def _outside_contract(call: TopKCall) -> str | None:
         return "the input is empty or a scalar, or k is 0"
     if not -rank <= call.dim < rank:
         return "dim is out of range"
-    if call.strides is not None and len(call.strides) != rank:
-        return "strides and shape differ in length"
+    if problem := malformed(call.shape, [call.strides]):
+        return problem
     if not 0 < call.k <= call.shape[call.dim]:
         return "k is negative, or larger than the dimension"
     if call.k > MOST_K:

@@ -19,6 +19,14 @@ Inductor allocates this way. It skips the dispatcher, and deterministic mode's f
 allocate = guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
+def scratch(size: int) -> tuple[torch.Tensor | None, int]:
+    """A buffer of so many bytes, to be held until the launch, and its address. 0 takes none."""
+    if not size:
+        return None, 0
+    buffer = allocate((size,), (1,), torch.uint8)
+    return buffer, buffer.data_ptr()
+
+
 def pack(numbers: tuple[Any, ...]) -> Any:
     """A tuple argument, converted for the kernel once instead of at every launch."""
     import tvm_ffi  # A process whose calls are all declined need not load it.

@@ -78,6 +78,7 @@ def test_a_sweep_of_n_needs_few_kernels(k):
         (TopKCall((4, 8), 9), "larger than the dimension"),
         (TopKCall((4, 8), 2, dim=2), "dim is out of range"),
         (TopKCall((4, 8), 2, strides=(1,)), "differ in length"),
+        (TopKCall((4, 8), 2, strides=(-8, 1)), "negative"),
         (TopKCall((4, 8000), 4097), "k up to 4096"),
         (TopKCall((1, 1 << 28), 4), "elements"),
         (TopKCall((90_000, 4), 600, dim=0), "strided"),

@@ -6,7 +6,7 @@ import cutlass
 import torch
 from cutlass import Float32, Int32, Int64, cute
 
-from dsl_kernels.ops.attention.kernels.expression import DeviceFunction
+from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction
 from dsl_kernels.ops.flex_attention.trace import trace_mask_mod, trace_score_mod
 from dsl_kernels.policy.expression_text import parse
 

@@ -92,9 +92,8 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
         mask = None if attn_mask is None else (address(attn_mask), layout)
         if out is None:
             return launcher(query, key, value, scale, mask)
-        if any(
-            each is not None and aliasing.overlaps(out, each) for each in (*operands, attn_mask)
-        ):
+        read = operands if attn_mask is None else (*operands, attn_mask)
+        if any(aliasing.overlaps(out, each) for each in read):
             return out.copy_(launcher(query, key, value, scale, mask))
         aliasing.mark_written(out)
         return launcher(query, key, value, scale, mask, out=out)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dsl_kernels import Spec, address, stream
@@ -31,11 +30,8 @@ class Launcher:
     ) -> None:
         query, _, value = operands
         self._kernel, self._device = kernel, query.device.index
-        self._shape, self._dtype, self._out_strides = (
-            result_shape(query, value),
-            query.dtype,
-            out_strides,
-        )
+        self._shape, self._dtype = result_shape(query, value), query.dtype
+        self._out_strides = out_strides
         layouts = [*((each.shape, each.stride()) for each in operands), (self._shape, out_strides)]
         self._usable = all(_is_usable(*layout) for layout in layouts)
         self._default_scale = query.shape[3] ** -0.5
@@ -81,15 +77,11 @@ class Launcher:
             addresses = [*map(address, tensors[:3]), tensors[3].data_ptr()]
             strides = (_strides(each.shape, each.stride()) for each in tensors)
             problem = host.pack(Problem(*self._sizes, *strides))
-        scratch = (
-            host.allocate((self._scratch_bytes,), (1,), torch.uint8)
-            if self._scratch_bytes
-            else None
-        )
+        _buffer, scratch = host.scratch(self._scratch_bytes)
         self._kernel(
             *addresses,
             log_sums,
-            0 if scratch is None else scratch.data_ptr(),
+            scratch,
             self._default_scale if scale is None else float(scale),
             problem,
             self._plan,

@@ -37,11 +37,8 @@ def sizes_of(
     query, key, value, *_ = tensors
     if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
         return NEEDS_GRADIENTS
-    if any(each.device != query.device for each in tensors):
-        return Decline("the tensors are on different devices")
-    if (cast := autocast_dtype()) and any(
-        t.is_floating_point() and t.dtype != cast for t in tensors
-    ):
+    cast = autocast_dtype()
+    if cast and any(each.is_floating_point() and each.dtype != cast for each in tensors):
         return Decline("autocast has yet to cast the inputs")
     if not (scale is None or scale > 0):
         return Decline("scale is not positive")

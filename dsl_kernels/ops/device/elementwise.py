@@ -8,8 +8,13 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int64, Uint32, cute
 
-from dsl_kernels.ops.device.launch import await_previous_kernel, can_start_early, name_kernel
-from dsl_kernels.ops.device.walk import Words, as_argument, load_bytes, locate, store_bytes
+from dsl_kernels.ops.device.launch import (
+    await_previous_kernel,
+    can_start_early,
+    name_kernel,
+    unsigned_placeholder,
+)
+from dsl_kernels.ops.device.walk import Words, load_bytes, locate, store_bytes
 from dsl_kernels.policy.strided import VECTOR_BYTES, Dimension, Sweep, Walk
 
 THREADS = 256
@@ -33,7 +38,7 @@ def build_elementwise(
     sweep = Sweep(Walk.over([Dimension(1, (0,) * (outputs + inputs))]), 0, 0)
     addresses = (Int64(0),) * outputs, (Int64(0),) * inputs
     kernel = Elementwise(function, item_size, can_start_early(arch), 8 if inputs == 1 else 4)
-    return kernel, (*addresses, as_argument(sweep), cute.runtime.make_fake_stream())
+    return kernel, (*addresses, unsigned_placeholder(sweep), cute.runtime.make_fake_stream())
 
 
 @dataclass(frozen=True)

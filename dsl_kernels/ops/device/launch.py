@@ -2,7 +2,7 @@
 
 from typing import Any, get_type_hints
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 from dsl_kernels.policy.sizes import Wide
 
@@ -12,6 +12,14 @@ def placeholder(kind: Any) -> Any:
     if kind in (int, Wide):
         return Int32(0) if kind is int else Int64(0)
     return kind(*map(placeholder, get_type_hints(kind, include_extras=True).values()))
+
+
+def unsigned_placeholder(example: Any) -> Any:
+    """`placeholder` for a nest of tuples whose lengths no type gives. Every number is a Uint32."""
+    if isinstance(example, int):
+        return Uint32(0)
+    fields = map(unsigned_placeholder, example)
+    return type(example)(*fields) if hasattr(example, "_fields") else tuple(fields)
 
 
 def name_kernel(kernel: Any, *parts: object) -> None:
@@ -25,12 +33,12 @@ def can_start_early(arch: str) -> bool:
     return not arch.startswith("sm_8")
 
 
-def await_previous_kernel(started_early: bool) -> None:
+def await_previous_kernel(started_early: bool = True) -> None:
     """Must come before any access to global memory in a kernel launched with `use_pdl`."""
     if started_early:
         cute.arch.griddepcontrol_wait()
 
 
-def release_next_kernel(starts_early: bool) -> None:
+def release_next_kernel(starts_early: bool = True) -> None:
     if starts_early:
         cute.arch.griddepcontrol_launch_dependents()

@@ -36,6 +36,11 @@ def store_vector(pointer: cute.Pointer, values: list[cutlass.Numeric]) -> None:
     _vector_at(pointer, len(values)).store(registers.load())
 
 
+def prefetch(pointer: cute.Pointer) -> None:
+    """Asks L2 for a line. The DSL's own prefetch does not compile for sm_8x."""
+    cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[pointer])
+
+
 def count_up(counter: cute.Pointer, by: Int32 | int = 1) -> Int32:
     """Adds to a counter in shared memory and returns its earlier value."""
     return cute.arch.atomic_add(counter, Int32(by), sem="relaxed", scope="cta")

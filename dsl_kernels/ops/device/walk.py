@@ -16,14 +16,6 @@ Words = list[Uint32]
 _NARROW = {1: Uint8, 2: Uint16}
 
 
-def as_argument(example: Any) -> Any:
-    """The fake argument for any nest of tuples that has the form of `example`."""
-    if isinstance(example, int):
-        return Uint32(0)
-    fields = map(as_argument, example)
-    return type(example)(*fields) if hasattr(example, "_fields") else tuple(fields)
-
-
 def divide(number: Uint32, by: Divisor) -> Uint32:
     return (number + high_word(Uint64(number) * Uint64(by.multiplier))) >> by.shift
 

@@ -103,7 +103,7 @@ def describe(
         return Decline(problem)
     if traces.error and mods:
         raise CallerError from traces.error
-    if traces.error:
+    if traces.error:  # Only `explain` comes with no `mods`, and no router stands in between.
         raise traces.error
     score, mask = traces.expressions
     return FlexCall(**sizes, score_mod=score, mask_mod=mask)
@@ -150,9 +150,8 @@ def _plan(
     if block_mask is None:
         return Launcher(kernel, spec, operands, strides), None
     layout = blocks.layout(block_mask, query.shape[2], key.shape[2])
-    return Launcher(kernel, spec, operands, strides, state_bytes=layout.grid.size), host.pack(
-        layout
-    )
+    launcher = Launcher(kernel, spec, operands, strides, state_bytes=layout.grid.size)
+    return launcher, host.pack(layout)
 
 
 def stock(*arguments: Any) -> Any:
@@ -168,7 +167,7 @@ OP = register(
         decide=policy.decide,
         grid=policy.grid,
         common=lambda spec: False,
-        builder="dsl_kernels.ops.flex_attention.kernel:build",
+        builder="dsl_kernels.ops.flex_attention.kernels.build:build",
         signature=signature,
         describe=describe,
         bind=bind,

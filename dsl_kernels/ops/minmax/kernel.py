@@ -4,23 +4,20 @@ Gradients move as bits, so a NaN that passes through keeps its payload, as it do
 """
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import cutlass
-from cutlass import BFloat16, Float16, Float32, Float64, Uint16, Uint32, Uint64
+from cutlass import Float32, Float64
 
-from dsl_kernels.ops.device.bits import choose, high_word, join
+from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.elements import FLOATS, Bits, pack, unpack
 from dsl_kernels.ops.device.elementwise import build_elementwise
 from dsl_kernels.ops.device.walk import Words
 from dsl_kernels.policy.spec import Spec
 
-Bits: TypeAlias = Uint16 | Uint32 | Uint64
-
-_TYPES = {"float16": Float16, "bfloat16": BFloat16, "float32": Float32, "float64": Float64}
-
 
 def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
-    gradients = Gradients(_TYPES[spec.dtype], largest=spec.op == "maximum_backward")
+    gradients = Gradients(FLOATS[spec.dtype], largest=spec.op == "maximum_backward")
     return build_elementwise(
         gradients,
         name=("MaximumBackward" if gradients.largest else "MinimumBackward", spec.dtype),
@@ -37,8 +34,9 @@ class Gradients:
     largest: bool
 
     def __call__(self, grad: Words, a: Words, b: Words) -> list[Words]:
-        pairs = map(self.of_element, self.unpack(grad), self.unpack(a), self.unpack(b))
-        return [self.pack(elements) for elements in zip(*pairs, strict=True)]
+        width = self.dtype.width
+        pairs = map(self.of_element, unpack(grad, width), unpack(a, width), unpack(b, width))
+        return [pack(elements, width) for elements in zip(*pairs, strict=True)]
 
     def of_element(self, grad: Bits, a_bits: Bits, b_bits: Bits) -> tuple[Bits, Bits]:
         """Every comparison with a NaN is false, so there neither input loses and none ties."""
@@ -51,18 +49,3 @@ class Gradients:
     def value(self, bits: Bits) -> Float32 | Float64:
         value = bits.bitcast(self.dtype)
         return Float32(value) if self.dtype.width == 16 else value
-
-    def unpack(self, words: Words) -> list[Bits]:
-        if self.dtype.width == 16:
-            return [Uint16(word >> Uint32(shift)) for word in words for shift in (0, 16)]
-        if self.dtype.width == 64:
-            return list(map(join, words[1::2], words[::2]))
-        return words
-
-    def pack(self, elements: tuple[Bits, ...]) -> Words:
-        if self.dtype.width == 16:
-            pairs = zip(elements[::2], elements[1::2], strict=True)
-            return [Uint32(low) | Uint32(high) << Uint32(16) for low, high in pairs]
-        if self.dtype.width == 64:
-            return [word for bits in elements for word in (Uint32(bits), high_word(bits))]
-        return list(elements)

@@ -82,7 +82,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.d
         for out in (values, indices):
             if not out.numel():
                 out.resize_(shape)
-        if values.is_contiguous() and indices.is_contiguous() and not aliasing.overlaps(values, x):
+        if all(out.is_contiguous() and not aliasing.overlaps(out, x) for out in (values, indices)):
             run(address(x), values.data_ptr(), indices.data_ptr())
             return values, indices
         new_values, new_indices = launch(x)
@@ -102,12 +102,11 @@ def _runner(
         return lambda x, values, indices: kernel(x, values, indices, packed_layout, stream(index))
 
     chosen = plan(layout, policy.ITEM_SIZES[call.dtype], host.gpu(device))
-    packed_plan, scratch_shape = host.pack(chosen), (layout.rows * chosen.scratch_pitch,)
+    packed_plan, scratch_bytes = host.pack(chosen), layout.rows * chosen.scratch_pitch
 
     def run(x: int, values: int, indices: int) -> None:
-        scratch = host.allocate(scratch_shape, (1,), torch.uint8) if chosen.splits else None
-        scratch_address = 0 if scratch is None else scratch.data_ptr()
-        kernel(x, values, indices, scratch_address, packed_layout, packed_plan, stream(index))
+        _buffer, scratch = host.scratch(scratch_bytes)
+        kernel(x, values, indices, scratch, packed_layout, packed_plan, stream(index))
 
     return run
 

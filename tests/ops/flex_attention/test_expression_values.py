@@ -10,7 +10,7 @@ from cutlass import Float32, Int32, Int64, cute
 from mod_cases import cases
 from mod_probe import GRID, compile_probe, evaluate, expected, scores, trace
 
-from dsl_kernels.ops.attention.kernels.expression import DeviceFunction
+from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction
 
 CASES = cases()
 

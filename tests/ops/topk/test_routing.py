@@ -55,6 +55,16 @@ def test_out_may_be_the_input():
 
 
 @gpu
+def test_indices_may_share_the_inputs_memory():
+    x = torch.randn(3000, 2000, device="cuda")
+    given = x.clone()
+    out = x.new_empty(3000, 500), given.view(torch.int64).view(6000, 500)[3000:]
+    with served("topk"):
+        torch.topk(given, 500, out=out)
+    assert_exact(out, x, 500)
+
+
+@gpu
 @pytest.mark.parametrize("function", [torch.topk, dsl_kernels.topk], ids=["torch", "direct"])
 def test_autograd_and_inference_mode(call, function):
     x, k = call

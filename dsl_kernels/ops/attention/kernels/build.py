@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
@@ -12,11 +11,11 @@ from dsl_kernels.ops.attention.kernels.parts import Merge
 from dsl_kernels.ops.attention.kernels.prepare import Prepare
 from dsl_kernels.ops.attention.kernels.scores import mask_class
 from dsl_kernels.ops.attention.kernels.short_query import ShortQuery
+from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.launch import name_kernel, placeholder
 from dsl_kernels.policy.attention_launch import Plan, Problem, key_tile
 from dsl_kernels.policy.spec import Spec
 
-_DTYPES = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
 _KERNELS = {
     "prepare": Prepare.kernel,
     "long": LongQuery.kernel,
@@ -31,7 +30,7 @@ def build(
     rung = dict(spec.rung)
     width, mask = int(rung["width"]), str(rung["mask"])
     variant = Variant(
-        _DTYPES[spec.dtype], width, mask, key_tile(spec), mask_function, score_function
+        FLOATS[spec.dtype], width, mask, key_tile(spec), mask_function, score_function
     )
     for name, kernel in _KERNELS.items():
         name_kernel(kernel, "Attention", name, spec.dtype, width, mask)

@@ -13,7 +13,7 @@ from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
 from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import Query, keys_in_reach
-from dsl_kernels.ops.attention.kernels.mask import HIDES, PARTIAL
+from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL
 from dsl_kernels.ops.attention.kernels.output import write_columns, write_log_sum
 from dsl_kernels.ops.attention.kernels.pipeline import CUT, END, FIRST, FLAG_BITS, Pipeline, Step
 from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, hide

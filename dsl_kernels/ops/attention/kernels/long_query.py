@@ -13,6 +13,7 @@ from dsl_kernels.ops.attention.kernels.pipeline import Pipeline, Shapes
 from dsl_kernels.ops.attention.kernels.prepare import Prepare
 from dsl_kernels.ops.attention.kernels.producer import Loader, Producer
 from dsl_kernels.ops.attention.kernels.scores import Scoring
+from dsl_kernels.ops.device.launch import await_previous_kernel
 from dsl_kernels.policy.attention_launch import QUERY_TILE, Strides
 
 # Registers a thread. The producer's warpgroup hands most of its share to the consumers.
@@ -77,7 +78,7 @@ class LongQuery:
             with cute.arch.elect_one():
                 pipeline.initialise()
         cute.arch.sync_threads()
-        cute.arch.griddepcontrol_wait()
+        await_previous_kernel()
 
         if warp < 4:
             cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)

@@ -18,6 +18,7 @@ from dsl_kernels.ops.attention.kernels.scores import Scoring
 from dsl_kernels.ops.attention.kernels.softmax import exp2, finite_base, log_sum, normaliser
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import split_index
+from dsl_kernels.ops.device.launch import await_previous_kernel
 from dsl_kernels.ops.device.memory import global_pointer, load_vector, store_vector
 from dsl_kernels.policy.attention_launch import PART_EXTRA
 
@@ -96,7 +97,7 @@ class Merge:
         query = Query(batch, head, row)
         lane, run = split_index(thread, _MERGE_LANES)
         parts = parts_of(variant, call, query)
-        cute.arch.griddepcontrol_wait()
+        await_previous_kernel()
 
         part = Part(Float32(-math.inf), Float32(0), [Float32(0)] * COLUMNS)
         for split in cutlass.range(lane, call.plan.splits, _MERGE_LANES, unroll=4):

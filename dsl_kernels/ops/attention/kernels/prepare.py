@@ -6,8 +6,9 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 
 from dsl_kernels.ops.attention.kernels.call import Call, Variant
-from dsl_kernels.ops.attention.kernels.mask import PREPARE_THREADS
+from dsl_kernels.ops.attention.kernels.masks.base import PREPARE_THREADS
 from dsl_kernels.ops.attention.kernels.scores import Scoring
+from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
 from dsl_kernels.ops.device.memory import as_array, global_pointer
 
 
@@ -23,8 +24,8 @@ class Prepare:
     @cute.kernel
     def kernel(self, call: Call) -> None:
         block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        await_previous_kernel()
+        release_next_kernel()
         counter = as_array(global_pointer(Int32, call.scratch))
         if (block == 0) & (thread == 0):
             counter[0] = 0

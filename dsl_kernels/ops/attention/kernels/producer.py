@@ -8,7 +8,7 @@ from cutlass import Int32, Uint32, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Call, Query, keys_in_reach
-from dsl_kernels.ops.attention.kernels.mask import HIDES, SHOWS, Mask
+from dsl_kernels.ops.attention.kernels.masks.base import HIDES, SHOWS, Mask
 from dsl_kernels.ops.attention.kernels.pipeline import (
     CUT,
     END,

@@ -7,10 +7,11 @@ import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
-from dsl_kernels.ops.attention.kernels.block_mask import BlockMask
 from dsl_kernels.ops.attention.kernels.call import Call, Query, Variant
-from dsl_kernels.ops.attention.kernels.dense_mask import AdditiveMask, BooleanMask
-from dsl_kernels.ops.attention.kernels.mask import Mask
+from dsl_kernels.ops.attention.kernels.masks.additive import AdditiveMask
+from dsl_kernels.ops.attention.kernels.masks.base import Mask
+from dsl_kernels.ops.attention.kernels.masks.blocks import BlockMask
+from dsl_kernels.ops.attention.kernels.masks.boolean import BooleanMask
 from dsl_kernels.ops.attention.kernels.softmax import LOG2_E
 from dsl_kernels.ops.device.bits import choose, opaque
 

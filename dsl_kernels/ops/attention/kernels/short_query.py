@@ -26,6 +26,7 @@ from dsl_kernels.ops.attention.kernels.prepare import Prepare
 from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, hide
 from dsl_kernels.ops.attention.kernels.softmax import Softmax
 from dsl_kernels.ops.device.bits import choose, lowest_bit, split_index
+from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
 from dsl_kernels.ops.device.memory import as_array, global_pointer, store_vector
 from dsl_kernels.ops.device.warp import WARP
 from dsl_kernels.policy.attention_launch import (
@@ -59,9 +60,9 @@ class ShortQuery:
     @cute.kernel
     def kernel(self, call: Call) -> None:
         block = Block.of(Scoring(self.variant, call))
-        cute.arch.griddepcontrol_wait()
+        await_previous_kernel()
         if call.plan.splits > 1:
-            cute.arch.griddepcontrol_launch_dependents()
+            release_next_kernel()
         queries = block.load_queries()
         sums, softmax = fragment.empty(self.variant.width), Softmax.start(block.scoring.unit)
         sums.fill(0.0)

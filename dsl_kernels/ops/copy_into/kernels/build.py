@@ -6,8 +6,7 @@ from cutlass import Int64, Uint32, cute
 
 from dsl_kernels.ops.copy_into.kernels.tiles import TiledCopy
 from dsl_kernels.ops.device.elementwise import build_elementwise
-from dsl_kernels.ops.device.launch import can_start_early, name_kernel
-from dsl_kernels.ops.device.walk import as_argument
+from dsl_kernels.ops.device.launch import can_start_early, name_kernel, unsigned_placeholder
 from dsl_kernels.policy.copy_tiles import Cell, tiling
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.policy.strided import Dimension
@@ -29,5 +28,6 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     cell = Cell(item_size, int(rung["side"]))
     name_kernel(TiledCopy.kernel, "Copy_tiles", f"{item_size}B", f"{cell.side}x{cell.side}")
     example = tiling([Dimension(8, (1, 8)), Dimension(8, (8, 1))], cell)
-    arguments = Int64(0), Int64(0), as_argument(example), Uint32(0), cute.runtime.make_fake_stream()
+    address, stream = Int64(0), cute.runtime.make_fake_stream()
+    arguments = address, address, unsigned_placeholder(example), Uint32(0), stream
     return TiledCopy(cell, can_start_early(spec.arch)), arguments

@@ -11,7 +11,8 @@ from cutlass import Int32, Int64, Uint32, Uint64, cute
 
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose, high_word, join, opaque
-from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
+from dsl_kernels.ops.device.elements import pack
+from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, prefetch
 from dsl_kernels.ops.topk.kernels.rows import Row
 from dsl_kernels.policy.topk_plan import LOADS
 
@@ -58,14 +59,12 @@ class GroupedRow:
     def words(self, vector: Int32) -> list[Uint32]:
         if self.strided:
             first, count = self.first_index(vector), self.row.order.per_vector
-            return self.row.pack([self.row.bits(first + i) for i in range(count)])
+            return pack([self.row.bits(first + i) for i in range(count)], self.row.order.width)
         return load_vector(self._pointer(vector), 4)
 
     def prefetch(self, vector: Int32) -> None:
         if not self.strided:
-            # The DSL's own prefetch does not compile for sm_8x.
-            pointer = self._pointer(vector)
-            cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[pointer])
+            prefetch(self._pointer(vector))
 
     def _pointer(self, vector: Int32) -> cute.Pointer:
         return global_pointer(Uint32, self.body + Int64(Uint32(vector)) * 16)

@@ -11,6 +11,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Uint16, Uint32, Uint64, cute
 
 from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.elements import unpack
 
 # Width in bits, the PTX type of a 32-bit word of elements, and the bits of infinity.
 _FORMATS = {
@@ -87,9 +88,7 @@ class Order:
 
     def elements(self, words: list[Uint32]) -> list[Uint32]:
         """The bits of every element."""
-        if self.width == 32:
-            return words
-        return [half for word in words for half in (word & Uint32(0xFFFF), word >> Uint32(16))]
+        return [Uint32(bits) for bits in unpack(words, self.width)]
 
     def best_key(self, words: list[Uint32]) -> Uint32:
         """The key of the best element."""

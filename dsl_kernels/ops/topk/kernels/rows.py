@@ -27,12 +27,6 @@ class Row:
         pointer = global_pointer(Uint32, self._address_of(index))
         return load_vector(pointer, count // self.order.per_word)
 
-    def pack(self, bits: list[Uint32]) -> list[Uint32]:
-        """Single elements, packed as `words` gives them."""
-        if self.order.per_word == 1:
-            return bits
-        return [low | high << Uint32(16) for low, high in zip(bits[::2], bits[1::2], strict=True)]
-
     def _address_of(self, index: Int32) -> Int64:
         return self.address + Int64(Uint32(index)) * self.step * (self.order.width // 8)
 

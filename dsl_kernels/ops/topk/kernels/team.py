@@ -12,7 +12,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, Uint16, Uint32, Uint64, cute
 
-from dsl_kernels.ops.device import warp
+from dsl_kernels.ops.device import elements, warp
 from dsl_kernels.ops.device.bits import choose, high_word, highest_bit, join
 from dsl_kernels.ops.device.launch import await_previous_kernel
 from dsl_kernels.ops.device.memory import as_array
@@ -106,7 +106,7 @@ class TeamTopK:
             choose(i < row.length, row.bits(cutlass.min(i, row.length - 1)), padding)
             for i in indices
         ]
-        packed = row.pack(bits)
+        packed = elements.pack(bits, self.order.width)
         words = cute.make_rmem_tensor(len(packed), Uint32)
         for i, word in enumerate(packed):
             words[i] = word

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from dsl_kernels.ops.flex_attention import trace_elementwise, trace_indexing
-from dsl_kernels.ops.flex_attention.trace_tape import Step, Tape
-from dsl_kernels.ops.flex_attention.trace_values import Graph, Number, Value
+from dsl_kernels.ops.flex_attention.trace import elementwise, indexing
+from dsl_kernels.ops.flex_attention.trace.tape import Step, Tape
+from dsl_kernels.ops.flex_attention.trace.values import Graph, Number, Value
 from dsl_kernels.policy.expression import INPUTS, ExpressionError
 
 _NUMBERS = {"int": torch.int32, "long": torch.int64, "float": torch.float64}
@@ -31,7 +31,7 @@ _RULES = {
     RESULT: _result,
     **{
         name: rule
-        for names, rule in (trace_elementwise.RULES | trace_indexing.RULES).items()
+        for names, rule in (elementwise.RULES | indexing.RULES).items()
         for name in names.split()
     },
 }

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from dsl_kernels.ops.flex_attention.trace_elementwise import (
+from dsl_kernels.ops.flex_attention.trace.elementwise import (
     Rule,
     maximum,
     minimum,
     mul,
     true_divide,
 )
-from dsl_kernels.ops.flex_attention.trace_tape import Tape
-from dsl_kernels.ops.flex_attention.trace_values import Graph, Number, Reader, Value, computed
+from dsl_kernels.ops.flex_attention.trace.tape import Tape
+from dsl_kernels.ops.flex_attention.trace.values import Graph, Number, Reader, Value, computed
 from dsl_kernels.policy.expression import INTEGERS, ExpressionError, Node
 from dsl_kernels.policy.sizes import next_power_of_two
 

@@ -15,6 +15,8 @@ SHOWS, HIDES = 1, 2
 PARTIAL = SHOWS | HIDES
 
 PREPARE_THREADS = 256
+RUN = 16
+"""Keys that a thread looks up at once. No block of a `BlockMask` is narrower."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Mask:
         return [Uint32(0xFFFFFFFF)] * (self.variant.key_tile // 32)
 
     def run_bits(self, query: Query, key: Int32) -> Uint32:
-        """A bit for each of 16 keys that is visible."""
+        """A bit for each of a run's keys that is visible."""
         return Uint32(0xFFFF)
 
     def addends(self, queries: list[Query], key: Int32, columns: int) -> list[Uint32]:

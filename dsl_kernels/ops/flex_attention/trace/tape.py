@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dsl_kernels.ops.flex_attention.trace_errors import Place, UnsupportedMod
+from dsl_kernels.ops.flex_attention.trace.errors import Place, UnsupportedMod
 
 # A step is (operation, keywords, *operands), with the keywords' operands last. An operand is:
 #   an int                    the result of that step, where the first steps are the inputs

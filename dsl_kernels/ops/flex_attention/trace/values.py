@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from dsl_kernels.ops.flex_attention.trace_tape import Tape
+from dsl_kernels.ops.flex_attention.trace.tape import Tape
 from dsl_kernels.policy.expression import (
     DIVISOR,
     FLOATS,

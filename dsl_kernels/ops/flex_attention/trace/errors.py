@@ -11,7 +11,7 @@ import torch
 
 # Our own tracer, and PyTorch's helpers such as and_masks.
 _NOT_THE_USERS = (
-    os.path.join(os.path.dirname(__file__), "trace"),
+    os.path.join(os.path.dirname(__file__), ""),
     os.path.join(os.path.dirname(torch.__file__), ""),
 )
 

@@ -1,9 +1,9 @@
-"""Attention's kernels, with a spec's expressions compiled in. Only compile workers import this."""
+"""Attention's kernels, with a spec's expressions compiled in."""
 
 from typing import Any
 
 from dsl_kernels.ops.attention.kernels import build as attention
-from dsl_kernels.ops.attention.kernels.expression import DeviceFunction
+from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction
 from dsl_kernels.policy.spec import Spec
 
 

@@ -14,7 +14,7 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm
 from cutlass._mlir.dialects import math as libm
 
-from dsl_kernels.ops.attention.kernels.expression_facts import (
+from dsl_kernels.ops.flex_attention.kernels.facts import (
     is_small,
     natural_values,
     sharp_values,

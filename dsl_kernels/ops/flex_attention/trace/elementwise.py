@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from dsl_kernels.ops.flex_attention.trace_values import (
+from dsl_kernels.ops.flex_attention.trace.values import (
     Graph,
     Number,
     Operand,

@@ -10,7 +10,7 @@ from typing import Any
 import cutlass
 from cutlass._mlir import ir
 
-from dsl_kernels.ops.attention.kernels.expression_emit import SCALARS, Emitter
+from dsl_kernels.ops.flex_attention.kernels.emit import SCALARS, Emitter
 from dsl_kernels.policy.expression import INPUTS, Expression, Node
 from dsl_kernels.policy.expression_text import parse
 

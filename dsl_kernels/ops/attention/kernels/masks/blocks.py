@@ -7,10 +7,11 @@ import cutlass
 from cutlass import Int32, Int64, Uint8, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels.call import Query, Variant, offset_of
-from dsl_kernels.ops.attention.kernels.mask import (
+from dsl_kernels.ops.attention.kernels.masks.base import (
     HIDES,
     PARTIAL,
     PREPARE_THREADS,
+    RUN,
     SHOWS,
     Mask,
     state_at,
@@ -20,9 +21,6 @@ from dsl_kernels.ops.device.launch import placeholder
 from dsl_kernels.ops.device.memory import as_array, global_pointer
 from dsl_kernels.ops.device.warp import WARP
 from dsl_kernels.policy.attention_launch import QUERY_TILE, BlockLayout, ListLayout
-
-_RUN = 16
-"""No block is narrower."""
 
 
 @dataclass(frozen=True)
@@ -89,12 +87,12 @@ class BlockMask(Mask):
     def tile_bits(self, query: Query, tile: Int32, first_column: Int32) -> list[Uint32]:
         words = [Uint32(0)] * (self.variant.key_tile // 32)
         start = tile * self.variant.key_tile + first_column
-        for run in range(0, self.variant.key_tile, _RUN):
+        for run in range(0, self.variant.key_tile, RUN):
             words[run // 32] |= self._bits(query, start + run, (0, 1, 8, 9)) << Uint32(run % 32)
         return words
 
     def run_bits(self, query: Query, key: Int32) -> Uint32:
-        return self._bits(query, key, tuple(range(_RUN)))
+        return self._bits(query, key, tuple(range(RUN)))
 
     def _bits(self, query: Query, key: Int32, offsets: tuple[int, ...]) -> Uint32:
         """For keys of one block."""

@@ -1,4 +1,4 @@
-"""From a user's score_mod or mask_mod to an expression and its run-time arguments.
+"""Traces a user's function, and remembers the expression that its steps lead to.
 
 The function runs on every call and leaves a tape. Everything after that is remembered by the
 tape's steps, never by the function, so nothing that the function reads can go stale.
@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsl_kernels.ops.flex_attention.trace_errors import Place, UnsupportedMod
-from dsl_kernels.ops.flex_attention.trace_replay import RESULT, Replay, StepError
-from dsl_kernels.ops.flex_attention.trace_tape import Proxy, Step, Tape
-from dsl_kernels.ops.flex_attention.trace_values import Reader
+from dsl_kernels.ops.flex_attention.trace.errors import Place, UnsupportedMod
+from dsl_kernels.ops.flex_attention.trace.replay import RESULT, Replay, StepError
+from dsl_kernels.ops.flex_attention.trace.tape import Proxy, Step, Tape
+from dsl_kernels.ops.flex_attention.trace.values import Reader
 from dsl_kernels.policy.expression import INPUTS, Expression
 from dsl_kernels.policy.expression_text import write
-
-__all__ = ["Traced", "UnsupportedMod", "trace_mask_mod", "trace_score_mod"]
 
 _CUDA = torch.device("cuda")
 _SCORE_INPUTS: tuple[Step, ...] = tuple((name, ()) for name in INPUTS)

@@ -1,0 +1,1 @@
+"""Each kind of mask that attention takes, behind the one interface in `base`."""

@@ -1,0 +1,100 @@
+"""A tensor of floats that is added to the scores."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import cutlass
+from cutlass import Float32, Int32, Uint16, Uint32, cute
+
+from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.attention.kernels.call import Query
+from dsl_kernels.ops.attention.kernels.masks.base import (
+    PARTIAL,
+)
+from dsl_kernels.ops.attention.kernels.masks.dense import DenseMask
+from dsl_kernels.ops.device import elements
+from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.memory import global_pointer, load_vector
+
+
+@dataclass(frozen=True)
+class AdditiveMask(DenseMask):
+    """Only -inf hides a key. A large finite value cannot: it is all that some rows have."""
+
+    adds_to_scores: ClassVar[bool] = True
+
+    @property
+    def addend(self) -> type[cutlass.Numeric]:
+        return elements.FLOATS[self.variant.mask]
+
+    @property
+    def storage(self) -> type[cutlass.Numeric]:
+        return Uint32 if self.addend.width == 32 else Uint16
+
+    def classify(self, words: list[Uint32]) -> tuple[Uint32, Uint32]:
+        visible, plain = Uint32(0), Uint32(0)
+        for i, value in enumerate(self._values(words)):
+            visible |= choose(value == -math.inf, Uint32(0), 1 << i)
+            plain |= choose(value == 0, Uint32(1 << i), 0)
+        return visible, plain
+
+    def addend_words(self, columns: int) -> int:
+        return columns // 2 * self.addend.width // 32
+
+    @cute.jit
+    def addends(
+        self, queries: list[Query], key: Int32, columns: cutlass.Constexpr[int]
+    ) -> list[Uint32]:
+        rows = [self.row_pointer(query) for query in queries]
+        words = [Uint32(0)] * self.addend_words(columns)
+        if cutlass.const_expr(self.addend.width == 16 and columns >= 32):
+            whole = (self.call.problem.kv_len & 7) == 0
+            if cute.arch.vote_all_sync(self.adjacent_and_aligned(rows, 16) & whole):
+                words = self._read_and_trade(rows, key, columns)
+            else:
+                words = self._read_own(rows, key, columns)
+        else:
+            words = self._read_own(rows, key, columns)
+        return words
+
+    def _read_and_trade(self, rows: list[cute.Pointer], key: Int32, columns: int) -> list[Uint32]:
+        """Each lane of a quad reads eight keys, which takes a quarter of the loads."""
+        lane, last = key >> 1 & 3, self.call.problem.kv_len - 8
+        starts = [cutlass.min((key & -8) + 8 * lane + run, last) for run in range(0, columns, 32)]
+        runs = [[self._read_vectors(row + start, 4) for row in rows] for start in starts]
+        traded = [[fragment.transposed_in_quad(words, lane) for words in run] for run in runs]
+        return [word for run in traded for pair in zip(*run, strict=True) for word in pair]
+
+    @cute.jit
+    def _read_own(
+        self, rows: list[cute.Pointer], key: Int32, columns: cutlass.Constexpr[int]
+    ) -> list[Uint32]:
+        pairs = range(0, columns // 2, 2)
+        places = [(rows[fragment.row_of(pair)], fragment.column_of(pair)) for pair in pairs]
+        words = [Uint32(0)] * self.addend_words(columns)
+        inside = key + fragment.column_of(columns // 2 - 1) < self.call.problem.kv_len
+        if self.adjacent_and_aligned(rows, self.addend.width // 4) & inside:
+            words = [word for row, at in places for word in self._read_pair(row + key + at)]
+        else:
+            words = [word for row, at in places for word in self._read_singly(row, key + at, 2)]
+        return words
+
+    def add_to(self, scores: cute.Tensor, addends: list[Uint32]) -> None:
+        for position, value in enumerate(self._values(addends)):
+            scores[position] += value
+
+    @cute.jit
+    def tile_state(self, first: Query, tile: Int32) -> Int32:
+        """A small call is not worth a launch to find tiles to skip."""
+        state = Int32(PARTIAL)
+        if self.call.plan.prepares != 0:
+            state = DenseMask.tile_state(self, first, tile)
+        return state
+
+    def _read_pair(self, start: cute.Pointer) -> list[Uint32]:
+        return load_vector(global_pointer(Uint32, start.toint()), self.addend.width // 16)
+
+    def _values(self, words: list[Uint32]) -> list[Float32]:
+        unpacked = elements.unpack(words, self.addend.width)
+        return [Float32(bits.bitcast(self.addend)) for bits in unpacked]

@@ -1,0 +1,129 @@
+"""Masks that are tensors. They are read afresh on every call, and never past their ends."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Int32, Int64, Uint8, Uint32, cute
+
+from dsl_kernels.ops.attention.kernels.call import Query, Variant, offset_of
+from dsl_kernels.ops.attention.kernels.masks.base import (
+    HIDES,
+    PARTIAL,
+    PREPARE_THREADS,
+    RUN,
+    SHOWS,
+    Mask,
+    state_at,
+)
+from dsl_kernels.ops.device.bits import choose, split_index
+from dsl_kernels.ops.device.launch import placeholder
+from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
+from dsl_kernels.ops.device.warp import WARP
+from dsl_kernels.policy.attention_launch import QUERY_TILE, DenseLayout
+
+
+@dataclass(frozen=True)
+class DenseMask(Mask):
+    """What boolean and additive masks share: reading runs of keys, and sorting tiles by them."""
+
+    @classmethod
+    def placeholder(cls, variant: Variant) -> Any:
+        return Int64(0), placeholder(DenseLayout)
+
+    @property
+    def layout(self) -> DenseLayout:
+        return self.call.mask[1]
+
+    @property
+    def storage(self) -> type[cutlass.Numeric]:
+        raise NotImplementedError
+
+    def classify(self, words: list[Uint32]) -> tuple[Uint32, Uint32]:
+        """For a run, the bits of the keys that show, and of those that keep their score."""
+        raise NotImplementedError
+
+    def keep(self, query: Query, key: Int32, visible: Uint32) -> None:
+        """Stores what `tile_bits` will need of a run in a partial tile."""
+
+    def prepare_blocks(self) -> Int32:
+        return self.layout.grid.size
+
+    @cute.jit
+    def prepare(self, block: Int32, thread: Int32) -> None:
+        """A block sorts one tile."""
+        grid, runs = self.layout.grid, self.variant.key_tile // RUN
+        column, row, head, batch = split_index(block, grid.columns, grid.rows, grid.heads)
+        key = (column * runs + (thread & (runs - 1))) * RUN
+        first, step = row * QUERY_TILE + Int32(Uint32(thread) // runs), PREPARE_THREADS // runs
+        queries = [Query(batch, head, first + i) for i in range(0, QUERY_TILE, step)]
+        found = [self.classify(words) for words in self.read_runs(queries, key)]
+
+        state = Int32(0)
+        for i in cutlass.range_constexpr(len(found)):
+            state |= choose(found[i][0] != 0, Int32(SHOWS), 0)
+            state |= choose(found[i][1] != 0xFFFF, Int32(HIDES), 0)
+        state = _or_across_block(state, thread)
+        slot = as_array(state_at(self.call.scratch, grid, queries[0], row, column))
+        if thread == 0:
+            slot[0] = Uint8(state)
+        if state == PARTIAL:
+            for i in cutlass.range_constexpr(len(found)):
+                self.keep(queries[i], key, found[i][0])
+
+    def tile_state(self, first: Query, tile: Int32) -> Int32:
+        row = Int32(Uint32(first.row) // QUERY_TILE)
+        return Int32(as_array(state_at(self.call.scratch, self.layout.grid, first, row, tile))[0])
+
+    def run_bits(self, query: Query, key: Int32) -> Uint32:
+        return self.classify(self.read_runs([query], key)[0])[0]
+
+    def row_pointer(self, query: Query) -> cute.Pointer:
+        row = cutlass.min(query.row, self.layout.queries - 1)
+        offset = offset_of(self.layout.strides, query.batch, query.head, row)
+        return global_pointer(self.storage, self.call.mask[0]) + offset
+
+    def adjacent_and_aligned(self, rows: list[cute.Pointer], size: int) -> cutlass.Boolean:
+        low_bits = Int32(0)
+        for row in rows:
+            low_bits |= Int32(row.toint())
+        return (self.layout.key_stride == 1) & ((low_bits & (size - 1)) == 0)
+
+    def element(self, row: cute.Pointer, key: Int32) -> cutlass.Numeric:
+        """Past the last key it is read again, which changes no tile's state."""
+        key = cutlass.min(key, self.call.problem.kv_len - 1)
+        return self.storage(as_array(row + Int64(Uint32(key)) * self.layout.key_stride)[0])
+
+    @cute.jit
+    def read_runs(self, queries: list[Query], key: Int32) -> list[list[Uint32]]:
+        """The words of a run from each query's row."""
+        rows = [self.row_pointer(query) for query in queries]
+        count = RUN * self.storage.width // 32
+        words = [[Uint32(0)] * count for _ in rows]
+        if self.adjacent_and_aligned(rows, 16) & (key + RUN <= self.call.problem.kv_len):
+            words = [self._read_vectors(row + key, count) for row in rows]
+        else:
+            words = [self._read_singly(row, key, RUN) for row in rows]
+        return words
+
+    def _read_vectors(self, start: cute.Pointer, count: int) -> list[Uint32]:
+        words = global_pointer(Uint32, start.toint())
+        return [word for i in range(0, count, 4) for word in load_vector(words + i, 4)]
+
+    def _read_singly(self, row: cute.Pointer, key: Int32, count: int) -> list[Uint32]:
+        width = self.storage.width
+        words = [Uint32(0)] * (count * width // 32)
+        for i in range(count):
+            words[i * width // 32] |= Uint32(self.element(row, key + i)) << Uint32(i * width % 32)
+        return words
+
+
+@cute.jit
+def _or_across_block(value: Int32, thread: Int32) -> Int32:
+    warps = PREPARE_THREADS // WARP
+    posted = as_array(cute.arch.alloc_smem(Int32, warps))
+    value = cute.arch.warp_redux_sync(value, "or")
+    if thread & (WARP - 1) == 0:
+        posted[thread >> 5] = value
+    cute.arch.sync_threads()
+    return cute.arch.warp_redux_sync(posted[thread & (warps - 1)], "or")

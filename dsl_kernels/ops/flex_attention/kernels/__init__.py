@@ -1,0 +1,1 @@
+"""The CuTe code that FlexAttention adds to attention's kernels."""
