@@ -62,8 +62,8 @@ def where_stock_wins(call: TopKCall, layout: Layout) -> str | None:
     n, k, narrow = layout.n, layout.k, ITEM_SIZES[call.dtype] == 2
     if layout.step != 1 and (k > 512 or (narrow and k > 16 and n > 512 and layout.rows < 128)):
         return "for this k along a strided dimension; make that dimension contiguous"
-    if k > 32 and n < max(4 * k, 512) and not call.sorted:
-        return "for sorted=False and k above 32, on rows shorter than 512 or than four times k"
+    if k > 32 and n < max(4 * k, 2048 if narrow else 512) and not call.sorted:
+        return "for sorted=False and k above 32, on short rows"
     if n < 4 * k and (k > 512 if narrow else k > 2048):
         return "where k is over a quarter of the row and above 2048, or 512 in 16-bit types"
     if k > 2048 and (narrow or not call.sorted) and (n < 8 * k or layout.rows < 16):

@@ -84,6 +84,7 @@ def test_a_sweep_of_n_needs_few_kernels(k):
         (TopKCall((90_000, 4), 600, dim=0), "strided"),
         (TopKCall((1000, 64), 32, "bfloat16", dim=0), "strided"),
         (TopKCall((4, 100), 50, sorted=False), "sorted=False"),
+        (TopKCall((34, 761), 52, "bfloat16", sorted=False), "sorted=False"),
         (TopKCall((4, 1000), 600, "float16"), "quarter of the row"),
         (TopKCall((4, 90_000), 4096, "bfloat16"), "few or short rows"),
         (TopKCall((2, 3_000_000), 1400, "bfloat16"), "rows of millions"),

@@ -57,6 +57,17 @@ def test_hard_data(path, dtype, largest):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("n", "k"), [(12, 4), (40, 8), (299, 20), (512, 32), (2048, 24), (3000, 40)]
+)
+def test_the_smallest_of_rows_with_about_k_numbers_among_nans(n, k, dtype):
+    torch.manual_seed(0)
+    share = torch.linspace(0, 3 * k / n, 500, device="cuda")[:, None]
+    x = make("infinities", (500, n), dtype)
+    check(x.masked_fill(torch.rand(500, n, device="cuda") >= share, torch.nan), k, largest=False)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("path", PATHS)
 def test_every_storage_offset_and_columns(path, dtype):
     rows, n, k = PATHS[path]

@@ -134,7 +134,9 @@ class Candidates:
         """Past the bound's index only better keys pass, which dismisses a run of ties cheaply."""
         order, (key, last) = self.row.row.order, self.row.unpack(bound)
         past = Uint32(self.row.first_index(vector) > last)
-        mask = order.contenders(words, key - past)
+        everything = Uint32((1 << order.per_vector) - 1)
+        limit = key - past
+        mask = choose(order.may_need_nans(limit), everything, order.contenders(words, limit))
         return choose((vector < self.row.vectors) & (key >= past), mask, 0)
 
     @cute.jit

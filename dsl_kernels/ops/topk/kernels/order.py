@@ -61,6 +61,11 @@ class Order:
         bits = _FORMATS[self.dtype][2] | self.largest << (self.width - 1)
         return bits if self.width == 32 else bits << 16 | bits
 
+    @property
+    def padding_word(self) -> int:
+        """A word of an element that beats no other."""
+        return self.worst_word if self.largest else 0xFFFFFFFF
+
     def key(self, bits: Uint32) -> Uint32:
         infinity = _FORMATS[self.dtype][2] << (33 - self.width)
         is_nan = bits << Uint32(33 - self.width) > Uint32(infinity)
@@ -102,13 +107,12 @@ class Order:
         return self.number_key(self._reduce("max" if self.largest else "min", words))
 
     def contenders(self, words: list[Uint32], bound: Uint32) -> Uint32:
-        """A bit for each element whose key may be `bound` or better.
+        """A bit for each element whose key may be `bound` or better, save NaNs that are worst.
 
         Comparing floats is cheaper than making keys, and errs only by letting more through: the
-        other zero, an infinity beside NaN, and everything if the bound is the worst infinity.
+        other zero, and an infinity beside NaN.
         """
-        best, worst = self._infinity_keys
-        limit = self._as_float(self.bits(cutlass.max(bound, Uint32(best))))
+        limit = self._as_float(self.bits(cutlass.max(bound, Uint32(self._infinity_keys[0]))))
         test = "geu" if self.largest else "le"
         mask = Uint32(0)
         for i, bits in enumerate(self.elements(words)):
@@ -118,8 +122,11 @@ class Order:
                 write_only_types=[Uint32],
                 read_only_args=[mask, self._as_float(bits), limit],
             )
-        everything = (1 << len(words) * self.per_word) - 1
-        return mask if self.largest else choose(bound < Uint32(worst), mask, everything)
+        return mask
+
+    def may_need_nans(self, bound: Uint32) -> Boolean:
+        """Whether the NaNs that `contenders` leaves out may belong among the results."""
+        return Boolean(False) if self.largest else bound >= Uint32(self._infinity_keys[1])
 
     def is_nan(self, key: Uint32) -> Boolean:
         return key == Uint32(self.nan_key)

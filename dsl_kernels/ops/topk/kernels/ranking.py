@@ -17,8 +17,9 @@ from dsl_kernels.ops.topk.kernels.rows import Results
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
 from dsl_kernels.policy.topk_plan import BINS_PER_THREAD, RANK_STEP
 
-# Ranking within a bin is quadratic. Past this size, sorting a sample first is cheaper.
-_CROWDED_BIN = 64
+# Ranking within a bin is quadratic. Sorting a sample first is cheaper where a bin is over this
+# size, and every survivor in a bin like it would take over this many comparisons in all.
+_CROWDED_BIN, _MANY_COMPARISONS = 64, 12 << 10
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ def _size_bins(binning: Window | Splitters, count: Int32, space: Workspace) -> N
 
     edges, _total = space.sum_bins()
     store_vector(space.own_bins, edges[:-1])
-    if cutlass.max([edges[i + 1] - edges[i] for i in range(BINS_PER_THREAD)]) > _CROWDED_BIN:
+    fullest = cutlass.max([edges[i + 1] - edges[i] for i in range(BINS_PER_THREAD)])
+    if (fullest > _CROWDED_BIN) & (fullest * count > _MANY_COMPARISONS):
         count_up(space.crowded)
     cute.arch.sync_threads()
 

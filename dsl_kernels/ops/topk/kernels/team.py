@@ -66,7 +66,7 @@ class TeamTopK:
             words = self.load(row, lane)
             bests = warp.sort(self.order.best_number_key(words), lane, self.lanes)
             bound = warp.from_lane(bests, layout.k - 1, self.lanes)
-            count = self.list_contenders(words, bound, slots, lane)
+            count = self.list_contenders(words, bound, layout.k, slots, lane)
             entry = self.best_listed(row, slots, count, layout.k, lane)
 
         if (lane < layout.k) & (wanted == number):
@@ -80,11 +80,11 @@ class TeamTopK:
 
     @cute.jit
     def load(self, row: Row, lane: Int32) -> list[Uint32]:
-        """This lane's part of the row, padded with the worst infinity."""
+        """This lane's part of the row, padded to a fixed length."""
         order, per_load = self.order, self.per_load
         words_per_load = per_load // order.per_word
         words = cute.make_rmem_tensor(self.per_lane // order.per_word, Uint32)
-        words.fill(order.worst_word)
+        words.fill(order.padding_word)
         size = order.width // 8
         misfit = (Int32(row.address) | row.length * size) & (per_load * size - 1)
         if (misfit == 0) & (row.step == 1):
@@ -100,7 +100,7 @@ class TeamTopK:
         return [Uint32(words[i]) for i in range(cute.size(words))]
 
     def load_singly(self, row: Row, lane: Int32) -> cute.TensorSSA:
-        padding = self.order.worst_word >> (32 - self.order.width)
+        padding = self.order.padding_word >> (32 - self.order.width)
         indices = [self.index_of(lane, position) for position in range(self.per_lane)]
         bits = [
             choose(i < row.length, row.bits(cutlass.min(i, row.length - 1)), padding)
@@ -114,7 +114,7 @@ class TeamTopK:
 
     @cute.jit
     def list_contenders(
-        self, words: list[Uint32], bound: Uint32, slots: cute.Tensor, lane: Int32
+        self, words: list[Uint32], bound: Uint32, k: Int32, slots: cute.Tensor, lane: Int32
     ) -> Int32:
         """Lists the lane and position of each element that passes. Returns the team's count."""
         per_mask = 32 // self.order.per_word
@@ -122,6 +122,9 @@ class TeamTopK:
             self.order.contenders(words[i : i + per_mask], bound)
             for i in range(0, len(words), per_mask)
         ]
+        # Where NaNs make up the k, they are the earliest, and so lie in the first k elements.
+        early = self.order.may_need_nans(bound) & (self.index_of(lane, 0) < k)
+        masks[0] |= choose(early, Uint32((1 << self.per_load) - 1), 0)
         own = sum(Int32(cute.arch.popc(mask)) for mask in masks)
         end = warp.running_sum(own, self.lanes)
         slot = end - own
