@@ -15,8 +15,6 @@ DTYPES = ("bfloat16", "float16")
 WIDTHS = {"long": (64, 96, 128, 192, 256), "short": (64, 128, 256)}
 """The sizes that each family pads heads to."""
 
-_CAUSAL_WIDTHS = (96, 128)
-
 # An H100 does this many of the short-query kernel's row tiles in the time of one long-query tile on
 # each multiprocessor. A spec must not depend on the card, and other Hopper cards are close enough.
 _SHORT_TILES_A_WAVE, _MULTIPROCESSORS = 100, 132
@@ -80,8 +78,8 @@ def where_stock_wins(call: AttentionCall, rung: dict[str, RungValue]) -> str | N
         return f"with {mask}, for head sizes up to 32 or up to 64 queries" if padded else None
     if not call.causal:
         return f"with {mask}, for long queries"
-    if rung["width"] not in _CAUSAL_WIDTHS:
-        return f"with {mask}, for long queries and head sizes up to 64 or above 128"
+    if call.head_dim <= 32 or not 768 <= call.q_len <= call.kv_len:
+        return f"with {mask}, for head sizes up to 32, under 768 queries or more queries than keys"
     return None
 
 
@@ -124,8 +122,7 @@ def grid(arch: str) -> Iterator[Spec]:
         return
     for dtype, (family, widths) in itertools.product(DTYPES, WIDTHS.items()):
         for width, mask in itertools.product(widths, ("bool", "none", dtype, "float32")):
-            if family == "short" or mask != "none" or width in _CAUSAL_WIDTHS:
-                yield Spec.of("attention", dtype, arch, family=family, width=width, mask=mask)
+            yield Spec.of("attention", dtype, arch, family=family, width=width, mask=mask)
 
 
 def common(spec: Spec) -> bool:

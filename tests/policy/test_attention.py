@@ -80,11 +80,18 @@ def test_families():
         ({"kv_len": 100_000, "mask_dtype": "bfloat16"}, "keys in all"),
         ({"q_len": 4096, "mask_dtype": "bfloat16"}, "over 1024 keys"),
         ({"q_len": 4096, "causal": True}, "as fast with is_causal"),
+        ({"batch": 32, "q_len": 256, "causal": True}, "as fast with is_causal"),
     ],
 )
 def test_reasons(fields, words):
     answer = attention.decide(AttentionCall(**SIZES | fields), ARCH)
     assert isinstance(answer, Decline) and words in answer.reason
+
+
+@pytest.mark.parametrize("size", [64, 80, 128, 192, 256])
+def test_a_long_causal_prefill_gets_a_spec_of_the_grid(size):
+    call = AttentionCall(heads=12, q_len=1024, kv_len=1024, head_dim=size, causal=True)
+    assert attention.decide(call, ARCH) in set(attention.grid(ARCH))
 
 
 def test_only_hopper_is_served():

@@ -80,6 +80,12 @@ def test_causal(batch, q_len, kv_len, dtype):
     check(*operands(q_len, kv_len, 128, dtype, batch), causal=True)
 
 
+@both_dtypes
+@pytest.mark.parametrize("size", [40, 64, 96, 192, 256])
+def test_causal_at_every_width(size, dtype):
+    check(*operands(1100, 1100, size, dtype, heads=16, kv_heads=4), causal=True)
+
+
 @both_families
 def test_no_mask_and_a_scale(q_len):
     check(*operands(q_len, 777, 128), scale=0.3)
@@ -133,13 +139,15 @@ def test_scores_that_rise_or_fall_from_tile_to_tile(rise, dtype):
 
 
 @both_dtypes
-@pytest.mark.parametrize("height", [8, 10.5, 12, 16, 17.5, 60, 100])
-def test_one_high_score_a_row_in_any_tile(height, dtype):
-    """The heights lie on both sides of those at which each dtype's weights need a new base."""
-    q, k, v = operands(LONG, 1500, dtype=dtype)
+@pytest.mark.parametrize("last", [0, 20], ids=["alone", "beside-another"])
+@pytest.mark.parametrize("height", [2, 4, 5, 5.5, 6, 8, 10.5, 12, 16, 17.5, 60, 100])
+def test_one_high_score_a_row_in_any_tile(height, last, dtype):
+    """Where it takes all the weight, PyTorch's own arithmetic copies its value exactly."""
     mask = torch.zeros(LONG, 1500, dtype=dtype, device="cuda")
-    mask[::37].scatter_(1, torch.randint(1500, (len(mask[::37]), 1), device="cuda"), height)
-    assert_close_to_exact(check(q, k, v, mask), q, k, v, masking(mask))
+    keys = torch.randint(1499, (len(mask[::37]), 1), device="cuda")
+    mask[::37].scatter_(1, keys, last + height)
+    mask[::37, -1] = last
+    check(*operands(LONG, 1500, dtype=dtype), mask)
 
 
 @both_families
@@ -152,11 +160,11 @@ def test_a_nan_score_spoils_its_own_row_alone(key, q_len):
     assert result[:, :, 1].isnan().all() and result.isnan().sum() == result[:, :, 1].numel()
 
 
-def test_huge_values_under_weights_far_above_their_base():
+def test_huge_values_under_weights_above_their_base():
     q, k, v = operands(LONG, 4096)
     mask = torch.zeros(1, 4096, dtype=torch.bfloat16, device="cuda")
-    mask[:, :-128] = 11
-    check(q, k, v.abs() * 1e24, mask)
+    mask[:, :-128] = 2
+    check(q, k, v.abs().clamp(max=1) * 1e30, mask)
 
 
 @both_families

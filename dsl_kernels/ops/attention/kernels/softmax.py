@@ -1,7 +1,7 @@
 """Softmax over one tile of scores after another, keeping only a base and a sum for each row.
 
-A weight is the exponential of a score less its row's base. Any base gives the same result while
-no weight overflows, so most tiles keep the one they find and never look for their maximum.
+A weight is the exponential of a score less its row's base. Any base near the maximum will do,
+so most tiles keep the one they find and never look for their maximum.
 """
 
 import math
@@ -19,11 +19,11 @@ from dsl_kernels.ops.device.bits import choose
 
 LOG2_E = math.log2(math.e)
 
-# What a thread's weights in one tile may add up to. Each must fit its dtype, and leave room in
-# float32 for its products with the values.
-_MOST_WEIGHT = {cutlass.Float16: 2.0**15, cutlass.BFloat16: 2.0**24}
+# What a thread's weights in one tile may add up to. A score that dwarfs all others must become the
+# base, so that its weight is exactly 1 and its value comes through unrounded.
+_MOST_WEIGHT = 2.0**8
 # Scores that have just risen by this factor are likely to rise past that limit next.
-_STEEP = 2.0**12
+_STEEP = 2.0**6
 # Past this exponent, the rounding in `score * unit - maximum * unit` is no longer negligible.
 _LARGE_EXPONENT = 1024.0
 
@@ -72,7 +72,7 @@ class Softmax:
         """
         offsets = [self.maximum[row] * self.unit for row in range(2)]
         totals = _weigh(scores, weights, lambda score, row: score * self.unit - offsets[row])
-        fits = cute.arch.vote_all_sync(totals[0] + totals[1] <= _MOST_WEIGHT[weights.element_type])
+        fits = cute.arch.vote_all_sync(totals[0] + totals[1] <= _MOST_WEIGHT)
         for row in range(2):
             self.total[row] += choose(fits, totals[row], 0)
         return fits
