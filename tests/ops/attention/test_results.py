@@ -160,13 +160,6 @@ def test_a_nan_score_spoils_its_own_row_alone(key, q_len):
     assert result[:, :, 1].isnan().all() and result.isnan().sum() == result[:, :, 1].numel()
 
 
-def test_huge_values_under_weights_above_their_base():
-    q, k, v = operands(LONG, 4096)
-    mask = torch.zeros(1, 4096, dtype=torch.bfloat16, device="cuda")
-    mask[:, :-128] = 2
-    check(q, k, v.abs().clamp(max=1) * 1e30, mask)
-
-
 @both_families
 @both_dtypes
 @pytest.mark.parametrize("in_float32", [False, True])

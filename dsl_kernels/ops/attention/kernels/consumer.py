@@ -7,7 +7,7 @@ the step before, even where that belongs to other queries, so short rows leave n
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, Uint32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
@@ -39,41 +39,36 @@ class Consumer:
         weights = cute.make_fragment_like(scores, variant.dtype)
         for registers in cutlass.range_constexpr(3):
             (scores, sums, weights)[registers].fill(0.0)
-        softmax, settled = Softmax.start(self.scoring.unit), Boolean(False)
-        normalisers = cute.make_rmem_tensor(2, Float32)
+        softmax, normalisers = Softmax.start(self.scoring.unit), cute.make_rmem_tensor(2, Float32)
         # The first step completes queries that do not exist, and so are not written.
         earlier = Step(Int32(0), Int32(0), Int32(0), self.scoring.call.problem.q_len)
         turn, query_turn = Uint32(0), Uint32(0xFFFFFFFF)
         if self.group == 1:
-            self.pass_tensor_cores()
+            self.pass_exponentials()
 
         while not earlier.has(END):
             pipeline.keys.await_full(turn)
             step = pipeline.read_step(turn)
             if step.has(FIRST):
                 query_turn = self.await_next_queries(query_turn, turn)
-                settled = Boolean(False)
-
-            self.take_tensor_cores()
             self.start_scores(scores, query_turn, turn)
             pipeline.values.await_full(turn)
             self.start_sums(sums, weights, turn)
-            self.pass_tensor_cores()
 
             if step.has(FIRST):
                 self.conclude(softmax, earlier, normalisers)
             self.await_scores(scores, step, turn)
+            shift = softmax.raise_maxima(scores)
             warpgroup.wait_group(0)
             pipeline.values.release(turn)
 
-            if settled:
-                settled = softmax.try_absorb(scores, weights)
-            if not settled:
-                if step.has(FIRST):
-                    self.write(sums, normalisers, earlier)
-                    sums.fill(0.0)
-                if not step.has(END):
-                    settled = cute.arch.vote_all_sync(softmax.absorb(scores, weights, sums))
+            if step.has(FIRST):
+                self.write(sums, normalisers, earlier)
+                sums.fill(0.0)
+            self.take_exponentials()
+            if not step.has(END):  # The branch also stops the assembler from moving the barriers.
+                softmax.weigh(scores, shift, weights, sums)
+            self.pass_exponentials()
             earlier, turn = step, turn + Uint32(1)
 
     @cute.jit
@@ -83,11 +78,14 @@ class Consumer:
         self.pipeline.queries.await_full(query_turn + Uint32(1))
         return query_turn + Uint32(1)
 
-    def take_tensor_cores(self) -> None:
-        """The warpgroups take turns, so that one's softmax runs beside the other's products."""
+    def take_exponentials(self) -> None:
+        """The warpgroups take turns at the one unit that exponentiates, and so stay out of step.
+
+        One's exponentials then run beside the other's products and maxima.
+        """
         cute.arch.barrier(barrier_id=1 + self.group, number_of_threads=2 * WARPGROUP)
 
-    def pass_tensor_cores(self) -> None:
+    def pass_exponentials(self) -> None:
         cute.arch.barrier_arrive(barrier_id=2 - self.group, number_of_threads=2 * WARPGROUP)
 
     def start_scores(self, scores: cute.Tensor, query_turn: Uint32, turn: Uint32) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import cutlass
 from cutlass import Float32, Int32, Uint32, cute
+from cutlass._mlir.dialects import arith
 
 from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import Call, Query, Variant
@@ -51,13 +52,18 @@ class Scoring:
         function = self.variant.score_function
         keys = _keys(scores, queries[0].row, key) if function else {}
         for position in range(cute.size(scores)):
-            score = scores[position] * self.call.scale
+            score = _product(scores[position], self.call.scale)
             if function:
                 query = queries[fragment.row_of(position)]
                 score = function(
                     self.call.captured, score, *query, keys[fragment.column_of(position)]
                 )
             scores[position] = score
+
+
+def _product(a: Float32, b: Float32) -> Float32:
+    """One that may fuse with a bias. The bias is then computed apart, before the scores arrive."""
+    return Float32(arith.mulf(a.ir_value(), b.ir_value(), fastmath=arith.FastMathFlags.contract))
 
 
 def _keys(scores: cute.Tensor, row: Int32, first: Int32) -> dict[int, Int32]:

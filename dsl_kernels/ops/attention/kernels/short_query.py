@@ -200,7 +200,7 @@ class Block:
         hide(scores, [[word >> Uint32(column)] for word in bits])
 
         weights = cute.make_fragment_like(scores, self.scoring.variant.dtype)
-        softmax.absorb(scores, weights, sums)
+        softmax.weigh(scores, softmax.raise_maxima(scores), weights, sums)
         tiles.add_values(sums, fragment.words_of(weights), stage)
 
     @cute.jit

@@ -1,17 +1,14 @@
-"""Softmax over one tile of scores after another, keeping only a base and a sum for each row.
-
-A weight is the exponential of a score less its row's base. Any base near the maximum will do,
-so most tiles keep the one they find and never look for their maximum.
-"""
+"""Softmax over one tile of scores after another, keeping only a maximum and a sum for each row."""
 
 import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, cute
+from cutlass import Float32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.device import warp
@@ -19,13 +16,17 @@ from dsl_kernels.ops.device.bits import choose
 
 LOG2_E = math.log2(math.e)
 
-# What a thread's weights in one tile may add up to. A score that dwarfs all others must become the
-# base, so that its weight is exactly 1 and its value comes through unrounded.
-_MOST_WEIGHT = 2.0**8
-# Scores that have just risen by this factor are likely to rise past that limit next.
-_STEEP = 2.0**6
 # Past this exponent, the rounding in `score * unit - maximum * unit` is no longer negligible.
 _LARGE_EXPONENT = 1024.0
+
+
+class Shift(NamedTuple):
+    """What a tile's maxima mean for each of a thread's two rows."""
+
+    offsets: list[Float32]
+    """To take from this tile's exponents."""
+    corrections: list[Float32]
+    """The factors by which earlier tiles' weights shrink."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,6 @@ class Softmax:
     unit: Float32
     """What turns a score into an exponent of 2."""
     maximum: cute.Tensor
-    """Each row's base: its greatest score in the tiles that went through `absorb`."""
     total: cute.Tensor
     """This thread's part of each row's sum."""
 
@@ -47,35 +47,32 @@ class Softmax:
         self.maximum.fill(-math.inf)
         self.total.fill(0.0)
 
-    def absorb(self, scores: cute.Tensor, weights: cute.Tensor, sums: cute.Tensor) -> Boolean:
-        """Raises the bases to cover these scores, shrinks `sums` to match, and fills `weights`.
-
-        Returns whether this thread's bases are fit for `try_absorb`.
-        """
+    @cute.jit
+    def raise_maxima(self, scores: cute.Tensor) -> Shift:
+        """A tile's first half, which leaves weights and sums to a product that is running."""
         earlier = [self.maximum[row] for row in range(2)]
         bases = [finite_base(self._raise_maximum(scores, row)) for row in range(2)]
-        shrinkage = [exp2((earlier[row] - bases[row]) * self.unit) for row in range(2)]
-        fragment.scale_rows(sums, shrinkage)
-        totals = _weigh(scores, weights, lambda score, row: (score - bases[row]) * self.unit)
+        corrections = [exp2((earlier[row] - bases[row]) * self.unit) for row in range(2)]
+        offsets = [base * self.unit for base in bases]
+        largest = cute.arch.fmax(*map(cute.math.absf, offsets))
+        if cute.arch.vote_any_sync(largest > _LARGE_EXPONENT):
+            for position in cutlass.range_constexpr(cute.size(scores)):
+                scores[position] -= bases[fragment.row_of(position)]
+            offsets = [Float32(0), Float32(0)]
+        return Shift(offsets, corrections)
 
-        settled = Boolean(True)
+    def weigh(
+        self, scores: cute.Tensor, shift: Shift, weights: cute.Tensor, sums: cute.Tensor
+    ) -> None:
+        """The second half has no branch, so all else in it fits between the slow exponentials."""
+        fragment.scale_rows(sums, shift.corrections)
+        for position in range(cute.size(scores)):
+            offset = shift.offsets[fragment.row_of(position)]
+            scores[position] = exp2(scores[position] * self.unit - offset)
+        weights.store(scores.load().to(weights.element_type))
         for row in range(2):
-            self.total[row] = self.total[row] * shrinkage[row] + totals[row]
-            settled &= cute.math.absf(self.maximum[row] * self.unit) <= _LARGE_EXPONENT
-            settled &= (earlier[row] == -math.inf) | (shrinkage[row] >= 1 / _STEEP)
-        return settled
-
-    def try_absorb(self, scores: cute.Tensor, weights: cute.Tensor) -> Boolean:
-        """Fills `weights` with the bases as they are, and returns whether the warp's all fit.
-
-        If they do not, or one is NaN, the tile has not been counted and must go through `absorb`.
-        """
-        offsets = [self.maximum[row] * self.unit for row in range(2)]
-        totals = _weigh(scores, weights, lambda score, row: score * self.unit - offsets[row])
-        fits = cute.arch.vote_all_sync(totals[0] + totals[1] <= _MOST_WEIGHT)
-        for row in range(2):
-            self.total[row] += choose(fits, totals[row], 0)
-        return fits
+            own = _fold(operator.add, fragment.values_in(scores, row))
+            self.total[row] = self.total[row] * shift.corrections[row] + own
 
     def row_total(self, row: int) -> Float32:
         return _across_quad(operator.add, self.total[row])
@@ -102,17 +99,6 @@ def log_sum(maximum: Float32, total: Float32, unit: Float32) -> Float32:
 
 def exp2(exponent: Float32) -> Float32:
     return cute.math.exp2(exponent, fastmath=True)
-
-
-def _weigh(
-    scores: cute.Tensor, weights: cute.Tensor, exponent: Callable[[Float32, int], Float32]
-) -> list[Float32]:
-    """Fills `weights`, and returns this thread's sum for each row. `scores` stay as they are."""
-    exact = cute.make_fragment_like(scores)
-    for position in range(cute.size(scores)):
-        exact[position] = exp2(exponent(scores[position], fragment.row_of(position)))
-    weights.store(exact.load().to(weights.element_type))
-    return [_fold(operator.add, fragment.values_in(exact, row)) for row in range(2)]
 
 
 def _fold(combine: Callable[[Float32, Float32], Float32], values: list[Float32]) -> Float32:
