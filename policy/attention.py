@@ -80,7 +80,8 @@ def where_stock_wins(call: AttentionCall, rung: dict[str, RungValue]) -> str | N
         return f"with {mask}, for long queries"
     if call.head_dim <= 32 or not 768 <= call.q_len <= call.kv_len:
         return f"with {mask}, for head sizes up to 32, under 768 queries or more queries than keys"
-    return None
+    few = call.batch * call.heads * call.q_len <= 1 << 14
+    return f"with {mask}, for long queries and up to 16,384 rows in all" if few else None
 
 
 def rung_of(shape: Shape, arch: str) -> dict[str, RungValue] | Decline:

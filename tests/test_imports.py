@@ -51,6 +51,13 @@ def test_the_upper_layers_do_not_reach_around_the_runtime(part):
     assert [found for found in imports(part) if within(found[1], FORBIDDEN[part])] == []
 
 
+@pytest.mark.parametrize("part", ["device", "topk", "attention", "minmax", "copy_into"])
+def test_an_op_shares_code_only_through_the_helpers(part):
+    allowed = [f"dsl_kernels.ops.{name}" for name in (part, "device", "host", "aliasing")]
+    used = [name for _, name in imports(f"ops/{part}") if within(name, ["dsl_kernels.ops"])]
+    assert used and [name for name in used if not within(name, allowed)] == []
+
+
 def test_only_the_worker_and_the_loader_import_the_compiler():
     files = {file for file, name in imports("runtime") if within(name, ["cutlass"])}
     assert files == {"worker.py", "loader.py"}

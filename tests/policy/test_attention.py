@@ -80,6 +80,7 @@ def test_families():
         ({"kv_len": 100_000, "mask_dtype": "bfloat16"}, "keys in all"),
         ({"q_len": 4096, "mask_dtype": "bfloat16"}, "over 1024 keys"),
         ({"q_len": 4096, "causal": True}, "as fast with is_causal"),
+        ({"q_len": 1500, "causal": True}, "rows in all"),
         ({"batch": 32, "q_len": 256, "causal": True}, "as fast with is_causal"),
     ],
 )
@@ -90,7 +91,7 @@ def test_reasons(fields, words):
 
 @pytest.mark.parametrize("size", [64, 80, 128, 192, 256])
 def test_a_long_causal_prefill_gets_a_spec_of_the_grid(size):
-    call = AttentionCall(heads=12, q_len=1024, kv_len=1024, head_dim=size, causal=True)
+    call = AttentionCall(heads=32, q_len=1024, kv_len=1024, head_dim=size, causal=True)
     assert attention.decide(call, ARCH) in set(attention.grid(ARCH))
 
 
