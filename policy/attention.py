@@ -65,23 +65,38 @@ def where_stock_wins(call: AttentionCall, rung: dict[str, RungValue]) -> str | N
     if call.mask_dtype in ("bool", "float32"):
         return None
     mask = "an additive mask" if call.mask_dtype else "is_causal" if call.causal else "no mask"
-    if rung["family"] == "short":
-        key_heads = call.batch * (call.kv_heads or call.heads)
-        if call.mask_dtype and key_heads * call.kv_len > 1 << 18:
-            return f"with {mask}, for few queries and over 262,144 keys in all"
-        many = key_heads > 64 and not call.causal
-        return f"with {mask}, for few queries and over 64 key heads in all" if many else None
+    edge = _short_edge if rung["family"] == "short" else _long_edge
+    where = edge(call, int(rung["width"]))
+    return where and f"with {mask}, for {where}"
+
+
+def _short_edge(call: AttentionCall, width: int) -> str | None:
+    if call.causal:
+        return None
+    key_heads = call.batch * (call.kv_heads or call.heads)
+    keys = key_heads * call.kv_len
+    if key_heads > 64:
+        return "few queries and over 64 key heads in all"
+    if call.mask_dtype and keys > 1 << 18:
+        return "few queries and over 262,144 keys in all"
+    if call.head_dim < width and keys > 1 << 15:
+        return "few queries, over 32,768 keys in all, and head sizes other than 64, 128 and 256"
+    return None
+
+
+def _long_edge(call: AttentionCall, width: int) -> str | None:
+    if not (call.mask_dtype or call.causal):
+        return "long queries"
+    if call.head_dim <= 32:
+        return "long queries and head sizes up to 32"
     if call.mask_dtype:
-        if rung["width"] == 64 and call.kv_len > 1024:
-            return f"with {mask} of over 1024 keys, for head sizes up to 64"
-        padded = call.head_dim <= 32 or call.q_len <= 64
-        return f"with {mask}, for head sizes up to 32 or up to 64 queries" if padded else None
-    if not call.causal:
-        return f"with {mask}, for long queries"
-    if call.head_dim <= 32 or not 768 <= call.q_len <= call.kv_len:
-        return f"with {mask}, for head sizes up to 32, under 768 queries or more queries than keys"
+        if width == 64 and call.kv_len > 1024:
+            return "over 1024 keys and head sizes up to 64"
+        return "many heads of up to 64 queries" if call.q_len <= 64 else None
+    if not 768 <= call.q_len <= call.kv_len:
+        return "under 768 queries, or more queries than keys"
     few = call.batch * call.heads * call.q_len <= 1 << 14
-    return f"with {mask}, for long queries and up to 16,384 rows in all" if few else None
+    return "long queries and up to 16,384 rows in all" if few else None
 
 
 def rung_of(shape: Shape, arch: str) -> dict[str, RungValue] | Decline:

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from sweeping import side_by_side
 from torch.nn.functional import scaled_dot_product_attention
 
 from dsl_kernels import cutedsl
-from dsl_kernels.bench import timing
 from dsl_kernels.ops.attention.benchmarks import operands
 
 MASKS = ("none", "causal", "bool", "bool-keys", "additive", "additive-keys")
@@ -66,9 +66,7 @@ def times(call: Call) -> tuple[float, float] | None:
     with cutedsl.enabled(strict=True):
         if cutedsl.explain(scaled_dot_product_attention, *sets[0], **options).route == "stock":
             return None
-        ours = timing.device_us(run, sets, replays=3)
-    with cutedsl.disabled():
-        return ours, timing.device_us(run, sets, replays=3)
+    return side_by_side(run, sets)
 
 
 def main() -> int:

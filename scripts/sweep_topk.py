@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from sweeping import side_by_side
 
 from dsl_kernels import cutedsl
-from dsl_kernels.bench import timing
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from topk_cases import KINDS, assert_exact, make
@@ -75,9 +75,8 @@ def speed_up(call: Call, kind: str) -> float | None:
         if cutedsl.explain(torch.topk, x, **options).route == "stock":
             return None
         assert_exact(run(x), x, call.k, call.dim, call.largest)
-        ours = timing.device_us(run, [(x,)], replays=3)
-    with cutedsl.disabled():
-        return timing.device_us(run, [(x,)], replays=3) / ours
+    ours, stock = side_by_side(run, [(x,)])
+    return stock / ours
 
 
 def main() -> int:

@@ -78,6 +78,7 @@ def test_families():
         ({"batch": 64, "mask_dtype": "bfloat16"}, "as fast with an additive mask, for few"),
         ({"q_len": 4096, "head_dim": 32, "mask_dtype": "bfloat16"}, "as fast with an additive"),
         ({"kv_len": 100_000, "mask_dtype": "bfloat16"}, "keys in all"),
+        ({"kv_len": 25_000, "head_dim": 80}, "head sizes other than"),
         ({"q_len": 4096, "mask_dtype": "bfloat16"}, "over 1024 keys"),
         ({"q_len": 4096, "causal": True}, "as fast with is_causal"),
         ({"q_len": 1500, "causal": True}, "rows in all"),
