@@ -6,7 +6,6 @@ The masks are the worst for us: they leave no tile empty or full. Exits 1 on a f
 
 import argparse
 import functools
-import math
 import random
 import statistics
 import sys
@@ -14,7 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from sweeping import side_by_side
+from sweeping import log_uniform, side_by_side
 from torch.nn.functional import scaled_dot_product_attention
 
 from dsl_kernels import cutedsl
@@ -44,7 +43,7 @@ def random_calls(seed: int) -> Iterator[Call]:
     rng = random.Random(seed)
 
     def spread(low: int, high: int) -> int:
-        size = round(math.exp(rng.uniform(math.log(low), math.log(high))))
+        size = log_uniform(rng, low, high)
         return size if size < 16 or rng.random() < 0.3 else size // 16 * 16
 
     while True:

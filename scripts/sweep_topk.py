@@ -6,7 +6,6 @@ Each call is timed on normal data and on every hard kind that the tests use. Exi
 
 import argparse
 import functools
-import math
 import random
 import statistics
 import sys
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from sweeping import side_by_side
+from sweeping import log_uniform, side_by_side
 
 from dsl_kernels import cutedsl
 
@@ -49,10 +48,7 @@ class Call(NamedTuple):
 
 def random_calls(count: int, seed: int) -> Iterator[Call]:
     rng = random.Random(seed)
-
-    def spread(low: int, high: int) -> int:
-        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
-
+    spread = functools.partial(log_uniform, rng)
     for _ in range(count):
         n = spread(2, 1 << 22)
         yield Call(

@@ -1,5 +1,7 @@
-"""How the sweeps time one call."""
+"""What the sweeps share: drawing a size, and timing one call."""
 
+import math
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +9,10 @@ from dsl_kernels import cutedsl
 from dsl_kernels.bench import timing
 
 CLOSE, TIMINGS = 1.25, 4
+
+
+def log_uniform(rng: random.Random, low: int, high: int) -> int:
+    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
 
 def side_by_side(run: Callable[..., Any], sets: Sequence[timing.Arguments]) -> tuple[float, float]:
