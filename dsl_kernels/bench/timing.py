@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from dsl_kernels.runtime import compat
+
 Arguments = tuple[Any, ...]
 
 _FEWEST_CALLS, _MOST_CALLS = 8, 16
@@ -43,7 +45,7 @@ def device_us(function: Callable[..., Any], sets: Sequence[Arguments], replays: 
         finally:
             graph.capture_end()
         # With the GPU held back until all is queued, a slow host cannot leave gaps to be timed.
-        torch.cuda._sleep(_CYCLES_TO_QUEUE * len(events))
+        compat.cuda_sleep(_CYCLES_TO_QUEUE * len(events))
         for event in events:
             graph.replay()
             event.record()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import torch
-from torch import _C, Tensor
+from torch import Tensor
 
 from dsl_kernels import address
 from dsl_kernels.policy import overlap
 from dsl_kernels.policy.overlap import Footprint
+from dsl_kernels.runtime import compat
 
 
 def footprint(tensor: Tensor) -> Footprint:
@@ -33,7 +34,7 @@ def overlaps(written: Tensor, other: Tensor) -> bool:
 
 def mark_written(tensor: Tensor) -> None:
     """As any in-place op does, so that autograd refuses a value that it saved earlier."""
-    _C._increment_version((tensor,))
+    compat.increment_version((tensor,))
 
 
 def _bytes_left(tensor: Tensor) -> int:
@@ -42,8 +43,8 @@ def _bytes_left(tensor: Tensor) -> int:
 
 def _has_memory(tensor: Tensor) -> bool:
     """A tensor that is being traced or transformed has no address to compare."""
-    if torch.compiler.is_compiling() or tensor.is_meta or not _C._has_storage(tensor):
+    if torch.compiler.is_compiling() or tensor.is_meta or not compat.has_storage(tensor):
         return False
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
-    return not (_C._functorch.is_functorch_wrapped_tensor(tensor) or tensor.is_nested)
+    return not (compat.is_transformed(tensor) or tensor.is_nested)

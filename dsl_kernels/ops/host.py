@@ -7,16 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo import guards
 
 from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.runtime import compat
 
 allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 """`allocate(shape, strides, dtype)` on the current device, from PyTorch's caching allocator.
 
 Inductor allocates this way. It skips the dispatcher, and deterministic mode's filling launch.
 """
-allocate = guards._empty_strided_cuda  # type: ignore[attr-defined]
+allocate = compat.empty_strided_cuda
 
 
 def scratch(size: int) -> tuple[torch.Tensor | None, int]:

@@ -10,6 +10,7 @@ import torch
 
 from dsl_kernels.policy import arch
 from dsl_kernels.policy.spec import Decline
+from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.op import Launch
 
 
@@ -32,7 +33,7 @@ def guarded(launch: Launch, device: torch.device) -> Launch:
     """`launch` with `device` current, which the dispatcher does not see to for Python kernels."""
     if device.type != "cuda" or torch.cuda.device_count() == 1:
         return launch
-    index, current_device = device.index, torch._C._cuda_getDevice
+    index, current_device = device.index, compat.current_device
 
     def launch_on_device(*args: Any, **kwargs: Any) -> Any:
         if current_device() == index:

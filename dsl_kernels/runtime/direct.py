@@ -7,17 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import switches, tensors
+from dsl_kernels.runtime import compat, switches, tensors
+from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Op
-from dsl_kernels.runtime.router import Route
+from dsl_kernels.runtime.router import Route, Router
 
 NOT_PLAIN = Decline("the call is traced or transformed, needs gradients, or has unusual tensors")
-_TRACEABLE_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_TRACEABLE_TYPES = (torch.Tensor, torch.nn.Parameter, compat.FakeTensor, compat.FunctionalTensor)
 
 
 def direct(op: Op, *, traced: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -28,12 +27,14 @@ def direct(op: Op, *, traced: Callable[..., Any] | None = None) -> Callable[...,
     is `direct(op)`. Eager calls do not pay for that custom op.
     """
     router = switches.router_of(op)
+    if obstacle := compat.obstacle(*op.needs):
+        return _only_stock(router, obstacle)
     signature, stock = router.signature, op.stock
     stock_is_hooked = getattr(stock, "__name__", None) in op.overridden_names
 
     def function(*args: Any, **kwargs: Any) -> Any:
         inputs = tensors.among(args, kwargs)
-        transformed = tensors.under_transform()
+        transformed = compat.under_transform()
         compiling = is_dynamo_compiling()
         route: Route | None
         if compiling or transformed or not tensors.are_plain(inputs) or _need_gradients(inputs):
@@ -63,6 +64,19 @@ def direct(op: Op, *, traced: Callable[..., Any] | None = None) -> Callable[...,
         return stock(*args, **kwargs)
 
     function.__name__ = function.__qualname__ = op.name
+    return function
+
+
+def _only_stock(router: Router, obstacle: Decline) -> Callable[..., Any]:
+    """The direct function on a PyTorch that lacks something which the op needs."""
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if not (is_dynamo_compiling() or router.off):
+            warn_once(obstacle, f"Some calls stay with stock PyTorch: {obstacle.reason}.")
+            router.decline(obstacle).tally.count += 1
+        return router.op.stock(*args, **kwargs)
+
+    function.__name__ = function.__qualname__ = router.op.name
     return function
 
 

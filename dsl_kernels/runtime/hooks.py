@@ -13,10 +13,9 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import native, recording, tensors
+from dsl_kernels.runtime import compat, native, recording, tensors
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.router import Router, describe
@@ -25,13 +24,14 @@ from dsl_kernels.runtime.router import Router, describe
 _REMOVED = "has been invalidated"
 _ABOVE_BACKENDS = "BackendSelect"
 
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-
 _hooks: dict[tuple[str, str], Hook] = {}
 
 
 def install(router: Router, *, only_over_native: bool = False) -> None:
-    if router.has_hooks:
+    if router.has_hooks or not router.op.overrides:
+        return
+    if obstacle := compat.obstacle(compat.HOOKS, *router.op.needs):
+        warn_once(obstacle, f"Some calls stay with stock PyTorch: {obstacle.reason}.")
         return
     for overload, key in _places(router.op):
         if (overload, key) in _hooks or (only_over_native and not native.overrides(overload, key)):
@@ -70,7 +70,7 @@ class Hook:
     def _make_function(self) -> Callable[..., Any]:
         """Every call of the op pays for this function, so it calls as few others as it can."""
         router, signature, is_lowest = self._router, self._router.signature, self._is_lowest
-        lowest = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, self._backend))
+        lowest = compat.DispatchKeySet(getattr(compat.DispatchKey, self._backend))
         # Higher up, tracers, transforms and subclasses have not been peeled off yet.
         is_plain = tensors.plain_dispatch_to(self._backend)
 
@@ -98,7 +98,7 @@ class Hook:
                     raise
             return self._pass_on(keyset, args, kwargs)
 
-        _hide_from_dynamo(hook)
+        compat.hide_from_dynamo(hook)
         return hook
 
     def _pass_on(self, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -133,11 +133,11 @@ class Hook:
     def _detach(self) -> bool:
         library, self._library = self._library, None
         if library is not None:
-            library._destroy()
+            compat.destroy_library(library)
         return library is not None
 
     def _kernel_on_top(self) -> Callable[..., Any]:
-        if self._key == _ABOVE_BACKENDS and not _has_kernel(self._overload, self._key):
+        if self._key == _ABOVE_BACKENDS and not compat.has_kernel(self._overload, self._key):
             return _to_backend(self._overload)
         kernel: Any = torch.library.get_kernel(self._overload, self._key)
         return kernel.call_boxed
@@ -151,8 +151,8 @@ def _places(op: Op) -> Iterator[tuple[str, str]]:
 
 def _is_composite(overload: str, backend: str) -> bool:
     """Whether PyTorch serves it on that backend by calling other ops."""
-    return _has_kernel(overload, "CompositeImplicitAutograd") and not (
-        _has_kernel(overload, backend) or native.overrides(overload, backend)
+    return compat.has_kernel(overload, "CompositeImplicitAutograd") and not (
+        compat.has_kernel(overload, backend) or native.overrides(overload, backend)
     )
 
 
@@ -161,7 +161,7 @@ def _to_backend(overload: str) -> Callable[..., Any]:
     namespace, _, name = overload.partition("::")
     name, _, variant = name.partition(".")
     target = getattr(getattr(getattr(torch.ops, namespace), name), variant or "default")
-    lower = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    lower = compat.keys_after(compat.DispatchKey.BackendSelect)
     return lambda keyset, *args, **kwargs: target.redispatch(keyset & lower, *args, **kwargs)
 
 
@@ -169,12 +169,6 @@ def _record(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     with suppress(Exception):  # Stock is about to say what is wrong with this call.
         if not isinstance(described := describe(op, args, kwargs), Decline):
             recording.note(op.name, described[0])
-
-
-def _hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """After a graph break, `torch.compile` would trace any Python that the dispatcher calls."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 @contextmanager

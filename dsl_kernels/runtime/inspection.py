@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import devices, native, switches, tensors
+from dsl_kernels.runtime import compat, devices, native, switches, tensors
 from dsl_kernels.runtime.explain import Explanation, explain_call
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.router import describe
@@ -38,6 +38,8 @@ def explain(
         return Explanation.stock(Decline("torch.backends.python_native.cutedsl is disabled"))
     if not is_direct and not op.overrides:
         return Explanation.stock(Decline(f"{op.name} is served only by its direct function"))
+    if obstacle := compat.obstacle(*op.needs, *([] if is_direct else [compat.HOOKS])):
+        return Explanation.stock(obstacle)
     if not is_direct and switch.state == "enabled" and not switch.hooks(op.name):
         return Explanation.stock(Decline(f"{op.name} is not in the ops that are enabled"))
 
@@ -69,9 +71,9 @@ def _is_direct(op: Op, function: Callable[..., Any]) -> bool:
 
 def _as_dispatched(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
     """The arguments as the first overload that accepts them would get them."""
-    for overload in op.overrides:
+    for overload in () if compat.HOOKS.missing else op.overrides:
         name, _, variant = overload.partition(".")
-        schema = torch._C._get_schema(name, variant.removeprefix("default"))
+        schema = compat.schema_of(name, variant.removeprefix("default"))
         if bound := _bind(schema.arguments, args, kwargs):
             return bound
     return None

@@ -14,6 +14,8 @@ from dsl_kernels.policy.spec import Decline, Spec
 if TYPE_CHECKING:
     import torch
 
+    from dsl_kernels.runtime.compat import Feature
+
 Kernel = Callable[..., Any]
 Launch = Callable[..., Any]
 
@@ -76,6 +78,9 @@ class Op:
 
     benchmarks: str | None = None
     """`"module:function"`, which yields the `dsl_kernels.bench.Case`s for `dsl-kernels bench`."""
+
+    needs: tuple[Feature, ...] = ()
+    """The groups of PyTorch's private names that the binding uses. Without one, stock serves."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z_]\w*", self.name, re.ASCII):

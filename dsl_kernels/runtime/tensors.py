@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import _C, Tensor
-from torch.autograd import forward_ad
+from torch import Tensor
+
+from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.compat import is_copy_on_write, key_bits, under_transform
 
 _SCALAR_TYPES = (int, bool, float, type(None))
-
-_is_copy_on_write = _C._is_cow_tensor  # type: ignore[attr-defined]
-_storage_address = _C._data_address  # type: ignore[attr-defined]
 
 
 def address(tensor: Tensor) -> int:
     """`data_ptr()` for a tensor that is only read. A copy-on-write tensor stays one."""
-    if _is_copy_on_write(tensor):
-        return _storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
+    if is_copy_on_write(tensor):
+        return compat.storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
     return tensor.data_ptr()
 
 
 def stream(device_index: int) -> int:
     """The handle of a device's current CUDA stream."""
-    return _C._cuda_getCurrentRawStream(device_index)
+    return compat.current_stream(device_index)
 
 
 def among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -45,7 +42,7 @@ def among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
 def default_signature(*args: Any, **kwargs: Any) -> Hashable:
     """All that a `describe` is likely to look at."""
     return (
-        _C._get_deterministic_algorithms(),
+        compat.is_deterministic(),
         *map(_summary, args),
         *kwargs,
         *map(_summary, kwargs.values()),
@@ -64,38 +61,28 @@ def _summary(value: Any) -> tuple[Any, ...]:
     return type(value), value  # True equals 1
 
 
-def _bits(*names: str) -> int:
-    keys = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
-    return functools.reduce(operator.or_, keys).raw_repr()
-
-
 # Listing what is ordinary means that whatever PyTorch invents next goes to stock.
-_UNUSUAL_TENSOR = ~_bits(
+_UNUSUAL_TENSOR = ~key_bits(
     "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
 )
-_UNUSUAL_THREAD = ~_bits("BackendSelect", "ADInplaceOrView")
+_UNUSUAL_THREAD = ~key_bits("BackendSelect", "ADInplaceOrView")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether these are just memory, with no tracer, mode, subclass or lazy negation in play."""
-    if _C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_THREAD:
+    if compat.thread_dispatch_keys().raw_repr() & _UNUSUAL_THREAD:
         return False
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES:
             return False
-        if _C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_TENSOR:
+        if compat.dispatch_keys_of(tensor).raw_repr() & _UNUSUAL_TENSOR:
             return False
     return True
 
 
-def plain_dispatch_to(backend: str) -> Callable[[_C.DispatchKeySet], bool]:
+def plain_dispatch_to(backend: str) -> Callable[[Any], bool]:
     """`are_plain` for a hook, at a tenth of the cost: the dispatcher has merged the keys for it."""
-    wanted = _bits(backend)
+    wanted = key_bits(backend)
     telling = wanted | (_UNUSUAL_TENSOR & _UNUSUAL_THREAD)
     return lambda keyset: keyset.raw_repr() & telling == wanted and not under_transform()
-
-
-def under_transform() -> bool:
-    """Whether `torch.func` or forward-mode autograd is active, which only stock ops support."""
-    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0

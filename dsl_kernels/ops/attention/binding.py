@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import _C, Tensor
+from torch import Tensor
 
 from dsl_kernels import Decline, Op, Spec, address, register
 from dsl_kernels.ops import aliasing, host
@@ -16,6 +16,7 @@ from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.policy import attention as policy
 from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention_launch import dense_layout, dense_scratch
+from dsl_kernels.runtime import compat
 
 
 def signature(
@@ -32,14 +33,14 @@ def signature(
     # Every call of a training job comes this way, so those are turned away first.
     if dropout_p:
         return "dropout"
-    if query.requires_grad and _C.is_grad_enabled():
+    if query.requires_grad and torch.is_grad_enabled():
         return "gradients"
     return (
         *(summary(query), summary(key), summary(value), summary(attn_mask), summary(out)),
         *(is_causal, scale is None or scale > 0, enable_gqa),
-        *(_C.is_grad_enabled(), shapes.autocast_dtype(), _backend_is_forced()),
+        *(torch.is_grad_enabled(), shapes.autocast_dtype(), _backend_is_forced()),
         # These two change stock's choice of backend, and with it the result's strides.
-        *(_C._get_deterministic_algorithms(), *_C._get_sdp_priority_order()),
+        *(compat.is_deterministic(), *compat.sdp_priority_order()),
     )
 
 
@@ -167,10 +168,10 @@ def _broadcasts(mask: Tensor, scores: tuple[int, ...]) -> bool:
 
 def _backend_is_forced() -> bool:
     return not (
-        _C._get_cudnn_sdp_enabled()
-        and _C._get_flash_sdp_enabled()
-        and _C._get_mem_efficient_sdp_enabled()
-        and _C._get_math_sdp_enabled()
+        compat.cudnn_sdp_enabled()
+        and compat.flash_sdp_enabled()
+        and compat.efficient_sdp_enabled()
+        and compat.math_sdp_enabled()
     )
 
 
@@ -189,5 +190,6 @@ OP = register(
         overrides=("aten::scaled_dot_product_attention",),
         dispatch_keys=("AutogradCUDA", "CUDA"),
         benchmarks="dsl_kernels.ops.attention.benchmarks:cases",
+        needs=(compat.SDPA_BACKENDS,),
     )
 )

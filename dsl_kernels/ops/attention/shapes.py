@@ -13,6 +13,7 @@ from dsl_kernels import Decline
 from dsl_kernels.ops import host
 from dsl_kernels.policy.attention import DTYPES
 from dsl_kernels.policy.strided import dense_strides
+from dsl_kernels.runtime import compat
 
 HALF = tuple(getattr(torch, name) for name in DTYPES)
 NEEDS_GRADIENTS = Decline("the call needs gradients, and attention's kernels are forward only")
@@ -79,7 +80,7 @@ def stock_strides(
 ) -> tuple[int, ...]:
     """Each of stock's backends has its own layout, and the caller may be about to `view` it."""
     _, heads, q_len, size = shape = result_shape(query, value)
-    backend = SDPBackend(torch._fused_sdp_choice(query, key, value, *args, **kwargs))
+    backend = SDPBackend(compat.fused_sdp_choice(query, key, value, *args, **kwargs))
     if backend == SDPBackend.MATH:
         return dense_strides(shape)
     if backend == SDPBackend.EFFICIENT_ATTENTION:

@@ -23,6 +23,7 @@ from dsl_kernels.ops.flex_attention.trace import (
 from dsl_kernels.policy import flex_attention as policy
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.policy.strided import dense_strides
+from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.tensors import are_plain
 
 _UNUSUAL_TENSOR = Decline("a captured tensor is on another device, or is not a plain tensor")
@@ -173,5 +174,6 @@ OP = register(
         bind=bind,
         stock=stock,
         benchmarks="dsl_kernels.ops.flex_attention.benchmarks:cases",
+        needs=(compat.FUNCTION_MODES,),
     )
 )

@@ -19,6 +19,7 @@ from dsl_kernels.ops.minmax import backward, node, stock
 from dsl_kernels.ops.minmax.stock import BOTH, Pair, Wanted
 from dsl_kernels.policy import minmax as policy
 from dsl_kernels.policy.minmax import MinMaxCall
+from dsl_kernels.runtime import compat
 
 
 def signature(*tensors: Tensor, out: Pair | None = None, wanted: Wanted = BOTH) -> Hashable:
@@ -89,6 +90,7 @@ def _op(extremum: str, alias: str) -> Op:
         aliases=(alias,),
         dispatch_keys=("AutogradCUDA",),
         benchmarks=f"dsl_kernels.ops.minmax.benchmarks:{extremum}_cases",
+        needs=(compat.AUTOGRAD_NODES,),
     )
 
 

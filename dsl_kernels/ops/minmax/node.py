@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.ops.minmax.stock import Pair
+from dsl_kernels.runtime import compat
 
 
 class Rules(NamedTuple):
@@ -25,7 +26,7 @@ class MinMax(torch.autograd.Function):
         # In stock's order: a checkpoint pairs saved tensors by position, and may have run stock's
         # node forward and ours to recompute, or the other way round.
         ctx.save_for_backward(b, a)
-        with torch._C._AutoDispatchBelowAutograd():
+        with compat.BelowAutograd():
             return rules.forward(a, b)
 
     @staticmethod

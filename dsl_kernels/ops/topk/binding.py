@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _get_deterministic_algorithms
 
 from dsl_kernels import Decline, Op, Spec, address, register, stream
 from dsl_kernels.ops import aliasing, host
@@ -15,6 +14,7 @@ from dsl_kernels.policy import topk as policy
 from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.policy.topk_plan import plan
+from dsl_kernels.runtime.compat import is_deterministic
 
 Pair = tuple[Tensor, Tensor]
 
@@ -29,7 +29,7 @@ def signature(
     indices: Tensor | None = None,
 ) -> Hashable:
     outputs = values is not None and (_summary(values), _summary(indices))
-    deterministic = _get_deterministic_algorithms()
+    deterministic = is_deterministic()
     return (
         x.shape,
         x.stride(),
@@ -54,7 +54,7 @@ def describe(
     indices: Tensor | None = None,
 ) -> TopKCall | Decline:
     strides = None if x.is_contiguous() else x.stride()
-    dtype, deterministic = host.dtype_name(x.dtype), _get_deterministic_algorithms()
+    dtype, deterministic = host.dtype_name(x.dtype), is_deterministic()
     call = TopKCall(tuple(x.shape), k, dtype, dim, largest, sorted, strides, deterministic)
     for out, out_dtype in ((values, x.dtype), (indices, torch.int64)):
         if out is None:

@@ -17,6 +17,7 @@ from dsl_kernels.ops.flex_attention.trace.tape import Proxy, Step, Tape
 from dsl_kernels.ops.flex_attention.trace.values import Reader
 from dsl_kernels.policy.expression import INPUTS, Expression
 from dsl_kernels.policy.expression_text import write
+from dsl_kernels.runtime import compat
 
 _CUDA = torch.device("cuda")
 _SCORE_INPUTS: tuple[Step, ...] = tuple((name, ()) for name in INPUTS)
@@ -88,11 +89,11 @@ def _run(
     function: Callable[..., Any], steps: list[Step], dtype: torch.dtype, device: torch.device
 ) -> Traced:
     tape = Tape(steps, device, _inspect)
-    torch._C._push_on_torch_function_stack(tape)  # `with tape`, at a third of the cost
+    compat.push_function_mode(tape)  # `with tape`, at a third of the cost
     try:
         result = function(*[Proxy(tape, step) for step in range(len(steps))])
     finally:
-        torch._C._pop_torch_function_stack()
+        compat.pop_function_mode()
     steps.append((RESULT, (), tape.encode(result), ("literal", dtype)))
     return Traced(tape, _recall(tape, None, _program))
 
@@ -108,7 +109,7 @@ def _inspect(tape: Tape, step: int) -> tuple[torch.dtype, torch.Size]:
     operation = tape.steps[step][0]
     if operation in INPUTS:
         return torch.float32 if operation == "score" else torch.int32, torch.Size()
-    with torch._C.DisableTorchFunction():
+    with compat.DisableTorchFunction():
         dtype, sizes = _recall(tape, step, lambda r: (r.values[step].dtype, r.values[step].shape))
         return dtype, torch.Size(size(tape) for size in sizes)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dsl_kernels.ops.flex_attention.trace.errors import Place, UnsupportedMod
+from dsl_kernels.runtime.compat import is_alias_of
 
 # A step is (operation, keywords, *operands), with the keywords' operands last. An operand is:
 #   an int                    the result of that step, where the first steps are the inputs
@@ -27,7 +28,6 @@ from dsl_kernels.ops.flex_attention.trace.errors import Place, UnsupportedMod
 Step = tuple[Any, ...]
 
 _LITERALS = (bool, str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
-_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 _IN_PLACE = re.compile(r"[a-z]\w*_|__setitem__|__i(?!n)\w+__")
 _FROM_A_NUMBER = (torch.tensor, torch.as_tensor, torch.scalar_tensor)
 
@@ -62,7 +62,7 @@ class Tape(TorchFunctionMode):
 
     def _has_read(self, x: Any) -> bool:
         """The kernel reads tensors after the whole function has run, so they must not change."""
-        return isinstance(x, Tensor) and any(_is_alias(x, tensor) for tensor in self.tensors)
+        return isinstance(x, Tensor) and any(is_alias_of(x, tensor) for tensor in self.tensors)
 
     def record(self, operation: Any, args: Any, kwargs: dict[str, Any] | None) -> Proxy:
         if kwargs:
