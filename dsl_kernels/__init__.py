@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dsl_kernels.installed import registered_ops
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime.op import CallerError, Op
+from dsl_kernels.runtime.op import Backward, CallerError, Op
 from dsl_kernels.runtime.registry import register
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from dsl_kernels.runtime.tensors import address, stream
 
 __all__ = [
+    "Backward",
     "CallerError",
     "Decline",
     "Op",

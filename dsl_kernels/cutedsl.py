@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
-from dsl_kernels.installed import load_overriding_ops, registered_ops
+from dsl_kernels.installed import load_all_ops, load_overriding_ops, registered_ops
 from dsl_kernels.runtime import inspection, recording, registry, switches
 from dsl_kernels.runtime import stats as counters
 from dsl_kernels.runtime.explain import Explanation
@@ -41,7 +41,8 @@ def enabled(
     """Serve eligible PyTorch calls with our kernels, inside a block.
 
     Args:
-        ops: The names of the ops to route. By default, all of them.
+        ops: The names of the ops to route. By default, all of them. A forward and its backward
+            are routed together, whichever is named.
         compile: What a call does when its kernel is not built. `"wait"` compiles it,
             `"background"` uses stock until it is compiled, and `"never"` uses stock.
         strict: Raise `KernelUnavailable` where an eligible call would fall back to stock.
@@ -74,7 +75,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
     Where no switch has been set, it answers for `enabled()`.
     """
-    return inspection.explain(registered_ops().values(), function, args, kwargs)
+    return inspection.explain(load_all_ops(), function, args, kwargs)
 
 
 def stats(*, reset: bool = False) -> Stats:
@@ -112,7 +113,7 @@ def _on(ops: str | Iterable[str] | None, compile: CompileMode, strict: bool) -> 
         if unknown := sorted(map(repr, names - known.keys())):
             valid = ", ".join(sorted(known))
             raise ValueError(f"unknown op {unknown[0]}; the valid ones are {valid}")
-    return Switch("enabled", names, compile, bool(strict))
+    return Switch("enabled", names and registry.paired(names), compile, bool(strict))
 
 
 def _off() -> Switch:

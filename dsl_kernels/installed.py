@@ -9,8 +9,8 @@ from dsl_kernels.runtime.op import Op
 
 _GROUP = "dsl_kernels.ops"
 _BUILT_IN_OPS = {
-    "minimum_backward": "dsl_kernels.ops.minmax.binding:MINIMUM",
-    "maximum_backward": "dsl_kernels.ops.minmax.binding:MAXIMUM",
+    "minimum_forward": "dsl_kernels.ops.minmax.binding:MINIMUM_FORWARD",
+    "maximum_forward": "dsl_kernels.ops.minmax.binding:MAXIMUM_FORWARD",
     "topk": "dsl_kernels.ops.topk.binding:OP",
     "attention": "dsl_kernels.ops.attention.binding:OP",
 }
@@ -22,12 +22,16 @@ _DIRECT_ONLY_OPS = {
 
 
 def registered_ops() -> dict[str, Op]:
-    """Every op by name: built in, in the `dsl_kernels.ops` entry point group, or registered."""
+    """Every op that has kernels, by name: built in, from an entry point, or registered."""
+    return {op.name: op for op in load_all_ops() if op.builder}
+
+
+def load_all_ops() -> list[Op]:
     load_overriding_ops()
     for name, value in _DIRECT_ONLY_OPS.items():
         if name not in registry.ops:
             _load(name, value)
-    return dict(registry.ops)
+    return list(registry.ops.values())
 
 
 @functools.cache

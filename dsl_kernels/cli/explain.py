@@ -15,7 +15,7 @@ from dsl_kernels.cli.output import BadInput, print_json, print_table
 from dsl_kernels.cli.selection import Call, read_workloads
 from dsl_kernels.policy import workload_fields as fields
 from dsl_kernels.policy.arch import ROUTED
-from dsl_kernels.runtime.explain import explain_call
+from dsl_kernels.runtime.explain import Explanation, explain_call
 from dsl_kernels.runtime.op import Op
 
 PARSING = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -63,6 +63,8 @@ def explain(
         if number:
             print()
         answer["call"] = json.dumps(answer["call"])
+        if backward := answer.get("backward"):
+            answer["backward"] = str(Explanation(**backward))
         print_table(row for row in answer.items() if row[1])
 
 
@@ -70,7 +72,10 @@ def _answer(call: Call, arch: str) -> dict[str, Any]:
     with call.blamed():
         explanation = explain_call(call.op, call.fields, arch)
     record = {"op": call.op.name, **fields.to_json(call.fields)}
-    return {"call": record, "arch": call.op.target(arch), **dataclasses.asdict(explanation)}
+    answer = {"call": record, "arch": call.op.target(arch), **dataclasses.asdict(explanation)}
+    if explanation.backward is None:
+        del answer["backward"]
+    return answer
 
 
 def _read_call(op: Op, words: list[str]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,13 +57,15 @@ def select(
     workloads: list[Path] | None,
     only_common: bool,
 ) -> Selection:
-    ops = options.load_ops(modules, options.words(op_names))
+    named = options.load_ops(modules, options.words(op_names))
+    ops = {op.name: op for each in named.values() for op in each.with_backward()}
     if workloads:
         calls = read_workloads(workloads, options.load_ops(None))
         wanted = {options.parsed(dtypes.parse, word) for word in options.words(dtype_names)}
-        calls = [call for call in calls if call.op.name in ops]
+        calls = [call for call in calls if any(op.name in ops for op in call.op.with_backward())]
         calls = [call for call in calls if not wanted or call.fields.dtype in wanted]
-        return _for_calls(calls, _required_targets(arch_names, [call.op for call in calls]))
+        archs = _required_targets(arch_names, [call.op for call in calls])
+        return _for_calls(calls, archs, ops)
     archs = _required_targets(arch_names, ops.values())
     grid = [
         spec
@@ -102,12 +104,13 @@ def _dtype_among(valid: list[str], spelling: str) -> str:
     raise BadInput(f"no kernels for dtype {spelling!r}; the valid ones are {', '.join(valid)}")
 
 
-def _for_calls(calls: list[Call], archs: list[str]) -> Selection:
+def _for_calls(calls: list[Call], archs: list[str], op_names: Container[str]) -> Selection:
     specs: list[Spec] = []
     declined: Counter[str] = Counter()
     for call in calls:
         with call.blamed():
-            answers = [call.op.decide(call.fields, call.op.target(target)) for target in archs]
-        specs += [answer for answer in answers if isinstance(answer, Spec)]
+            answers = [call.op.kernels(call.fields, call.op.target(target)) for target in archs]
+        needed = [kernel for each in answers if not isinstance(each, Decline) for kernel in each]
+        specs += [spec for op, spec in needed if op.name in op_names]
         declined.update({f"{call.op.name}: {a.reason}" for a in answers if isinstance(a, Decline)})
     return Selection(list(dict.fromkeys(specs)), declined)

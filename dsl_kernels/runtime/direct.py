@@ -24,20 +24,27 @@ def direct(op: Op, *, traced: Callable[..., Any] | None = None) -> Callable[...,
 
     It needs no `enabled()` block, and obeys `disabled()`. A kernel is invisible to autograd and
     to tracers, so calls that involve either go to `traced` if it is given: a custom op whose body
-    is `direct(op)`. Eager calls do not pay for that custom op.
+    is `direct(op)`. Eager calls do not pay for that custom op. An op that declares a backward
+    serves eager calls that need gradients itself.
     """
     router = switches.router_of(op)
     if obstacle := compat.obstacle(*op.needs):
         return _only_stock(router, obstacle)
     signature, stock = router.signature, op.stock
     stock_is_hooked = getattr(stock, "__name__", None) in op.overridden_names
+    is_differentiable = op.backward is not None
 
     def function(*args: Any, **kwargs: Any) -> Any:
         inputs = tensors.among(args, kwargs)
         transformed = compat.under_transform()
         compiling = is_dynamo_compiling()
         route: Route | None
-        if compiling or transformed or not tensors.are_plain(inputs) or _need_gradients(inputs):
+        if (
+            compiling
+            or transformed
+            or not tensors.are_plain(inputs)
+            or (not is_differentiable and _need_gradients(inputs))
+        ):
             if traced and not transformed and _suit_custom_op(inputs):
                 return traced(*args, **kwargs)
             if compiling:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dsl_kernels.policy import arch as archs
@@ -18,26 +18,42 @@ class Explanation:
     route: RouteName
     kernel: str | None
     reason: str
+    backward: Explanation | None = None
+    """Where a call that needs gradients is served by a kernel of ours, the same of its backward."""
 
     @classmethod
     def stock(cls, why: Decline) -> Explanation:
         return cls("stock", None, why.reason)
 
     def __str__(self) -> str:
-        return f"{self.route}{f' {self.kernel}' if self.kernel else ''}: {self.reason}"
+        text = f"{self.route}{f' {self.kernel}' if self.kernel else ''}: {self.reason}"
+        return f"{text}; backward: {self.backward}" if self.backward else text
 
 
 def explain_call(op: Op, call: Any, arch: str, mode: CompileMode = "wait") -> Explanation:
     """For a call as plain data on a compile target, so it needs neither torch nor a GPU."""
     environment = Environment.read()
     target = archs.routed(op.target(arch), environment.extra_archs)
-    spec = target if isinstance(target, Decline) else op.decide(call, target)
-    if isinstance(spec, Decline):
-        return Explanation.stock(spec)
+    kernels = target if isinstance(target, Decline) else op.kernels(call, target)
+    if isinstance(kernels, Decline):
+        return Explanation.stock(kernels)
+    return _explain_kernels(kernels, environment, mode)
+
+
+def _explain_kernels(
+    kernels: list[tuple[Op, Spec]], environment: Environment, mode: CompileMode
+) -> Explanation:
+    (op, spec), *later = kernels
     try:
-        return _explain_spec(op, spec, environment, mode)
+        first = _explain_spec(op, spec, environment, mode)
     except (toolchain.Missing, ImportError, OSError, SyntaxError) as error:
         return Explanation.stock(Decline(f"{spec} is unavailable: {error}"))
+    if first.route == "stock" or not later:
+        return first
+    backward = _explain_kernels(later, environment, mode)
+    if backward.route == "stock":
+        return Explanation.stock(Decline(f"for the backward, {backward.reason}"))
+    return replace(first, backward=backward)
 
 
 def _explain_spec(op: Op, spec: Spec, environment: Environment, mode: CompileMode) -> Explanation:

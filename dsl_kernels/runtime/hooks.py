@@ -168,7 +168,7 @@ def _to_backend(overload: str) -> Callable[..., Any]:
 def _record(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     with suppress(Exception):  # Stock is about to say what is wrong with this call.
         if not isinstance(described := describe(op, args, kwargs), Decline):
-            recording.note(op.name, described[0])
+            recording.note(op, described[0])
 
 
 @contextmanager

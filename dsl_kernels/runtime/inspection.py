@@ -41,7 +41,7 @@ def explain(
     if obstacle := compat.obstacle(*op.needs, *([] if is_direct else [compat.HOOKS])):
         return Explanation.stock(obstacle)
     if not is_direct and switch.state == "enabled" and not switch.hooks(op.name):
-        return Explanation.stock(Decline(f"{op.name} is not in the ops that are enabled"))
+        return Explanation.stock(Decline(f"{op.public_name} is not in the ops that are enabled"))
 
     args, kwargs = _as_dispatched(op, args, kwargs) or (args, kwargs)
     try:

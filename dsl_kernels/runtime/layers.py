@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -28,6 +28,17 @@ failed: dict[Spec, Decline] = {}
 class Found:
     route: Literal["aot", "jit"]
     kernel: Kernel
+
+
+def resolve_all(
+    kernels: Iterable[tuple[Op, Spec]],
+    environment: Environment,
+    mode: CompileMode,
+    on_ready: Callable[[], None],
+) -> Found | Decline:
+    """The first of a call's kernels, if all are at hand. In the background, all are queued."""
+    answers = [resolve(op, spec, environment, mode, on_ready) for op, spec in kernels]
+    return next((each for each in answers if isinstance(each, Decline)), answers[0])
 
 
 def resolve(
@@ -58,7 +69,8 @@ def resolve(
 def prepare(op: Op, environment: Environment) -> None:
     """Do now the tens of milliseconds of work that the first miss would otherwise do."""
     with suppress(Exception):  # That miss will report it.
-        keys.provenance(op)
+        if op.builder:
+            keys.provenance(op)
         loader.load_libraries()
         for path in environment.bundles if environment.aot else ():
             aot.open_bundle(path)

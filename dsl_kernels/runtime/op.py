@@ -28,6 +28,16 @@ class CallerError(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Backward:
+    """The op that computes a forward op's gradients. The forward's autograd node calls it."""
+
+    op: Op
+
+    call: Callable[[Any], Any]
+    """`call(forward_call)`: the backward's call, or None where no gradient is needed."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Op:
     """A policy, a kernel builder and a torch binding. Pass it to `dsl_kernels.register`."""
 
@@ -36,7 +46,7 @@ class Op:
     call: type
     """A frozen dataclass of plain data with a `dtype` field. Workload files hold its fields."""
 
-    decide: Callable[[Any, str], Spec | Decline]
+    decide: Callable[[Any, str], Spec | Decline] | None = None
     """`decide(call, arch)`: the kernel that serves a call on a compile target."""
 
     grid: Callable[[str], Iterable[Spec]] | None = None
@@ -45,7 +55,7 @@ class Op:
     common: Callable[[Spec], bool] | None = None
     """`common(spec)`: whether a default bundle holds that spec. Without it, all of the grid."""
 
-    builder: str
+    builder: str = ""
     """`"module:function"`, imported only by the compile worker.
 
     `function(spec)` returns a `cute.jit` callable and a tuple of fake arguments for it.
@@ -57,11 +67,18 @@ class Op:
     signature: Callable[..., Hashable] | None = None
     """`signature(*args, **kwargs)`: a cheap value that fixes the device and `describe`'s answer."""
 
-    bind: Callable[[Kernel, Spec, Any, torch.device], Launch]
+    bind: Callable[[Any, Any, Any, torch.device], Launch]
     """`bind(kernel, spec, call, device)`: a function of the call's arguments that serves it."""
 
     stock: Callable[..., Any]
     """The PyTorch function that gives the same result. Direct calls fall back to it."""
+
+    backward: Backward | None = None
+    """A call that needs gradients is routed only if this op's kernel is at hand too.
+
+    An op that is there only to put its backward into the autograd graph has no `decide` and no
+    `builder`, and its `bind` gets None for the kernel and the spec.
+    """
 
     overrides: tuple[str, ...] = ()
     """Dispatcher overloads to serve under `cutedsl.enabled()`, such as `"aten::add.Tensor"`."""
@@ -89,6 +106,18 @@ class Op:
             raise TypeError(f"{self.name}: call must be a frozen dataclass")
         if "dtype" not in {field.name for field in dataclasses.fields(self.call)}:
             raise TypeError(f"{self.name}: call must have a dtype field")
+        if self.builder or self.decide or self.backward is None:
+            self._check_kernel()
+        if isinstance(self.overrides, str) or not all("::" in name for name in self.overrides):
+            raise ValueError(f"{self.name}: overrides must be a tuple such as ('aten::relu',)")
+        if self.device not in ("cuda", "cpu"):
+            raise ValueError(f"{self.name}: device must be 'cuda' or 'cpu', not {self.device!r}")
+        if self.backward is not None:
+            self._check_backward()
+
+    def _check_kernel(self) -> None:
+        if not (self.builder and self.decide):
+            raise TypeError(f"{self.name}: an op with a kernel needs both decide and builder")
         if not isinstance(self.builder, str) or not re.fullmatch(r"[\w.]+:\w+", self.builder):
             raise ValueError(
                 f"{self.name}: builder must read 'module:function', not {self.builder!r}"
@@ -98,10 +127,20 @@ class Op:
                 f"{self.name}: the compile worker cannot import __main__; "
                 "move the builder into a module of its own"
             )
-        if isinstance(self.overrides, str) or not all("::" in name for name in self.overrides):
-            raise ValueError(f"{self.name}: overrides must be a tuple such as ('aten::relu',)")
-        if self.device not in ("cuda", "cpu"):
-            raise ValueError(f"{self.name}: device must be 'cuda' or 'cpu', not {self.device!r}")
+
+    def _check_backward(self) -> None:
+        if not (isinstance(self.backward, Backward) and isinstance(self.backward.op, Op)):
+            raise TypeError(f"{self.name}: backward must be a Backward(op=..., call=...)")
+        if self.backward.op.device != self.device:
+            raise ValueError(f"{self.name}: its backward must have the same device")
+        key = f"Autograd{self.device.upper()}"
+        if self.overrides and key not in self.dispatch_keys:
+            raise ValueError(f"{self.name}: an op with a backward needs {key!r} in dispatch_keys")
+
+    @property
+    def public_name(self) -> str:
+        """The name that users see. An op with no kernel of its own goes by its backward's."""
+        return self.backward.op.name if self.backward and not self.builder else self.name
 
     @property
     def overridden_names(self) -> set[str]:
@@ -111,6 +150,26 @@ class Op:
     def target(self, arch: str) -> str:
         """What this op compiles for when asked to build for `arch`."""
         return HOST if self.device == "cpu" else arch
+
+    def with_backward(self) -> list[Op]:
+        """This op, and then its backward if it has one."""
+        return [self, *self.backward.op.with_backward()] if self.backward else [self]
+
+    def kernels(self, call: Any, arch: str) -> list[tuple[Op, Spec]] | Decline:
+        """Every kernel that a call needs, its own first and then its backward's."""
+        own = []
+        if self.decide:
+            if isinstance(spec := self.decide(call, arch), Decline):
+                return spec
+            if spec.op != self.name or spec.arch != arch:  # It could name another op's kernel.
+                raise ValueError(f"asked for a spec of {self.name} on {arch}, decide gave {spec}")
+            own.append((self, spec))
+        if self.backward is None or (backward_call := self.backward.call(call)) is None:
+            return own or Decline("the call needs no gradient, and only its backward has a kernel")
+        later = self.backward.op.kernels(backward_call, arch)
+        if isinstance(later, Decline):
+            return Decline(f"for the backward, {later.reason}") if own else later
+        return own + later
 
     def specs(self, arch: str, *, only_common: bool = False) -> list[Spec]:
         """The grid for a compile target, without repeats."""

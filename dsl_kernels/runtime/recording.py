@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dsl_kernels.runtime.log import warn_once
+from dsl_kernels.runtime.op import Op
 
 MAX_CALLS = 100_000  # A workload file holds no more.
 
@@ -14,9 +15,14 @@ active: dict[object, Calls] = {}
 """What each open `record` block has seen, in order."""
 
 
-def note(op: str, call: Any) -> None:
-    for calls in list(active.values()) if active else ():
+def note(op: Op, call: Any) -> None:
+    """A forward call stands for its backward too, which prewarm and bundles work out from it."""
+    if op.backward and not op.builder:
+        if (backward_call := op.backward.call(call)) is not None:
+            note(op.backward.op, backward_call)
+        return
+    for calls in list(active.values()):
         if len(calls) < MAX_CALLS:
-            calls[op, call] = None
-        elif (op, call) not in calls:
+            calls[op.name, call] = None
+        elif (op.name, call) not in calls:
             warn_once("recording", f"Recorded {MAX_CALLS:,} distinct calls, and will add no more.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from dsl_kernels.runtime.op import Op
 
@@ -13,7 +13,10 @@ listeners: list[Callable[[], None]] = []
 
 
 def register(op: Op) -> Op:
-    """Give an op caching, locking, prewarm, bundles, `explain` and `stats`. Returns the op."""
+    """Give an op caching, locking, prewarm, bundles, `explain` and `stats`. Returns the op.
+
+    Its backward is registered with it.
+    """
     if ops.get(op.name) is op:
         return op
     if op.name in ops:
@@ -21,7 +24,15 @@ def register(op: Op) -> Op:
     for other in ops.values():
         if other.device == op.device and (shared := set(other.overrides) & set(op.overrides)):
             raise ValueError(f"{op.name}: {other.name} already overrides {min(shared)}")
+    if op.backward:
+        register(op.backward.op)
     ops[op.name] = op
     for listener in listeners:
         listener()
     return op
+
+
+def paired(names: Collection[str]) -> frozenset[str]:
+    """These ops, with the backward of each and the forward that each is the backward of."""
+    families = ({each.name for each in op.with_backward()} for op in list(ops.values()))
+    return frozenset(names).union(*(each for each in families if not each.isdisjoint(names)))

@@ -46,6 +46,7 @@ class Router:
         # writes its stale answer to the old one, so no lock is needed.
         self.routes: dict[Hashable, Route] = {}
         self._stopgaps: dict[Hashable, Route] = {}  # for calls whose kernel is not there yet
+        _routers.append(self)
 
     def configure(self, switch: Switch, environment: Environment, *, vetoed: bool) -> None:
         self.switch = switch
@@ -73,24 +74,24 @@ class Router:
         if isinstance(described, Decline):
             return _remember(routes, signature, self.decline(described))
         call, device = described
-        recording.note(op.name, call)
+        recording.note(op, call)
         arch = devices.target(device, environment.extra_archs)
-        spec = arch if isinstance(arch, Decline) else op.decide(call, arch)
-        if isinstance(spec, Decline):
-            return _remember(routes, signature, self.decline(spec))
-        if spec.op != op.name or spec.arch != arch:  # It could name another op's kernel.
-            raise ValueError(f"asked for a spec of {op.name} on {arch}, decide gave {spec}")
+        kernels = arch if isinstance(arch, Decline) else op.kernels(call, arch)
+        if isinstance(kernels, Decline):
+            return _remember(routes, signature, self.decline(kernels))
 
-        found = layers.resolve(op, spec, environment, switch.compile, self._forget_stopgaps)
+        found = layers.resolve_all(kernels, environment, switch.compile, _forget_all_stopgaps)
         if isinstance(found, Decline):
             if switch.strict:
                 raise KernelUnavailable(found.reason)
             return _remember(stopgaps, signature, self.decline(found))
-        launch = devices.guarded(op.bind(found.kernel, spec, call, device), device)
-        return _remember(routes, signature, Route(stats.tally(op.name, found.route), launch, spec))
+        kernel, spec = (found.kernel, kernels[0][1]) if op.builder else (None, None)
+        launch = devices.guarded(op.bind(kernel, spec, call, device), device)
+        tally = stats.tally(op.public_name, found.route)
+        return _remember(routes, signature, Route(tally, launch, spec))
 
     def decline(self, why: Decline) -> Route:
-        return Route(stats.tally(self.op.name, "stock", why.reason))
+        return Route(stats.tally(self.op.public_name, "stock", why.reason))
 
     def rescue(self, error: Exception, route: Route | None, stock: Callable[[], Any]) -> Any:
         """Serve a call on which the op's own code raised."""
@@ -102,12 +103,13 @@ class Router:
             result = stock()
         except Exception as refusal:
             raise refusal from None  # The call was at fault, and not the kernel.
-        name = self.op.name
+        name = self.op.public_name
         if isinstance(error, torch.OutOfMemoryError):
             why = Decline("there was no memory for the kernel's buffers")
         elif route and route.spec:
             why = layers.give_up(route.spec, error)
-            self.forget()
+            for router in _routers:  # A forward must not count on a backward that is gone.
+                router.forget()
         else:
             why = Decline(f"the binding raised {type(error).__name__}")
             warn_once(("binding", name), f"Stock PyTorch served a call to {name}: {error!r}")
@@ -118,6 +120,15 @@ class Router:
 
     def _forget_stopgaps(self) -> None:
         self._stopgaps = {}
+
+
+_routers: list[Router] = []
+
+
+def _forget_all_stopgaps() -> None:
+    """A backward's kernel may be awaited by its own router and by those of its forwards."""
+    for router in _routers:
+        router._forget_stopgaps()
 
 
 def describe(

@@ -8,21 +8,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import Spec, address, stream
+from dsl_kernels import Decline, Spec, address, stream
 from dsl_kernels.ops import aliasing, host
 from dsl_kernels.ops.minmax import stock
-from dsl_kernels.ops.minmax.stock import Pair, Wanted
+from dsl_kernels.ops.minmax.stock import BOTH, Pair, Wanted
 from dsl_kernels.policy import minmax as policy
 from dsl_kernels.policy.minmax import MinMaxCall
 from dsl_kernels.policy.strided import VECTOR_BYTES, Strides, dense_strides
 
 
-def signature(inputs: tuple[Tensor, ...], out: Pair | None) -> Hashable:
+def signature(
+    grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None, wanted: Wanted = BOTH
+) -> Hashable:
     buffers = out is not None and (type(out), *(each is None or _summary(each) for each in out))
-    return *map(_summary, inputs), buffers
+    return _summary(grad), _summary(a), _summary(b), buffers
 
 
-def describe(inputs: tuple[Tensor, ...], out: Pair) -> MinMaxCall:
+def describe(
+    name: str, grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None, wanted: Wanted = BOTH
+) -> MinMaxCall | Decline:
+    stock.check(name, grad, a, b, out)
+    return mismatch(grad, a, b) or _describe_layouts((grad, a, b), out or (None, None))
+
+
+def mismatch(first: Tensor, *others: Tensor) -> Decline | None:
+    """Why one kernel cannot read all of these."""
+    if any(each.dtype != first.dtype for each in others):
+        return Decline("the tensors differ in dtype")
+    if any(each.device != first.device for each in others):
+        return Decline("the tensors are on different devices")
+    return None
+
+
+def _describe_layouts(inputs: tuple[Tensor, ...], out: Pair) -> MinMaxCall:
     shape = tuple(inputs[0].shape)
     grad, a, b = (_expanded_strides(each, shape) for each in inputs)
     fresh = policy.result_strides(shape, a, b)
@@ -67,7 +85,10 @@ def bind(
                 aliasing.mark_written(buffer)
         return stock.fill(out[0], grad_a), stock.fill(out[1], grad_b)
 
-    def backward(inputs: tuple[Tensor, ...], out: Pair | None, wanted: Wanted) -> Pair:
+    def backward(
+        grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None, wanted: Wanted = BOTH
+    ) -> Pair:
+        inputs = grad, a, b
         if out is not None:
             return run_into(inputs, out)
         grad_a = allocate(shape, a_strides, dtype) if wanted[0] else None
