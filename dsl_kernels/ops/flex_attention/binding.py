@@ -156,7 +156,7 @@ def _plan(
 
 
 def stock(*arguments: Any) -> Any:
-    from torch.nn.attention.flex_attention import flex_attention  # Importing it takes a second.
+    from dsl_kernels.ops.flex_attention.stock import flex_attention  # Importing it takes a second.
 
     return flex_attention(*arguments[:-1])
 

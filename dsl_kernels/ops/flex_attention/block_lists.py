@@ -1,0 +1,43 @@
+"""Restates a `BlockMask` so that PyTorch's function reads it as our kernels do.
+
+A full block shows all of its keys, a partial block shows those that the mask_mod allows, and a
+block in neither list shows none.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+
+def folded(mask: BlockMask) -> BlockMask:
+    """With the lists in the mask_mod too, which is all that PyTorch's unfused code reads."""
+    partial, full = _tables(mask, *mask.seq_lengths)
+    (height, width), mask_mod = mask.BLOCK_SIZE, mask.mask_mod
+
+    def listed(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        block = b % full.shape[0], h % full.shape[1], q // height, kv // width
+        return full[block] | (partial[block] & mask_mod(b, h, q, kv))
+
+    by_query = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    by_key = mask.q_num_blocks, mask.q_indices, mask.full_q_num_blocks, mask.full_q_indices
+    return BlockMask(mask.seq_lengths, *by_query, *by_key, mask.BLOCK_SIZE, listed)
+
+
+def _tables(mask: BlockMask, q_len: int, kv_len: int) -> tuple[Tensor, Tensor]:
+    """Whether each block is listed as partial, and as full, by batch, head, row and column."""
+    height, width = mask.BLOCK_SIZE
+    rows, columns = (q_len + height - 1) // height, (kv_len + width - 1) // width
+    partial = _table(mask.kv_num_blocks, mask.kv_indices, rows, columns)
+    if mask.full_kv_num_blocks is None or mask.full_kv_indices is None:
+        return partial, torch.zeros_like(partial)
+    return partial, _table(mask.full_kv_num_blocks, mask.full_kv_indices, rows, columns)
+
+
+def _table(counts: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:
+    counted = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+    # Entries that name no block go to a spare column.
+    places = torch.where(counted & (indices >= 0) & (indices < columns), indices, columns)
+    table = counted.new_zeros(*places.shape[:-1], columns + 1).scatter(-1, places.long(), True)
+    return table[(None,) * (4 - table.dim())][:, :, :rows, :columns]
