@@ -14,6 +14,9 @@ OPTIONS = "--enable-tvm-ffi"
 ENTRY_POINT = "dsl_kernels_entry"
 """The name of the function in every compiled kernel."""
 
+# The oldest CPU of each architecture, in LLVM's words. Host code only packs arguments and launches.
+_BASELINES = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
+
 
 class Missing(RuntimeError):
     """The compiler or its runtime library is not installed."""
@@ -27,6 +30,7 @@ class Toolchain:
     ffi: str
     cuda: str
     cpu: str
+    baseline: str
     options: str
 
 
@@ -37,8 +41,16 @@ def toolchain() -> Toolchain:
         ffi=_version("apache-tvm-ffi"),
         cuda=runtime_library().parent.parent.name,
         cpu=platform.machine(),
+        baseline=",".join(baseline()),
         options=OPTIONS,
     )
+
+
+def baseline() -> tuple[str, str]:
+    """The CPU and the features that host code may count on, so that any host can run it."""
+    if (machine := platform.machine()) not in _BASELINES:
+        raise Missing(f"nvidia-cutlass-dsl has no build for {machine}")
+    return _BASELINES[machine]
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from dsl_kernels.policy.arch import HOST, ROUTED
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.runtime import sources
 from dsl_kernels.runtime.scratch import path_to, scratch_file
-from dsl_kernels.runtime.toolchain import ENTRY_POINT, OPTIONS
+from dsl_kernels.runtime.toolchain import ENTRY_POINT, OPTIONS, baseline
 
 _PR_SET_PDEATHSIG = 1
 
@@ -55,9 +55,24 @@ def _compile(builder: str, spec: Spec) -> bytes:
 
     options = f"{OPTIONS} --gpu-arch {arch}"
     compiled = cute.compile(function, *arguments, options=options, no_jit_engine=True)
+    _target_the_baseline_cpu(compiled.ir_module)
     with scratch_file() as file:
         compiled.export_to_c(path_to(file), function_name=ENTRY_POINT)
         return file.read()
+
+
+def _target_the_baseline_cpu(module: Any) -> None:
+    """The export targets this very CPU, and its `--host-target` does not go with tvm-ffi."""
+    from cutlass._mlir import ir
+
+    cpu, features = baseline()
+    with module.context:
+        for function in module.body.operations:
+            if function.operation.name == "llvm.func":
+                function.attributes["target_cpu"] = ir.StringAttr.get(cpu)
+                function.attributes["target_features"] = ir.Attribute.parse(
+                    f'#llvm.target_features<["{features}"]>'
+                )
 
 
 def _die_with(parent: int) -> None:

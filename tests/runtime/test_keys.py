@@ -118,7 +118,7 @@ def test_each_part_of_the_spec_and_toolchain_changes_the_key(monkeypatch):
         other = dataclasses.replace(real, **{field: "other"})
         monkeypatch.setattr(keys, "toolchain", lambda other=other: other)
         found.append(keys.key(hostop.OP, spec))
-    assert len({key.digest for key in found}) == len(found) == 10
+    assert len({key.digest for key in found}) == len(found) == 11
 
 
 @pytest.mark.parametrize(("driver", "variant"), [(None, "cu13"), (12, "cu12"), (14, "cu13")])
