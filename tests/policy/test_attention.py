@@ -3,9 +3,9 @@ from attention_cases import LONG, SHORT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsl_kernels.policy import Decline, attention, attention_launch, flex_attention
-from dsl_kernels.policy.attention import ARCH, AttentionCall
-from dsl_kernels.policy.attention_launch import Problem, Strides
+from dsl_kernels.policy import Decline, attention, flex_attention
+from dsl_kernels.policy.attention import ARCH, AttentionCall, plans
+from dsl_kernels.policy.attention.arguments import Problem, RowStrides, Rung
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.policy.gpu import Gpu
 
@@ -47,9 +47,8 @@ def test_every_masked_call_gets_a_spec_of_the_grid_that_fits_its_heads(call):
 def test_a_short_plan_reaches_every_key_and_keeps_less_than_the_scores(call):
     group = call.heads // call.kv_heads
     sizes = (call.batch, call.heads, group, call.q_len, call.kv_len, 64, 64, 0)
-    plan = attention_launch.short_plan(
-        Problem(*sizes, *[Strides(8, 8, 8)] * 4), "bool", 64, 0, Gpu(132, 0)
-    )
+    problem = Problem(*sizes, *[RowStrides(8, 8, 8)] * 4)
+    plan = plans.plan(problem, Rung("short", 64, "bool"), plans.NO_SUMMARY, Gpu(132, 0))
     assert plan.tile_bits <= 5 and plan.splits * 4 * 16 << plan.tile_bits >= call.kv_len
     assert plan.scratch_bytes <= max(
         call.batch * call.heads * call.q_len * call.kv_len // 3, 4 << 20

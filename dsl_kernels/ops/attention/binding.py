@@ -15,7 +15,8 @@ from dsl_kernels.ops.attention.launcher import Launcher
 from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.policy import attention as policy
 from dsl_kernels.policy.attention import AttentionCall
-from dsl_kernels.policy.attention_launch import dense_layout, dense_scratch
+from dsl_kernels.policy.attention.arguments import Rung
+from dsl_kernels.policy.attention.plans import dense_layout, dense_summary
 from dsl_kernels.runtime import compat
 
 
@@ -37,7 +38,7 @@ def signature(
         return "gradients"
     return (
         *(summary(query), summary(key), summary(value), summary(attn_mask), summary(out)),
-        *(is_causal, scale is None or scale > 0, enable_gqa),
+        *(is_causal, shapes.is_served_scale(scale), enable_gqa),
         *(torch.is_grad_enabled(), shapes.autocast_dtype(), _backend_is_forced()),
         # These two change stock's choice of backend, and with it the result's strides.
         *(compat.is_deterministic(), *compat.sdp_priority_order()),
@@ -72,7 +73,7 @@ def describe(
 
 
 def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: torch.device) -> Any:
-    # Strides are no part of a call, so the first launch plans for all that share its signature.
+    # RowStrides are no part of a call, so the first launch plans for all that share its signature.
     planned: tuple[Launcher, Any] | None = None
 
     def launch(
@@ -92,12 +93,12 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
         launcher, layout = planned
         mask = None if attn_mask is None else (address(attn_mask), layout)
         if out is None:
-            return launcher(query, key, value, scale, mask)
+            return launcher(query, key, value, scale, mask=mask)
         read = operands if attn_mask is None else (*operands, attn_mask)
         if any(aliasing.overlaps(out, each) for each in read):
-            return out.copy_(launcher(query, key, value, scale, mask))
+            return out.copy_(launcher(query, key, value, scale, mask=mask))
         aliasing.mark_written(out)
-        return launcher(query, key, value, scale, mask, out=out)
+        return launcher(query, key, value, scale, mask=mask, out=out)
 
     return launch
 
@@ -119,11 +120,8 @@ def _plan(
     if mask is None:
         return Launcher(kernel, spec, operands, strides, causal=causal), None
     scores = (*operands[0].shape[:3], operands[1].shape[2])
-    layout = dense_layout(scores, mask.expand(scores).stride(), spec)
-    state_bytes, bit_bytes = dense_scratch(layout, spec)
-    launcher = Launcher(
-        kernel, spec, operands, strides, state_bytes=state_bytes, bit_bytes=bit_bytes
-    )
+    layout = dense_layout(scores, mask.expand(scores).stride(), rung := Rung.of(spec))
+    launcher = Launcher(kernel, spec, operands, strides, summary=dense_summary(layout, rung))
     return launcher, host.pack(layout)
 
 
@@ -182,7 +180,7 @@ OP = register(
         decide=policy.decide,
         grid=policy.grid,
         common=policy.common,
-        builder="dsl_kernels.ops.attention.kernels.build:build",
+        builder="dsl_kernels.ops.attention.kernels.forward.build:build",
         signature=signature,
         describe=describe,
         bind=bind,

@@ -1,4 +1,4 @@
-"""Launches attention's kernels for one signature. FlexAttention's binding uses this too."""
+"""Launches the forward kernels for one signature. FlexAttention's binding uses this too."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from torch import Tensor
 
 from dsl_kernels import Spec, address, stream
 from dsl_kernels.ops import host
+from dsl_kernels.ops.attention import layouts
+from dsl_kernels.ops.attention.layouts import layout_of, usable_copy
 from dsl_kernels.ops.attention.shapes import result_shape
-from dsl_kernels.policy.attention_launch import Problem, Strides, long_plan, short_plan
-from dsl_kernels.policy.strided import dense_strides
+from dsl_kernels.policy.attention import plans
+from dsl_kernels.policy.attention.arguments import NO_DROPOUT, Call, DropoutArguments, Problem, Rung
+from dsl_kernels.policy.attention.plans import NO_SUMMARY, MaskSummary
 
 
 class Launcher:
-    """Kernels move rows in aligned 16-byte pieces. Other tensors go through a copy."""
-
     def __init__(
         self,
         kernel: Callable[..., Any],
@@ -25,30 +26,20 @@ class Launcher:
         out_strides: tuple[int, ...],
         *,
         causal: bool = False,
-        state_bytes: int = 0,
-        bit_bytes: int = 0,
+        summary: MaskSummary = NO_SUMMARY,
     ) -> None:
         query, _, value = operands
-        self._kernel, self._device = kernel, query.device.index
+        self._kernel, self._device, self._causal = kernel, query.device.index, causal
         self._shape, self._dtype = result_shape(query, value), query.dtype
         self._out_strides = out_strides
-        layouts = [*((each.shape, each.stride()) for each in operands), (self._shape, out_strides)]
-        self._usable = all(_is_usable(*layout) for layout in layouts)
+        given = [*map(layout_of, operands), (self._shape, out_strides)]
+        self._usable = all(map(layouts.is_usable, given))
         self._default_scale = query.shape[3] ** -0.5
 
-        (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = query.shape, value.shape
-        kv_len = min(kv_len, q_len) if causal else kv_len
-        sizes = (batch, heads, heads // kv_heads, q_len, kv_len, head_dim, value_dim, int(causal))
-        self._sizes = sizes
-        problem = Problem(*sizes, *(_strides(*layout) for layout in layouts))
-        rung, gpu = dict(spec.rung), host.gpu(query.device)
-        mask = str(rung["mask"])
-        if rung["family"] == "long":
-            plan = long_plan(problem, mask, state_bytes, bit_bytes, gpu)
-        else:
-            plan = short_plan(problem, mask, int(rung["width"]), state_bytes, gpu)
+        problem = self._problem_of(given)
+        plan = plans.plan(problem, Rung.of(spec), summary, host.gpu(query.device))
         self._problem, self._plan = host.pack(problem), host.pack(plan)
-        self._nothing = host.pack((0,))
+        self._nothing, self._no_dropout = host.pack((0,)), host.pack(NO_DROPOUT)
         self._scratch_bytes = plan.scratch_bytes
 
     def __call__(
@@ -57,58 +48,47 @@ class Launcher:
         key: Tensor,
         value: Tensor,
         scale: float | None,
+        *,
         mask: Any = None,
         captured: Any = None,
-        log_sums: int = 0,
+        dropout: DropoutArguments | None = None,
+        lse: int = 0,
+        statistics: int = 0,
         out: Tensor | None = None,
     ) -> Tensor:
-        """`mask` and `captured` are the arguments of the spec's mask and score function."""
+        """The keywords are fields of the kernel's `Call`."""
         if out is None:
             out = host.allocate(self._shape, self._out_strides, self._dtype)
-        tensors, problem = (query, key, value, out), self._problem
-        addresses = [address(query), address(key), address(value), out.data_ptr()]
-        if not self._usable or (addresses[0] | addresses[1] | addresses[2] | addresses[3]) & 15:
-            tensors = (
-                _usable_copy(query),
-                _usable_copy(key),
-                _usable_copy(value),
-                _usable_or_new(out),
-            )
-            addresses = [*map(address, tensors[:3]), tensors[3].data_ptr()]
-            strides = (_strides(each.shape, each.stride()) for each in tensors)
-            problem = host.pack(Problem(*self._sizes, *strides))
+        written, problem = out, self._problem
+        q, k, v, o = address(query), address(key), address(value), out.data_ptr()
+        if not self._usable or (q | k | v | o) & 15:
+            query, key, value = map(usable_copy, (query, key, value))
+            written = layouts.usable_or_new(out)
+            q, k, v, o = address(query), address(key), address(value), written.data_ptr()
+            problem = self._problem_of([*map(layout_of, (query, key, value, written))])
         _buffer, scratch = host.scratch(self._scratch_bytes)
-        self._kernel(
-            *addresses,
-            log_sums,
-            scratch,
-            self._default_scale if scale is None else float(scale),
-            problem,
-            self._plan,
-            mask or self._nothing,
-            captured or self._nothing,
-            stream(self._device),
+        call = Call(
+            query=q,
+            key=k,
+            value=v,
+            out=o,
+            lse=lse,
+            statistics=statistics,
+            scratch=scratch,
+            scale=self._default_scale if scale is None else float(scale),
+            problem=problem,
+            plan=self._plan,
+            dropout=dropout or self._no_dropout,
+            mask=mask or self._nothing,
+            captured=captured or self._nothing,
         )
-        return out if tensors[3] is out else out.copy_(tensors[3])
+        self._kernel(call, stream(self._device))
+        return out if written is out else out.copy_(written)
 
-
-def _is_usable(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    return strides[3] == 1 and all(stride % 8 == 0 for stride in _strides(shape, strides))
-
-
-def _strides(shape: Sequence[int], strides: Sequence[int]) -> Strides:
-    """A dimension of size 1 may have any stride, and TMA would refuse some."""
-    return Strides(
-        *(stride if size > 1 else 8 for size, stride in zip(shape[:3], strides[:3], strict=True))
-    )
-
-
-def _usable_or_new(tensor: Tensor) -> Tensor:
-    if _is_usable(tensor.shape, tensor.stride()) and address(tensor) % 16 == 0:
-        return tensor
-    return host.allocate(tuple(tensor.shape), dense_strides(tensor.shape), tensor.dtype)
-
-
-def _usable_copy(tensor: Tensor) -> Tensor:
-    usable = _usable_or_new(tensor)
-    return tensor if usable is tensor else usable.copy_(tensor)
+    def _problem_of(self, given: Sequence[layouts.Layout]) -> Problem:
+        """Under `is_causal`, no query sees a key past the number of queries."""
+        query, key, value, out = given
+        problem = layouts.problem_of(query, key, value, out, self._causal)
+        return (
+            problem._replace(kv_len=min(problem.kv_len, problem.q_len)) if self._causal else problem
+        )

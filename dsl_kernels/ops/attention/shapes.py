@@ -31,6 +31,11 @@ def autocast_dtype() -> torch.dtype | None:
     return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
 
 
+def is_served_scale(scale: float | None) -> bool:
+    """Kernels multiply hidden scores, which are -inf, by the scale and by log2(e) in float32."""
+    return scale is None or 2.0**-126 <= scale <= 2.0**126
+
+
 def sizes_of(
     tensors: list[Tensor], scale: float | None, enable_gqa: bool
 ) -> dict[str, Any] | Decline:
@@ -41,8 +46,8 @@ def sizes_of(
     cast = autocast_dtype()
     if cast and any(each.is_floating_point() and each.dtype != cast for each in tensors):
         return Decline("autocast has yet to cast the inputs")
-    if not (scale is None or scale > 0):
-        return Decline("scale is not positive")
+    if not is_served_scale(scale):
+        return Decline("scale is not a positive number within float32's normal range")
     if not query.dim() == key.dim() == value.dim() == 4:
         return Decline("query, key and value must each have four dimensions")
     if not query.dtype == key.dtype == value.dtype:

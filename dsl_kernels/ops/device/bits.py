@@ -46,6 +46,16 @@ def high_word(value: Uint64) -> Uint32:
     return Uint32(value >> Uint64(32))
 
 
+def permute_bytes(low: Uint32, high: Uint32, selector: int) -> Uint32:
+    """Each hex digit of `selector` picks one of the eight bytes. Adding 8 spreads its top bit."""
+    return Uint32(cute.arch.prmt(low, high, selector))
+
+
+def tile_count(size: Int32, tile: int) -> Int32:
+    """How many tiles cover a positive size."""
+    return Int32(Uint32(size - 1) // tile) + 1
+
+
 def opaque(value: T) -> T:
     """Hides how a value was made, where knowing leads the compiler to more instructions."""
     return cute.arch.inline_ptx(

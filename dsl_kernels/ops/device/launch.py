@@ -2,16 +2,22 @@
 
 from typing import Any, get_type_hints
 
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from dsl_kernels.policy.sizes import Wide
 
+_SCALARS = {int: Int32, Wide: Int64, float: Float32}
 
-def placeholder(kind: Any) -> Any:
-    """What stands at compile time for an `int`, a `Wide`, or a named tuple of such."""
-    if kind in (int, Wide):
-        return Int32(0) if kind is int else Int64(0)
-    return kind(*map(placeholder, get_type_hints(kind, include_extras=True).values()))
+
+def placeholder(kind: Any, **given: Any) -> Any:
+    """What stands at compile time for an `int`, a `Wide`, a `float`, or a named tuple of such.
+
+    `given` has the placeholders of the fields whose annotations do not tell.
+    """
+    if kind in _SCALARS:
+        return _SCALARS[kind](0)
+    fields = get_type_hints(kind, include_extras=True)
+    return kind(**{name: given.get(name) or placeholder(each) for name, each in fields.items()})
 
 
 def unsigned_placeholder(example: Any) -> Any:

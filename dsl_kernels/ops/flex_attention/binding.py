@@ -21,6 +21,7 @@ from dsl_kernels.ops.flex_attention.trace import (
     trace_score_mod,
 )
 from dsl_kernels.policy import flex_attention as policy
+from dsl_kernels.policy.attention.plans import MaskSummary
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.runtime import compat
@@ -78,7 +79,7 @@ def signature(
 ) -> Hashable:
     mods.trace(query, score_mod, block_mask)
     return (
-        *(summary(query), summary(key), summary(value), scale is None or scale > 0, enable_gqa),
+        *(summary(query), summary(key), summary(value), shapes.is_served_scale(scale), enable_gqa),
         *(torch.is_grad_enabled(), shapes.autocast_dtype()),
         *(mods.expressions, mods.error is None, mods.problem(query)),
         None if block_mask is None else blocks.summary(block_mask),
@@ -132,9 +133,11 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.d
         mask = (*blocks.addresses(block_mask), layout, mods.mask.arguments()) if mods.mask else None
         captured = mods.score.arguments() if mods.score else None
         if not return_lse:
-            return launcher(query, key, value, scale, mask, captured)
-        log_sums = host.allocate(rows, row_strides, torch.float32)
-        return launcher(query, key, value, scale, mask, captured, log_sums.data_ptr()), log_sums
+            return launcher(query, key, value, scale, mask=mask, captured=captured)
+        lse = host.allocate(rows, row_strides, torch.float32)
+        return launcher(
+            query, key, value, scale, mask=mask, captured=captured, lse=lse.data_ptr()
+        ), lse
 
     return launch
 
@@ -151,7 +154,7 @@ def _plan(
     if block_mask is None:
         return Launcher(kernel, spec, operands, strides), None
     layout = blocks.layout(block_mask, query.shape[2], key.shape[2])
-    launcher = Launcher(kernel, spec, operands, strides, state_bytes=layout.grid.size)
+    launcher = Launcher(kernel, spec, operands, strides, summary=MaskSummary(layout.grid.size))
     return launcher, host.pack(layout)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels import address
-from dsl_kernels.policy.attention_launch import BlockLayout, Grid, ListLayout, Strides
+from dsl_kernels.policy.attention.arguments import BlockLayout, Grid, ListLayout, RowStrides
 from dsl_kernels.policy.sizes import ceil_div, next_power_of_two
 
 _SMALLEST_BLOCK = 16
@@ -59,6 +59,6 @@ def _lists(mask: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
 
 def _list_layout(counts: Tensor | None, indices: Tensor | None) -> ListLayout:
     if counts is None or indices is None:
-        return ListLayout(Strides(0, 0, 0), Strides(0, 0, 0), 0, 0)
+        return ListLayout(RowStrides(0, 0, 0), RowStrides(0, 0, 0), 0, 0)
     *strides, step = indices.stride()
-    return ListLayout(Strides(*counts.stride()), Strides(*strides), step, indices.shape[3])
+    return ListLayout(RowStrides(*counts.stride()), RowStrides(*strides), step, indices.shape[3])

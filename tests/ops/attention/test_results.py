@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 from witness import served, whatever_the_speed
 
+from dsl_kernels import cutedsl
 from dsl_kernels.ops.attention.accuracy import masking
 from dsl_kernels.ops.attention.benchmarks import mask_of, ring
 from dsl_kernels.policy import attention
@@ -228,6 +229,27 @@ def test_what_lies_past_the_ends_is_never_used(q_len):
 
     tensors, mask = operands(q_len, 203, 72), additive(patchy(q_len, 203), torch.bfloat16)
     check(*(framed(x, torch.nan) for x in tensors), framed(mask, torch.nan))
+
+
+@both_families
+@pytest.mark.parametrize("kv_len", [300, 304, 385])
+def test_an_infinite_value_in_the_last_row_stays_infinite(kv_len, q_len):
+    q, k, v = operands(q_len, kv_len)
+    v[:, :, -1, 0] = torch.inf
+    with served("attention"):
+        result = scaled_dot_product_attention(q, k, v, q.new_ones(q_len, kv_len, dtype=torch.bool))
+    assert result[..., 0].isposinf().all() and result[..., 1:].isfinite().all()
+
+
+@both_families
+@pytest.mark.parametrize(("scale", "route"), [(1e-46, "stock"), (1e-39, "stock"), (2e-38, "jit")])
+def test_a_vanishing_scale_gives_the_mean_of_the_visible_values(scale, route, q_len):
+    q, k, v = operands(q_len, 300)
+    with cutedsl.enabled():
+        result = scaled_dot_product_attention(q, k, v, positions(1, 300)[1][None] < 99, scale=scale)
+    assert cutedsl.stats()["calls"]["attention"][route] == 1
+    mean = v[:, :, :99].mean(2, keepdim=True).expand_as(result)
+    torch.testing.assert_close(result, mean, atol=4e-3, rtol=0)
 
 
 @both_families

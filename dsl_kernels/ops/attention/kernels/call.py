@@ -1,15 +1,22 @@
 """What every attention kernel knows about its call."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64, cute
 
 from dsl_kernels.ops.device.bits import choose
-from dsl_kernels.policy.attention_launch import Plan, Problem, Strides
+from dsl_kernels.ops.device.elements import FLOATS
+from dsl_kernels.policy.attention.arguments import Problem, RowStrides, Rung
+from dsl_kernels.policy.spec import Spec
 
 ITEM_SIZE = 2
+LOG2_E = math.log2(math.e)
+
+LARGE_EXPONENT = 1024.0
+"""Past this, the rounding in `score * scale_log2 - offset` is no longer negligible."""
 
 
 @dataclass(frozen=True)
@@ -17,37 +24,33 @@ class Variant:
     """What is fixed at compile time."""
 
     dtype: type[cutlass.BFloat16] | type[cutlass.Float16]
-    width: int
-    """Head sizes are padded with zeros to this."""
-    mask: str
-    """"none", "bool", "blocks", or the dtype of an additive mask."""
-    key_tile: int
+    rung: Rung
     mask_function: Any = None
     score_function: Any = None
 
+    @classmethod
+    def of(cls, spec: Spec, mask_function: Any, score_function: Any) -> "Variant":
+        return cls(FLOATS[spec.dtype], Rung.of(spec), mask_function, score_function)
+
     @property
-    def starts_early(self) -> bool:
-        """The compiler may move a score function's loads ahead of the wait for their writer."""
+    def width(self) -> int:
+        return self.rung.width
+
+    @property
+    def query_tile(self) -> int:
+        return self.rung.query_tile
+
+    @property
+    def key_tile(self) -> int:
+        return self.rung.key_tile
+
+    @property
+    def uses_pdl(self) -> bool:
+        """Whether the main kernel may start before the one ahead of it has ended.
+
+        The compiler may move a score function's loads ahead of the wait for their writer.
+        """
         return self.score_function is None
-
-
-class Call(NamedTuple):
-    """What is known only at run time. The first six are addresses."""
-
-    query: Int64
-    key: Int64
-    value: Int64
-    out: Int64
-    log_sums: Int64
-    """0 where they are not wanted."""
-    scratch: Int64
-    scale: Float32
-    problem: Problem
-    plan: Plan
-    mask: Any
-    """The arguments of the variant's kind of mask."""
-    captured: Any
-    """The arguments of its score function."""
 
 
 class Query(NamedTuple):
@@ -58,7 +61,7 @@ class Query(NamedTuple):
     row: Int32
 
 
-def offset_of(strides: Strides, batch: Int32, head: Int32, row: Int32) -> Int64:
+def offset_of(strides: RowStrides, batch: Int32, head: Int32, row: Int32) -> Int64:
     return Int64(batch) * strides.batch + Int64(head) * strides.head + Int64(row) * strides.row
 
 
@@ -69,3 +72,7 @@ def keys_in_reach(problem: Problem, row: Int32) -> Int32:
 
 def row_number(problem: Problem, query: Query) -> Int64:
     return Int64(query.batch * problem.heads + query.head) * Int64(problem.q_len) + Int64(query.row)
+
+
+def exp2(exponent: Float32) -> Float32:
+    return cute.math.exp2(exponent, fastmath=True)

@@ -29,6 +29,11 @@ def first_column(lane: Int32) -> Int32:
     return 2 * (lane & 3)
 
 
+def first_row(thread: Int32) -> Int32:
+    """Each warp has the 16 rows after those of the warp before."""
+    return (thread >> 5) * 16 + ((thread & 31) >> 2)
+
+
 def values_in(fragment: cute.Tensor, row: int) -> list[Float32]:
     return [fragment[i] for i in range(cute.size(fragment)) if row_of(i) == row]
 
@@ -48,6 +53,20 @@ def rounded(fragment: cute.Tensor, dtype: type[cutlass.Numeric]) -> list[Uint32]
 def words_of(narrow: cute.Tensor) -> list[Uint32]:
     words = cute.recast_tensor(narrow, Uint32)
     return [Uint32(words[i]) for i in range(cute.size(words))]
+
+
+def in_runs(
+    fragment: cute.Tensor, dtype: type[cutlass.Numeric], lane: Int32
+) -> list[list[list[Uint32]]]:
+    """For each of the two rows, runs of eight rounded values that can be stored at once.
+
+    A quad trades words until lane i has columns 8i to 8i + 7 of every 32.
+    """
+    words = rounded(fragment, dtype)
+    rows = [words[row::2] for row in range(2)]
+    return [
+        [transposed_in_quad(own[i : i + 4], lane) for i in range(0, len(own), 4)] for own in rows
+    ]
 
 
 def transposed_in_quad(words: list[Uint32], lane: Int32) -> list[Uint32]:

@@ -2,29 +2,31 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 from cutlass._mlir.dialects import arith
 
 from dsl_kernels.ops.attention.kernels import fragment
-from dsl_kernels.ops.attention.kernels.call import Call, Query, Variant
+from dsl_kernels.ops.attention.kernels.call import LOG2_E, Query, Variant
 from dsl_kernels.ops.attention.kernels.masks.additive import AdditiveMask
 from dsl_kernels.ops.attention.kernels.masks.base import Mask
 from dsl_kernels.ops.attention.kernels.masks.blocks import BlockMask
 from dsl_kernels.ops.attention.kernels.masks.boolean import BooleanMask
-from dsl_kernels.ops.attention.kernels.softmax import LOG2_E
 from dsl_kernels.ops.device.bits import choose, opaque
 
 
 def mask_class(variant: Variant) -> type[Mask]:
-    return {"none": Mask, "bool": BooleanMask, "blocks": BlockMask}.get(variant.mask, AdditiveMask)
+    kinds = {"none": Mask, "bool": BooleanMask, "blocks": BlockMask}
+    return kinds.get(variant.rung.mask, AdditiveMask)
 
 
 @dataclass(frozen=True)
 class Scoring:
     variant: Variant
-    call: Call
+    call: Any
+    """Of either pass."""
 
     @property
     def mask(self) -> Mask:
@@ -36,8 +38,12 @@ class Scoring:
         return self.mask.adds_to_scores or self.variant.score_function is not None
 
     @property
-    def unit(self) -> Float32:
+    def scale_log2(self) -> Float32:
+        """What turns a score into an exponent of 2."""
         return Float32(LOG2_E) if self.scales_first else self.call.scale * LOG2_E
+
+    def scaled(self, score: Float32) -> Float32:
+        return score if self.scales_first else score * self.call.scale
 
     def anticipate(self, queries: list[Query]) -> None:
         """Does the part of the score function that needs no score and no key."""

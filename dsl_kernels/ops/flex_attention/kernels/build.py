@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dsl_kernels.ops.attention.kernels import build as attention
+from dsl_kernels.ops.attention.kernels.forward import build as attention
 from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction
 from dsl_kernels.policy.spec import Spec
 

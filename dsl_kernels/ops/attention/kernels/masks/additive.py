@@ -26,7 +26,7 @@ class AdditiveMask(DenseMask):
 
     @property
     def addend(self) -> type[cutlass.Numeric]:
-        return elements.FLOATS[self.variant.mask]
+        return elements.FLOATS[self.variant.rung.mask]
 
     @property
     def storage(self) -> type[cutlass.Numeric]:

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import cutlass
 from cutlass import Int32, Int64, Uint8, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels.call import Call, Query, Variant
+from dsl_kernels.ops.attention.kernels.call import Query, Variant
 from dsl_kernels.ops.device.memory import global_pointer
-from dsl_kernels.policy.attention_launch import COUNTER_BYTES, Grid
+from dsl_kernels.policy.attention.arguments import COUNTER_BYTES, Grid
 
 # A tile's state. With SHOWS alone it is full, with HIDES alone empty, and with both partial.
 SHOWS, HIDES = 1, 2
@@ -22,7 +22,8 @@ RUN = 16
 @dataclass(frozen=True)
 class Mask:
     variant: Variant
-    call: Call
+    call: Any
+    """Of either pass."""
 
     adds_to_scores: ClassVar[bool] = False
 
@@ -38,7 +39,7 @@ class Mask:
         """Writes the tiles' states to scratch, in a launch before the main one."""
 
     def tile_state(self, first: Query, tile: Int32) -> Int32:
-        """For the long-query tile that starts at `first`."""
+        """For the tile of queries that starts at `first`, and the key tile with that number."""
         return Int32(SHOWS)
 
     def tile_bits(self, query: Query, tile: Int32, first_column: Int32) -> list[Uint32]:

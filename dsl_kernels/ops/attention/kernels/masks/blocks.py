@@ -20,7 +20,7 @@ from dsl_kernels.ops.device.bits import choose, split_index
 from dsl_kernels.ops.device.launch import placeholder
 from dsl_kernels.ops.device.memory import as_array, global_pointer
 from dsl_kernels.ops.device.warp import WARP
-from dsl_kernels.policy.attention_launch import QUERY_TILE, BlockLayout, ListLayout
+from dsl_kernels.policy.attention.arguments import BlockArguments, BlockLayout, ListLayout
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,11 @@ class BlockMask(Mask):
 
     @classmethod
     def placeholder(cls, variant: Variant) -> Any:
-        addresses = [Int64(0)] * 4
-        return *addresses, placeholder(BlockLayout), variant.mask_function.fake_arguments()
+        return placeholder(BlockArguments, captured=variant.mask_function.fake_arguments())
 
     @property
     def layout(self) -> BlockLayout:
-        return self.call.mask[4]
+        return self.call.mask.layout
 
     def prepare_blocks(self) -> Int32:
         grid = self.layout.grid
@@ -51,8 +50,11 @@ class BlockMask(Mask):
             states = as_array(state_at(self.call.scratch, grid, at, row, Int32(0)))
             for column in cutlass.range(lane, grid.columns, WARP, unroll=1):
                 states[column] = Uint8(HIDES)
-            self._mark(states, PARTIAL, self.call.mask[0:2], self.layout.partial, at, lane)
-            self._mark(states, SHOWS, self.call.mask[2:4], self.layout.full, at, lane)
+            mask = self.call.mask
+            partial = mask.partial_counts, mask.partial_indices
+            full = mask.full_counts, mask.full_indices
+            self._mark(states, PARTIAL, partial, self.layout.partial, at, lane)
+            self._mark(states, SHOWS, full, self.layout.full, at, lane)
 
     @cute.jit
     def _mark(
@@ -76,7 +78,7 @@ class BlockMask(Mask):
     @cute.jit
     def tile_state(self, first: Query, tile: Int32) -> Int32:
         layout, key = self.layout, tile * self.variant.key_tile
-        last_row = (first.row + QUERY_TILE - 1) >> layout.row_bits
+        last_row = (first.row + self.variant.query_tile - 1) >> layout.row_bits
         last_column = (key + self.variant.key_tile - 1) >> layout.column_bits
         state = Int32(0)
         for row in cutlass.range(first.row >> layout.row_bits, last_row + 1, unroll=1):
@@ -101,7 +103,7 @@ class BlockMask(Mask):
         )
         bits = Uint32(0)
         for offset in offsets:
-            shown = self.variant.mask_function(self.call.mask[5], *query, key + offset)
+            shown = self.variant.mask_function(self.call.mask.captured, *query, key + offset)
             bits |= choose(shown, Uint32(1 << offset), 0)
         return choose(state == PARTIAL, bits, choose(state == SHOWS, Uint32(0xFFFF), 0))
 

@@ -20,7 +20,7 @@ from dsl_kernels.ops.device.bits import choose, split_index
 from dsl_kernels.ops.device.launch import placeholder
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
 from dsl_kernels.ops.device.warp import WARP
-from dsl_kernels.policy.attention_launch import QUERY_TILE, DenseLayout
+from dsl_kernels.policy.attention.arguments import DenseArguments, DenseLayout
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class DenseMask(Mask):
 
     @classmethod
     def placeholder(cls, variant: Variant) -> Any:
-        return Int64(0), placeholder(DenseLayout)
+        return placeholder(DenseArguments)
 
     @property
     def layout(self) -> DenseLayout:
-        return self.call.mask[1]
+        return self.call.mask.layout
 
     @property
     def storage(self) -> type[cutlass.Numeric]:
@@ -55,8 +55,9 @@ class DenseMask(Mask):
         grid, runs = self.layout.grid, self.variant.key_tile // RUN
         column, row, head, batch = split_index(block, grid.columns, grid.rows, grid.heads)
         key = (column * runs + (thread & (runs - 1))) * RUN
-        first, step = row * QUERY_TILE + Int32(Uint32(thread) // runs), PREPARE_THREADS // runs
-        queries = [Query(batch, head, first + i) for i in range(0, QUERY_TILE, step)]
+        height, step = self.variant.query_tile, PREPARE_THREADS // runs
+        first = row * height + Int32(Uint32(thread) // runs)
+        queries = [Query(batch, head, first + i) for i in range(0, height, step)]
         found = [self.classify(words) for words in self.read_runs(queries, key)]
 
         state = Int32(0)
@@ -72,7 +73,7 @@ class DenseMask(Mask):
                 self.keep(queries[i], key, found[i][0])
 
     def tile_state(self, first: Query, tile: Int32) -> Int32:
-        row = Int32(Uint32(first.row) // QUERY_TILE)
+        row = Int32(Uint32(first.row) // self.variant.query_tile)
         return Int32(as_array(state_at(self.call.scratch, self.layout.grid, first, row, tile))[0])
 
     def run_bits(self, query: Query, key: Int32) -> Uint32:
@@ -81,7 +82,7 @@ class DenseMask(Mask):
     def row_pointer(self, query: Query) -> cute.Pointer:
         row = cutlass.min(query.row, self.layout.queries - 1)
         offset = offset_of(self.layout.strides, query.batch, query.head, row)
-        return global_pointer(self.storage, self.call.mask[0]) + offset
+        return global_pointer(self.storage, self.call.mask.address) + offset
 
     def adjacent_and_aligned(self, rows: list[cute.Pointer], size: int) -> cutlass.Boolean:
         low_bits = Int32(0)

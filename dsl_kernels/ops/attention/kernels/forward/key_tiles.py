@@ -6,9 +6,9 @@ import cutlass
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
-from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Call, Variant, offset_of
+from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Variant, offset_of
 from dsl_kernels.ops.device.bits import choose
-from dsl_kernels.policy.attention_launch import SHORT_KEYS, Strides
+from dsl_kernels.policy.attention.arguments import SHORT_KEYS, Call, RowStrides
 
 STAGES = 3
 
@@ -47,25 +47,28 @@ class KeyTiles:
             self._multiply(scores, 0, queries[4 * step : 4 * step + 4], keys)
         return scores
 
-    def add_values(self, sums: cute.Tensor, weights: list[Uint32], stage: Int32) -> None:
+    def add_values(self, acc_o: cute.Tensor, p: list[Uint32], stage: Int32) -> None:
         row, half = self.lane & 15, self.lane >> 4
         start = self._address(stage, 1) + row * row_bytes(self.variant) + 16 * half
         for step in range(self.variant.width // 16):
             values = _load_matrices(start + 32 * step, transposed=True)
-            self._multiply(sums, 8 * step, weights, values)
+            self._multiply(acc_o, 8 * step, p, values)
 
     def _address(self, stage: Int32, tensor: int) -> Int32:
         return self.shared + (2 * stage + tensor) * (SHORT_KEYS * row_bytes(self.variant))
 
-    def _copy(self, tensor: Int64, strides: Strides, size: Int32, key: Int32, into: Int32) -> None:
-        """Columns past `size` become zeros. Keys past the end repeat the last, and are masked."""
+    def _copy(
+        self, tensor: Int64, strides: RowStrides, size: Int32, key: Int32, into: Int32
+    ) -> None:
+        """Columns past `size` and keys past the end become zeros, which no P turns into NaN."""
         row, column = self.lane >> 3, 8 * (self.lane & 7)
         into += row * row_bytes(self.variant) + column * ITEM_SIZE
         for down in range(0, SHORT_KEYS, 4):
             own = cutlass.min(key + row + down, self.call.problem.kv_len - 1)
+            own_size = choose(key + row + down < self.call.problem.kv_len, size, 0)
             start = tensor + offset_of(strides, self.batch, self.key_head, own) * ITEM_SIZE
             for across in range(0, self.variant.width, 64):
-                inside = column + across < size
+                inside = column + across < own_size
                 cute.arch.inline_ptx(
                     "cp.async.cg.shared.global.L2::128B [{$r0}], [{$r1}], 16, {$r2};",
                     read_only_args=[

@@ -1,8 +1,8 @@
 """Attention for short queries, whose time goes to reading keys and values.
 
-The query heads that share a key head are packed into one tile of rows. Key tiles are dealt out in
-turn to the warps of several blocks, so any stretch of visible keys spreads evenly. Each warp reads
-its part of the mask first, and then loads only the tiles that show something.
+The query heads that share a key head are packed into one tile of rows. Key tiles are dealt out
+round-robin to the warps of several blocks, so any stretch of visible keys spreads evenly. Each warp
+reads its part of the mask first, and then loads only the tiles that show something.
 """
 
 from dataclasses import dataclass
@@ -12,28 +12,29 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Uint16, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment, parts
+from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import (
     ITEM_SIZE,
-    Call,
     Query,
     Variant,
     keys_in_reach,
     offset_of,
 )
-from dsl_kernels.ops.attention.kernels.key_tiles import STAGES, KeyTiles, warp_bytes
+from dsl_kernels.ops.attention.kernels.forward import parts
+from dsl_kernels.ops.attention.kernels.forward.key_tiles import STAGES, KeyTiles, warp_bytes
+from dsl_kernels.ops.attention.kernels.forward.softmax import Softmax
 from dsl_kernels.ops.attention.kernels.prepare import Prepare
 from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, hide
-from dsl_kernels.ops.attention.kernels.softmax import Softmax
 from dsl_kernels.ops.device.bits import choose, lowest_bit, split_index
 from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
 from dsl_kernels.ops.device.memory import as_array, global_pointer, store_vector
 from dsl_kernels.ops.device.warp import WARP
-from dsl_kernels.policy.attention_launch import (
+from dsl_kernels.policy.attention.arguments import (
     SHORT_KEYS,
     SHORT_MOST_TILES,
     SHORT_ROWS,
     SHORT_WARPS,
+    Call,
 )
 
 _THREADS = SHORT_WARPS * WARP
@@ -45,14 +46,14 @@ class ShortQuery:
 
     @cute.jit
     def launch(self, call: Call, stream: CUstream) -> None:
-        if cutlass.const_expr(self.variant.mask == "blocks"):
+        if cutlass.const_expr(self.variant.rung.mask == "blocks"):
             Prepare(self.variant).launch(call, stream)
         self.kernel(call).launch(
             grid=call.plan.blocks,
             block=_THREADS,
             smem=SHORT_WARPS * warp_bytes(self.variant),
             stream=stream,
-            use_pdl=self.variant.starts_early,
+            use_pdl=self.variant.uses_pdl,
         )
         if call.plan.splits > 1:
             parts.Merge(self.variant).launch(call, stream)
@@ -64,11 +65,11 @@ class ShortQuery:
         if call.plan.splits > 1:
             release_next_kernel()
         queries = block.load_queries()
-        sums, softmax = fragment.empty(self.variant.width), Softmax.start(block.scoring.unit)
-        sums.fill(0.0)
-        block.attend(queries, block.scan_mask(), sums, softmax)
+        acc_o, softmax = fragment.empty(self.variant.width), Softmax.start(block.scoring.scale_log2)
+        acc_o.fill(0.0)
+        block.attend(queries, block.scan_mask(), acc_o, softmax)
         cute.arch.sync_threads()
-        block.post_part(sums, softmax)
+        block.post_part(acc_o, softmax)
         cute.arch.sync_threads()
         block.merge_warps()
 
@@ -125,8 +126,8 @@ class Block:
 
     def key_of(self, tile: Int32) -> Int32:
         """The first key of one of this warp's tiles."""
-        turn = tile * self.scoring.call.plan.splits + self.split
-        return (turn * SHORT_WARPS + self.warp) * SHORT_KEYS
+        number = tile * self.scoring.call.plan.splits + self.split
+        return (number * SHORT_WARPS + self.warp) * SHORT_KEYS
 
     def load_queries(self) -> list[Uint32]:
         """In the order that `mma.sync` takes its first operand."""
@@ -160,24 +161,24 @@ class Block:
 
     @cute.jit
     def attend(
-        self, queries: list[Uint32], live: Uint32, sums: cute.Tensor, softmax: Softmax
+        self, queries: list[Uint32], live: Uint32, acc_o: cute.Tensor, softmax: Softmax
     ) -> None:
         """Copies run two tiles ahead of the products."""
         variant = self.scoring.variant
         shared = Int32(self.shared.toint()) + self.warp * warp_bytes(variant)
         tiles = KeyTiles(variant, self.scoring.call, self.batch, self.key_head, shared, self.lane)
-        to_copy, to_use, turn = live, live, Uint32(0)
+        to_copy, to_use, count = live, live, Uint32(0)
         while to_use != 0:
             if to_copy != 0:
-                tiles.start_copy(self.key_of(lowest_bit(to_copy)), Int32(turn % STAGES))
+                tiles.start_copy(self.key_of(lowest_bit(to_copy)), Int32(count % STAGES))
                 to_copy &= to_copy - Uint32(1)
             cute.arch.cp_async_commit_group()
-            turn += Uint32(1)
-            if turn >= STAGES:
+            count += Uint32(1)
+            if count >= STAGES:
                 cute.arch.cp_async_wait_group(STAGES - 1)
                 cute.arch.sync_warp()
                 self.use_tile(
-                    tiles, lowest_bit(to_use), Int32(turn % STAGES), queries, sums, softmax
+                    tiles, lowest_bit(to_use), Int32(count % STAGES), queries, acc_o, softmax
                 )
                 to_use &= to_use - Uint32(1)
                 cute.arch.sync_warp()
@@ -188,7 +189,7 @@ class Block:
         tile: Int32,
         stage: Int32,
         queries: list[Uint32],
-        sums: cute.Tensor,
+        acc_o: cute.Tensor,
         softmax: Softmax,
     ) -> None:
         column, rows = fragment.first_column(self.lane), self.own_rows
@@ -199,19 +200,19 @@ class Block:
         bits = [Uint32(self.visible[tile * SHORT_ROWS + row]) for row in rows]
         hide(scores, [[word >> Uint32(column)] for word in bits])
 
-        weights = cute.make_fragment_like(scores, self.scoring.variant.dtype)
-        softmax.weigh(scores, softmax.raise_maxima(scores), weights, sums)
-        tiles.add_values(sums, fragment.words_of(weights), stage)
+        p = cute.make_fragment_like(scores, self.scoring.variant.dtype)
+        softmax.exponentiate(scores, softmax.raise_maxima(scores), p, acc_o)
+        tiles.add_values(acc_o, fragment.words_of(p), stage)
 
     @cute.jit
-    def post_part(self, sums: cute.Tensor, softmax: Softmax) -> None:
+    def post_part(self, acc_o: cute.Tensor, softmax: Softmax) -> None:
         width, column = self.scoring.variant.width, fragment.first_column(self.lane)
         for half in cutlass.range_constexpr(2):
             row, total = (self.lane >> 2) + 8 * half, softmax.row_total(half)
             start = self._part(row, self.warp)
             if row < self.rows:
-                for i in cutlass.range_constexpr(2 * half, cute.size(sums), 4):
-                    store_vector(start + column + fragment.column_of(i), [sums[i], sums[i + 1]])
+                for i in cutlass.range_constexpr(2 * half, cute.size(acc_o), 4):
+                    store_vector(start + column + fragment.column_of(i), [acc_o[i], acc_o[i + 1]])
                 if column == 0:
                     store_vector(start + width, [softmax.maximum[half], total])
 
@@ -223,7 +224,7 @@ class Block:
             run, row = split_index(item, runs)
             column, query = run * parts.COLUMNS, self.query_of(row)
             own = [parts.read_part(variant, self._part(row, i), column) for i in range(SHORT_WARPS)]
-            part = reduce(partial(parts.merged, unit=scoring.unit), own)
+            part = reduce(partial(parts.merged, scale_log2=scoring.scale_log2), own)
             if scoring.call.plan.splits == 1:
                 parts.write_result(scoring, query, column, part)
             else:

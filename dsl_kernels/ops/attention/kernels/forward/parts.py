@@ -1,6 +1,6 @@
 """Results over some of a row's keys, and how they merge.
 
-In memory a part is its unnormalised values, then its own maximum score and its sum of weights.
+In memory a part is its unnormalised values, then its own maximum score and its sum of P.
 """
 
 import math
@@ -12,15 +12,15 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
-from dsl_kernels.ops.attention.kernels.call import Call, Query, Variant, row_number
-from dsl_kernels.ops.attention.kernels.output import write_columns, write_log_sum
+from dsl_kernels.ops.attention.kernels.call import Query, Variant, exp2, row_number
+from dsl_kernels.ops.attention.kernels.forward.output import write_columns, write_statistics
+from dsl_kernels.ops.attention.kernels.forward.softmax import finite_base, normaliser
 from dsl_kernels.ops.attention.kernels.scores import Scoring
-from dsl_kernels.ops.attention.kernels.softmax import exp2, finite_base, log_sum, normaliser
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import split_index
 from dsl_kernels.ops.device.launch import await_previous_kernel
 from dsl_kernels.ops.device.memory import global_pointer, load_vector, store_vector
-from dsl_kernels.policy.attention_launch import PART_EXTRA
+from dsl_kernels.policy.attention.arguments import PART_EXTRA, Call
 
 COLUMNS = 8
 """What one thread takes of a part."""
@@ -61,9 +61,9 @@ def write_part(
         store_vector(start + variant.width, [part.maximum, part.total])
 
 
-def merged(first: Part, second: Part, unit: Float32) -> Part:
+def merged(first: Part, second: Part, scale_log2: Float32) -> Part:
     maximum = cute.arch.fmax(first.maximum, second.maximum)
-    a, b = (exp2((part.maximum - finite_base(maximum)) * unit) for part in (first, second))
+    a, b = (exp2((part.maximum - finite_base(maximum)) * scale_log2) for part in (first, second))
     values = [x * a + y * b for x, y in zip(first.values, second.values, strict=True)]
     return Part(maximum, first.total * a + second.total * b, values)
 
@@ -74,7 +74,7 @@ def write_result(scoring: Scoring, query: Query, column: Int32, part: Part) -> N
     for i, value in enumerate(part.values):
         values[i] = value * factor
     write_columns(scoring.call, query, column, [fragment.rounded(values, scoring.variant.dtype)], 0)
-    write_log_sum(scoring.call, query, log_sum(part.maximum, part.total, scoring.unit), column == 0)
+    write_statistics(scoring, query, part.maximum, part.total, column == 0)
 
 
 @dataclass(frozen=True)
@@ -102,9 +102,9 @@ class Merge:
         part = Part(Float32(-math.inf), Float32(0), [Float32(0)] * COLUMNS)
         for split in cutlass.range(lane, call.plan.splits, _MERGE_LANES, unroll=4):
             start = parts + split * part_floats(variant)
-            part = merged(part, read_part(variant, start, run * COLUMNS), scoring.unit)
+            part = merged(part, read_part(variant, start, run * COLUMNS), scoring.scale_log2)
         for level in cutlass.range_constexpr(_MERGE_LANES.bit_length() - 1):
-            part = merged(part, _from_partner(part, 1 << level), scoring.unit)
+            part = merged(part, _from_partner(part, 1 << level), scoring.scale_log2)
         if lane == 0:
             write_result(scoring, query, run * COLUMNS, part)
 

@@ -11,13 +11,9 @@ import cutlass
 from cutlass import Float32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.attention.kernels.call import LARGE_EXPONENT, exp2
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose
-
-LOG2_E = math.log2(math.e)
-
-# Past this exponent, the rounding in `score * unit - maximum * unit` is no longer negligible.
-_LARGE_EXPONENT = 1024.0
 
 
 class Shift(NamedTuple):
@@ -26,20 +22,22 @@ class Shift(NamedTuple):
     offsets: list[Float32]
     """To take from this tile's exponents."""
     corrections: list[Float32]
-    """The factors by which earlier tiles' weights shrink."""
+    """The factors by which earlier tiles' P shrink."""
 
 
 @dataclass(frozen=True)
 class Softmax:
-    unit: Float32
+    scale_log2: Float32
     """What turns a score into an exponent of 2."""
     maximum: cute.Tensor
     total: cute.Tensor
     """This thread's part of each row's sum."""
 
     @classmethod
-    def start(cls, unit: Float32) -> "Softmax":
-        softmax = cls(unit, cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32))
+    def start(cls, scale_log2: Float32) -> "Softmax":
+        softmax = cls(
+            scale_log2, cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
+        )
         softmax.reset()
         return softmax
 
@@ -49,27 +47,27 @@ class Softmax:
 
     @cute.jit
     def raise_maxima(self, scores: cute.Tensor) -> Shift:
-        """A tile's first half, which leaves weights and sums to a product that is running."""
+        """A tile's first half, which leaves P and O to the product that is still running."""
         earlier = [self.maximum[row] for row in range(2)]
         bases = [finite_base(self._raise_maximum(scores, row)) for row in range(2)]
-        corrections = [exp2((earlier[row] - bases[row]) * self.unit) for row in range(2)]
-        offsets = [base * self.unit for base in bases]
+        corrections = [exp2((earlier[row] - bases[row]) * self.scale_log2) for row in range(2)]
+        offsets = [base * self.scale_log2 for base in bases]
         largest = cute.arch.fmax(*map(cute.math.absf, offsets))
-        if cute.arch.vote_any_sync(largest > _LARGE_EXPONENT):
+        if cute.arch.vote_any_sync(largest > LARGE_EXPONENT):
             for position in cutlass.range_constexpr(cute.size(scores)):
                 scores[position] -= bases[fragment.row_of(position)]
             offsets = [Float32(0), Float32(0)]
         return Shift(offsets, corrections)
 
-    def weigh(
-        self, scores: cute.Tensor, shift: Shift, weights: cute.Tensor, sums: cute.Tensor
+    def exponentiate(
+        self, scores: cute.Tensor, shift: Shift, p: cute.Tensor, acc_o: cute.Tensor
     ) -> None:
         """The second half has no branch, so all else in it fits between the slow exponentials."""
-        fragment.scale_rows(sums, shift.corrections)
+        fragment.scale_rows(acc_o, shift.corrections)
         for position in range(cute.size(scores)):
             offset = shift.offsets[fragment.row_of(position)]
-            scores[position] = exp2(scores[position] * self.unit - offset)
-        weights.store(scores.load().to(weights.element_type))
+            scores[position] = exp2(scores[position] * self.scale_log2 - offset)
+        p.store(scores.load().to(p.element_type))
         for row in range(2):
             own = _fold(operator.add, fragment.values_in(scores, row))
             self.total[row] = self.total[row] * shift.corrections[row] + own
@@ -91,14 +89,6 @@ def finite_base(maximum: Float32) -> Float32:
 def normaliser(total: Float32) -> Float32:
     """A row with every key masked comes out as zeros."""
     return choose(total == 0, Float32(0), cute.arch.rcp_approx(total))
-
-
-def log_sum(maximum: Float32, total: Float32, unit: Float32) -> Float32:
-    return maximum * (unit * math.log(2)) + cute.math.log(total, fastmath=True)
-
-
-def exp2(exponent: Float32) -> Float32:
-    return cute.math.exp2(exponent, fastmath=True)
 
 
 def _fold(combine: Callable[[Float32, Float32], Float32], values: list[Float32]) -> Float32:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dsl_kernels.policy.attention_launch import QUERY_TILE, SHORT_ROWS
+from dsl_kernels.policy.attention.arguments import QUERY_TILE, SHORT_ROWS
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
 

@@ -1,0 +1,28 @@
+"""The compiled function of either pass, which takes one named tuple and a stream."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings.driver import CUstream
+from cutlass import Int32, cute
+
+from dsl_kernels.ops.attention.kernels.call import Variant
+from dsl_kernels.ops.attention.kernels.scores import mask_class
+from dsl_kernels.ops.device.launch import name_kernel, placeholder
+from dsl_kernels.policy.spec import Spec
+
+
+def entry(
+    spec: Spec, variant: Variant, launch: Callable[..., None], kind: type, kernels: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...]]:
+    """`launch` takes a call of that `kind`, and starts some of the `kernels`."""
+    for name, kernel in kernels.items():
+        name_kernel(kernel, "Attention", name, spec.dtype, variant.width, variant.rung.mask)
+
+    @cute.jit
+    def function(call: tuple, stream: CUstream) -> None:
+        launch(call, stream)
+
+    mask, score = mask_class(variant).placeholder(variant), variant.score_function
+    call = placeholder(kind, mask=mask, captured=score.fake_arguments() if score else (Int32(0),))
+    return function, (call, cute.runtime.make_fake_stream())

@@ -1,0 +1,1 @@
+"""The forward pass: one family of kernels for long queries, and one for short."""

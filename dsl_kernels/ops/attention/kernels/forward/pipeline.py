@@ -1,0 +1,93 @@
+"""The shared memory through which the long-query kernel's producer feeds its consumers."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Int32, Uint32, cute
+from cutlass.memory import SmemAllocator
+
+from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Variant
+from dsl_kernels.ops.attention.kernels.ring import Ring, Tiles, array_field, shared_struct
+from dsl_kernels.ops.device.memory import load_vector, store_vector
+
+# Flags of a step, above the two bits of its tile's state.
+FIRST, END, CUT = 4, 8, 16
+FLAG_BITS = 5
+
+_TILE_BYTES = 224 << 10
+
+
+class Step(NamedTuple):
+    """One key tile for one query tile. The `FIRST` step of each also completes the one before.
+
+    In a `CUT` step, some keys are out of some query's reach whatever the mask says.
+    """
+
+    word: Int32
+    """The key tile's number, above the flags."""
+    batch: Int32
+    head: Int32
+    first_row: Int32
+
+    def has(self, flags: int) -> Boolean:
+        return (self.word & flags) != 0
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Use n of `keys` holds step n's keys, and use n of `values` the values of the step before.
+
+    That is what consumers multiply at the same time.
+    """
+
+    queries: Ring
+    keys: Ring
+    values: Ring
+    steps: cute.Pointer
+
+    @classmethod
+    def allocate(cls, variant: Variant) -> "Pipeline":
+        queries, keys = _tiles(variant)
+        shared = SmemAllocator().allocate(storage(variant))
+        return cls(
+            queries.ring(shared.queries, shared.query_barriers),
+            keys.ring(shared.keys, shared.key_barriers, read_by_lanes=True),
+            keys.ring(shared.values, shared.value_barriers),
+            shared.steps.data_ptr(),
+        )
+
+    def initialise(self) -> None:
+        for ring in (self.queries, self.keys, self.values):
+            ring.initialise()
+        cute.arch.mbarrier_init_fence()
+
+    def write_step(self, count: Uint32, step: Step) -> None:
+        store_vector(self.steps + 4 * self.keys.stage(count), list(step))
+
+    def read_step(self, count: Uint32) -> Step:
+        word, *where = load_vector(self.steps + 4 * self.keys.stage(count), 4)
+        return Step(cute.arch.make_warp_uniform(word), *where)
+
+
+def storage(variant: Variant) -> Any:
+    queries, keys = _tiles(variant)
+    return shared_struct(
+        query_barriers=queries.barrier_field,
+        key_barriers=keys.barrier_field,
+        value_barriers=keys.barrier_field,
+        steps=array_field(Int32, len(Step._fields) * keys.stages),
+        queries=queries.field,
+        keys=keys.field,
+        values=keys.field,
+    )
+
+
+def _tiles(variant: Variant) -> tuple[Tiles, Tiles]:
+    """Those of queries, and those of keys or values, which take the room that is left."""
+    query_stages = 2 if variant.width <= 192 else 1
+    rows_left = _TILE_BYTES // (variant.width * ITEM_SIZE) - query_stages * variant.query_tile
+    key_stages = min(rows_left // (2 * variant.key_tile), 4)
+    return (
+        Tiles(variant.dtype, variant.query_tile, variant.width, query_stages),
+        Tiles(variant.dtype, variant.key_tile, variant.width, key_stages),
+    )

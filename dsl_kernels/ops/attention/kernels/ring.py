@@ -1,0 +1,163 @@
+"""Shared-memory stages that one role fills and another empties, and the TMA loads into them."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cutlass import Int32, Int64, Uint32, cute
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Variant
+from dsl_kernels.ops.device.warp import WARP
+from dsl_kernels.policy.attention.arguments import RowStrides
+
+CONSUMER_WARPS = 8
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A pipeline with a full and an empty barrier for each stage.
+
+    Both sides count their uses of it, and use number n takes stage n modulo `stages`.
+    """
+
+    tiles: cute.Tensor
+    barriers: cute.Pointer
+    stages: int
+    read_by_lanes: bool = False
+    """Whether every lane reads the stage, and so must release it, not only its warp's `wgmma`."""
+
+    def stage(self, count: Uint32) -> Int32:
+        return Int32(count % self.stages)
+
+    def tile(self, count: Uint32) -> cute.Tensor:
+        return self.tiles[None, None, self.stage(count)]
+
+    def full(self, count: Uint32) -> cute.Pointer:
+        return self.barriers + self.stage(count)
+
+    def initialise(self) -> None:
+        readers = CONSUMER_WARPS * (WARP if self.read_by_lanes else 1)
+        for stage in range(self.stages):
+            cute.arch.mbarrier_init(self.barriers + stage, 1)
+            cute.arch.mbarrier_init(self.barriers + self.stages + stage, readers)
+
+    def await_full(self, count: Uint32) -> None:
+        cute.arch.mbarrier_wait(self.full(count), self._phase(count))
+
+    def await_empty(self, count: Uint32) -> None:
+        cute.arch.mbarrier_wait(self.full(count) + self.stages, self._phase(count) ^ 1)
+
+    def release(self, count: Uint32) -> None:
+        """Each consumer warp calls this once it has no more use for the tile."""
+        with nullcontext() if self.read_by_lanes else cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self.full(count) + self.stages)
+
+    def _phase(self, count: Uint32) -> Int32:
+        return Int32(count // self.stages) & 1
+
+
+class Tiles(NamedTuple):
+    """The shape of a ring's stages. Rows are swizzled as TMA writes them and `wgmma` reads them."""
+
+    dtype: Any
+    rows: int
+    columns: int
+    stages: int
+
+    @property
+    def layout(self) -> cute.ComposedLayout:
+        kinds = warpgroup.SmemLayoutAtomKind
+        kind = kinds.K_SW64 if self.columns % 64 else kinds.K_SW128
+        atom = warpgroup.make_smem_layout_atom(kind, self.dtype)
+        return cute.tile_to_shape(atom, (self.rows, self.columns, self.stages), (0, 1, 2))
+
+    @property
+    def field(self) -> Any:
+        """Their type in a `cute.struct`."""
+        return array_field(self.dtype, self.rows * self.columns * self.stages, alignment=1024)
+
+    @property
+    def barrier_field(self) -> Any:
+        return array_field(Int64, 2 * self.stages)
+
+    def view(self, storage: Any) -> cute.Tensor:
+        return storage.get_tensor(self.layout.outer, swizzle=self.layout.inner)
+
+    def ring(self, storage: Any, barriers: Any, *, read_by_lanes: bool = False) -> Ring:
+        return Ring(self.view(storage), barriers.data_ptr(), self.stages, read_by_lanes)
+
+
+def array_field(dtype: Any, count: int, alignment: int = 16) -> Any:
+    return cute.struct.Align[cute.struct.MemRange[dtype, count], alignment]
+
+
+def shared_struct(**fields: Any) -> Any:
+    """A `cute.struct` whose fields' sizes depend on the variant."""
+    return cute.struct(type("Shared", (), {"__annotations__": fields}))
+
+
+class TensorMap(NamedTuple):
+    """A TMA descriptor for one of q, k, v and dO, and the coordinates that go with it."""
+
+    atom: cute.CopyAtom
+    coordinates: cute.Tensor
+
+    @classmethod
+    def of(
+        cls,
+        variant: Variant,
+        address: Int64,
+        shape: tuple[Any, ...],
+        strides: RowStrides,
+        rows: int,
+    ) -> "TensorMap":
+        """`shape` is the length, the head size, the heads and the batch."""
+        start = cute.make_ptr(variant.dtype, address, cute.AddressSpace.gmem, assumed_align=16)
+        batch, head, row = (cute.assume(stride, divby=8) for stride in strides)
+        tensor = cute.make_tensor(start, cute.make_layout(shape, stride=(row, 1, head, batch)))
+        layout = cute.select(Tiles(variant.dtype, rows, variant.width, 1).layout, (0, 1))
+        operation = cpasync.CopyBulkTensorTileG2SOp()
+        return cls(*cpasync.make_tiled_tma_atom(operation, tensor, layout, (rows, variant.width)))
+
+    def load(
+        self,
+        ring: Ring,
+        count: Uint32,
+        tile: Int32,
+        head: Int32,
+        batch: Int32,
+        extra_bytes: int = 0,
+    ) -> None:
+        """Fills an empty stage. TMA writes zeros for what is out of bounds.
+
+        The stage is full once `extra_bytes` from another copy have arrived too.
+        """
+        shape = cute.product_each(ring.tiles.shape)[:2]
+        tiles = cute.local_tile(self.coordinates, shape, (None, 0, None, None))
+        into, out_of = cpasync.tma_partition(
+            self.atom,
+            0,
+            cute.make_layout(1),
+            cute.group_modes(ring.tiles, 0, 2),
+            cute.group_modes(tiles, 0, 2),
+        )
+        full, size = ring.full(count), cute.size(shape) * ITEM_SIZE + extra_bytes
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(full, size)
+        stage = ring.stage(count)
+        cute.copy(self.atom, out_of[None, tile, head, batch], into[None, stage], tma_bar_ptr=full)
+
+
+def operand_maps(variant: Variant, call: Any) -> list[TensorMap]:
+    """Those of q, k and v, for a call of either pass."""
+    problem = call.problem
+    key_heads = problem.heads // problem.group
+    query_shape = (problem.q_len, problem.head_dim, problem.heads, problem.batch)
+    key_shape = (problem.kv_len, problem.head_dim, key_heads, problem.batch)
+    value_shape = (problem.kv_len, problem.value_dim, key_heads, problem.batch)
+    return [
+        TensorMap.of(variant, call.query, query_shape, problem.query, variant.query_tile),
+        TensorMap.of(variant, call.key, key_shape, problem.key, variant.key_tile),
+        TensorMap.of(variant, call.value, value_shape, problem.value, variant.key_tile),
+    ]

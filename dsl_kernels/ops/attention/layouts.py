@@ -1,0 +1,46 @@
+"""Kernels move rows in aligned 16-byte pieces. Tensors that do not allow it go through a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from dsl_kernels import address
+from dsl_kernels.ops import host
+from dsl_kernels.policy.attention.arguments import Problem, RowStrides
+from dsl_kernels.policy.strided import dense_strides
+
+Layout = tuple[Sequence[int], Sequence[int]]
+"""A shape and its strides."""
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return tensor.shape, tensor.stride()
+
+
+def problem_of(query: Layout, key: Layout, value: Layout, out: Layout, causal: bool) -> Problem:
+    (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = query[0], value[0]
+    sizes = batch, heads, heads // kv_heads, q_len, kv_len, head_dim, value_dim, int(causal)
+    return Problem(*sizes, *map(row_strides, (query, key, value, out)))
+
+
+def row_strides(layout: Layout) -> RowStrides:
+    """A dimension of size 1 may have any stride, and TMA would refuse some."""
+    shape, strides = layout
+    return RowStrides(*(strides[dim] if shape[dim] > 1 else 8 for dim in range(3)))
+
+
+def is_usable(layout: Layout) -> bool:
+    return layout[1][3] == 1 and all(stride % 8 == 0 for stride in row_strides(layout))
+
+
+def usable_or_new(tensor: Tensor) -> Tensor:
+    if is_usable(layout_of(tensor)) and address(tensor) % 16 == 0:
+        return tensor
+    return host.allocate(tuple(tensor.shape), dense_strides(tensor.shape), tensor.dtype)
+
+
+def usable_copy(tensor: Tensor) -> Tensor:
+    usable = usable_or_new(tensor)
+    return tensor if usable is tensor else usable.copy_(tensor)

@@ -1,0 +1,197 @@
+"""The arguments that attention's kernels take, and the tile sizes that they are compiled with.
+
+The host fills these tuples with Python numbers, and a kernel sees the same fields as DSL values.
+Kernels import this module and no other part of the policy, so tuning a plan recompiles nothing.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from dsl_kernels.policy.sizes import Wide
+from dsl_kernels.policy.spec import Spec
+
+QUERY_TILE = 128
+"""Queries that a block of the long-query kernel takes at once."""
+
+BACKWARD_QUERY_TILE = 64
+"""Queries that a block of the backward kernel takes at once."""
+
+SHORT_ROWS, SHORT_KEYS, SHORT_WARPS = 16, 16, 4
+"""A warp of the short-query kernel takes this many rows and keys at once."""
+
+SHORT_MOST_TILES = 32
+"""A warp keeps the tiles that it must visit in one word."""
+
+PART_EXTRA = 4
+"""Floats after a partial result's values: its maximum, its sum, and padding."""
+
+COUNTER_BYTES = 16
+"""Scratch starts with the work counters. The states of the mask's tiles follow them."""
+
+DROPOUT_LEVELS = 1 << 15
+"""Each score draws one of this many numbers, and is dropped if that is under a threshold."""
+
+PHILOX_ROUNDS, PHILOX_MULTIPLIER, PHILOX_STEP = 7, 0xD256D193, 0x9E3779B9
+
+
+class Rung(NamedTuple):
+    """What a spec fixes, apart from the dtype and FlexAttention's functions."""
+
+    family: str
+    """"long" or "short" for the forward pass, or "backward"."""
+    width: int
+    """Head sizes are padded with zeros to this."""
+    mask: str
+    """"none", "bool", "blocks", or the dtype of an additive mask."""
+    dropout: bool = False
+    gradients: str = ""
+    """A letter for each that the backward computes: q, k, v, and m for an additive mask."""
+
+    @classmethod
+    def of(cls, spec: Spec) -> Rung:
+        fields: dict[str, Any] = {name: value for name, value in spec.rung if name in cls._fields}
+        return cls(**{"family": "backward"} | fields)
+
+    @property
+    def is_backward(self) -> bool:
+        return self.family == "backward"
+
+    @property
+    def query_tile(self) -> int:
+        return BACKWARD_QUERY_TILE if self.is_backward else QUERY_TILE
+
+    @property
+    def key_tile(self) -> int:
+        """Keys that a block takes at once. Wide heads and float32 masks leave fewer registers."""
+        return 128 if self.width <= 128 and (self.is_backward or self.mask != "float32") else 64
+
+
+class RowStrides(NamedTuple):
+    """The strides that lead to one row of a tensor of four dimensions."""
+
+    batch: Wide
+    head: Wide
+    row: Wide
+
+
+class Problem(NamedTuple):
+    batch: int
+    heads: int
+    group: int
+    """Query heads for each key head."""
+    q_len: int
+    kv_len: int
+    head_dim: int
+    value_dim: int
+    causal: int
+    query: RowStrides
+    key: RowStrides
+    value: RowStrides
+    out: RowStrides
+
+
+class Grid(NamedTuple):
+    """A mask's table of tile states. A size is 1 where the mask is broadcast."""
+
+    batches: int
+    heads: int
+    rows: int
+    columns: int
+
+    @property
+    def size(self) -> int:
+        return self.batches * self.heads * self.rows * self.columns
+
+
+class DenseLayout(NamedTuple):
+    """A mask tensor. A stride is 0 where it is broadcast."""
+
+    grid: Grid
+    queries: int
+    strides: RowStrides
+    key_stride: Wide
+
+
+class DenseArguments(NamedTuple):
+    address: Wide
+    layout: DenseLayout
+
+
+class ListLayout(NamedTuple):
+    """One of a `BlockMask`'s two pairs of tensors: counts, and indices."""
+
+    counts: RowStrides
+    indices: RowStrides
+    index_stride: Wide
+    room: int
+    """The most indices in a row; 0 if the pair is absent."""
+
+
+class BlockLayout(NamedTuple):
+    grid: Grid
+    row_bits: int
+    column_bits: int
+    """A block is 2 to these powers of queries and of keys."""
+    partial: ListLayout
+    full: ListLayout
+
+
+class BlockArguments(NamedTuple):
+    """The first four are addresses."""
+
+    partial_counts: Wide
+    partial_indices: Wide
+    full_counts: Wide
+    full_indices: Wide
+    layout: BlockLayout
+    captured: Any
+    """The arguments of the mask function."""
+
+
+class DropoutArguments(NamedTuple):
+    seed: Wide
+    """The address of 64 random bits."""
+    threshold: int
+    gain: float
+    """What a kept probability is multiplied by."""
+
+
+NO_DROPOUT = DropoutArguments(0, 0, 1.0)
+
+
+class Plan(NamedTuple):
+    blocks: int
+    prepares: int
+    """Long queries: whether a launch before sorts the mask's tiles and zeroes the work counter."""
+    section: int
+    """Long queries: heads that are worked on together, so that their keys stay in L2."""
+    splits: int
+    """Short queries: blocks that share a row's keys."""
+    tile_bits: int
+    """Short queries: 2 to this power covers a warp's tiles."""
+    data_offset: Wide
+    """Where in scratch the mask's bits, or the partial results, start."""
+    scratch_bytes: Wide
+
+
+class Call(NamedTuple):
+    """One forward launch. The first seven are addresses."""
+
+    query: Wide
+    key: Wide
+    value: Wide
+    out: Wide
+    lse: Wide
+    """Each row's log-sum-exp, or 0 where that is not wanted."""
+    statistics: Wide
+    """For the backward, or 0: each row's maximum score, and its log-sum-exp less that maximum."""
+    scratch: Wide
+    scale: float
+    problem: Problem
+    plan: Plan
+    dropout: DropoutArguments
+    mask: Any
+    """The arguments of the rung's kind of mask."""
+    captured: Any
+    """The arguments of the score function."""

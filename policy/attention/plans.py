@@ -1,0 +1,105 @@
+"""How the forward kernels' work is divided at run time, and the scratch memory that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dsl_kernels.policy.attention.arguments import (
+    COUNTER_BYTES,
+    PART_EXTRA,
+    QUERY_TILE,
+    SHORT_KEYS,
+    SHORT_MOST_TILES,
+    SHORT_ROWS,
+    SHORT_WARPS,
+    DenseLayout,
+    Grid,
+    Plan,
+    Problem,
+    RowStrides,
+    Rung,
+)
+from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.sizes import ceil_div, round_up
+
+_SECTION_BYTES = 24 << 20
+_FEW_STEPS = 16
+"""For a block with no more work than this, skipping and balancing cost more than they save."""
+
+
+class MaskSummary(NamedTuple):
+    """The scratch that a mask takes: a byte of state for each tile, and a bit for each boolean."""
+
+    state_bytes: int = 0
+    bit_bytes: int = 0
+
+    @property
+    def bits_offset(self) -> int:
+        return COUNTER_BYTES + round_up(self.state_bytes, 16)
+
+
+NO_SUMMARY = MaskSummary()
+
+
+def dense_layout(scores: Sequence[int], strides: Sequence[int], rung: Rung) -> DenseLayout:
+    """For a mask that has been expanded to the scores' shape."""
+    strides = [stride if size > 1 else 0 for size, stride in zip(scores, strides, strict=True)]
+    batches, heads, queries = (scores[i] if strides[i] else 1 for i in range(3))
+    rows, columns = ceil_div(queries, rung.query_tile), ceil_div(scores[3], rung.key_tile)
+    grid = Grid(batches, heads, rows, columns)
+    return DenseLayout(grid, queries, RowStrides(*strides[:3]), strides[3])
+
+
+def dense_summary(layout: DenseLayout, rung: Rung) -> MaskSummary:
+    grid = layout.grid
+    if rung.family == "short":
+        return NO_SUMMARY
+    if rung.mask != "bool":
+        return MaskSummary(grid.size)
+    queries = grid.rows * rung.query_tile if rung.is_backward else layout.queries
+    bits = grid.batches * grid.heads * queries * grid.columns * rung.key_tile
+    return MaskSummary(grid.size, bits // 8)
+
+
+def plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:
+    return (_long_plan if rung.family == "long" else _short_plan)(problem, rung, summary, gpu)
+
+
+def heads_in_l2(heads: int, bytes_a_head: int) -> int:
+    """The size of the fewest equal sections of heads that each fit in the L2 cache."""
+    sections = ceil_div(heads, max(_SECTION_BYTES // bytes_a_head, 1))
+    return ceil_div(heads, sections)
+
+
+def _long_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:
+    heads = problem.batch * problem.heads
+    bytes_a_head = 2 * problem.kv_len * (problem.head_dim + problem.value_dim)
+    section = heads_in_l2(heads // problem.group, bytes_a_head) * problem.group
+    query_tiles = heads * ceil_div(problem.q_len, QUERY_TILE)
+    blocks = min(query_tiles, gpu.multiprocessors)
+    steps = ceil_div(query_tiles, blocks) * ceil_div(problem.kv_len, 128)
+    if rung.mask == "none":
+        prepares = problem.causal and query_tiles > blocks and steps > _FEW_STEPS
+    else:
+        prepares = rung.mask in ("bool", "blocks") or steps > _FEW_STEPS
+    scratch_bytes = summary.bits_offset + summary.bit_bytes if prepares else 0
+    return Plan(blocks, int(prepares), section, 1, 0, summary.bits_offset, scratch_bytes)
+
+
+def _short_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:
+    rows = problem.group * problem.q_len
+    teams = problem.batch * (problem.heads // problem.group) * ceil_div(rows, SHORT_ROWS)
+    steps = ceil_div(problem.kv_len, SHORT_KEYS * SHORT_WARPS)
+    # Two blocks fill a multiprocessor, and a second wave evens out a batch's different lengths.
+    uneven = problem.batch > 1 and rung.mask != "none"
+    filling = min(gpu.multiprocessors * (4 if uneven else 2) // teams, steps // 4)
+    # Idle multiprocessors are worth even tiny shares, if those make up for the merging launch.
+    spreading = min(gpu.multiprocessors // teams, steps) if steps > 4 else 1
+    splits = max(filling, spreading, ceil_div(steps, SHORT_MOST_TILES))
+
+    tile_bits = (ceil_div(steps, splits) - 1).bit_length()
+    parts = problem.batch * problem.heads * problem.q_len * splits if splits > 1 else 0
+    offset = summary.bits_offset if summary.state_bytes else 0
+    scratch_bytes = offset + parts * 4 * (rung.width + PART_EXTRA)
+    return Plan(teams * splits, 0, 0, splits, tile_bits, offset, scratch_bytes)
