@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from dsl_kernels.installed import load_all_ops, load_overriding_ops, registered_ops
-from dsl_kernels.runtime import inspection, recording, registry, switches
+from dsl_kernels.runtime import hooks, inspection, recording, registry, switches
 from dsl_kernels.runtime import stats as counters
 from dsl_kernels.runtime.explain import Explanation
 from dsl_kernels.runtime.router import KernelUnavailable
@@ -53,7 +53,10 @@ def enabled(
 
 @contextmanager
 def disabled() -> Iterator[None]:
-    """Run only stock PyTorch inside a block, even for direct functions."""
+    """Run only stock PyTorch inside a block, even for direct functions.
+
+    PyTorch's own CuTe kernels are off too.
+    """
     with switches.block(_off()):
         yield
 
@@ -113,7 +116,11 @@ def _on(ops: str | Iterable[str] | None, compile: CompileMode, strict: bool) -> 
         if unknown := sorted(map(repr, names - known.keys())):
             valid = ", ".join(sorted(known))
             raise ValueError(f"unknown op {unknown[0]}; the valid ones are {valid}")
-    return Switch("enabled", names and registry.paired(names), compile, bool(strict))
+    switch = Switch("enabled", names and registry.paired(names), compile, bool(strict))
+    for op in list(registry.ops.values()) if strict else ():
+        if switch.hooks(op.name) and (obstacle := hooks.obstacle(op)):
+            raise KernelUnavailable(obstacle.reason)  # With no hook, no call could raise it later.
+    return switch
 
 
 def _off() -> Switch:

@@ -6,6 +6,7 @@ import dataclasses
 import importlib.metadata
 import os
 import platform
+import re
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -64,6 +65,7 @@ def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
     from dsl_kernels.runtime.devices import local_targets, target
 
     yield Check("torch", "ok", f"{torch.__version__}, CUDA {torch.version.cuda or 'not built in'}")
+    yield from _compatibility(has_cuda=bool(torch.version.cuda))
     if not torch.cuda.is_available():
         yield Check("gpu", "warning", "none is visible; kernels can be built here but not run")
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
@@ -91,6 +93,25 @@ def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
         yield from _trial_compile(ops, (archs or arch.ROUTED)[0])
     for path in environment.bundles if environment.aot else ():
         yield _bundle(path, ops, archs)
+
+
+def _compatibility(has_cuda: bool) -> Iterator[Check]:
+    from dsl_kernels.runtime import compat, native
+
+    if not compat.OLDEST_TESTED <= compat.RELEASE <= compat.NEWEST_TESTED:
+        tested = "{}.{} to {}.{}".format(*compat.OLDEST_TESTED, *compat.NEWEST_TESTED)
+        yield Check("release", "warning", f"dsl-kernels was tested with PyTorch {tested}")
+    for feature in compat.features:
+        if obstacle := feature.obstacle():
+            yield Check("routing", "error", obstacle.reason)
+    needed = {name for feature in compat.features for name in feature.missing}
+    optional = [name for name, is_there in compat.found.items() if not (is_there or name in needed)]
+    if optional and has_cuda:
+        detail = f"this PyTorch has no {', '.join(optional)}, so slower equivalents stand in"
+        yield Check("routing", "warning", detail)
+    if overloads := native.cute_overloads():
+        names = ", ".join(dict.fromkeys(re.split(r"::|\.", each)[1] for each in overloads))
+        yield Check("native", "ok", f"PyTorch has CuTe kernels of its own for {names}")
 
 
 def _cache() -> Iterator[Check]:

@@ -7,7 +7,9 @@ stays off when the name is gone. What is exported is PyTorch's own object, so a 
 
 from __future__ import annotations
 
+import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -15,9 +17,15 @@ import torch
 from torch.autograd import forward_ad
 
 from dsl_kernels.policy.spec import Decline
+from dsl_kernels.runtime.log import warn_once
+
+OLDEST_TESTED, NEWEST_TESTED = (2, 11), (2, 16)
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 
 found: dict[str, bool] = {}
 """Whether this PyTorch has each of the names."""
+
+features: list[Feature] = []
 
 
 class Feature:
@@ -26,6 +34,7 @@ class Feature:
     def __init__(self, purpose: str) -> None:
         self.purpose = purpose
         self.missing: list[str] = []
+        features.append(self)
 
     def need(self, path: str) -> Any:
         """The object at `path`, or else a function that raises, so that importing still works."""
@@ -38,30 +47,53 @@ class Feature:
             self.missing.append(path)
         return value
 
+    def need_parameters(self, path: str, names: str) -> None:
+        """The function or class at `path` must take parameters of these names."""
+        value = self.need(path)
+        if found[path] and not inspect.signature(value).parameters.keys() >= set(names.split(", ")):
+            self.missing.append(f"{path}({names})")
 
-def obstacle(*features: Feature) -> Decline | None:
+    def obstacle(self) -> Decline | None:
+        if not self.missing:
+            return None
+        names = ", ".join(dict.fromkeys(self.missing))
+        return Decline(
+            f"PyTorch {torch.__version__} has no {names}, which dsl-kernels needs {self.purpose}"
+        )
+
+
+def obstacle(*needed: Feature) -> Decline | None:
     """Why this PyTorch cannot run kernels that need these features, if it cannot."""
-    for feature in (KERNELS, *features):
-        if feature.missing:
-            return Decline(
-                f"PyTorch {torch.__version__} has no {', '.join(feature.missing)}, "
-                f"which dsl-kernels needs {feature.purpose}"
-            )
-    return None
+    return next(filter(None, (feature.obstacle() for feature in (KERNELS, *needed))), None)
+
+
+def warn_of(obstacle: Decline) -> None:
+    warn_once(obstacle, f"Some calls stay with stock PyTorch: {obstacle.reason}.")
+
+
+def intercept(path: str, wrapper: Callable[..., Any]) -> None:
+    """Have each call of the function at `path` go to `wrapper(function, ...)`, if it is there."""
+    if found.get(path):
+        owner, _, name = path.rpartition(".")
+        function = _look_up(path)
+        replacement = functools.update_wrapper(functools.partial(wrapper, function), function)
+        setattr(_look_up(owner), name, replacement)
 
 
 def _prefer(path: str, substitute: Any) -> Any:
-    """`path` is an attribute of `torch`, or reads `module:attribute` if that needs importing."""
-    module, _, attributes = path.partition(":" if ":" in path else ".")
     try:
-        value = importlib.import_module(module)
-        for attribute in attributes.split("."):
-            value = getattr(value, attribute)
+        value = _look_up(path)
     except (ImportError, AttributeError):
         found[path] = False
         return substitute
     found[path] = True
     return value
+
+
+def _look_up(path: str) -> Any:
+    """`path` is an attribute of `torch`, or reads `module:attribute` if that needs importing."""
+    module, _, attributes = path.partition(":" if ":" in path else ".")
+    return functools.reduce(getattr, attributes.split("."), importlib.import_module(module))
 
 
 KERNELS = Feature("to tell plain tensors from traced ones")
@@ -104,6 +136,49 @@ _SKIP = HOOKS.need("torch._C._dynamo.eval_frame._FrameAction.SKIP")
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """After a graph break, `torch.compile` would trace any Python that the dispatcher calls."""
     _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
+
+
+# PyTorch's own overrides. `native.py` explains them.
+BYPASS = Feature("to turn off PyTorch's own kernels under disabled()")
+_HAS_SWITCHES = RELEASE > (2, 12) or hasattr(torch, "_native")  # Early builds of 2.12 have none.
+_REGISTRY = "torch._native.registry"
+NATIVE_UPDATE = f"{_REGISTRY}._filter_state.update"
+NATIVE_REBUILD = f"{_REGISTRY}._register_overrides_from_graph"
+
+
+def _switched_off(name: str) -> set[str]:
+    """A set that PyTorch's switches change in place."""
+    if not _HAS_SWITCHES:
+        return set()
+    names = HOOKS.need(f"{_REGISTRY}._filter_state.{name}")
+    return names if isinstance(names, set) else set()
+
+
+native_disabled_dsls = _switched_off("_dsl_names")
+native_disabled_ops = _switched_off("_op_symbols")
+native_disabled_keys = _switched_off("_dispatch_keys")
+if _HAS_SWITCHES:
+    HOOKS.need(NATIVE_UPDATE)
+    HOOKS.need_parameters(NATIVE_REBUILD, "op_symbol, dispatch_key, graph")
+
+native_candidates: dict[tuple[str, ...], list[Any]] = {}
+if RELEASE >= (2, 13):  # 2.12 has the switches, but overrides nothing yet.
+    native_candidates = BYPASS.need(f"{_REGISTRY}._graphs")
+    _filter_state = BYPASS.need(f"{_REGISTRY}._filter_state")
+    dispatch_table = BYPASS.need("torch._C._dispatch_dump")
+    BYPASS.need_parameters(NATIVE_REBUILD, "graph, filter_state")
+    BYPASS.need_parameters(
+        f"{_REGISTRY}._OverrideNode", "dsl_name, cond_fn, unconditional_override"
+    )
+
+native_aot_enabled: Callable[[], bool] = lambda: False  # noqa: E731
+if RELEASE >= (2, 15):
+    native_aot_enabled = BYPASS.need("torch._native.aot_enabled")
+    set_native_aot_enabled = BYPASS.need("torch._native.set_aot_enabled")
+
+
+def rebuild_native_override(key: tuple[str, ...]) -> None:
+    _look_up(NATIVE_REBUILD)(*key, native_candidates[key], filter_state=_filter_state)
 
 
 SDPA_BACKENDS = Feature("to lay out attention's result as stock would")

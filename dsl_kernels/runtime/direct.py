@@ -11,9 +11,8 @@ from torch.compiler import is_dynamo_compiling
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat, switches, tensors
-from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Op
-from dsl_kernels.runtime.router import Route, Router
+from dsl_kernels.runtime.router import KernelUnavailable, Route, Router
 
 NOT_PLAIN = Decline("the call is traced or transformed, needs gradients, or has unusual tensors")
 _TRACEABLE_TYPES = (torch.Tensor, torch.nn.Parameter, compat.FakeTensor, compat.FunctionalTensor)
@@ -79,7 +78,10 @@ def _only_stock(router: Router, obstacle: Decline) -> Callable[..., Any]:
 
     def function(*args: Any, **kwargs: Any) -> Any:
         if not (is_dynamo_compiling() or router.off):
-            warn_once(obstacle, f"Some calls stay with stock PyTorch: {obstacle.reason}.")
+            on_device = any(t.device.type == router.op.device for t in tensors.among(args, kwargs))
+            if router.switch.strict and on_device:
+                raise KernelUnavailable(obstacle.reason)
+            compat.warn_of(obstacle)
             router.decline(obstacle).tally.count += 1
         return router.op.stock(*args, **kwargs)
 

@@ -1,13 +1,17 @@
 """Our kernels in PyTorch's dispatcher.
 
 A hook stays once it is in, and passes calls on while routing is off. The dispatcher takes no lock
-to call a kernel, so removing one that another thread is about to enter could crash the job.
+to call a kernel, so removing one that another thread is about to enter could crash the job. A hook
+steps out only for the moment in which the kernel beneath it is replaced.
 """
 
 from __future__ import annotations
 
 import functools
+import os
+import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
@@ -25,22 +29,31 @@ _REMOVED = "has been invalidated"
 _ABOVE_BACKENDS = "BackendSelect"
 
 _hooks: dict[tuple[str, str], Hook] = {}
+_lock = threading.RLock()  # held to change what is in the dispatcher
+# A handle keeps a removed kernel in memory, for a thread that was just about to enter it.
+_removed: deque[object] = deque(maxlen=1024)
 
 
-def install(router: Router, *, only_over_native: bool = False) -> None:
-    if router.has_hooks or not router.op.overrides:
+def obstacle(op: Op) -> Decline | None:
+    """Why this PyTorch's calls cannot be routed to an op that overrides some, if they cannot."""
+    return compat.obstacle(compat.HOOKS, *op.needs) if op.overrides else None
+
+
+def install(router: Router) -> None:
+    if router.has_hooks:
         return
-    if obstacle := compat.obstacle(compat.HOOKS, *router.op.needs):
-        warn_once(obstacle, f"Some calls stay with stock PyTorch: {obstacle.reason}.")
+    if why := obstacle(router.op):
+        compat.warn_of(why)
         return
     for overload, key in _places(router.op):
-        if (overload, key) in _hooks or (only_over_native and not native.overrides(overload, key)):
+        if (overload, key) in _hooks:
             continue
         try:
-            _hooks[overload, key] = Hook(router, overload, key)
+            with _lock:
+                _hooks[overload, key] = Hook(router, overload, key)
         except RuntimeError as error:  # This release of PyTorch may not have that overload.
             warn_once((overload, key), f"Cannot override {overload} for {key}: {error}")
-    router.has_hooks = not only_over_native
+    router.has_hooks = True
 
 
 class Hook:
@@ -54,18 +67,16 @@ class Hook:
         # Below a backend's key there is no other, so its keyset is known and need not be passed.
         self._is_lowest = key == self._backend
         self._function = self._make_function()
-        self._library: torch.library.Library | None = None
-        self._find_stock_and_attach()
+        self._attach()
 
     @contextmanager
     def detached(self) -> Iterator[None]:
         """Step out of the dispatcher, and go back on top of whatever is there afterwards."""
-        was_attached = self._detach()
+        self._detach()
         try:
             yield
         finally:
-            if was_attached:
-                self._attach()
+            self._attach()
 
     def _make_function(self) -> Callable[..., Any]:
         """Every call of the op pays for this function, so it calls as few others as it can."""
@@ -92,7 +103,7 @@ class Hook:
             elif recording.active and not router.off and (is_lowest or is_plain(keyset)):
                 _record(router.op, args, kwargs)
             try:
-                return (self._stock if router.disabled else self._below)(keyset, *args, **kwargs)
+                return self._below(keyset, *args, **kwargs)
             except RuntimeError as error:
                 if _REMOVED not in str(error):
                     raise
@@ -102,21 +113,19 @@ class Hook:
         return hook
 
     def _pass_on(self, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """To what would have run without us, or under `disabled()` to true stock."""
-        kernel = self._stock if self._router.disabled else self._below
+        """To what would have run without us."""
+        with _lock:  # Another thread may be replacing that kernel.
+            kernel = self._below
         try:
             return kernel(keyset, *args, **kwargs)
         except RuntimeError as error:
             if _REMOVED not in str(error):
                 raise
-        self._detach()
-        self._find_stock_and_attach()
-        return (self._stock if self._router.disabled else self._below)(keyset, *args, **kwargs)
-
-    def _find_stock_and_attach(self) -> None:
-        with native.lifted(self._overload, self._key):
-            self._stock = self._kernel_on_top()
-        self._attach()
+        with _lock:
+            if self._below is kernel:
+                self._detach()
+                self._attach()
+        return self._below(keyset, *args, **kwargs)
 
     def _attach(self) -> None:
         self._below = self._kernel_on_top()
@@ -129,12 +138,11 @@ class Hook:
                 with_keyset=not self._is_lowest,
                 allow_override=True,
             )
+        self._handle = torch.library.get_kernel(self._overload, self._key)
 
-    def _detach(self) -> bool:
-        library, self._library = self._library, None
-        if library is not None:
-            compat.destroy_library(library)
-        return library is not None
+    def _detach(self) -> None:
+        _removed.append(self._handle)
+        compat.destroy_library(self._library)
 
     def _kernel_on_top(self) -> Callable[..., Any]:
         if self._key == _ABOVE_BACKENDS and not compat.has_kernel(self._overload, self._key):
@@ -151,9 +159,8 @@ def _places(op: Op) -> Iterator[tuple[str, str]]:
 
 def _is_composite(overload: str, backend: str) -> bool:
     """Whether PyTorch serves it on that backend by calling other ops."""
-    return compat.has_kernel(overload, "CompositeImplicitAutograd") and not (
-        compat.has_kernel(overload, backend) or native.overrides(overload, backend)
-    )
+    has_kernel = functools.partial(compat.has_kernel, overload)
+    return has_kernel("CompositeImplicitAutograd") and not has_kernel(backend)
 
 
 def _to_backend(overload: str) -> Callable[..., Any]:
@@ -180,9 +187,19 @@ def _quietly() -> Iterator[None]:
 
 @contextmanager
 def _detached(overload: str, key: str) -> Iterator[None]:
-    hook = _hooks.get((overload, key))
-    with hook.detached() if hook else nullcontext(), _quietly():
-        yield
+    with _lock, _quietly():
+        hook = _hooks.get((overload, key))
+        with hook.detached() if hook else nullcontext():
+            if compat.has_kernel(overload, key):
+                _removed.append(torch.library.get_kernel(overload, key))
+            yield
 
 
-native.around_each_rebuild(_detached)
+def _unlock_after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_after_fork)
+if not compat.HOOKS.missing:
+    native.around_each_rebuild(_detached)

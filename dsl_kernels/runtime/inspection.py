@@ -34,8 +34,8 @@ def explain(
     switch, is_direct = switches.current(), _is_direct(op, function)
     if switch.state == "disabled":
         return Explanation.stock(Decline("routing is off, by cutedsl.disabled() or disable()"))
-    if native.vetoes_cutedsl():
-        return Explanation.stock(Decline("torch.backends.python_native.cutedsl is disabled"))
+    if veto := native.veto(op):
+        return Explanation.stock(veto)
     if not is_direct and not op.overrides:
         return Explanation.stock(Decline(f"{op.name} is served only by its direct function"))
     if obstacle := compat.obstacle(*op.needs, *([] if is_direct else [compat.HOOKS])):

@@ -40,7 +40,6 @@ class Router:
         self.has_hooks = False  # whether they are all in the dispatcher
         self.hooked = False  # whether calls through the dispatcher are ours
         self.off = False  # whether even direct calls go to stock
-        self.disabled = False  # whether PyTorch's own overrides are bypassed too
         self._environment: Environment | None = None
         # To forget is to replace a memo, never to empty it. A thread that is still deciding then
         # writes its stale answer to the old one, so no lock is needed.
@@ -54,8 +53,7 @@ class Router:
             self._environment = environment
             self.forget()
         self._forget_stopgaps()
-        self.disabled = switch.state == "disabled"
-        self.off = vetoed or self.disabled
+        self.off = vetoed or switch.state == "disabled"
         self.hooked = not vetoed and switch.hooks(self.op.name)
 
     def forget(self) -> None:

@@ -65,7 +65,7 @@ def router_of(op: Op) -> Router:
     with _lock:
         if op.name not in _routers:
             _routers[op.name] = Router(op)
-            if current() != Switch() or native.vetoes_cutedsl():
+            if current() != Switch() or native.veto(op):
                 _apply()
         return _routers[op.name]
 
@@ -77,17 +77,19 @@ def forget_routes() -> None:
 
 def _apply() -> None:
     with _lock:
-        switch, environment, vetoed = current(), Environment.read(), native.vetoes_cutedsl()
-        for op in list(registry.ops.values()):
+        switch, environment, ops = current(), Environment.read(), list(registry.ops.values())
+        if switch.state == "disabled":
+            native.bypass({name.removesuffix(".default") for op in ops for name in op.overrides})
+        else:
+            native.resume()
+        for op in ops:
             router = _routers.get(op.name) or _routers.setdefault(op.name, Router(op))
             if switch.hooks(op.name) or recording.active:
                 hooks.install(router)
-            elif switch.state == "disabled":
-                hooks.install(router, only_over_native=True)
             if switch.compile == "background" and (op.name, environment) not in _prepared:
                 _prepared.add((op.name, environment))
                 layers.prepare(op, environment)
-            router.configure(switch, environment, vetoed=vetoed)
+            router.configure(switch, environment, vetoed=native.veto(op) is not None)
 
 
 def _restart_after_fork() -> None:

@@ -1,9 +1,16 @@
 """Ours is not the only override of an op. These run in new processes, as hooks never come out."""
 
-import importlib.util
+import itertools
 
 import jobs
 import pytest
+import torch
+
+from dsl_kernels import cutedsl
+from dsl_kernels.runtime.compat import RELEASE
+
+needs_switches = pytest.mark.skipif(RELEASE < (2, 12), reason="this torch has no such switches")
+needs_overrides = pytest.mark.skipif(RELEASE < (2, 13), reason="this torch overrides nothing")
 
 NATIVE = """
     import random
@@ -45,18 +52,121 @@ NATIVE = """
         assert [server(), server(direct), server(dtype=torch.float16)] == expected
         explained = cutedsl.explain(torch.hardshrink, torch.ones(8)).route
         assert (explained == "stock") == (expected[0] == "stock")
+        if hasattr(torch._native, "aot_enabled"):
+            assert torch._native.aot_enabled() == (state != "disabled")
         checked.add((state, theirs.enabled))
     report(states=len(checked))
 """
 
 
-@pytest.mark.skipif(
-    not importlib.util.find_spec("torch._native"), reason="this torch has no native overrides"
-)
+@needs_overrides
 def test_ours_and_torchs_own_switches_in_any_order(entries):
     result = jobs.run(NATIVE, TORCH_NATIVE_SKIP_VERSION_CHECK=1)
     assert result.report["states"] == 6
     assert "dsl" not in result.stderr
+
+
+@needs_switches
+def test_each_of_torchs_switches_turns_ours_off_and_cuda_calls_survive_them(entries):
+    code = """
+        native, direct = torch.backends.python_native, dsl_kernels.direct(hostop.OP)
+        cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+
+        def serve():
+            try:  # With no GPU, this error shows that the call came down to ATen's CUDA kernel.
+                torch.ops.aten.topk.default.redispatch(cuda, torch.ones(4), 2)
+            except RuntimeError as error:
+                assert "CUDAGuardImpl" in str(error) or "same device" in str(error), error
+            cutedsl.stats(reset=True)
+            shrink(), direct(torch.ones(8))
+            return cutedsl.stats()["calls"].get("shrink", {}).get("jit", 0)
+
+        with cutedsl.enabled():
+            served = [serve()]
+        with native.cutedsl.disabled():
+            served.append(serve())
+        served.append(serve())
+        with cutedsl.enabled():
+            for block in native.cutedsl.disabled(), native.operations_disabled("hardshrink"):
+                with block:
+                    served.append(serve())
+            native.disable_dispatch_keys("CPU")
+            served.append(serve())
+            reason = cutedsl.explain(torch.hardshrink, torch.ones(8)).reason
+            native.enable_dispatch_keys("CPU")
+            with native.triton.disabled(), native.operations_disabled("topk"):
+                served.append(serve())
+            served.append(serve())
+        report(served=served, reason=reason)
+    """
+    report = jobs.run(code, CUDA_VISIBLE_DEVICES="").report
+    assert report["served"] == [2, 0, 1, 0, 0, 0, 2, 2]
+    assert report["reason"] == "torch.backends.python_native has disabled the dispatch key"
+
+
+@needs_overrides
+def test_disabled_turns_off_just_the_overrides_that_it_safely_can():
+    code = """
+        from torch._native import registry
+
+        names = ["sin", "cos", "tan", "exp"]
+        for name, dsl in zip(names, ["cutedsl", "triton", "cutedsl", "cutedsl"]):
+            registry.register_op_override(
+                dsl, "aten", name, "CPU", lambda x: x.ndim == 0, lambda x: x * 0 + 7,
+                unconditional_override=name == "tan",
+            )
+        registry.reenable_op_overrides(enable_op_symbols=names)
+        below = torch.library.get_kernel("aten::exp", "CPU")
+        library = torch.library.Library("aten", "IMPL")
+        pass_on = lambda keyset, x: below.call_boxed(keyset, x)
+        library.impl("exp", pass_on, "CPU", with_keyset=True, allow_override=True)
+
+        theirs = lambda: [name for name in names if getattr(torch, name)(torch.ones(())) == 7]
+        with cutedsl.disabled():
+            inside = theirs()
+        report(inside=inside, after=theirs(), table=torch._C._dispatch_dump("aten::topk"))
+    """
+    result = jobs.run(code)
+    assert result.report["inside"] == ["cos", "tan", "exp"]
+    assert result.report["after"] == ["sin", "cos", "tan", "exp"]
+    assert "hooks.py" not in result.report["table"]
+    assert result.stderr.count("dsl-kernels: PyTorch's own override of aten::exp stays on") == 1
+
+
+@pytest.mark.skipif(RELEASE < (2, 15), reason="this torch embeds no kernels")
+def test_embedded_kernels_are_left_as_they_were_found():
+    theirs = torch.backends.python_native.cutedsl
+    for outer, inner in itertools.permutations([cutedsl.disabled, theirs.disabled]):
+        with outer():
+            with inner():
+                assert not torch._native.aot_enabled()
+            assert not torch._native.aot_enabled()
+        assert torch._native.aot_enabled()
+
+
+@needs_overrides
+def test_switches_may_move_while_other_threads_call(entries):
+    code = """
+        import concurrent.futures, threading
+        from torch._native import registry
+
+        native, done = torch.backends.python_native, threading.Event()
+        registry.register_op_override("cutedsl", "aten", "hardshrink", "CPU", lambda *_: False, abs)
+        native.cutedsl.enable()
+
+        def call():
+            while not done.is_set():
+                shrink()
+
+        with cutedsl.enabled(), concurrent.futures.ThreadPoolExecutor() as pool:
+            callers = [pool.submit(call) for _ in range(3)]
+            for _ in range(20):
+                with cutedsl.disabled(), native.operations_disabled("hardshrink"):
+                    shrink()
+            done.set()
+        report(errors=[str(caller.exception()) for caller in callers])
+    """
+    assert jobs.run(code).report["errors"] == ["None"] * 3
 
 
 def test_another_librarys_override_serves_what_we_decline_until_it_is_removed(entries):
