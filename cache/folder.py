@@ -9,6 +9,8 @@ import re
 import stat
 from pathlib import Path
 
+from dsl_kernels.cache.environment import CACHE_DIR, starting_folder
+
 _MOUNTS = Path("/proc/self/mounts")
 _NETWORK_FILE_SYSTEMS = re.compile(
     r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|afs|9p|virtiofs|wekafs|panfs|pvfs2|dvs|gfs2|ocfs2"
@@ -22,8 +24,8 @@ class UntrustedFolder(OSError):
 
 def default_folder() -> Path | None:
     """The folder that the environment names, or None for a user who has no home."""
-    if chosen := os.environ.get("DSL_KERNELS_CACHE_DIR"):
-        return Path(chosen)
+    if chosen := os.environ.get(CACHE_DIR):
+        return Path(starting_folder(CACHE_DIR), os.path.expandvars(os.path.expanduser(chosen)))
     # The XDG specification says to ignore a relative path. So is a `~` that did not expand.
     for base in os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"):
         if os.path.isabs(base):

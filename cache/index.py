@@ -169,6 +169,10 @@ class Index:
 
     @contextmanager
     def _connect(self, timeout: float) -> Iterator[sqlite3.Connection]:
+        for suffix in "", "-journal", "-wal", "-shm":
+            # SQLite opens each of these if it is there, and would wait for ever on a pipe.
+            if (file := self.path.with_name(DBNAME + suffix)).exists() and not file.is_file():
+                raise DamagedIndex(self.path, f"{file.name} is not a regular file")
         uri = f"{self.path.as_uri()}?mode=rw"  # which never creates the file
         with (
             _in_sqlite,

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock, SoftFileLock
+
+_POLL_SECONDS = 0.01
 
 
 @contextmanager
@@ -15,8 +18,15 @@ def locked(path: Path, timeout: float) -> Iterator[None]:
 
     The kernel frees the lock of a holder that dies. The timeout is for one that is stopped.
     """
-    lock = FileLock(path)
-    lock.acquire(timeout=timeout, poll_interval=0.01)
+    lock: BaseFileLock = FileLock(path, fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=timeout, poll_interval=_POLL_SECONDS)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        # There is no flock here. filelock's own fallback warns, which `-W error` makes fatal.
+        lock = SoftFileLock(path.with_name(f"{path.name}.soft"))
+        lock.acquire(timeout=timeout, poll_interval=_POLL_SECONDS)
     try:
         yield
     finally:

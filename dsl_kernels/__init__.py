@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from dsl_kernels.cache.environment import note_starting_folders as _note_starting_folders
 from dsl_kernels.installed import registered_ops
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime.op import Backward, CallerError, Op
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from dsl_kernels.ops.topk.function import topk
     from dsl_kernels.runtime.direct import direct
     from dsl_kernels.runtime.tensors import address, stream
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Backward",
@@ -55,6 +58,8 @@ _LAZY_NAMES = {
     "stream": "dsl_kernels.runtime.tensors",
     "topk": "dsl_kernels.ops.topk.function",
 }
+
+_note_starting_folders()
 
 
 def __getattr__(name: str) -> Any:

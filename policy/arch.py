@@ -12,12 +12,22 @@ HOST = "host"
 """The target of a `cute.jit` function that runs on the CPU."""
 
 ROUTED = ("sm_90a", "sm_100f")
-OPT_IN = ("sm_80", "sm_86", "sm_89", "sm_120a")
+OPT_IN = ("sm_80", "sm_86", "sm_89", "sm_110f", "sm_120a", "sm_121a")
 TARGETS = ROUTED + OPT_IN
 
 OPT_IN_VARIABLE = "DSL_KERNELS_EXTRA_ARCHS"
 
-_EXACT = {(8, 0): "sm_80", (8, 6): "sm_86", (8, 9): "sm_89", (9, 0): "sm_90a", (12, 0): "sm_120a"}
+_EXACT = {
+    (8, 0): "sm_80",
+    (8, 6): "sm_86",
+    (8, 9): "sm_89",
+    (9, 0): "sm_90a",
+    (12, 0): "sm_120a",
+    (12, 1): "sm_121a",
+}
+_FAMILIES = {10: "sm_100f", 11: "sm_110f"}
+# CUDA 12 calls Thor 10.1, though it is not of the SM10x family. CUDA 13 calls it 11.0.
+_THOR_IN_CUDA_12 = (10, 1)
 # Code for a target with no suffix also runs on later minor versions.
 _OLDER = {"sm_86": ("sm_80",), "sm_89": ("sm_86", "sm_80")}
 
@@ -63,4 +73,6 @@ def parse(spelling: str) -> str:
 
 
 def _compile_target(device: Device) -> str | None:
-    return "sm_100f" if device.major == 10 else _EXACT.get((device.major, device.minor))
+    if (capability := (device.major, device.minor)) == _THOR_IN_CUDA_12:
+        return None
+    return _EXACT.get(capability) or _FAMILIES.get(device.major)

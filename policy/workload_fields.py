@@ -15,6 +15,8 @@ from typing import Any, Literal, Union
 
 from dsl_kernels.policy import dtypes
 
+MAX_DIMENSIONS = 1024
+
 _SCALARS = {
     bool: "true or false",
     int: "an integer",
@@ -93,7 +95,7 @@ def _convert(hint: Any, value: Any, name: str) -> Any:
         raise errors[0]
     shown = json.dumps(value)
     shown = shown if len(shown) <= 40 else f"{shown[:37]}..."
-    raise FieldError(f"{name} must be {' or '.join(map(_wording, options))}, not {shown}")
+    raise FieldError(f"{name} must be {wording(hint)}, not {shown}")
 
 
 def _has_form(hint: Any, value: Any) -> bool:
@@ -113,6 +115,8 @@ def _has_form(hint: Any, value: Any) -> bool:
 def _build(hint: Any, value: Any, name: str) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is tuple:
+        if name.endswith(("shape", "strides")):
+            _check_dimensions(value, name)
         hints = arguments[:1] * len(value) if ... in arguments else arguments
         return tuple(_convert(hints[i], item, f"{name}[{i}]") for i, item in enumerate(value))
     if origin is Literal:
@@ -120,6 +124,15 @@ def _build(hint: Any, value: Any, name: str) -> Any:
     if dataclasses.is_dataclass(hint):
         return from_json(hint, value, f"{name}.")
     return hint(value)
+
+
+def _check_dimensions(value: list[Any], name: str) -> None:
+    """Policies multiply these numbers together, which takes time and memory without a bound."""
+    if len(value) > MAX_DIMENSIONS:
+        raise FieldError(f"{name} has {len(value):,} dimensions; the limit is {MAX_DIMENSIONS:,}")
+    for index, item in enumerate(value):
+        if type(item) in (int, float) and abs(item) >= 2**63:
+            raise FieldError(f"{name}[{index}] does not fit in 64 bits, as a tensor's sizes do")
 
 
 def _spelled(value: Any, name: str) -> Any:
@@ -130,6 +143,11 @@ def _spelled(value: Any, name: str) -> Any:
         return dtypes.parse(value)
     except ValueError as error:
         raise FieldError(str(error)) from None
+
+
+def wording(hint: Any) -> str:
+    """What a field of this type holds, in words."""
+    return " or ".join(map(_wording, choices(hint)))
 
 
 def _wording(hint: Any) -> str:

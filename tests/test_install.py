@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import dsl_kernels
+
 ROOT = Path(__file__).parent.parent
 CALL = {"op": "topk", "shape": [8192, 256], "k": 16, "dtype": "float32"}
 
@@ -61,6 +63,7 @@ def test_an_installed_copy_compiles_a_kernel_outside_the_checkout(repository, tm
     away = {"cwd": tmp_path, "env": os.environ | variables}
     where = run(sys.executable, "-c", "import dsl_kernels.cache as m; print(m.__file__)", **away)
     assert Path(where).is_relative_to(site)
+    assert (site / f"dsl_kernels-{dsl_kernels.__version__}.dist-info").is_dir()
     (tmp_path / "job.json").write_text(json.dumps({"version": 1, "calls": [CALL]}))
     line = ["prewarm", "--arch", "sm_90", "--workload", "job.json", "--json"]
     assert json.loads(run(site / "bin/dsl-kernels", *line, **away))["compiled"] == 1

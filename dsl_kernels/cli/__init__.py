@@ -11,8 +11,10 @@ from typing import Annotated
 
 import typer
 
+from dsl_kernels import __version__
 from dsl_kernels.cache import BundleError
 from dsl_kernels.cli import aot, bench, cache, doctor, explain, prewarm, run
+from dsl_kernels.cli.job import Job
 from dsl_kernels.cli.output import BadInput, complain
 from dsl_kernels.policy.workload import WorkloadError
 from dsl_kernels.runtime.toolchain import Missing
@@ -41,7 +43,7 @@ def overview(
 ) -> None:
     """Build, inspect and deploy the kernels that speed up your PyTorch code."""
     if version:
-        print(f"dsl-kernels {doctor.own_version()}")
+        print(f"dsl-kernels {__version__}")
         raise typer.Exit()
     if context.invoked_subcommand is None:
         print(context.get_help())
@@ -60,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (BundleError, Missing, OSError) as error:
         complain(str(error))
         return 1
-    if isinstance(result, run.Job):
+    if isinstance(result, Job):
         return result.run()  # out here, where a script's own errors are not taken for ours
     return result or 0
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.metadata
 import os
 import platform
 import re
@@ -14,6 +13,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
+from dsl_kernels import __version__
 from dsl_kernels.cache import Bundle, BundleError, Entry, Key, maintenance
 from dsl_kernels.cache.folder import network_file_system
 from dsl_kernels.cache.store import Store
@@ -48,15 +48,8 @@ def doctor(modules: options.Imports = None, as_json: options.Json = False) -> in
     return 0 if healthy else 1
 
 
-def own_version() -> str:
-    try:
-        return importlib.metadata.version("dsl-kernels")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
-    yield Check("dsl-kernels", "ok", f"{own_version()}, Python {platform.python_version()}")
+    yield Check("dsl-kernels", "ok", f"{__version__}, Python {platform.python_version()}")
     try:
         import torch
     except (ImportError, OSError) as error:

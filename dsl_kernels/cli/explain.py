@@ -18,7 +18,7 @@ from dsl_kernels.policy.arch import ROUTED
 from dsl_kernels.runtime.explain import Explanation, explain_call
 from dsl_kernels.runtime.op import Op
 
-PARSING = {"allow_extra_args": True, "ignore_unknown_options": True}
+PARSING = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -34,16 +34,22 @@ def explain(
     workload: options.Workloads = None,
     modules: options.Imports = None,
     as_json: options.Json = False,
+    wants_help: Annotated[
+        bool, typer.Option("--help", "-h", help="Show this message, with OP's options, and exit.")
+    ] = False,
 ) -> None:
     """Say how a call would be served, and why.
 
-    Compiles nothing and needs no GPU. OP's own options describe the call; name OP alone to see
-    which it has.
+    Compiles nothing and needs no GPU. OP's own options describe the call, and `explain OP --help`
+    lists them.
 
     \b
       dsl-kernels explain topk --shape 2048,4096 --k 64 --dtype bf16
       dsl-kernels explain --workload job.json
     """
+    if wants_help:
+        _print_help(context, options.load_ops(modules, [name])[name] if name else None)
+        return
     ops = options.load_ops(modules)
     if bool(name) == bool(workload) or name.startswith("-"):
         raise BadInput(f"give either an op ({', '.join(sorted(ops))}) or --workload FILE")
@@ -68,6 +74,23 @@ def explain(
         print_table(row for row in answer.items() if row[1])
 
 
+def _print_help(context: typer.Context, op: Op | None) -> None:
+    print(context.get_help())
+    if op is None:
+        return
+    print(f"\nOptions of {op.name}:")
+    defaults = {field.name: field.default for field in dataclasses.fields(op.call)} | _implied(op)
+    rows = []
+    for name, hint in fields.field_types(op.call).items():
+        flag = f"{_flag(name)}, {_flag('no_' + name)}" if hint is bool else _flag(name)
+        if defaults[name] is not dataclasses.MISSING:
+            note = f"[default: {json.dumps(fields.to_json(defaults[name]))}]"
+        else:
+            note = "[required]" if name in _required(op) else ""
+        rows.append((f"  {flag}", fields.wording(hint), note))
+    print_table(rows)
+
+
 def _answer(call: Call, arch: str) -> dict[str, Any]:
     with call.blamed():
         explanation = explain_call(call.op, call.fields, arch)
@@ -81,7 +104,7 @@ def _answer(call: Call, arch: str) -> dict[str, Any]:
 def _read_call(op: Op, words: list[str]) -> Any:
     hints = fields.field_types(op.call)
     usage = f"{op.name} takes {', '.join(map(_flag, hints))}"
-    values: dict[str, Any] = {"dtype": "float32"} if "dtype" in _required(op) else {}
+    values = _implied(op)
     for name, text in _options(words):
         if not text and hints.get(name.removeprefix("no_")) is bool:
             values[name.removeprefix("no_")] = not name.startswith("no_")
@@ -125,6 +148,10 @@ def _value(hint: Any, text: str) -> Any:
         return json.loads(text)
     except ValueError:
         return text
+
+
+def _implied(op: Op) -> dict[str, Any]:
+    return {"dtype": "float32"} if "dtype" in _required(op) else {}
 
 
 def _required(op: Op) -> list[str]:

@@ -6,37 +6,22 @@ import atexit
 import importlib.util
 import json
 import os
-import runpy
 import sys
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast, get_args
 
 import typer
 
 from dsl_kernels.cli import options
+from dsl_kernels.cli.job import Job
 from dsl_kernels.cli.output import BadInput, counted
+from dsl_kernels.runtime.settings import CompileMode
 from dsl_kernels.runtime.stats import Stats
 
 PARSING = {"allow_extra_args": True, "allow_interspersed_args": False}
 _REASONS_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Job:
-    argv: list[str]
-    is_module: bool
-
-    def run(self) -> int:
-        sys.argv = list(self.argv)
-        if self.is_module:
-            runpy.run_module(self.argv[0], run_name="__main__", alter_sys=True)
-        else:
-            # By its full path, so that `__file__` survives a change of folder, as under Python.
-            runpy.run_path(os.path.abspath(self.argv[0]), run_name="__main__")
-        return 0
 
 
 def run(
@@ -48,6 +33,21 @@ def run(
     record: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Add the job's calls to a workload file.")
     ] = None,
+    ops: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--ops", "--op", metavar="OPS", help="Route only these ops, as in topk,attention."
+        ),
+    ] = None,
+    mode: Annotated[
+        str,
+        typer.Option(
+            "--compile",
+            metavar="MODE",
+            help="When a kernel is not built: wait (the default), background or never.",
+            show_default=False,
+        ),
+    ] = "wait",
     modules: options.Imports = None,
     as_json: options.Json = False,
 ) -> Job:
@@ -60,13 +60,18 @@ def run(
       dsl-kernels run --record job.json train.py --epochs 1
       torchrun --no-python dsl-kernels run --record job.json train.py
     """
-    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(script)))
+    if mode not in get_args(CompileMode):
+        raise BadInput(
+            f"unknown mode {mode!r}; the valid ones are {', '.join(get_args(CompileMode))}"
+        )
+    job = Job([script, *context.args], is_module)
+    job.set_path()
     package = script.partition(".")[0]  # Looking deeper would run the package's own code.
     if is_module and not (package and importlib.util.find_spec(package)):
         raise BadInput(f"there is no module named {script}")
     if not is_module and not os.path.exists(script):
         raise BadInput(f"there is no script named {script}")
-    options.load_ops(modules)
+    chosen = options.load_ops(modules, options.words(ops))
     from dsl_kernels import cutedsl
 
     ending = ExitStack()
@@ -75,8 +80,8 @@ def run(
     ending.callback(lambda: _report(cutedsl.stats(), as_json))
     # A job is not over until its threads and its own exit handlers are.
     atexit.register(ending.close)
-    cutedsl.enable()
-    return Job([script, *context.args], is_module)
+    cutedsl.enable(ops=chosen if ops else None, compile=cast(CompileMode, mode))
+    return job
 
 
 def _report(stats: Stats, as_json: bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Literal, NamedTuple
 
+from dsl_kernels.cache.environment import AOT_PATH, starting_folder
 from dsl_kernels.cache.units import parse_duration
 from dsl_kernels.policy import arch
 from dsl_kernels.runtime.log import warn_once
@@ -37,11 +38,13 @@ class Environment(NamedTuple):
 
     @classmethod
     def read(cls) -> Environment:
-        paths = os.environ.get("DSL_KERNELS_AOT_PATH", "").split(os.pathsep)
+        paths = filter(None, os.environ.get(AOT_PATH, "").split(os.pathsep))
         return cls(
             jit=not (_is_set("DSL_KERNELS_DISABLE_JIT") or _is_set("TORCH_DISABLE_NATIVE_JIT")),
             aot=not (_is_set("DSL_KERNELS_DISABLE_AOT") or _is_set("TORCH_DISABLE_NATIVE_AOT")),
-            bundles=tuple(os.path.expanduser(path) for path in paths if path),
+            bundles=tuple(
+                os.path.join(starting_folder(AOT_PATH), os.path.expanduser(p)) for p in paths
+            ),
             extra_archs=_extra_archs(),
         )
 

@@ -17,6 +17,7 @@ import diskcache
 import pytest
 
 from dsl_kernels.cache import folder, maintenance
+from dsl_kernels.cache.locks import locked
 from dsl_kernels.cache.store import Store
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
@@ -57,6 +58,31 @@ def test_a_sound_entry_under_another_name_is_not_served(store, entry):
     store.put(entry("a"))
     shutil.copy(store.path(entry("a").key.digest), store.path(entry("b").key.digest))
     assert builds_needed(store, entry("b")) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["cache.db", "cache.db-journal", "cache.db-wal", "cache.db-shm", "index.lock", "lock"]
+)
+def test_a_pipe_in_place_of_any_other_file_does_not_block(store, entry, spawn, name):
+    store.put(entry())
+    is_entrys = name == "lock"
+    path = (
+        store.path(entry("new").key.digest).with_suffix(".lock")
+        if is_entrys
+        else store.folder / name
+    )
+    path.unlink(missing_ok=True)
+    os.mkfifo(path)
+    job = spawn("""
+        from dsl_kernels.cache import maintenance
+        assert len(maintenance.contents(store)) == maintenance.verify(store)[0] == 1
+        assert store.get(entry().key) == entry()
+        new = entry("new")
+        assert store.get_or_build(new.key, lambda: new) == store.get(new.key)
+    """)
+    _, stderr = job.communicate(timeout=60)
+    assert job.returncode == 0, stderr
+    assert maintenance.verify(store) == (2, {})
 
 
 def test_a_pipe_in_place_of_an_entry_does_not_block(store, entry):
@@ -257,7 +283,23 @@ def test_hosts_share_kernels_on_nfs_but_not_a_database(store, entry, mount, monk
     assert (len(store.scan()), warned) == (2, [])
 
 
-@pytest.mark.filterwarnings("ignore:flock not supported")  # as on Lustre mounted with noflock
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.EOPNOTSUPP])
+def test_with_no_flock_locks_still_exclude_and_nothing_warns(
+    store, entry, monkeypatch, warned, code
+):
+    def fail(*args):
+        raise OSError(code, os.strerror(code))  # as on Lustre mounted with noflock
+
+    monkeypatch.setattr(fcntl, "flock", fail)
+    assert builds_needed(store, entry()) == 1
+    assert (list(store.index().last_used()), warned) == ([entry().key.digest], [])
+    path = store.folder / "index.lock"
+    with locked(path, 0), pytest.raises(TimeoutError), locked(path, 0):
+        pass
+
+
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("code", [errno.ESTALE, errno.EBUSY, errno.ENOLCK, errno.ENOSYS])
 @pytest.mark.parametrize("call", ["lock", "unlock", "rename", "unlink"])
 def test_an_nfs_error_does_not_fail_the_call(store, entry, monkeypatch, warned, call, code):

@@ -32,6 +32,31 @@ def test_a_flag_can_be_turned_off(cli, words):
     assert answer["call"]["largest"] is False
 
 
+@pytest.mark.parametrize(
+    "line", ["explain topk --help", "explain -h topk", "explain topk --k 4 -h"]
+)
+def test_help_lists_the_ops_own_options(cli, line):
+    result = cli(line)
+    rows = {" ".join(row.split()) for row in result.out.splitlines()}
+    assert result.status == 0 and "--arch ARCH" in result.out
+    assert rows >= {
+        "--shape a list [required]",
+        '--dtype a string [default: "float32"]',
+        "--largest, --no-largest true or false [default: true]",
+    }
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [([2] * 200_000, "has 200,000 dimensions"), ([10**4000] * 1000, "does not fit in 64 bits")],
+    ids=["long", "wide"],
+)
+@pytest.mark.parametrize("op", [CALL, {"op": "copy_into", "dtype": "float32"}])
+def test_a_shape_that_no_tensor_has_is_refused(cli, workload, op, shape, cause):
+    result = cli("explain --arch 9.0 --workload", workload(op | {"shape": shape}))
+    assert result.status == 2 and "entry 1" in result.err and cause in result.err
+
+
 def test_a_declined_call_gets_its_reason(cli):
     result = cli("explain topk --shape 8,4096 --k 64 --dtype double --arch 9.0")
     assert result.status == 0

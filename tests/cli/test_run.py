@@ -65,19 +65,62 @@ def test_with_a_bundle_the_job_compiles_and_writes_nothing(recorded, cli, comman
     assert (result.stats["compiles"], result.out, os.listdir(home)) == (0, "False\n", [])
 
 
-@pytest.mark.parametrize("target", ["tools/tool.py", "-m tools.tool"])
-def test_a_script_sees_what_python_would_show_it(command, tmp_path, target):
+TOOL = """
+import atexit, pickle, sys, threading
+
+class Checkpoint:
+    pass
+
+def save():
+    print(type(pickle.loads(pickle.dumps(Checkpoint()))), sys.argv, flush=True)
+
+def save_late():
+    threading.main_thread().join()
+    save()
+
+print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__), sys.path)
+print(sorted(globals()), type(__builtins__))
+atexit.register(save)
+threading.Thread(target=save_late).start()
+"""
+REPORT = "dsl-kernels: this process called no op that has kernels\n"
+
+
+@pytest.mark.parametrize(
+    ("target", "ending"),
+    [
+        ("./tools/tool.py", ""),
+        ("tools/tool.py", "raise KeyboardInterrupt"),
+        ("tools/tool.py", "this is no Python"),
+        ("-m tools.tool", "1 / 0"),
+        ("tools", "sys.exit(7)"),
+    ],
+)
+def test_a_script_behaves_as_under_python(command, tmp_path, target, ending):
     (tmp_path / "tools").mkdir()
-    (tmp_path / "tools/tool.py").write_text(
-        "import sys\nprint(__name__, __file__, sys.argv[1:], sys.path[0])\nsys.exit(7)"
-    )
+    for name in "tool.py", "__main__.py":
+        (tmp_path / "tools" / name).write_text(TOOL + ending)
     line = f"{target} --json --record x -m --help -- -1"
     python = subprocess.run(
         [sys.executable, *line.split()], cwd=tmp_path, capture_output=True, text=True
     )
+    assert python.stdout.count("__main__.Checkpoint") == (0 if "no Python" in ending else 2)
     result = command("run", line, cwd=tmp_path)
-    assert (result.status, result.out) == (7, python.stdout)
-    assert result.err == "dsl-kernels: this process called no op that has kernels\n"
+    assert (result.status, result.out) == (python.returncode, python.stdout)
+    assert result.err == python.stderr + REPORT
+
+
+def test_ops_and_compile_are_those_of_enable(recorded, command, tmp_path):
+    job = recorded[0] / "job.py"
+    assert command(RUN, "--ops topk,attention", job).stats["calls"] == {}
+    stats = command(RUN, "--ops shrink --compile never", job, DSL_KERNELS_CACHE_DIR=tmp_path).stats
+    assert (stats["calls"]["shrink"]["stock"], stats["compiles"]) == (4, 0)
+
+
+@pytest.mark.parametrize("option", ["--ops topk,sort", "--compile later"])
+def test_a_bad_option_is_refused_before_the_job_starts(cli, option):
+    result = cli("run", option, __file__)
+    assert result.status == 2 and "the valid ones are" in result.err
 
 
 def test_a_job_that_fails_keeps_its_error_and_the_calls_of_its_threads(command, tmp_path):

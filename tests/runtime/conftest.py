@@ -64,7 +64,8 @@ def change_op(monkeypatch):
 @pytest.fixture
 def scratch_registry():
     """Forget the ops that a test registers. They must override nothing."""
-    before = set(registered_ops())
+    registered_ops()
+    before = set(registry.ops)
     yield
     for name in set(registry.ops) - before:
         del registry.ops[name]

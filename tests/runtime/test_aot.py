@@ -79,6 +79,23 @@ def test_serving_from_a_bundle_imports_no_compiler_and_writes_nothing(bundle, tm
     assert result.stderr == ""
 
 
+def test_relative_paths_start_where_the_package_was_imported(bundle, tmp_path, monkeypatch):
+    bundle()
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    code = """
+        os.chdir("elsewhere")
+        for n in 8, 16:
+            with cutedsl.enabled(compile="never"):
+                shrink(n)
+            os.chdir("/")
+        report()
+    """
+    cache = os.path.relpath(os.environ["DSL_KERNELS_CACHE_DIR"])
+    result = jobs.run(code, DSL_KERNELS_AOT_PATH="bundle0", DSL_KERNELS_CACHE_DIR=cache)
+    assert result.report["calls"] == {"shrink": {"aot": 1, "jit": 1, "stock": 0}}
+
+
 def overwrite(path, content):
     path.unlink()
     path.write_bytes(content)
