@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-MAX_OPERATIONS = 1024
-# Kernels unroll these for each of a thread's scores, so they set the time that a compile takes.
-MAX_OPERATIONS_PER_SCORE = 128
-MAX_ARGUMENTS = 256  # scalars, which must fit in a kernel's 4 KB of parameters
+MAX_OPERATIONS = 4096
+MAX_ARGUMENTS = 1024  # scalars, which must fit among a kernel's parameters
 
 INPUTS = {"score": "f32", "b": "i32", "h": "i32", "q": "i32", "kv": "i32"}
 PER_SCORE = frozenset({"score", "kv"})
+COUNTERS = ("i0", "i1", "i2", "i3")
+"""The indices of loops, from the outermost to the innermost."""
 
 INTEGERS = ("i32", "i64")
 FLOATS = ("f32", "f64")
@@ -33,6 +34,10 @@ FUNCTIONS = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt"),
     *("tanh", "erf", "sin", "cos", "tan", "atan"),
 )
+# `sum(i0, count, term)` is a loop. Beside each is the operation that joins its terms.
+REDUCTIONS = {"sum": "add", "prod": "mul", "amin": "min", "amax": "max", "any": "or", "all": "and"}
+# These differ from `min` and `max` only in giving one operand the whole gradient of a tie.
+ONE_SIDED = ("min_left", "min_right", "max_left", "max_right")
 
 # For each operation, the types of operands that it takes, and the type that it then gives.
 _SIGNATURES: dict[str, dict[tuple[str, ...], str]] = {
@@ -50,6 +55,10 @@ _SIGNATURES: dict[str, dict[tuple[str, ...], str]] = {
     "where": {("bool", t, t): t for t in TYPES},
     **{to: {(t,): to for t in TYPES if t != to} for to in NUMBERS},
     **{narrow: {(wide,): wide} for narrow, wide in NARROW.items()},
+    **{op: {(t, t): t for t in FLOATS} for op in ONE_SIDED},
+    **{op: {(t,): t for t in FLOATS} for op in ("sigmoid", "detach")},
+    **{op: {("i32", "i32", t): t for t in NUMBERS} for op in ("sum", "prod", "amin", "amax")},
+    **{op: {("i32", "i32", "bool"): "bool"} for op in ("any", "all")},
 }
 
 Constant = bool | int | float
@@ -64,18 +73,23 @@ class Node:
     """One value. A `Builder` never makes the same one twice, so nodes compare by identity."""
 
     op: str
-    """An input's name, an operation, "load", "constant", or an argument: "number" or "tensor"."""
+    """An input, a counter, an operation, "load", "constant", or an argument: "number", "tensor"."""
 
     type: str
     operands: tuple[Node, ...] = ()
     inputs: frozenset[str] = frozenset()
-    """The inputs that it depends on."""
+    """The inputs that it depends on, and the counters of the loops that it must be inside."""
 
     value: Constant = 0
     """A constant's value."""
 
     rank: int = 0
     """A tensor's number of dimensions."""
+
+    @property
+    def loop(self) -> str | None:
+        """The counter of the innermost loop that it must be inside."""
+        return max(self.inputs.intersection(COUNTERS), default=None)
 
     @property
     def scalars(self) -> tuple[str, ...]:
@@ -98,15 +112,9 @@ class Expression:
             raise ExpressionError(f"the result must be f32 or bool, not {_describe(result)}")
         if result.type == "bool" and "score" in result.inputs:
             raise ExpressionError("a mask cannot depend on the score")
-        done: dict[Node, None] = {}
-        pending = [result]
-        while pending:
-            waiting = [operand for operand in pending[-1].operands if operand not in done]
-            if waiting:
-                pending.append(waiting[0])
-            else:
-                done[pending.pop()] = None
-        return Expression(tuple(done))
+        if result.loop:
+            raise ExpressionError(f"{result.loop} is used outside its loop")
+        return Expression(in_order([result]))
 
     @property
     def result(self) -> Node:
@@ -121,20 +129,47 @@ class Expression:
         """The numbers and tensors that a kernel takes at run time, in order."""
         return tuple(node for node in self.nodes if node.op in ("number", "tensor"))
 
+    @property
+    def tensors(self) -> tuple[Node, ...]:
+        """In order, so that the text calls them t0, t1 and so on."""
+        return tuple(node for node in self.nodes if node.op == "tensor")
+
     def uses(self, name: str) -> bool:
         if name not in INPUTS:
             raise ValueError(f"unknown input {name!r}; use one of {', '.join(INPUTS)}")
         return name in self.result.inputs
 
 
+def in_order(
+    roots: Iterable[Node], wanted: Callable[[Node], bool] = lambda node: True
+) -> tuple[Node, ...]:
+    """Each node after its operands. The walk stops at those that are not wanted."""
+    done: dict[Node, None] = {}
+    pending = list(filter(wanted, roots))[::-1]
+    while pending:
+        waiting = [x for x in pending[-1].operands if x not in done and wanted(x)]
+        if waiting:
+            pending.append(waiting[0])
+        else:
+            done[pending.pop()] = None
+    return tuple(done)
+
+
+def in_loop(roots: Iterable[Node], counter: str | None) -> tuple[Node, ...]:
+    """What the roots need computed in the loop over `counter` itself, or outside every loop."""
+    nodes = in_order(roots, lambda node: counter is None or counter in node.inputs)
+    return tuple(node for node in nodes if node.loop == counter)
+
+
 class Builder:
     """Makes nodes, checking their types and the limits on size."""
 
-    def __init__(self) -> None:
-        self.inputs = {name: Node(name, t, inputs=frozenset({name})) for name, t in INPUTS.items()}
+    def __init__(self, most_operations: float = MAX_OPERATIONS) -> None:
+        types = INPUTS | dict.fromkeys(COUNTERS, "i32")
+        self.inputs = {name: Node(name, t, inputs=frozenset({name})) for name, t in types.items()}
+        self._most_operations = most_operations
         self._constants: dict[tuple[str, str], Node] = {}
         self._operations: dict[tuple[str, tuple[Node, ...]], Node] = {}
-        self._per_score = 0
         self._scalars = 0
 
     def __call__(self, op: str, *operands: Node | Constant) -> Node:
@@ -182,15 +217,12 @@ class Builder:
         if known := self._operations.get((op, operands)):
             return known
         inputs = frozenset[str]().union(*(operand.inputs for operand in operands))
+        if op in REDUCTIONS:
+            _check_loop(op, *operands)
+            inputs -= operands[0].inputs
         node = self._operations[op, operands] = Node(op, type, operands, inputs)
-        self._per_score += bool(inputs & PER_SCORE)
-        if len(self._operations) > MAX_OPERATIONS:
+        if len(self._operations) > self._most_operations:
             raise ExpressionError(f"the expression has more than {MAX_OPERATIONS} operations")
-        if self._per_score > MAX_OPERATIONS_PER_SCORE:
-            raise ExpressionError(
-                f"the expression has more than {MAX_OPERATIONS_PER_SCORE} operations "
-                "that depend on the score or the key's index"
-            )
         return node
 
 
@@ -198,6 +230,13 @@ def divisor_scalars(divisor: int) -> tuple[int, int, int]:
     """(divisor, m, s), such that n // divisor == n * m >> s for every n from 0 to 2**31 - 1."""
     shift = 31 + (divisor - 1).bit_length()
     return divisor, -(-(1 << shift) // divisor), shift
+
+
+def _check_loop(op: str, counter: Node, count: Node, term: Node) -> None:
+    if counter.op not in COUNTERS or count.inputs:
+        raise ExpressionError(f"{op} takes a counter such as i0, and then a fixed count")
+    if term.loop and term.loop > counter.op:
+        raise ExpressionError(f"the loop over {term.loop} must be inside that over {counter.op}")
 
 
 def _describe(node: Node) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsl_kernels.policy import attention
+from dsl_kernels.policy.expression_gradient import simplified
 from dsl_kernels.policy.expression_text import parse, write
 from dsl_kernels.policy.spec import Decline, Spec
 
@@ -48,4 +49,4 @@ def _canonical(text: str | None, *, is_mask: bool) -> str | None:
     expression = parse(text)
     if expression.is_mask != is_mask:
         raise ValueError("a mask_mod must give a bool, and a score_mod a float32")
-    return write(expression)
+    return write(simplified(expression))

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from dsl_kernels.policy.expression import Builder, Expression, ExpressionError, divisor_scalars
+from dsl_kernels.policy.expression_gradient import simplified
 from dsl_kernels.policy.expression_text import parse, write
 
 # Texts like these are in people's workload files. Add to them, but change none.
@@ -17,6 +18,8 @@ STORED = [
     "n0:divisor; t0:u8[]; x0=sub(q,kv); eq(mod(x0,n0),floordiv(x0,t0[]))",
     "t0:bf16[_]; bf16(mul(t0[i32(add(i64(kv),-3_i64))],1e-07))",
     "f32(max(add(f64(add(score,-0.0)),1.5e+300_f64),nan_f64))",
+    "n0:i32; t0:f32[_,_]; x0=t0[q,i0]; amax(i0,n0,sum(i1,n0,mul(mul(x0,x0),t0[i0,i1])))",
+    "mul(sigmoid(max_right(score,0.0)),detach(min_left(score,1.0)))",
 ]
 
 
@@ -28,6 +31,12 @@ def test_stored_texts_read_back(text):
 def test_an_edited_text_has_one_canonical_form():
     edited = "n7 : f32; n1:i32; t3:f16[ _ ];\n x9 = t3[h]; add( mul(x9, n7), mul(t3[h], 0.10) )"
     assert write(parse(edited)) == "t0:f16[_]; n0:f32; x0=t0[h]; add(mul(x0,n0),mul(x0,0.1))"
+
+
+def test_operations_that_only_shape_gradients_share_the_plain_kernel():
+    expression = parse("n0:f32; add(sigmoid(max_right(score,n0)),detach(score))")
+    plain = "n0:f32; add(div(1.0,add(exp(neg(max(score,n0))),1.0)),score)"
+    assert write(simplified(expression)) == plain
 
 
 def test_describes_itself():
@@ -59,10 +68,14 @@ def test_describes_itself():
         ("n0:f32; n0[b]", "only a tensor"),
         ("n0:f32; n0:f32; n0", "defined twice"),
         ("n0:divisor; f32(n0)", r"not \(divisor\)"),
+        ("f32(i0)", "i0 is used outside its loop"),
+        ("sum(q,3,score)", "takes a counter"),
+        ("sum(i0,q,score)", "a fixed count"),
+        ("sum(i1,3,sum(i0,3,f32(add(i0,i1))))", "must be inside"),
         ("q=kv; score", "a name is"),
         ("f32(2147483648)", "not an i32"),
         ("neg(" * 5000, "nested too deeply"),
-        ("".join(f"n{i}:f32; " for i in range(257)) + "score", "256 run-time values"),
+        ("".join(f"n{i}:f32; " for i in range(1025)) + "score", "1024 run-time values"),
     ],
     ids=lambda text: text[:30],
 )

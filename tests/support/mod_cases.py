@@ -38,6 +38,8 @@ def cases(device="cpu"):
     single, on_cpu, flag = rand(1), torch.tensor(1.25), torch.tensor(True)
     half, sliced, expanded = rand(9, dtype=torch.bfloat16), rand(30)[3::3], rand(1).expand(9)
 
+    wide = rand(9, 64)
+
     def causal(b, h, q, kv):
         return q >= kv
 
@@ -66,6 +68,13 @@ def cases(device="cpu"):
         allowed = q > 1
         allowed &= kv > 1
         return (alias - before).masked_fill_(~allowed, 7)
+
+    def detached(s, b, h, q, kv):
+        x = s * 2
+        same = x.detach()
+        same += 1
+        x *= q
+        return x + same
 
     def unpacked(s, b, h, q, kv):
         x, y = places[kv]
@@ -108,7 +117,12 @@ def cases(device="cpu"):
         "count": lambda s, b, h, q, kv: keep[b].sum() + (documents == kv).sum(),
         "distance": lambda s, b, h, q, kv: (places[q] - places[kv]).pow(2).sum(-1).sqrt(),
         "dot": lambda s, b, h, q, kv: places[q] @ places[kv] + torch.dot(rows[b], rows[0]),
+        "long dot": lambda s, b, h, q, kv: s + wide[q] @ wide[kv] / 64,
+        "nested loops": lambda s, b, h, q, kv: (bias[b, h] * s).amax(1).sum() + bias[b].mean(),
+        "loop in a loop": lambda s, b, h, q, kv: (wide[q] / wide[kv].abs().sum()).amin(),
+        "integer loops": lambda s, b, h, q, kv: (documents - q).amax() + (documents + 1).prod(),
         "unpacked": unpacked,
+        "detached": detached,
         "t5": t5_bucket,
         "in place": in_place,
         "floor division": lambda s, b, h, q, kv: (q - kv) // 3 + 10 * ((q - kv) // -2) + kv // 1,

@@ -147,6 +147,25 @@ def test_shared_work_is_reused_only_where_it_is_in_scope():
         assert_close(values, expected(CASES["alibi"])[0, 2, 4])
 
 
+def test_points_that_share_a_loop_keep_their_own_values():
+    traced = trace(CASES["nested loops"])
+    function = DeviceFunction(traced.expression, portable=True)
+
+    @cute.jit
+    def row(arguments, address: Int64, h: Int32):
+        values = cute.make_tensor(cute.make_ptr(Float32, address), cute.make_layout(GRID[3]))
+        points = [(values[kv], h - 1, h, 4, kv) for kv in range(GRID[3])]
+        function.share(arguments, points)
+        for kv in cutlass.range_constexpr(GRID[3]):
+            values[kv] = function(arguments, *points[kv])
+
+    fake = function.fake_arguments(), Int64(0), Int32(0)
+    values = scores()[1, 2, 4].clone()
+    compiled = cute.compile(row, *fake, options="--enable-tvm-ffi --gpu-arch sm_90a")
+    compiled(traced.arguments(), values.data_ptr(), 2)
+    assert_close(values, expected(CASES["nested loops"])[1, 2, 4])
+
+
 def test_device_only_instructions_compile():
     names = ["soft cap", "padded", "alibi from h", "log", "sqrt", "rsqrt", "or_masks", "casts"]
     traces = [trace(CASES[name]) for name in names]

@@ -111,7 +111,7 @@ def test_default_dtype():
         (lambda s, q, n: q.clamp(max=n) // n + q % n, 1),
         (lambda s, q, n: s + torch.ones(n)[q] + torch.ones(200)[n:][q], 1),
         (lambda s, q, n: s ** (n / 2), 6),
-        (lambda s, q, n: torch.ones(2, n)[q].sum(), 9),
+        (lambda s, q, n: torch.ones(2, n)[q].sum(), 5),
     ],
 )
 def test_changing_numbers_stop_compiling_whatever_their_order(formula, most):

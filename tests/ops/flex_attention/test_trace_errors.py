@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import and_masks
 from dsl_kernels.ops.flex_attention.trace import UnsupportedMod, trace_mask_mod, trace_score_mod
 
 TABLE = torch.ones(2, 8)
-WIDE, HUGE = torch.ones(2, 200), torch.ones(1).expand(2**31)
+WIDE, HUGE = torch.ones(2, 9000), torch.ones(1).expand(2**31)
 COMPLEX, SPARSE = torch.ones(3, dtype=torch.complex64), torch.ones(3).to_sparse()
 
 
@@ -78,21 +78,39 @@ def test_the_line_is_inside_helpers_and_wrappers():
 
 
 def test_the_limits_on_size():
-    def mod_for(per_score, shared):
+    def repeated(function, times):
         def mod(s, b, h, q, kv):
-            for _ in range(shared):
-                h = ~h
-            for _ in range(per_score):
-                s = s.sin()
+            for _ in range(times):
+                s = function(s)
             return s
 
         return mod
 
-    assert trace_score_mod(mod_for(128, 896)).expression.count("sin") == 128
-    with pytest.raises(UnsupportedMod, match=r"(?s)sin: .* more than 128 operations.*s\.sin\(\)"):
-        trace_score_mod(mod_for(129, 0))
-    with pytest.raises(UnsupportedMod, match="more than 1024 operations"):
-        trace_score_mod(mod_for(0, 1025))
+    assert trace_score_mod(repeated(torch.neg, 4096)).expression.count("neg") == 4096
+    with pytest.raises(UnsupportedMod, match=r"(?s)neg: .* more than 4096 operations.*function"):
+        trace_score_mod(repeated(torch.neg, 4097))
+    assert trace_score_mod(repeated(torch.sin, 93)).expression.count("sin") == 93
+    with pytest.raises(UnsupportedMod, match="costs as much as 4136 operations"):
+        trace_score_mod(repeated(torch.sin, 94))
+
+
+def test_what_people_write_is_inside_the_limits():
+    rotary, blocks = torch.ones(2, 2, 9, 128), torch.ones(4, 78, dtype=torch.int32)
+
+    def term_by_term(s, b, h, q, kv):
+        return s + sum(rotary[b, h, q, i] * rotary[b, 0, kv, i] for i in range(128))
+
+    def waves(s, b, h, q, kv):
+        return s + sum(TABLE[h, i % 8] * torch.sin((q - kv) * (i + 1.5)) for i in range(64))
+
+    def block_by_block(b, h, q, kv):
+        return functools.reduce(
+            torch.logical_or, (blocks[q // 128, i] == kv // 64 for i in range(78))
+        )
+
+    assert trace_score_mod(term_by_term).expression.count("mul") == 128
+    assert trace_score_mod(waves).expression.count("sin") == 64
+    assert trace_mask_mod(block_by_block).expression.count("eq") == 78
 
 
 def test_a_mask_must_be_boolean():

@@ -7,6 +7,7 @@ None may have undefined behaviour for any operands: the optimiser could then dro
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import cutlass
@@ -26,6 +27,7 @@ from dsl_kernels.policy.expression import (
     NARROW,
     NUMBERS,
     PER_SCORE,
+    REDUCTIONS,
     Expression,
     Node,
 )
@@ -42,6 +44,9 @@ SCALARS = {
     "f32": cutlass.Float32,
     "f64": cutlass.Float64,
 }
+
+Values = Callable[[Node], Any]
+"""Gives what was emitted for a node. A tensor or a divisor is the list of its scalars."""
 
 _I, _F = arith.CmpIPredicate, arith.CmpFPredicate
 _PREDICATES = {
@@ -90,13 +95,13 @@ _APPROXIMATE = {
 
 class Emitter:
     def __init__(self, expression: Expression, portable: bool) -> None:
+        """Nodes that a derivative adds change nothing of how the expression's own are computed."""
         self._portable = portable
         self._sharp = sharp_values(expression)
         self._natural = natural_values(expression)
 
-    def emit(self, node: Node, values: dict[Node, Any]) -> ir.Value:
-        """`values` holds the operands: a tensor or a divisor as the list of its scalars."""
-        op, operands = node.op, [values[operand] for operand in node.operands]
+    def emit(self, node: Node, value_of: Values) -> ir.Value:
+        op, operands = node.op, list(map(value_of, node.operands))
         if op == "constant":
             return arith.constant(_type(node.type), node.value)
         if op == "where":
@@ -107,7 +112,7 @@ class Emitter:
         if op == "load":
             return self._load(node, *operands)
         if op in COMPARISONS:
-            return _compare(node, values)
+            return _compare(node, value_of)
         if op in NUMBERS:
             return _convert(operands[0], node.operands[0].type, op)
         if op == "bf16" and self._portable:
@@ -129,6 +134,35 @@ class Emitter:
         if node.type == "f32" and node not in self._sharp:
             return self._smooth(node, *operands)
         return _exact(op, *operands)
+
+    def start(self, reduction: Node) -> ir.Value:
+        """The value of a reduction over no terms."""
+        type = _type(reduction.type)
+        if reduction.op not in ("amin", "amax"):
+            one = reduction.op in ("prod", "all")
+            return arith.constant(type, float(one) if reduction.type in FLOATS else int(one))
+        if reduction.type in FLOATS:
+            return arith.constant(type, math.inf if reduction.op == "amin" else -math.inf)
+        bound = 1 << (type.width - 1)
+        return arith.constant(type, bound - 1 if reduction.op == "amin" else -bound)
+
+    def join(self, reduction: Node, total: ir.Value, term: ir.Value) -> ir.Value:
+        op = REDUCTIONS[reduction.op]
+        if reduction.type not in FLOATS:
+            return _ON_INTEGERS[op](total, term)
+        if op == "add" and reduction not in self._sharp:
+            return arith.addf(total, term, fastmath=arith.FastMathFlags.contract)
+        return _ON_FLOATS[op](total, term)
+
+    def flat_index(self, load: Node, value_of: Values) -> ir.Value:
+        """Where the element that is loaded would be in a contiguous tensor."""
+        tensor, *indices = load.operands
+        i64 = _type("i64")
+        flat = arith.constant(i64, 0)
+        for index, size in zip(indices, value_of(tensor)[1:], strict=False):
+            place = _within(value_of(index), size, index in self._natural)
+            flat = arith.addi(arith.muli(flat, arith.extui(i64, size)), arith.extui(i64, place))
+        return flat
 
     def _smooth(self, node: Node, x: ir.Value, *rest: ir.Value) -> ir.Value:
         """For a float32 whose last bits do not matter."""
@@ -233,17 +267,17 @@ def _convert(x: ir.Value, source: str, target: str) -> ir.Value:
     return arith.trunci(to, x)
 
 
-def _compare(node: Node, values: dict[Node, Any]) -> ir.Value:
-    operands = [values[operand] for operand in node.operands]
+def _compare(node: Node, value_of: Values) -> ir.Value:
+    operands = list(map(value_of, node.operands))
     on_integers, on_floats = _PREDICATES[node.op]
     if node.operands[0].type in FLOATS:
         return arith.cmpf(on_floats, *operands)
     # `kv < lengths[b]` with int64 lengths: narrow the side that is shared, not widen each index.
     for side, (index, bound) in enumerate((node.operands, node.operands[::-1])):
         if index.op == "i64" and is_small(index.operands[0]) and not bound.inputs & PER_SCORE:
-            wide = values[bound]
+            wide = value_of(bound)
             wide = arith.maxsi(arith.minsi(wide, _like(wide, 2**31 - 1)), _like(wide, -(2**31)))
-            operands[side] = values[index.operands[0]]
+            operands[side] = value_of(index.operands[0])
             operands[1 - side] = arith.trunci(_type("i32"), wide)
             break
     return arith.cmpi(on_integers, *operands)

@@ -1,6 +1,18 @@
 """What can be known of an expression's values before it runs, given indices below 2**30."""
 
-from dsl_kernels.policy.expression import DIVISOR, FLOATS, INTEGERS, ROUNDINGS, Expression, Node
+from collections.abc import Sequence
+
+from dsl_kernels.policy.expression import (
+    COMPARISONS,
+    COUNTERS,
+    DIVISOR,
+    FLOATS,
+    INTEGERS,
+    ROUNDINGS,
+    Expression,
+    Node,
+    in_order,
+)
 
 _INDICES = ("b", "h", "q", "kv")
 
@@ -40,10 +52,33 @@ def natural_values(expression: Expression) -> set[Node]:
             case "abs":
                 holds = is_small(node)
             case _:
-                holds = node.op in _INDICES
+                holds = node.op in (*_INDICES, *COUNTERS)
         if holds:
             natural.add(node)
     return natural
+
+
+def follows_diagonals(nodes: Sequence[Node]) -> bool:
+    """Whether these depend on `q` and `kv` only through `q - kv`, if at all."""
+    # How far each value moves when both indices grow by one. Those left out move unevenly.
+    drift: dict[Node, int] = {}
+    for node in in_order(nodes):
+        if not all(operand in drift for operand in node.operands) or node.op == "score":
+            continue
+        moves = [drift[operand] for operand in node.operands]
+        if node.op in ("q", "kv"):
+            drift[node] = 1
+        elif not any(moves):
+            drift[node] = 0
+        elif node.op in ("add", "sub"):
+            drift[node] = moves[0] + moves[1] if node.op == "add" else moves[0] - moves[1]
+        elif node.op in ("neg", *INTEGERS):
+            drift[node] = -moves[0] if node.op == "neg" else moves[0]
+        elif node.op in COMPARISONS and moves[0] == moves[1]:
+            drift[node] = 0
+        elif node.op in ("min", "max", "where") and moves[-2] == moves[-1]:
+            drift[node] = moves[-1]
+    return all(drift.get(node) == 0 for node in nodes)
 
 
 def is_small(node: Node) -> bool:

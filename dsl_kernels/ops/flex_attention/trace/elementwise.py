@@ -52,6 +52,15 @@ def _or_on_bools(name: str, on_bools: str) -> Formula:
     return lambda f, x, y: f(on_bools if x.type == "bool" else name, x, y)
 
 
+def _saturate(f: Builder, name: str, x: Node, bound: Node | float) -> Node:
+    """As in `relu`, a value that equals its bound has no gradient."""
+    return f(f"{name}_right" if x.type in FLOATS else name, x, bound)
+
+
+def _hardtanh(f: Builder, x: Node, low: Node | float, high: Node | float) -> Node:
+    return _saturate(f, "min", _saturate(f, "max", x, low), high)
+
+
 def _unary(formula: Formula, result: Callable[[Any], torch.dtype] = lambda dtype: dtype) -> Rule:
     return lambda g, input: arithmetic(g, result(promoted(input)), formula, input)
 
@@ -189,17 +198,27 @@ def where(g: Graph, condition: Operand, input: Operand, other: Operand) -> Value
 
 
 def _clamp(g: Graph, input: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
-    bounds = [(rule, x) for rule, x in ((maximum, min), (minimum, max)) if x is not None]
+    bounds = {name: x for name, x in (("max", min), ("min", max)) if x is not None}
     if not bounds:
         raise ExpressionError("at least one of min and max must be given")
-    value = g.tensor(input, promoted(input, *(bound for _, bound in bounds)))
-    for rule, bound in bounds:
+    value = g.tensor(input, promoted(input, *bounds.values()))
+    by_tensor = any(isinstance(bound, Value) for bound in bounds.values())
+    for name, bound in bounds.items():
+        rule = maximum if name == "max" else minimum
+        if value.dtype.is_floating_point:
+            rule = _binary(_op(name + _tie_in_clamp(by_tensor)))
         value = rule(g, value, g.tensor(bound, value.dtype))
     return value
 
 
-def _sigmoid(f: Builder, x: Node) -> Node:
-    return f("div", 1, f("add", f("exp", f("neg", x)), 1))
+@functools.cache
+def _tie_in_clamp(by_tensor: bool) -> str:
+    """Who gets the gradient of a value that equals its bound. PyTorch's releases differ."""
+    with torch.inference_mode(False), torch.enable_grad():
+        one = torch.ones((), device="cpu")
+        node: Any = one.clone().requires_grad_().clamp(min=one if by_tensor else 1).grad_fn
+        share = node(one)[0] if by_tensor else node(one)
+    return {1.0: "_left", 0.5: "", 0.0: "_right"}[share.item()]
 
 
 def _softplus(f: Builder, x: Node) -> Node:
@@ -216,7 +235,7 @@ def _gelu(g: Graph, input: Operand, *, approximate: str = "none") -> Value:
         if approximate == "none":
             return f("mul", f("mul", x, 0.5), f("add", f("erf", f("mul", x, 0.5**0.5)), 1))
         cubic = f("mul", x, f("add", f("mul", f("mul", x, x), 0.044715), 1))
-        return f("mul", x, _sigmoid(f, f("mul", cubic, math.sqrt(8 / math.pi))))
+        return f("mul", x, f("sigmoid", f("mul", cubic, math.sqrt(8 / math.pi))))
 
     if approximate not in ("none", "tanh"):
         raise ExpressionError(f"approximate cannot be {approximate!r}")
@@ -279,6 +298,24 @@ def _clone(g: Graph, input: Value, *, memory_format: Any = None) -> Value:
     return Value(input.dtype, input.shape, input.at)
 
 
+def detached(g: Graph, input: Value) -> Value:
+    """A copy that no gradient flows through."""
+    return g.map(input.dtype, lambda x: g.build("detach", x) if x.type in FLOATS else x, input)
+
+
+def _detach(g: Graph, input: Value) -> Value:
+    result = detached(g, input)
+    result.shared, result.twins = input.shared, input.twins
+    result.twins += [input, result]
+    return result
+
+
+def _new_tensor(g: Graph, input: Value, data: Operand, **options: Any) -> Value:
+    return _new_full(
+        g, input, (), detached(g, data) if isinstance(data, Value) else data, **options
+    )
+
+
 def _as_tensor(g: Graph, data: Value, dtype: Any = None, device: Any = None) -> Value:
     if not isinstance(data, Value):
         raise ExpressionError("a list of traced values is not supported")
@@ -333,12 +370,12 @@ RULES: dict[str, Rule] = {
     "frac": _unary(lambda f, x: f("sub", x, f("trunc", x))),
     **{name: _function(_op(name)) for name in FUNCTIONS},
     "arctan": _function(_op("atan")),
-    "sigmoid expit": _function(_sigmoid),
+    "sigmoid expit": _function(_op("sigmoid")),
     "log_sigmoid": _function(lambda f, x: f("neg", _softplus(f, f("neg", x)))),
     "gelu": _gelu,
-    "relu": _activation(lambda f, x: f("max", x, 0)),
-    "relu6": _activation(lambda f, x: f("min", f("max", x, 0), 6)),
-    "silu": _activation(lambda f, x: f("mul", x, _sigmoid(f, x))),
+    "relu": _activation(lambda f, x: _saturate(f, "max", x, 0)),
+    "relu6": _activation(lambda f, x: _hardtanh(f, x, 0, 6)),
+    "silu": _activation(lambda f, x: f("mul", x, f("sigmoid", x))),
     "mish": _activation(lambda f, x: f("mul", x, f("tanh", _softplus(f, x)))),
     "softsign": _activation(lambda f, x: f("div", x, f("add", f("abs", x), 1))),
     "softplus": _activation(_scaled_softplus, beta=1.0, threshold=20.0),
@@ -348,9 +385,7 @@ RULES: dict[str, Rule] = {
     "leaky_relu": _activation(
         lambda f, x, slope: f("where", f("lt", 0, x), x, f("mul", x, slope)), negative_slope=0.01
     ),
-    "hardtanh": _activation(
-        lambda f, x, low, high: f("min", f("max", x, low), high), min_val=-1.0, max_val=1.0
-    ),
+    "hardtanh": _activation(_hardtanh, min_val=-1.0, max_val=1.0),
     "lt less": _comparison("lt"),
     "le less_equal": _comparison("le"),
     "gt greater": _comparison("lt", swapped=True),
@@ -378,14 +413,15 @@ RULES: dict[str, Rule] = {
     "type": _type,
     "type_as": lambda g, input, other: g.tensor(input, other.dtype),
     "as_tensor": _as_tensor,
-    "tensor": lambda g, *args, **kwargs: _clone(g, _as_tensor(g, *args, **kwargs)),
+    "tensor": lambda g, *args, **kwargs: detached(g, _as_tensor(g, *args, **kwargs)),
     "clone": _clone,
-    "positive detach contiguous": lambda g, input: input,
+    "positive contiguous": lambda g, input: input,
+    "detach": _detach,
     "full_like": _full_like,
     "zeros_like": functools.partial(_full_like, fill_value=0),
     "ones_like": functools.partial(_full_like, fill_value=1),
     "new_full": _new_full,
     "new_zeros": functools.partial(_new_full, fill_value=0),
     "new_ones": functools.partial(_new_full, fill_value=1),
-    "new_tensor": lambda g, input, data, **options: _new_full(g, input, (), data, **options),
+    "new_tensor": _new_tensor,
 }

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,10 +18,9 @@ from dsl_kernels.ops.flex_attention.trace.elementwise import (
 )
 from dsl_kernels.ops.flex_attention.trace.tape import Tape
 from dsl_kernels.ops.flex_attention.trace.values import Graph, Number, Reader, Value, computed
-from dsl_kernels.policy.expression import INTEGERS, ExpressionError, Node
-from dsl_kernels.policy.sizes import next_power_of_two
+from dsl_kernels.policy.expression import COUNTERS, INTEGERS, REDUCTIONS, ExpressionError, Node
 
-MAX_REDUCTION = 128
+MAX_REDUCTION = 8192
 
 _WHOLE = slice(None)
 
@@ -93,7 +91,7 @@ def _slice(g: Graph, item: slice, size: Reader[int]) -> tuple[Reader[int], Calla
 
     def place(index: Node) -> Node:
         f = g.build
-        if index.op != "constant":
+        if index.op not in ("constant", *COUNTERS):
             index = f("where", f("lt", index, 0), f("add", index, g.argument("i32", length)), index)
         if item.step:
             index = f("mul", index, g.tensor(item.step, torch.int32).at(()))
@@ -112,49 +110,51 @@ def _dims(g: Graph, input: Value, dim: Any) -> list[int]:
     return sorted({d % rank for d in dims}) if rank else []
 
 
-def _unrolled(g: Graph, size: Reader[int]) -> tuple[int, int]:
-    """The least and the most that a size may be while it keeps the same kernel."""
-
-    def bounds(tape: Tape) -> tuple[int, int]:
-        n = size(tape)
-        most = next_power_of_two(n)
-        return (n, n) if n <= 4 else (most // 2 + 1, most)
-
-    return g.ask(bounds)
-
-
 def _reduce(g: Graph, input: Value, dim: Any, keepdim: bool, op: str, empty: Any = None) -> Value:
-    """`empty` is the result over no elements. Without one, repeats must not matter to `op`."""
-    f, dims, at = g.build, _dims(g, input, dim), input.at
-    bounds = {d: _unrolled(g, input.shape[d]) for d in dims}
-    count = math.prod(most for _, most in bounds.values())
-    if count > MAX_REDUCTION:
+    """`empty` is the result over no elements, if there is one."""
+    f, dims, at, sizes = g.build, _dims(g, input, dim), input.at, input.shape
+
+    def count(tape: Tape) -> int:
+        return math.prod(sizes[d](tape) for d in dims)
+
+    if g.ask(lambda tape: count(tape) > MAX_REDUCTION):
         raise ExpressionError(
-            f"it would unroll {count} elements, and the most is {MAX_REDUCTION}; "
+            f"it would loop over more than {MAX_REDUCTION} elements; "
             "reduce the tensor before indexing it"
         )
-    if count == 0 and empty is None:
+    # A few terms are written out. A chain of `max` would share a tie's gradient unevenly.
+    few = 2 if op in ("amin", "amax") and input.dtype.is_floating_point else 4
+    total = g.ask(lambda tape: count(tape) if count(tape) <= few else None)
+    if total == 0 and empty is None:
         raise ExpressionError("the tensor is empty")
-    kept = [d for d in range(len(input.shape)) if keepdim or d not in dims]
-    sizes = input.shape
+    lengths = {d: g.ask(sizes[d]) for d in dims} if total else {}
+    kept = [d for d in range(len(sizes)) if keepdim or d not in dims]
+
+    def over(left: list[int], position: dict[int, Node]) -> Node:
+        if not left:
+            return at(tuple(position[d] for d in range(len(sizes))))
+        d, *rest = left
+        if d in lengths:
+            terms = (over(rest, position | {d: f.constant("i32", i)}) for i in range(lengths[d]))
+            return functools.reduce(functools.partial(f, REDUCTIONS[op]), terms)
+        counter = _next_counter(g, position.values())
+        return f(op, counter, g.argument("i32", sizes[d]), over(rest, position | {d: counter}))
 
     def element(index: tuple[Node, ...]) -> Node:
-        terms: list[Node] = []
-        for place in itertools.product(*(range(bounds[d][1]) for d in dims)):
-            position = dict(zip(kept, index, strict=True))
-            position.update((d, f.constant("i32", i)) for d, i in zip(dims, place, strict=True))
-            term = at(tuple(position[d] for d in range(len(sizes))))
-            for d, i in zip(dims, place, strict=True):
-                if i >= bounds[d][0]:
-                    present = f("lt", i, g.argument("i32", sizes[d]))
-                    term = f("where", present, term, terms[0] if empty is None else empty)
-            terms.append(term)
-        if not terms:
+        if total == 0:
             return f.constant(computed(input.dtype), empty)
-        return g.convert(functools.reduce(functools.partial(f, op), terms), input.dtype)
+        return g.convert(over(dims, dict(zip(kept, index, strict=True))), input.dtype)
 
     shape = [(lambda tape: 1) if d in dims else sizes[d] for d in kept]
     return g.lazy(input.dtype, shape, element)
+
+
+def _next_counter(g: Graph, indices: Iterable[Node]) -> Node:
+    """For a loop inside all those that the indices come from."""
+    depth = max((COUNTERS.index(index.loop) + 1 for index in indices if index.loop), default=0)
+    if depth == len(COUNTERS):
+        raise ExpressionError(f"reductions may nest only {depth} dimensions deep")
+    return g.build.inputs[COUNTERS[depth]]
 
 
 def _accumulation(op: str, empty: int) -> Rule:
@@ -167,7 +167,7 @@ def _accumulation(op: str, empty: int) -> Rule:
     return rule
 
 
-_sum = _accumulation("add", 0)
+_sum = _accumulation("sum", 0)
 
 
 def _mean(
@@ -233,20 +233,20 @@ def _unsqueeze(g: Graph, input: Value, dim: Any) -> Value:
     return _getitem(g, input, (*[_WHOLE] * (place % (rank + 1)), None))
 
 
-_amin, _amax = _extreme("min", "and"), _extreme("max", "or")
+_amin, _amax = _extreme("amin", "all"), _extreme("amax", "any")
 
 RULES: dict[str, Rule] = {
     "getitem": _getitem,
     "squeeze": _squeeze,
     "unsqueeze": _unsqueeze,
     "sum": _sum,
-    "prod": _accumulation("mul", 1),
+    "prod": _accumulation("prod", 1),
     "mean": _mean,
     "amin": _amin,
     "amax": _amax,
     "min": _either(minimum, _amin),
     "max": _either(maximum, _amax),
-    "any": _quantifier("or", False),
-    "all": _quantifier("and", True),
+    "any": _quantifier("any", False),
+    "all": _quantifier("all", True),
     "dot matmul": _dot,
 }

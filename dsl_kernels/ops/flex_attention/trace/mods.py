@@ -28,24 +28,31 @@ _MOST_TAPES, _MOST_VARIANTS = 1024, 16
 class _Program(NamedTuple):
     text: str
     packers: tuple[Reader[tuple[Any, ...]], ...]
+    positions: tuple[int, ...]
+    """Where the expression's tensors are among the tape's."""
 
 
 class Traced:
-    __slots__ = ("_packers", "_tape", "expression", "tensors")
+    __slots__ = ("_program", "_tape", "expression", "tensors")
 
     def __init__(self, tape: Tape, program: _Program) -> None:
         self.expression = program.text
         self.tensors = tape.tensors
         """Every captured tensor. A 0-dim one may be on the CPU: it is then passed by value."""
         self._tape = tape
-        self._packers = program.packers
+        self._program = program
 
     def arguments(self) -> tuple[int | float, ...]:
         """What the kernel takes at run time. The addresses are valid while this object lives."""
         scalars: tuple[int | float, ...] = ()
-        for pack in self._packers:
+        for pack in self._program.packers:
             scalars += pack(self._tape)
         return scalars or (0,)
+
+    def learned(self) -> dict[int, torch.Tensor]:
+        """The expression's tensors that require gradients, by their numbers in it."""
+        tensors = (self.tensors[position] for position in self._program.positions)
+        return {number: tensor for number, tensor in enumerate(tensors) if tensor.requires_grad}
 
 
 def trace_score_mod(function: Callable[..., Any], device: torch.device = _CUDA) -> Traced:
@@ -101,7 +108,8 @@ def _run(
 def _program(replay: Replay) -> _Program:
     expression = Expression.of(replay.values[-1].at(()))
     packers = tuple(replay.graph.packers[node] for node in expression.arguments)
-    return _Program(write(expression), packers)
+    positions = tuple(replay.graph.positions[node] for node in expression.tensors)
+    return _Program(write(expression), packers, positions)
 
 
 def _inspect(tape: Tape, step: int) -> tuple[torch.dtype, torch.Size]:

@@ -12,6 +12,7 @@ import torch
 from dsl_kernels.ops.flex_attention.trace import elementwise, indexing
 from dsl_kernels.ops.flex_attention.trace.tape import Step, Tape
 from dsl_kernels.ops.flex_attention.trace.values import Graph, Number, Value
+from dsl_kernels.policy import expression_cost
 from dsl_kernels.policy.expression import INPUTS, ExpressionError
 
 _NUMBERS = {"int": torch.int32, "long": torch.int64, "float": torch.float64}
@@ -23,7 +24,9 @@ def _result(g: Graph, input: Any, dtype: torch.dtype) -> Value:
     value = g.tensor(input, dtype)
     if not all(map(g.is_one, value.shape)):
         raise ExpressionError("it must be one value; index or reduce the dimensions that are left")
-    return Value.scalar(dtype, value.at((g.build.constant("i32", 0),) * len(value.shape)))
+    node = value.at((g.build.constant("i32", 0),) * len(value.shape))
+    expression_cost.check([node])
+    return Value.scalar(dtype, node)
 
 
 RESULT = "the result"
@@ -77,11 +80,14 @@ class Replay:
         return self._assign(args[0], result) if in_place else result
 
     def _assign(self, target: Value, result: Value) -> Value:
-        if target.shared:
+        if any(each.shared for each in (target, *target.twins)):
             raise ExpressionError("a captured tensor or a view cannot be changed in place")
         if len(result.shape) != len(target.shape) or not torch.can_cast(result.dtype, target.dtype):
             raise ExpressionError("in place, the result must keep the tensor's shape and kind")
         target.at = self.graph.tensor(result, target.dtype).at
+        for twin in target.twins:
+            if twin is not target:
+                twin.at = elementwise.detached(self.graph, target).at
         return target
 
     def _decode(self, operand: Any) -> Any:

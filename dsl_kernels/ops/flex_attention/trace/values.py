@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -48,6 +48,8 @@ class Value:
     at: Callable[[tuple[Node, ...]], Node]
     shared: bool = False
     """Whether it shares memory with another value, so that it cannot be changed in place."""
+    twins: list[Value] = field(default_factory=list)
+    """Those that `detach` made of the same elements. A change in place changes them all."""
 
     @staticmethod
     def scalar(dtype: torch.dtype, node: Node) -> Value:
@@ -73,6 +75,8 @@ class Graph:
         self.build = Builder()
         self.assumptions: list[tuple[Reader[Any], Any]] = []
         self.packers: dict[Node, Reader[tuple[Any, ...]]] = {}
+        self.positions: dict[Node, int] = {}
+        """Where each tensor of the expression is among the tape's."""
         self._tape = tape
         self._numbers: dict[Hashable, Node] = {}
 
@@ -130,7 +134,7 @@ class Graph:
         if extent == "empty":
             return Value(dtype, shape, lambda index: self.build.constant(type, 0), shared=True)
         node = self.build.tensor(STORED[dtype], rank)
-        self.packers[node] = pack
+        self.packers[node], self.positions[node] = pack, position
         return Value(dtype, shape, lambda index: self.build.load(node, *index), shared=True)
 
     def convert(self, node: Node, dtype: torch.dtype) -> Node:

@@ -1,0 +1,66 @@
+"""How long an expression takes to compile, which sets its limit and how a kernel applies it.
+
+The unit is one plain instruction. The weights are from timing compiles of long chains of each kind.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dsl_kernels.policy.expression import (
+    DIVISOR,
+    MAX_OPERATIONS,
+    REDUCTIONS,
+    ExpressionError,
+    Node,
+    in_loop,
+    in_order,
+)
+
+# The compiler inlines a routine for each of these, and those that branch cost it the most.
+_ROUTINES = {
+    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log10", "log1p"), 12),
+    **dict.fromkeys(("sqrt", "rsqrt", "tanh", "erf", "atan", "div"), 12),
+    **dict.fromkeys(("floordiv", "mod"), 20),
+    **dict.fromkeys(("sin", "cos"), 44),
+    **dict.fromkeys(("tan", "pow"), 96),
+    "fmod": 160,
+}
+_TIMES_IN_64_BITS = 3
+_LOAD, _LOOP, _SCALAR = 6, 128, 4
+
+_MOST_UNROLLED = 160
+"""Up to this cost, a kernel holds a copy of the function for each of a thread's scores."""
+_MOST_IN_A_TURN, _LARGEST_GROUP = 1024, 8
+
+
+def check(roots: Iterable[Node]) -> None:
+    """Raises `ExpressionError` if computing these would take too long to compile."""
+    nodes = in_order(roots)
+    scalars = sum(len(node.scalars) for node in nodes if node.op in ("number", "tensor"))
+    total = _SCALAR * scalars + sum(_cost(node) for node in nodes if not node.loop)
+    if total > MAX_OPERATIONS:
+        raise ExpressionError(
+            f"the expression costs as much as {total} operations, and the most is {MAX_OPERATIONS}"
+        )
+
+
+def group_size(roots: Iterable[Node], along: str) -> int | None:
+    """How many values of `along` a loop should take in each turn, or None if no loop is needed."""
+    varying = [node for node in in_loop(roots, None) if node.inputs & {"score", along}]
+    total = sum(map(_cost, varying))
+    loops = sum(node.op in REDUCTIONS for node in varying)
+    if total <= _MOST_UNROLLED and not loops:
+        return None
+    for_each = total - loops * (_LOOP - 1)  # The values of a group share each loop.
+    fitting = min(max(_MOST_IN_A_TURN // (2 * for_each), 1), _LARGEST_GROUP)
+    return 1 << (fitting.bit_length() - 1)
+
+
+def _cost(node: Node) -> int:
+    if node.op in REDUCTIONS:
+        counter, _, term = node.operands
+        return _LOOP + sum(map(_cost, in_loop([term], counter.op)))
+    if node.op in _ROUTINES and node.operands[-1].type != DIVISOR:
+        return _ROUTINES[node.op] * (_TIMES_IN_64_BITS if node.type.endswith("64") else 1)
+    return _LOAD if node.op == "load" else int(bool(node.operands))
