@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from dsl_kernels.installed import load_all_ops, load_overriding_ops, registered_ops
-from dsl_kernels.runtime import hooks, inspection, recording, registry, switches
+from dsl_kernels.runtime import hooks, inspection, recording, registry, signals, switches
 from dsl_kernels.runtime import stats as counters
 from dsl_kernels.runtime.explain import Explanation
 from dsl_kernels.runtime.router import KernelUnavailable
@@ -97,13 +97,13 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
     load_overriding_ops()
     file = Path(path).absolute()  # The job may change its directory.
-    workload_file.check(file)
+    signals.sheltered(lambda: workload_file.check(file))
     calls: recording.Calls = {}
     try:
         with switches.recording_into(calls):
             yield
     finally:
-        workload_file.add_calls(file, list(calls))
+        signals.sheltered(lambda: workload_file.add_calls(file, list(calls)))
 
 
 def _on(ops: str | Iterable[str] | None, compile: CompileMode, strict: bool) -> Switch:

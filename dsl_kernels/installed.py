@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from dsl_kernels.runtime import log, registry
+from dsl_kernels.runtime import log, registry, signals
 from dsl_kernels.runtime.op import Op
 
 _GROUP = "dsl_kernels.ops"
@@ -55,4 +55,5 @@ def _load(name: str, value: str) -> None:
         if isinstance(loaded := EntryPoint(name, value, _GROUP).load(), Op):
             registry.register(loaded)
     except Exception as error:
+        signals.reraise_if_from_handler(error)
         log.warn_once(value, f"Skipping the op {value}: {error!r}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dsl_kernels import address
+from dsl_kernels import CallerError, address
 from dsl_kernels.policy import overlap
 from dsl_kernels.policy.overlap import Footprint
 from dsl_kernels.runtime import compat
@@ -33,7 +33,15 @@ def overlaps(written: Tensor, other: Tensor) -> bool:
 
 
 def mark_written(tensor: Tensor) -> None:
-    """As any in-place op does, so that autograd refuses a value that it saved earlier."""
+    """As any in-place op does, so that autograd refuses a value that it saved earlier.
+
+    A launch calls this before it writes, since an inference tensor may not be written at all.
+    """
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise CallerError from RuntimeError(
+            "Inplace update to inference tensor outside InferenceMode is not allowed. "
+            "Write to a clone of it, or do so under torch.inference_mode()."
+        )
     compat.increment_version((tensor,))
 
 

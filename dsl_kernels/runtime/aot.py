@@ -16,6 +16,10 @@ from dsl_kernels.runtime.op import Kernel, Op
 _loaded: dict[tuple[str, Spec], Kernel] = {}
 
 
+def is_loaded(spec: Spec, paths: Iterable[str]) -> bool:
+    return any((path, spec) in _loaded for path in paths)
+
+
 def kernel(op: Op, spec: Spec, paths: Iterable[str]) -> Kernel | None:
     for path in paths:
         if loaded := _loaded.get((path, spec)):

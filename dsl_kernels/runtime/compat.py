@@ -217,6 +217,12 @@ storage_address = _prefer(
 FakeTensor = _prefer("torch._subclasses.fake_tensor:FakeTensor", torch.Tensor)
 FunctionalTensor = _prefer("torch._subclasses.functional_tensor:FunctionalTensor", torch.Tensor)
 
+# PyTorch's own functions, even where a user has put a direct function in the public name's place.
+topk = _prefer("torch._C._VariableFunctions.topk", torch.ops.aten.topk)
+scaled_dot_product_attention = _prefer(
+    "torch._C._nn.scaled_dot_product_attention", torch.ops.aten.scaled_dot_product_attention
+)
+
 is_deterministic = _prefer(
     "torch._C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe
 
 from dsl_kernels.policy.spec import Spec
-from dsl_kernels.runtime import settings, sources
+from dsl_kernels.runtime import settings, signals, sources
 from dsl_kernels.runtime.scratch import scratch_file
 
 # Not multiprocessing, which would run the user's script again or fork a process that holds CUDA.
@@ -47,12 +47,14 @@ class Compiler:
         if self._worker and self._worker.builder != builder:
             self.close()
         try:
+            signals.stop_if_abandoned()
             self._worker = self._worker or _Worker(builder)
             self._worker.send(spec)
             self._meanwhile()
             timeout = settings.compile_timeout()
             deadline = time.monotonic() + timeout
             while (code := self._worker.receive(_POLL_SECONDS)) is None:
+                signals.stop_if_abandoned()
                 if self._cancelled:
                     raise CompileError("the compile was cancelled")
                 if time.monotonic() > deadline:

@@ -7,7 +7,7 @@ from typing import Any
 
 from dsl_kernels.policy import arch as archs
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import aot, jit, layers, toolchain
+from dsl_kernels.runtime import aot, jit, layers, signals, toolchain
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.settings import CompileMode, Environment
 from dsl_kernels.runtime.stats import RouteName
@@ -37,7 +37,7 @@ def explain_call(op: Op, call: Any, arch: str, mode: CompileMode = "wait") -> Ex
     kernels = target if isinstance(target, Decline) else op.kernels(call, target)
     if isinstance(kernels, Decline):
         return Explanation.stock(kernels)
-    return _explain_kernels(kernels, environment, mode)
+    return signals.sheltered(lambda: _explain_kernels(kernels, environment, mode))
 
 
 def _explain_kernels(

@@ -13,13 +13,13 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import compat, native, recording, tensors
+from dsl_kernels.runtime import compat, native, recording, signals, tensors
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.router import Router, describe
@@ -52,6 +52,7 @@ def install(router: Router) -> None:
             with _lock:
                 _hooks[overload, key] = Hook(router, overload, key)
         except RuntimeError as error:  # This release of PyTorch may not have that overload.
+            signals.reraise_if_from_handler(error)
             warn_once((overload, key), f"Cannot override {overload} for {key}: {error}")
     router.has_hooks = True
 
@@ -173,9 +174,11 @@ def _to_backend(overload: str) -> Callable[..., Any]:
 
 
 def _record(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    with suppress(Exception):  # Stock is about to say what is wrong with this call.
+    try:
         if not isinstance(described := describe(op, args, kwargs), Decline):
             recording.note(op, described[0])
+    except Exception as error:  # Stock is about to say what is wrong with this call.
+        signals.reraise_if_from_handler(error)
 
 
 @contextmanager

@@ -33,6 +33,10 @@ def store() -> Store:
     return _stores.setdefault(current.root, current)
 
 
+def is_loaded(spec: Spec) -> bool:
+    return spec in _loaded
+
+
 def is_built(op: Op, spec: Spec) -> bool:
     return spec in _loaded or store().peek(keys.key(op, spec)) is not None
 

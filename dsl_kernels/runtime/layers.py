@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import aot, background, jit, keys, loader, stats, toolchain
+from dsl_kernels.runtime import aot, background, jit, keys, loader, signals, stats, toolchain
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Kernel, Op
 from dsl_kernels.runtime.settings import CompileMode, Environment
@@ -44,9 +45,19 @@ def resolve_all(
 def resolve(
     op: Op, spec: Spec, environment: Environment, mode: CompileMode, on_ready: Callable[[], None]
 ) -> Found | Decline:
-    """Never raises. Calls `on_ready` when a compile that it left running has ended."""
+    """Raises no fault of ours. Calls `on_ready` when a compile that it left running has ended."""
     if spec in failed:
         return failed[spec]
+    search = functools.partial(_search, op, spec, environment, mode, on_ready)
+    is_known = aot.is_loaded(spec, environment.bundles) or jit.is_loaded(spec)
+    if is_known or (mode == "background" and spec in background.pending):
+        return search()  # A job whose shapes never repeat comes here on every call.
+    return signals.sheltered(search)
+
+
+def _search(
+    op: Op, spec: Spec, environment: Environment, mode: CompileMode, on_ready: Callable[[], None]
+) -> Found | Decline:
     try:
         if environment.aot and (kernel := aot.kernel(op, spec, environment.bundles)):
             return Found("aot", kernel)
@@ -68,6 +79,10 @@ def resolve(
 
 def prepare(op: Op, environment: Environment) -> None:
     """Do now the tens of milliseconds of work that the first miss would otherwise do."""
+    signals.sheltered(lambda: _prepare(op, environment))
+
+
+def _prepare(op: Op, environment: Environment) -> None:
     with suppress(Exception):  # That miss will report it.
         if op.builder:
             keys.provenance(op)
@@ -81,6 +96,7 @@ def prepare(op: Op, environment: Environment) -> None:
 
 def give_up(spec: Spec, error: Exception) -> Decline:
     """Leave `spec` to stock for the rest of this process, and say so once."""
+    signals.reraise_if_from_handler(error)
     message = str(error).strip() or repr(error)
     decline = Decline(f"{spec} is unavailable: {message.splitlines()[0]}")
     if failed.setdefault(spec, decline) is decline:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,15 @@ from typing import Any
 import torch
 
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import devices, layers, recording, stats, tensors
+from dsl_kernels.runtime import devices, layers, recording, signals, stats, tensors
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import CallerError, Launch, Op
 from dsl_kernels.runtime.settings import Environment, Switch
 
 MAX_SIGNATURES = 4096
+
+# What a launch raises over an argument that it cannot take. A device's faults are RuntimeErrors.
+_ARGUMENT_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class KernelUnavailable(RuntimeError):
@@ -45,6 +49,7 @@ class Router:
         # writes its stale answer to the old one, so no lock is needed.
         self.routes: dict[Hashable, Route] = {}
         self._stopgaps: dict[Hashable, Route] = {}  # for calls whose kernel is not there yet
+        self._proven: set[Spec | None] = set()  # kernels that have served a call
         _routers.append(self)
 
     def configure(self, switch: Switch, environment: Environment, *, vetoed: bool) -> None:
@@ -57,7 +62,7 @@ class Router:
         self.hooked = not vetoed and switch.hooks(self.op.name)
 
     def forget(self) -> None:
-        self.routes = {}
+        self.routes, self._proven = {}, set()
         self._forget_stopgaps()
 
     def learn(self, signature: Hashable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:
@@ -85,14 +90,28 @@ class Router:
             return _remember(stopgaps, signature, self.decline(found))
         kernel, spec = (found.kernel, kernels[0][1]) if op.builder else (None, None)
         launch = devices.guarded(op.bind(kernel, spec, call, device), device)
-        tally = stats.tally(op.public_name, found.route)
-        return _remember(routes, signature, Route(tally, launch, spec))
+        route = Route(stats.tally(op.public_name, found.route), launch, spec)
+        if spec not in self._proven:
+            route.launch = functools.partial(self._prove, route, launch)
+        return _remember(routes, signature, route)
+
+    def _prove(self, route: Route, launch: Launch, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for a launch until it has worked once."""
+        result = launch(*args, **kwargs)
+        self._proven.add(route.spec)
+        route.launch = launch
+        return result
 
     def decline(self, why: Decline) -> Route:
         return Route(stats.tally(self.op.public_name, "stock", why.reason))
 
     def rescue(self, error: Exception, route: Route | None, stock: Callable[[], Any]) -> Any:
-        """Serve a call on which the op's own code raised."""
+        """Serve a call on which the op's own code raised.
+
+        Only a kernel that cannot run here is retired. One that has run before, or whose launch
+        objects to an argument, has met an odd call, and the next call should have it again.
+        """
+        signals.reraise_if_from_handler(error)
         if isinstance(error, KernelUnavailable):
             raise error
         if isinstance(error, CallerError):
@@ -101,11 +120,11 @@ class Router:
             result = stock()
         except Exception as refusal:
             raise refusal from None  # The call was at fault, and not the kernel.
-        name = self.op.public_name
+        name, spec = self.op.public_name, route.spec if route else None
         if isinstance(error, torch.OutOfMemoryError):
             why = Decline("there was no memory for the kernel's buffers")
-        elif route and route.spec:
-            why = layers.give_up(route.spec, error)
+        elif spec and spec not in self._proven and not isinstance(error, _ARGUMENT_ERRORS):
+            why = layers.give_up(spec, error)
             for router in _routers:  # A forward must not count on a backward that is gone.
                 router.forget()
         else:

@@ -90,7 +90,10 @@ def test_both_kernels_are_queued_at_once(cold, monkeypatch):
 
 
 def test_a_forward_stops_counting_on_a_backward_that_failed(monkeypatch):
-    broken = dataclasses.replace(hostpair.BACKWARD, bind=lambda *_: lambda *_: 1 / 0)
+    def launch(*_):
+        raise RuntimeError("no kernel image is available")
+
+    broken = dataclasses.replace(hostpair.BACKWARD, bind=lambda *_: launch)
     monkeypatch.setattr(switches.router_of(hostpair.BACKWARD), "op", broken)
     with cutedsl.enabled():
         assert step() == {"clip": "jit", "clip_backward": "stock"}

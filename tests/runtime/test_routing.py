@@ -170,6 +170,25 @@ def test_a_launch_that_raises_costs_one_warning_and_is_not_retried(shrink, chang
     assert "no kernel image" in cutedsl.explain(torch.hardshrink, torch.ones(8)).reason
 
 
+@pytest.mark.parametrize(
+    ("error", "routes"),
+    [
+        (RuntimeError("the outputs overlap"), ["jit", "stock", "jit"]),
+        (OverflowError("the argument is too large"), ["stock", "jit", "jit"]),
+    ],
+)
+def test_an_odd_call_does_not_retire_the_kernel(shrink, change_op, warned, error, routes):
+    is_odd = iter(route == "stock" for route in routes)
+
+    def bind(*args):
+        return lambda x: (raising(error) if next(is_odd) else hostop.bind(*args))(x)
+
+    change_op(bind=bind)
+    with cutedsl.enabled():
+        assert [shrink(8), shrink(7), shrink(7)] == routes
+    assert len(warned()) == 1 and cutedsl.stats()["failures"] == 0
+
+
 def test_running_out_of_memory_does_not_condemn_the_kernel(shrink, change_op, warned):
     def bind(*args):
         launches = iter([raising(torch.OutOfMemoryError()), hostop.bind(*args)])

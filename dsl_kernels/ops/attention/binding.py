@@ -137,7 +137,7 @@ def scaled_dot_product_attention(
     out: Tensor | None = None,
 ) -> Tensor:
     """Stock's function, with `out=`."""
-    result = torch.nn.functional.scaled_dot_product_attention(
+    result = compat.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
     return deliver(result, out)

@@ -46,8 +46,8 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: CopyCall, device: torch.d
         target, source = dst.data_ptr(), address(src)
         if before < source - target < after and overlap(written, read, source - target):
             raise ValueError(stock.OVERLAP)
-        run(target, source)
         aliasing.mark_written(dst)
+        run(target, source)
         return dst
 
     return launch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from dsl_kernels.ops import aliasing
@@ -13,7 +14,8 @@ def copy_into(dst: Tensor, src: Tensor) -> Tensor:
     check(dst, src)
     if aliasing.overlaps(dst, src):
         raise ValueError(OVERLAP)
-    return dst.copy_(src)
+    torch.ops.aten.copy_.default(dst, src)  # A user may have put us in `Tensor.copy_`'s place.
+    return dst
 
 
 def check(dst: Tensor, src: Tensor) -> None:

@@ -79,10 +79,10 @@ def bind(
             buffer if _can_write(buffer, inputs) else allocate(shape, strides, dtype)
             for buffer, strides in zip(out, (a_strides, b_strides), strict=True)
         )
-        run(inputs, grad_a, grad_b)
         for buffer in out:
             if buffer is not None:
                 aliasing.mark_written(buffer)
+        run(inputs, grad_a, grad_b)
         return stock.fill(out[0], grad_a), stock.fill(out[1], grad_b)
 
     def backward(

@@ -7,7 +7,7 @@ autograd node. That node and the direct function call the backward op with `(gra
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -66,16 +66,16 @@ def _backward_op(extremum: str) -> Op:
     )
 
 
-def _forward_op(function: Callable[..., Tensor], alias: str, backward_op: Op) -> Op:
+def _forward_op(extremum: str, alias: str, backward_op: Op) -> Op:
     return Op(
-        name=f"{function.__name__}_forward",
+        name=f"{extremum}_forward",
         call=MinMaxCall,
         signature=signature,
         describe=describe,
         bind=lambda *_: functools.partial(_launch, RULES[backward_op.name]),
-        stock=function,
+        stock=getattr(torch, extremum),
         backward=Backward(op=backward_op, call=lambda call: call),
-        overrides=(f"aten::{function.__name__}",),
+        overrides=(f"aten::{extremum}",),
         aliases=(alias,),
         dispatch_keys=("AutogradCUDA",),
     )
@@ -83,8 +83,8 @@ def _forward_op(function: Callable[..., Tensor], alias: str, backward_op: Op) ->
 
 MINIMUM, MAXIMUM = _backward_op("minimum"), _backward_op("maximum")
 RULES = {
-    MINIMUM.name: node.Rules(torch.minimum, direct(MINIMUM)),
-    MAXIMUM.name: node.Rules(torch.maximum, direct(MAXIMUM)),
+    MINIMUM.name: node.Rules(MINIMUM.name, torch.minimum, direct(MINIMUM)),
+    MAXIMUM.name: node.Rules(MAXIMUM.name, torch.maximum, direct(MAXIMUM)),
 }
-MINIMUM_FORWARD = register(_forward_op(torch.minimum, "min", MINIMUM))
-MAXIMUM_FORWARD = register(_forward_op(torch.maximum, "max", MAXIMUM))
+MINIMUM_FORWARD = register(_forward_op("minimum", "min", MINIMUM))
+MAXIMUM_FORWARD = register(_forward_op("maximum", "max", MAXIMUM))

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsl_kernels.ops.minmax.stock import Pair
+from dsl_kernels.ops.minmax.stock import Pair, share_of_a, share_of_b
 from dsl_kernels.runtime import compat
 
 
 class Rules(NamedTuple):
+    name: str
     forward: Callable[[Tensor, Tensor], Tensor]
     backward: Callable[..., Pair]
     """A direct function, so it turns to torch ops for double backward and batched gradients."""
@@ -34,6 +35,10 @@ class MinMax(torch.autograd.Function):
         b, a = ctx.saved_tensors
         if grad is None:
             return None, None, None
+        if not a.dtype == b.dtype == grad.dtype:
+            # A saved-tensor hook has changed a dtype. The direct function would cast `grad` too.
+            name = ctx.rules.name
+            return share_of_a(name, grad, a, b), share_of_b(name, grad, a, b), None
         return *ctx.rules.backward(grad, a, b, wanted=ctx.needs_input_grad[:2]), None
 
 

@@ -14,7 +14,7 @@ from dsl_kernels.policy import topk as policy
 from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.policy.topk_plan import plan
-from dsl_kernels.runtime.compat import is_deterministic
+from dsl_kernels.runtime.compat import is_deterministic, topk
 
 Pair = tuple[Tensor, Tensor]
 
@@ -63,6 +63,8 @@ def describe(
             return Decline("out= has the wrong dtype or device")
         if out.numel() and out.shape != _result_shape(call):
             return Decline("out= has the wrong shape")
+        if aliasing.overlaps_itself(out):
+            return Decline("out= has elements that share memory")
     return call
 
 
@@ -117,7 +119,7 @@ def _result_shape(call: TopKCall) -> tuple[int, ...]:
 
 
 def _summary(out: Any) -> Hashable:
-    return out.shape, out.dtype, out.get_device()
+    return out.shape, out.stride(), out.dtype, out.get_device()
 
 
 OP = register(
@@ -131,7 +133,7 @@ OP = register(
         signature=signature,
         describe=describe,
         bind=bind,
-        stock=torch.topk,
+        stock=topk,
         overrides=("aten::topk", "aten::topk.values"),
         benchmarks="dsl_kernels.ops.topk.benchmarks:cases",
     )

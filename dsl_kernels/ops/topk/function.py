@@ -22,7 +22,7 @@ def _custom_op(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tupl
 
 @_custom_op.register_fake
 def _fake(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
-    values, indices = torch.topk(x, k, dim, largest, sorted)
+    values, indices = OP.stock(x, k, dim, largest, sorted)
     return values, indices
 
 

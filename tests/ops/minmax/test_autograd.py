@@ -147,6 +147,18 @@ def test_a_checkpoint_may_recompute_by_the_other_route(passes, reentrant, device
         assert_same_bits(ours, stock * 2)
 
 
+@on_each_device
+@pytest.mark.parametrize("unpacked", [torch.bfloat16, torch.float64])
+def test_a_hook_that_unpacks_to_another_dtype_does_not_round_the_gradient(unpacked, device):
+    _, a, b = leaves(500, device)
+    grad, results = torch.randn_like(a), []
+    for function in minimum, torch.minimum:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.to(unpacked), lambda x: x):
+            results.append(torch.autograd.grad(function(a, b), (a, b), grad))
+    for ours, stock in zip(*results, strict=True):
+        assert_same_bits(ours, stock)
+
+
 def test_compiled_autograd_traces_the_node():
     grad, a, b = leaves(50, "cpu")
     result = minimum(a, b)

@@ -46,6 +46,17 @@ def test_out(call, form):
 
 
 @gpu
+def test_expanded_outputs_go_to_stock_and_retire_no_kernel():
+    x = torch.randn(1, 4096, device="cuda").expand(64, 4096).contiguous()
+    out = [x.new_empty(1, 8, dtype=dtype).expand(64, 8) for dtype in (x.dtype, torch.int64)]
+    with cutedsl.enabled(strict=True):
+        torch.topk(x, 8, out=tuple(out))
+    assert cutedsl.stats()["reasons"] == {"topk": {"out= has elements that share memory": 1}}
+    with served("topk"):
+        assert_exact(torch.topk(x, 8, out=tuple(each.contiguous() for each in out)), x, 8)
+
+
+@gpu
 def test_out_may_be_the_input():
     x = torch.randn(300, 2000, device="cuda")
     out = x.clone(), torch.empty_like(x, dtype=torch.int64)

@@ -1,0 +1,108 @@
+"""Lets an exception from the job's own signal handler, such as a watchdog's, reach the job.
+
+Python runs a handler on the main thread, between any two steps of whatever that thread is doing.
+There its exception looks like a fault of ours, and a `TimeoutError` even like one of the disk. So
+work that tolerates faults runs on another thread, where no handler runs. What has to stay on the
+caller's thread, such as a launch, asks where an exception came from before it forgives it.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import queue
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1  # A signal that the system gives to another thread does not end a wait.
+_CLEAN_UP_SECONDS = 0.5
+
+
+class Abandoned(BaseException):
+    """Unwinds work that nobody waits for. Like Ctrl-C, it is no fault, and nothing forgives it."""
+
+
+class _Shelter(threading.Thread):
+    def __init__(self, work: Callable[[], Any]) -> None:
+        super().__init__(name="dsl-kernels", daemon=True)
+        self.work = work
+        self.is_abandoned = False
+        self.outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        try:
+            self.outcome.put((self.work(), None))
+        except BaseException as error:
+            self.outcome.put((None, error))
+
+
+def sheltered(work: Callable[[], T]) -> T:
+    """`work()`, out of the reach of signal handlers. Their exceptions end the wait for it."""
+    if threading.current_thread() is not threading.main_thread():
+        return work()
+    shelter = _Shelter(work)
+    try:
+        shelter.start()
+        result, error = _wait(shelter)
+    except BaseException as stopped:
+        shelter.is_abandoned = True
+        if shelter.ident is not None:
+            with suppress(queue.Empty):
+                shelter.outcome.get(timeout=_CLEAN_UP_SECONDS)
+        elif type(stopped) is RuntimeError:  # No thread can be had, as when Python is exiting.
+            reraise_if_from_handler(stopped)
+            return work()
+        raise
+    if error is not None:
+        raise error
+    return result
+
+
+def stop_if_abandoned() -> None:
+    """Sheltered work calls this while it waits for something slow."""
+    thread = threading.current_thread()
+    if isinstance(thread, _Shelter) and thread.is_abandoned:
+        raise Abandoned
+
+
+def reraise_if_from_handler(error: BaseException) -> None:
+    """Raise `error`, or the cause that it wraps, if a signal handler raised that."""
+    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
+        if any(frame.f_code in handlers or _was_given(frames, frame) for frame in frames):
+            raise link
+        chain.append(link)
+        link = link.__cause__
+
+
+def _wait(shelter: _Shelter) -> tuple[Any, BaseException | None]:
+    while True:
+        with suppress(queue.Empty):
+            return shelter.outcome.get(timeout=_POLL_SECONDS)
+
+
+def _code_of(handler: Any) -> CodeType | None:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    if callable(handler) and not inspect.isroutine(handler):
+        handler = type(handler).__call__
+    return getattr(handler, "__code__", None)
+
+
+def _was_given(frames: list[FrameType], frame: FrameType) -> bool:
+    """A handler may have uninstalled itself, but its arguments hold the frame that it stopped."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    arguments = [values.get(name) for name in names]
+    if rest and isinstance(values.get(rest), tuple):
+        arguments += values[rest]
+    return any(type(each) is FrameType and each in frames for each in arguments)
