@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -184,6 +185,10 @@ def rebuild_native_override(key: tuple[str, ...]) -> None:
 SDPA_BACKENDS = Feature("to lay out attention's result as stock would")
 sdp_priority_order = SDPA_BACKENDS.need("torch._C._get_sdp_priority_order")
 fused_sdp_choice = SDPA_BACKENDS.need("torch._fused_sdp_choice")
+
+TENSOR_VERSIONS = Feature("to notice a mask that changes before the backward pass")
+TENSOR_VERSIONS.need("torch.Tensor._version")
+version_of = operator.attrgetter("_version")
 
 AUTOGRAD_NODES = Feature("to replace an op's backward")
 BelowAutograd = AUTOGRAD_NODES.need("torch._C._AutoDispatchBelowAutograd")

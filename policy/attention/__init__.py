@@ -1,4 +1,4 @@
-"""Which kernel serves a call to `scaled_dot_product_attention`."""
+"""Which kernel serves a call to `scaled_dot_product_attention`, and which its backward."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dsl_kernels.policy.attention.arguments import QUERY_TILE, SHORT_ROWS
+from dsl_kernels.policy.attention.arguments import QUERY_TILE, SHORT_ROWS, Rung
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
 
@@ -42,9 +42,54 @@ class Shape:
 class AttentionCall(Shape):
     mask_dtype: str | None = None
     causal: bool = False
+    dropout: bool = False
+    gradients: str = ""
+    """The letters of those among q, k and v that need one, such as "qkv"."""
+    mask_gradient: str | None = None
+    """For an additive mask that needs one: "full" if it has the scores' shape, else "summed"."""
 
 
 def decide(call: AttentionCall, arch: str) -> Spec | Decline:
+    """Gradients play no part, so a call gives the same bits with and without them."""
+    rung = _servable_rung(call, arch)
+    if isinstance(rung, Decline):
+        return rung
+    if reason := where_stock_wins(call, rung):
+        return Decline(f"stock is as fast {reason}")
+    return Spec.of("attention", call.dtype, arch, **rung)
+
+
+def backward_call(call: AttentionCall) -> AttentionCall | None:
+    return call if call.gradients or call.mask_gradient else None
+
+
+def decide_backward(call: AttentionCall, arch: str) -> Spec | Decline:
+    """It has no speed edges, because only this kernel can follow our forward."""
+    rung = _servable_rung(call, arch)
+    if isinstance(rung, Decline):
+        return rung
+    if backward_call(call) is None:
+        return Decline("the call needs no gradient")
+    rung = backward_rung(call, rung, call.gradients)
+    if call.mask_gradient:
+        if call.mask_gradient not in ("full", "summed") or call.mask_dtype in (None, "bool"):
+            raise ValueError('mask_gradient must be "full" or "summed", with an additive mask')
+        rung["mask_gradient"] = call.mask_gradient
+    return Spec.of("attention_backward", call.dtype, arch, **rung)
+
+
+def backward_rung(
+    shape: Shape, forward: dict[str, RungValue], gradients: str
+) -> dict[str, RungValue]:
+    """One family serves every backward. Raises ValueError for miswritten `gradients`."""
+    if not set(gradients) <= set("qkv"):
+        raise ValueError(f'gradients must be letters of "qkv", not {gradients!r}')
+    rung = {name: value for name, value in forward.items() if name != "family"}
+    letters = "".join(name for name in "qkv" if name in gradients)
+    return rung | {"width": _width(shape, "long"), "gradients": letters}
+
+
+def _servable_rung(call: AttentionCall, arch: str) -> dict[str, RungValue] | Decline:
     rung = rung_of(call, arch)
     if isinstance(rung, Decline):
         return rung
@@ -52,9 +97,10 @@ def decide(call: AttentionCall, arch: str) -> Spec | Decline:
         return Decline("attn_mask must be bool, float32 or of the query's dtype")
     if call.mask_dtype and call.causal:
         return Decline("attn_mask and is_causal are both given; put the two in one mask")
-    if reason := where_stock_wins(call, rung):
-        return Decline(f"stock is as fast {reason}")
-    return Spec.of("attention", call.dtype, arch, **rung, mask=call.mask_dtype or "none")
+    rung["mask"] = call.mask_dtype or "none"
+    if call.dropout:  # Only the long-query kernel has it.
+        rung |= {"family": "long", "width": _width(call, "long"), "dropout": True}
+    return rung
 
 
 def where_stock_wins(call: AttentionCall, rung: dict[str, RungValue]) -> str | None:
@@ -119,8 +165,12 @@ def rung_of(shape: Shape, arch: str) -> dict[str, RungValue] | Decline:
         return Decline("the call is too large for 32-bit tile numbers; split its batch")
 
     family = _family(shape, kv_heads)
-    width = next(width for width in WIDTHS[family] if width >= max(sizes))
-    return {"family": family, "width": width}
+    return {"family": family, "width": _width(shape, family)}
+
+
+def _width(shape: Shape, family: str) -> int:
+    size = max(shape.head_dim, shape.value_dim or 0)
+    return next(width for width in WIDTHS[family] if width >= size)
 
 
 def _family(shape: Shape, kv_heads: int) -> str:
@@ -138,9 +188,19 @@ def grid(arch: str) -> Iterator[Spec]:
         return
     for dtype, (family, widths) in itertools.product(DTYPES, WIDTHS.items()):
         for width, mask in itertools.product(widths, ("bool", "none", dtype, "float32")):
-            yield Spec.of("attention", dtype, arch, family=family, width=width, mask=mask)
+            rung: dict[str, RungValue] = {"family": family, "width": width, "mask": mask}
+            yield Spec.of("attention", dtype, arch, **rung)
+            if family == "long":
+                yield Spec.of("attention", dtype, arch, **rung, dropout=True)
+
+
+def backward_grid(arch: str) -> Iterator[Spec]:
+    """For all of q, k and v, and no mask's gradient. A workload file lists any others."""
+    for spec in grid(arch):
+        if (rung := dict(spec.rung)).pop("family") == "long":
+            yield Spec.of("attention_backward", spec.dtype, arch, **rung, gradients="qkv")
 
 
 def common(spec: Spec) -> bool:
-    rung = dict(spec.rung)
-    return int(rung["width"]) <= 128 and rung["mask"] != "float32"
+    rung = Rung.of(spec)
+    return rung.width <= 128 and rung.mask != "float32" and not rung.dropout

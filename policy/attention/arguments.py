@@ -17,6 +17,9 @@ QUERY_TILE = 128
 BACKWARD_QUERY_TILE = 64
 """Queries that a block of the backward kernel takes at once."""
 
+BACKWARD_BIT_BYTES = 1024
+"""A tile of a boolean mask is kept as one word for each thread that computes its scores."""
+
 SHORT_ROWS, SHORT_KEYS, SHORT_WARPS = 16, 16, 4
 """A warp of the short-query kernel takes this many rows and keys at once."""
 
@@ -46,7 +49,9 @@ class Rung(NamedTuple):
     """"none", "bool", "blocks", or the dtype of an additive mask."""
     dropout: bool = False
     gradients: str = ""
-    """A letter for each that the backward computes: q, k, v, and m for an additive mask."""
+    """Which of "q", "k" and "v" the backward computes."""
+    mask_gradient: str = ""
+    """For an additive mask that needs one: "full" if it has the scores' shape, else "summed"."""
 
     @classmethod
     def of(cls, spec: Spec) -> Rung:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dsl_kernels.policy.attention.arguments import (
+    BACKWARD_BIT_BYTES,
     COUNTER_BYTES,
     PART_EXTRA,
     QUERY_TILE,
@@ -53,13 +54,15 @@ def dense_layout(scores: Sequence[int], strides: Sequence[int], rung: Rung) -> D
 
 def dense_summary(layout: DenseLayout, rung: Rung) -> MaskSummary:
     grid = layout.grid
-    if rung.family == "short":
+    # Every element of a full gradient is written, so there are no tiles to skip.
+    if rung.family == "short" or rung.mask_gradient == "full":
         return NO_SUMMARY
     if rung.mask != "bool":
         return MaskSummary(grid.size)
-    queries = grid.rows * rung.query_tile if rung.is_backward else layout.queries
-    bits = grid.batches * grid.heads * queries * grid.columns * rung.key_tile
-    return MaskSummary(grid.size, bits // 8)
+    if rung.is_backward:
+        return MaskSummary(grid.size, grid.size * BACKWARD_BIT_BYTES)
+    rows = grid.batches * grid.heads * layout.queries
+    return MaskSummary(grid.size, rows * grid.columns * rung.key_tile // 8)
 
 
 def plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:

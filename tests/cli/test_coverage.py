@@ -43,6 +43,12 @@ CALLS = {
     "attention": st.builds(
         AttentionCall, **heads, mask_dtype=st.sampled_from([None, "bool", "float32"])
     ),
+    "attention_backward": st.builds(
+        AttentionCall,
+        **heads,
+        mask_dtype=st.sampled_from([None, "bool", "float32"]),
+        gradients=st.sampled_from(["qkv", "qv"]),
+    ),
     "flex_attention": st.builds(
         FlexCall,
         **heads,
@@ -63,6 +69,7 @@ CALLS = {
 ROUTES = dict.fromkeys(CALLS, frozenset({"aot", "stock"})) | {
     "topk": {"aot", "jit", "stock"},
     "attention": {"aot", "jit", "stock"},
+    "attention_backward": {"aot", "jit", "stock"},
     "flex_attention": {"jit", "stock"},
 }
 

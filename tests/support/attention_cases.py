@@ -1,11 +1,15 @@
 """Inputs for attention's tests, and the check of their results against float64."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from witness import served
 
-from dsl_kernels.ops.attention.accuracy import attend, errors, masking
+from dsl_kernels import cutedsl
+from dsl_kernels.ops.attention import dropout
+from dsl_kernels.ops.attention.accuracy import attend, errors, gradient_errors, gradients, masking
 
 # With four heads or more, these numbers of queries are served by the two kernel families.
 SHORT, LONG = 3, 420
@@ -57,3 +61,79 @@ def check(q, k, v, mask=None, *, causal=False, scale=None):
         mask = columns <= rows
     assert_accurate(result, q, k, v, masking(mask), scale)
     return result
+
+
+@contextmanager
+def trained():
+    """Both passes of every attention call inside must run our kernels."""
+    with served("attention"):
+        yield
+    calls = cutedsl.stats()["calls"].get("attention_backward", {})
+    assert calls.get("jit") and not calls.get("stock"), cutedsl.stats()["reasons"]
+
+
+@contextmanager
+def deterministic(on=True):
+    torch.use_deterministic_algorithms(on)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def dropping(probability, q, k, seed):
+    """What the next call after `torch.manual_seed(seed)` does to its probabilities."""
+    torch.manual_seed(seed)
+    scores = (*q.shape[:3], k.shape[2])
+    kept = dropout.kept(dropout.new_seed(q.device), probability, scores, slice(None))
+    torch.manual_seed(seed)
+    return lambda p: p * kept / (1 - probability)
+
+
+def assert_gradients_accurate(found, formula, inputs, grad_out, slack=1e-5):
+    """Where the plain formula is exact, as with one key, float32's own rounding is allowed."""
+    for gradient, like in zip(found, inputs, strict=True):
+        assert (gradient.shape, gradient.dtype) == (like.shape, like.dtype)
+    pairs = gradient_errors(found, formula, inputs, grad_out)
+    assert all(ours <= 2 * plain + slack for ours, plain in pairs), pairs
+
+
+def check_gradients(
+    q,
+    k,
+    v,
+    mask=None,
+    *,
+    causal=False,
+    scale=None,
+    dropout_p=0.0,
+    wanted="qkv",
+    grad_out=None,
+    **kw,
+):
+    """Returns the gradients of those among q, k, v and the mask that are `wanted`."""
+    given = dict(zip("qkvm", (q, k, v, mask), strict=True))
+    if grad_out is None:
+        grad_out = torch.randn(*q.shape[:3], v.shape[3], dtype=q.dtype, device="cuda")
+    drop = dropping(dropout_p, q, k, seed=5) if dropout_p else lambda p: p
+
+    def arguments(leaves):
+        return (given | dict(zip(wanted, leaves, strict=True))).values()
+
+    def ours(*leaves):
+        options = {"scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+        return scaled_dot_product_attention(*arguments(leaves), dropout_p, causal, **options)
+
+    def formula(*leaves):
+        *tensors, mask = arguments(leaves)
+        dtype = torch.float64 if leaves[0].dtype == torch.float64 else q.dtype
+        if causal:
+            rows, columns = positions(q.shape[2], k.shape[2])
+            mask = columns <= rows
+        return attend(*(each.to(dtype) for each in tensors), masking(mask), scale, drop).to(dtype)
+
+    inputs = [given[name] for name in wanted]
+    with trained():
+        found = gradients(ours, inputs, grad_out)
+    assert_gradients_accurate(found, formula, inputs, grad_out, **kw)
+    return found

@@ -1,1 +1,1 @@
-"""Attention's forward pass."""
+"""`scaled_dot_product_attention`, forward and backward."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,12 @@ Modify = Callable[[Tensor], Tensor]
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, modify: Modify, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    modify: Modify,
+    scale: float | None,
+    drop: Modify = lambda p: p,
 ) -> Tensor:
     """The textbook formula in the inputs' own dtype. A row with no visible key gives zeros."""
     key, value = (
@@ -19,8 +24,9 @@ def attend(
     )
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     scores = modify(scores.to(torch.promote_types(scores.dtype, torch.float32)))
-    weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
-    return weights.to(value.dtype) @ value
+    hidden = scores.isneginf().all(-1, keepdim=True)
+    p = scores.masked_fill(hidden, 0).softmax(-1).masked_fill(hidden, 0)
+    return drop(p).to(value.dtype) @ value
 
 
 def errors(
@@ -68,3 +74,27 @@ def is_accurate(
         result[:, :own], query[:, :own], key[:, :heads], value[:, :heads], masking(mask)
     )
     return ours <= 2 * plain
+
+
+def gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], grad_out: Tensor
+) -> tuple[Tensor, ...]:
+    """Of `function(*inputs)`, with respect to each input."""
+    leaves = [each.detach().requires_grad_() for each in inputs]
+    with torch.enable_grad():
+        return torch.autograd.grad(function(*leaves), leaves, grad_out)
+
+
+def gradient_errors(
+    found: Sequence[Tensor],
+    formula: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    grad_out: Tensor,
+) -> list[tuple[float, float]]:
+    """As `errors`, for the gradient of each of the inputs of `formula`."""
+    exact = gradients(formula, [each.double() for each in inputs], grad_out.double())
+    plain = gradients(formula, inputs, grad_out)
+    return [
+        (float((ours - right).abs().max()), float((theirs - right).abs().max()))
+        for ours, theirs, right in zip(found, plain, exact, strict=True)
+    ]

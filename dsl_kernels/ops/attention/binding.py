@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
-from dsl_kernels import Decline, Op, Spec, address, register
+from dsl_kernels import Backward, CallerError, Decline, Op, Spec, address, register
 from dsl_kernels.ops import aliasing, host
-from dsl_kernels.ops.attention import shapes
+from dsl_kernels.ops.attention import backward, dropout, node, shapes
+from dsl_kernels.ops.attention.formula import Formula
 from dsl_kernels.ops.attention.launcher import Launcher
 from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.policy import attention as policy
 from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention.arguments import Rung
-from dsl_kernels.policy.attention.plans import dense_layout, dense_summary
+from dsl_kernels.policy.attention.plans import dense_summary
 from dsl_kernels.runtime import compat
+
+
+class ForBackward(NamedTuple):
+    """From a traced program, which calls the backward op itself and so owns what that needs."""
+
+    statistics: Tensor
+    """A buffer to fill."""
+    seed: Tensor | None
 
 
 def signature(
@@ -30,15 +40,11 @@ def signature(
     scale: float | None = None,
     enable_gqa: bool = False,
     out: Tensor | None = None,
+    for_backward: ForBackward | None = None,
 ) -> Hashable:
-    # Every call of a training job comes this way, so those are turned away first.
-    if dropout_p:
-        return "dropout"
-    if query.requires_grad and torch.is_grad_enabled():
-        return "gradients"
     return (
         *(summary(query), summary(key), summary(value), summary(attn_mask), summary(out)),
-        *(is_causal, shapes.is_served_scale(scale), enable_gqa),
+        *(dropout_p and (0 < dropout_p < 1,), is_causal, shapes.is_served_scale(scale), enable_gqa),
         *(torch.is_grad_enabled(), shapes.autocast_dtype(), _backend_is_forced()),
         # These two change stock's choice of backend, and with it the result's strides.
         *(compat.is_deterministic(), *compat.sdp_priority_order()),
@@ -55,26 +61,28 @@ def describe(
     scale: float | None = None,
     enable_gqa: bool = False,
     out: Tensor | None = None,
+    for_backward: ForBackward | None = None,
 ) -> AttentionCall | Decline:
-    if dropout_p:
-        return Decline("the call has dropout")
-    given = [each for each in (query, key, value, attn_mask, out) if each is not None]
-    sizes = shapes.sizes_of(given, scale, enable_gqa)
-    if isinstance(sizes, Decline):
-        return sizes
+    operands = [query, key, value]
+    wanted = shapes.wanted_gradients(query, key, value, attn_mask)
+    call = shapes.awaited_cast([*operands, attn_mask, out]) or shapes.call_of(
+        operands, attn_mask, dropout_p, is_causal, scale, enable_gqa, wanted
+    )
+    if isinstance(call, Decline):
+        return call
     if _backend_is_forced():
         return Decline("sdpa_kernel or a torch.backends switch has chosen among stock's backends")
-    if attn_mask is not None and not _broadcasts(attn_mask, (*query.shape[:3], key.shape[2])):
-        return Decline("attn_mask does not broadcast to the scores")
     if out is not None and not _can_hold_result(out, query, value):
         return Decline("out= has the wrong shape or dtype, or elements that share memory")
-    mask_dtype = None if attn_mask is None else host.dtype_name(attn_mask.dtype)
-    return AttentionCall(**sizes, mask_dtype=mask_dtype, causal=bool(is_causal))
+    return call
 
 
 def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: torch.device) -> Any:
-    # RowStrides are no part of a call, so the first launch plans for all that share its signature.
-    planned: tuple[Launcher, Any] | None = None
+    # Strides are no part of a call, so the first launch plans for all that share its signature.
+    planned: _Planned | None = None
+    wanted = call.gradients + "m" * bool(call.mask_gradient)
+    statistics_shape = (call.batch, call.heads, call.q_len, 2)
+    statistics_strides = (call.heads * call.q_len * 2, call.q_len * 2, 2, 1)
 
     def launch(
         query: Tensor,
@@ -86,21 +94,51 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
         scale: float | None = None,
         enable_gqa: bool = False,
         out: Tensor | None = None,
+        for_backward: ForBackward | None = None,
     ) -> Tensor:
         nonlocal planned
         operands = query, key, value
-        planned = planned or _plan(kernel, spec, operands, attn_mask, is_causal, enable_gqa, out)
-        launcher, layout = planned
-        mask = None if attn_mask is None else (address(attn_mask), layout)
-        if out is None:
-            return launcher(query, key, value, scale, mask=mask)
-        read = operands if attn_mask is None else (*operands, attn_mask)
-        if any(aliasing.overlaps(out, each) for each in read):
-            return out.copy_(launcher(query, key, value, scale, mask=mask))
-        aliasing.mark_written(out)
-        return launcher(query, key, value, scale, mask=mask, out=out)
+        in_place = None if wanted else out
+        planned = planned or _plan(
+            kernel, spec, operands, attn_mask, dropout_p, is_causal, enable_gqa, in_place
+        )
+        if in_place is not None:
+            read = operands if attn_mask is None else (*operands, attn_mask)
+            if _is_tracked(in_place) or any(aliasing.overlaps(in_place, each) for each in read):
+                in_place = None
+            else:
+                aliasing.mark_written(in_place)
+
+        statistics, seed = for_backward or (None, dropout.new_seed(device) if dropout_p else None)
+        if wanted:
+            statistics = host.allocate(statistics_shape, statistics_strides, torch.float32)
+        result = planned.launcher(
+            query,
+            key,
+            value,
+            scale,
+            mask=None if attn_mask is None else (address(attn_mask), planned.mask_layout),
+            dropout=dropout.arguments(seed, dropout_p),
+            statistics=0 if statistics is None else statistics.data_ptr(),
+            out=in_place,
+        )
+        if statistics is not None and wanted:
+            options = node.Options(seed, dropout_p, is_causal, scale, wanted)
+            done = node.Forward(result, statistics, options, planned.stock_uses_math)
+            try:
+                result = node.record(query, key, value, attn_mask, done)
+            except Exception as error:  # from a saved-tensor hook, as when a checkpoint stops
+                raise CallerError from error
+        return result if out is in_place else deliver(result, out)
 
     return launch
+
+
+class _Planned(NamedTuple):
+    launcher: Launcher
+    mask_layout: Any
+    """As the kernel takes it."""
+    stock_uses_math: bool
 
 
 def _plan(
@@ -108,21 +146,23 @@ def _plan(
     spec: Spec,
     operands: tuple[Tensor, Tensor, Tensor],
     mask: Tensor | None,
+    dropout_p: float,
     causal: bool,
     enable_gqa: bool,
     out: Tensor | None,
-) -> tuple[Launcher, Any]:
-    """The launcher, and the mask's layout as the kernel takes it."""
+) -> _Planned:
+    (query, key, value), uses_math = operands, False
     if out is None:
-        strides = shapes.stock_strides(*operands, mask, 0.0, causal, enable_gqa=enable_gqa)
+        choice = compat.fused_sdp_choice(*operands, mask, dropout_p, causal, enable_gqa=enable_gqa)
+        strides = shapes.stock_strides(query, value, SDPBackend(choice))
+        uses_math = SDPBackend(choice) == SDPBackend.MATH
     else:
         strides = out.stride()
     if mask is None:
-        return Launcher(kernel, spec, operands, strides, causal=causal), None
-    scores = (*operands[0].shape[:3], operands[1].shape[2])
-    layout = dense_layout(scores, mask.expand(scores).stride(), rung := Rung.of(spec))
+        return _Planned(Launcher(kernel, spec, operands, strides, causal=causal), None, uses_math)
+    layout = shapes.mask_layout(mask, query, key, rung := Rung.of(spec))
     launcher = Launcher(kernel, spec, operands, strides, summary=dense_summary(layout, rung))
-    return launcher, host.pack(layout)
+    return _Planned(launcher, host.pack(layout), uses_math)
 
 
 def scaled_dot_product_attention(
@@ -135,11 +175,18 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     out: Tensor | None = None,
+    for_backward: ForBackward | None = None,
 ) -> Tensor:
     """Stock's function, with `out=`."""
-    result = compat.scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+    if for_backward is None:
+        result = compat.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    else:
+        seed = for_backward.seed
+        formula = Formula(query, key, value, attn_mask, seed, dropout_p, is_causal, scale)
+        result, statistics = formula.forward()
+        for_backward.statistics.copy_(statistics)
     return deliver(result, out)
 
 
@@ -154,14 +201,14 @@ def deliver(result: Tensor, out: Tensor | None) -> Tensor:
     return out.copy_(result)
 
 
+def _is_tracked(out: Tensor) -> bool:
+    """Autograd must see a write to such a tensor, and a kernel's would be hidden from it."""
+    return out.requires_grad and torch.is_grad_enabled()
+
+
 def _can_hold_result(out: Tensor, query: Tensor, value: Tensor) -> bool:
     fits = out.shape == shapes.result_shape(query, value) and out.dtype == query.dtype
     return fits and not aliasing.overlaps_itself(out)
-
-
-def _broadcasts(mask: Tensor, scores: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    return 2 <= mask.dim() <= len(scores) and all(size in (1, full) for size, full in pairs)
 
 
 def _backend_is_forced() -> bool:
@@ -185,9 +232,10 @@ OP = register(
         describe=describe,
         bind=bind,
         stock=scaled_dot_product_attention,
+        backward=Backward(op=backward.OP, call=policy.backward_call),
         overrides=("aten::scaled_dot_product_attention",),
         dispatch_keys=("AutogradCUDA", "CUDA"),
         benchmarks="dsl_kernels.ops.attention.benchmarks:cases",
-        needs=(compat.SDPA_BACKENDS,),
+        needs=(compat.SDPA_BACKENDS, compat.TENSOR_VERSIONS),
     )
 )

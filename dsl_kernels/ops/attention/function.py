@@ -1,19 +1,23 @@
-"""`dsl_kernels.attention`, and the custom op that stands for it under tracing."""
+"""`dsl_kernels.attention`, and the custom ops that stand for it under tracing."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsl_kernels import direct
-from dsl_kernels.ops.attention.binding import OP, deliver
+from dsl_kernels.ops.attention import dropout, shapes
+from dsl_kernels.ops.attention.binding import OP, ForBackward, deliver
+from dsl_kernels.ops.attention.node import run_backward
 from dsl_kernels.ops.attention.shapes import HALF, autocast_dtype
 
 _run = direct(OP)
 
 
 @torch.library.custom_op("dsl_kernels::attention", mutates_args=())
-def _custom_op(
+def _inference_op(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -26,11 +30,88 @@ def _custom_op(
     return _run(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa, out)
 
 
-@_custom_op.register_fake
+@_inference_op.register_fake
 def _new_result(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
     """A traced program records this layout, so it must not depend on the backend that runs."""
     shape = (*query.shape[:-1], value.shape[-1])
     return torch.empty_like(query) if shape == query.shape else query.new_empty(shape)
+
+
+@torch.library.custom_op("dsl_kernels::attention_forward", mutates_args=())
+def _forward_op(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the statistics of its rows. There is a seed exactly if there is dropout."""
+    out, statistics = _new_results(query, key, value)
+    kept = ForBackward(statistics, seed)
+    with torch.no_grad():
+        _run(query, key, value, attn_mask, dropout_p, is_causal, scale, True, out, kept)
+    return out, statistics
+
+
+@_forward_op.register_fake
+def _new_results(query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    statistics = query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
+    return _new_result(query, key, value), statistics
+
+
+@torch.library.custom_op("dsl_kernels::attention_backward", mutates_args=())
+def _backward_op(
+    inputs: list[Tensor],
+    statistics: Tensor,
+    attn_mask: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    wanted: str,
+) -> list[Tensor]:
+    """The op `attention_backward`, without the gradients that are not wanted."""
+    with torch.no_grad():
+        found = run_backward(
+            inputs, statistics, attn_mask, seed, dropout_p, is_causal, scale, wanted
+        )
+    pairs = zip(found, [*inputs[:3], attn_mask], strict=True)
+    return [_laid_out_like(gradient, like) for gradient, like in pairs if gradient is not None]
+
+
+@_backward_op.register_fake
+def _new_gradients(
+    inputs: list[Tensor], statistics: Tensor, attn_mask: Any, *options: Any
+) -> list[Tensor]:
+    pairs = zip("qkvm", [*inputs[:3], attn_mask], strict=True)
+    return [torch.empty_like(like) for name, like in pairs if name in options[-1]]
+
+
+def _laid_out_like(gradient: Tensor, like: Any) -> Tensor:
+    if gradient.stride() == torch.empty_like(like, device="meta").stride():
+        return gradient
+    return torch.empty_like(like).copy_(gradient)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.mark_non_differentiable(output[1])
+    ctx.options = inputs[5:]
+
+
+def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    out, statistics, query, key, value, mask, seed = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    wanted = "".join(name for name, needed in zip("qkvm", needs, strict=False) if needed)
+    inputs = [query, key, value, out, grad_out]
+    gradients = iter(_backward_op(inputs, statistics, mask, seed, *ctx.options, wanted))
+    return tuple(next(gradients) if needed else None for needed in needs)
+
+
+_forward_op.register_autograd(_differentiate, setup_context=_save)
 
 
 def _traced(
@@ -44,17 +125,22 @@ def _traced(
     enable_gqa: bool,
     out: Tensor | None,
 ) -> Tensor:
-    """Stock takes what needs a backward, or may give another shape or dtype than the custom op."""
-    inputs = [each for each in (query, key, value, attn_mask) if each is not None]
+    """Stock takes what may give another shape or dtype than the custom ops promise."""
+    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, out
     if (
-        dropout_p
-        or (torch.is_grad_enabled() and any(each.requires_grad for each in inputs))
-        or not (query.is_cuda and query.dtype in HALF)
+        not (query.is_cuda and query.dtype in HALF)
         or not (query.dim() == key.dim() == value.dim() == 4 and key.shape[0] == query.shape[0])
         or autocast_dtype() not in (None, query.dtype)
     ):
-        return OP.stock(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, out)
-    return deliver(_custom_op(query, key, value, attn_mask, is_causal, scale, enable_gqa), out)
+        return OP.stock(*arguments)
+    if not (dropout_p or shapes.wanted_gradients(query, key, value, attn_mask)):
+        result = _inference_op(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+        return deliver(result, out)
+    if not shapes.suits_training_kernels(*arguments[:-1]):
+        return OP.stock(*arguments)
+    seed = dropout.new_seed(query.device) if dropout_p else None
+    result, _ = _forward_op(query, key, value, attn_mask, seed, dropout_p, is_causal, scale)
+    return deliver(result, out)
 
 
 _entry = direct(OP, traced=_traced)

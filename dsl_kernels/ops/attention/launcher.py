@@ -87,8 +87,7 @@ class Launcher:
 
     def _problem_of(self, given: Sequence[layouts.Layout]) -> Problem:
         """Under `is_causal`, no query sees a key past the number of queries."""
-        query, key, value, out = given
-        problem = layouts.problem_of(query, key, value, out, self._causal)
+        problem = layouts.problem_of(given, self._causal)
         return (
             problem._replace(kv_len=min(problem.kv_len, problem.q_len)) if self._causal else problem
         )

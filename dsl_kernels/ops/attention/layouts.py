@@ -19,10 +19,12 @@ def layout_of(tensor: Tensor) -> Layout:
     return tensor.shape, tensor.stride()
 
 
-def problem_of(query: Layout, key: Layout, value: Layout, out: Layout, causal: bool) -> Problem:
+def problem_of(layouts: Sequence[Layout], causal: bool) -> Problem:
+    """From the layouts of q, k, v and the output."""
+    query, _, value, _ = layouts
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = query[0], value[0]
     sizes = batch, heads, heads // kv_heads, q_len, kv_len, head_dim, value_dim, int(causal)
-    return Problem(*sizes, *map(row_strides, (query, key, value, out)))
+    return Problem(*sizes, *map(row_strides, layouts))
 
 
 def row_strides(layout: Layout) -> RowStrides:

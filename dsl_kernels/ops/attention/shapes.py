@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from torch.nn.attention import SDPBackend
 
 from dsl_kernels import Decline
 from dsl_kernels.ops import host
-from dsl_kernels.policy.attention import DTYPES
+from dsl_kernels.policy.attention import ARCH, DTYPES, AttentionCall, decide
+from dsl_kernels.policy.attention.arguments import DenseLayout, Rung
+from dsl_kernels.policy.attention.plans import dense_layout
 from dsl_kernels.policy.strided import dense_strides
-from dsl_kernels.runtime import compat
 
 HALF = tuple(getattr(torch, name) for name in DTYPES)
-NEEDS_GRADIENTS = Decline("the call needs gradients, and attention's kernels are forward only")
+NEEDS_GRADIENTS = Decline("the call needs gradients, and FlexAttention's kernels are forward only")
 
 
 def summary(tensor: Tensor | None) -> Hashable:
@@ -36,16 +38,82 @@ def is_served_scale(scale: float | None) -> bool:
     return scale is None or 2.0**-126 <= scale <= 2.0**126
 
 
-def sizes_of(
-    tensors: list[Tensor], scale: float | None, enable_gqa: bool
-) -> dict[str, Any] | Decline:
-    """The fields of a `policy.attention.Shape`. `tensors` are q, k and v, then any others."""
-    query, key, value, *_ = tensors
-    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
-        return NEEDS_GRADIENTS
+def wanted_gradients(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str:
+    """A letter of "qkvm" for each that needs one."""
+    if not torch.is_grad_enabled():
+        return ""
+    named = zip("qkvm", (query, key, value, mask), strict=True)
+    return "".join(name for name, each in named if each is not None and each.requires_grad)
+
+
+def awaited_cast(tensors: Sequence[Tensor | None]) -> Decline | None:
     cast = autocast_dtype()
-    if cast and any(each.is_floating_point() and each.dtype != cast for each in tensors):
+    if cast and any(t is not None and t.is_floating_point() and t.dtype != cast for t in tensors):
         return Decline("autocast has yet to cast the inputs")
+    return None
+
+
+def call_of(
+    operands: list[Tensor],
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    wanted: str,
+) -> AttentionCall | Decline:
+    """For either pass. `operands` are q, k and v."""
+    sizes = sizes_of(operands, scale, enable_gqa)
+    if isinstance(sizes, Decline):
+        return sizes
+    if not 0 <= dropout_p < 1:
+        return Decline("dropout_p is not from 0 to under 1")
+    mask_gradient, scores = None, (*operands[0].shape[:3], operands[1].shape[2])
+    if mask is not None and not _broadcasts(mask, scores):
+        return Decline("attn_mask does not broadcast to the scores")
+    if mask is not None and "m" in wanted:
+        mask_gradient = "full" if mask.numel() == math.prod(scores) else "summed"
+    return AttentionCall(
+        **sizes,
+        mask_dtype=None if mask is None else host.dtype_name(mask.dtype),
+        causal=bool(is_causal),
+        dropout=dropout_p > 0,
+        gradients=wanted.removesuffix("m"),
+        mask_gradient=mask_gradient,
+    )
+
+
+def suits_training_kernels(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> bool:
+    """For a traced call, whose sizes may be symbolic. Stock is far quicker than `Formula`."""
+    wanted = wanted_gradients(query, key, value, mask)
+    call = call_of([query, key, value], mask, dropout_p, is_causal, scale, enable_gqa, wanted)
+    return not isinstance(call, Decline) and not isinstance(decide(call, ARCH), Decline)
+
+
+def mask_layout(mask: Tensor, query: Tensor, key: Tensor, rung: Rung) -> DenseLayout:
+    scores = (*query.shape[:3], key.shape[2])
+    return dense_layout(scores, mask.detach().expand(scores).stride(), rung)
+
+
+def _broadcasts(mask: Tensor, scores: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+    return 2 <= mask.dim() <= len(scores) and all(size in (1, full) for size, full in pairs)
+
+
+def sizes_of(
+    operands: list[Tensor], scale: float | None, enable_gqa: bool
+) -> dict[str, Any] | Decline:
+    """The fields of a `policy.attention.Shape`, from q, k and v."""
+    query, key, value = operands
     if not is_served_scale(scale):
         return Decline("scale is not a positive number within float32's normal range")
     if not query.dim() == key.dim() == value.dim() == 4:
@@ -80,12 +148,9 @@ def strides_like(query: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     return dense_strides(shape, sorted(range(len(shape)), key=lambda dim: query.stride(dim) or 1))
 
 
-def stock_strides(
-    query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-) -> tuple[int, ...]:
+def stock_strides(query: Tensor, value: Tensor, backend: SDPBackend) -> tuple[int, ...]:
     """Each of stock's backends has its own layout, and the caller may be about to `view` it."""
     _, heads, q_len, size = shape = result_shape(query, value)
-    backend = SDPBackend(compat.fused_sdp_choice(query, key, value, *args, **kwargs))
     if backend == SDPBackend.MATH:
         return dense_strides(shape)
     if backend == SDPBackend.EFFICIENT_ATTENTION:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from cutlass import BFloat16, Float16, Float32, Float64, Uint16, Uint32, Uint64
+from cutlass import BFloat16, Float16, Float32, Float64, Numeric, Uint16, Uint32, Uint64
 
 from dsl_kernels.ops.device.bits import high_word, join
 
@@ -19,6 +19,10 @@ def unpack(words: list[Uint32], width: int) -> list[Bits]:
     if width == 64:
         return list(map(join, words[1::2], words[::2]))
     return words
+
+
+def to_float32(words: list[Uint32], dtype: type[Numeric]) -> list[Float32]:
+    return [Float32(bits.bitcast(dtype)) for bits in unpack(words, dtype.width)]
 
 
 def pack(elements: Sequence[Bits], width: int) -> list[Uint32]:

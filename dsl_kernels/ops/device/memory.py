@@ -46,6 +46,14 @@ def count_up(counter: cute.Pointer, by: Int32 | int = 1) -> Int32:
     return cute.arch.atomic_add(counter, Int32(by), sem="relaxed", scope="cta")
 
 
+def add_to_global(pointer: cute.Pointer, value: cutlass.Float32 | Int64) -> None:
+    """An atomic addition that nobody waits for."""
+    kind = "u64" if value.width == 64 else "f32"
+    cute.arch.inline_ptx(
+        f"red.relaxed.gpu.global.add.{kind} [{{$r0}}], {{$r1}};", read_only_args=[pointer, value]
+    )
+
+
 def _vector_at(pointer: cute.Pointer, count: int) -> cute.Tensor:
     size = count * pointer.dtype.width // 8
     aligned = cute.make_ptr(pointer.dtype, pointer.toint(), pointer.memspace, assumed_align=size)

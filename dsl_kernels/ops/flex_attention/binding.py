@@ -98,11 +98,14 @@ def describe(
     mods: Mods | None = None,
 ) -> FlexCall | Decline:
     traces = mods or Mods().trace(query, score_mod, block_mask)
-    sizes = traces.problem(query) or shapes.sizes_of([query, key, value], scale, enable_gqa)
+    if shapes.wanted_gradients(query, key, value, None):
+        return shapes.NEEDS_GRADIENTS
+    problem = traces.problem(query) or shapes.awaited_cast([query, key, value])
+    sizes = problem or shapes.sizes_of([query, key, value], scale, enable_gqa)
     if isinstance(sizes, Decline):
         return sizes
-    if block_mask is not None and (problem := blocks.problem_with(block_mask, query, key.shape[2])):
-        return Decline(problem)
+    if block_mask is not None and (reason := blocks.problem_with(block_mask, query, key.shape[2])):
+        return Decline(reason)
     if traces.error and mods:
         raise CallerError from traces.error
     if traces.error:  # Only `explain` comes with no `mods`, and no router stands in between.

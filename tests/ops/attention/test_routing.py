@@ -132,27 +132,13 @@ def test_a_wrong_out_is_refused_and_left_alone(device):
 
 
 @gpu
-@pytest.mark.parametrize("function", [sdpa, dsl_kernels.attention], ids=["torch", "direct"])
-def test_gradients_come_from_stock(call, function):
-    def gradients():
-        leaves = [each.clone().requires_grad_() for each in call[:3]]
-        return torch.autograd.grad(function(*leaves, call[3]).float().square().sum(), leaves)
-
-    with cutedsl.disabled():
-        expected = gradients()
-    with cutedsl.enabled():
-        torch.testing.assert_close(gradients(), expected, atol=2e-2, rtol=2e-2)
-    assert "gradients" in stock_reason()
-
-
-@gpu
-def test_a_forced_backend_dropout_and_float32_go_to_stock(call):
+def test_a_forced_backend_full_dropout_and_float32_go_to_stock(call):
     q, k, v, mask = call
     with cutedsl.enabled():
         sdpa(*call)
         for words, run in {
             "sdpa_kernel": sdpa_kernel(SDPBackend.MATH)(lambda: sdpa(*call)),
-            "dropout": lambda: sdpa(*call, dropout_p=0.5),
+            "dropout": lambda: sdpa(*call, dropout_p=1.0),
             "not float32": lambda: sdpa(q.float(), k.float(), v.float(), mask),
             "four dimensions": lambda: sdpa(q[0], k[0], v[0], mask),
         }.items():

@@ -45,9 +45,30 @@ def scale_rows(fragment: cute.Tensor, factors: list[Float32]) -> None:
 
 def rounded(fragment: cute.Tensor, dtype: type[cutlass.Numeric]) -> list[Uint32]:
     """The values in a 16-bit type, two to a word."""
+    return words_of(narrowed(fragment, dtype))
+
+
+def narrowed(fragment: cute.Tensor, dtype: type[cutlass.Numeric]) -> cute.Tensor:
     narrow = cute.make_fragment_like(fragment, dtype)
     narrow.store(fragment.load().to(dtype))
-    return words_of(narrow)
+    return narrow
+
+
+def store_matrices(
+    narrow: cute.Tensor, tile: cute.Tensor, row: Int32, column: Int32, lane: Int32
+) -> None:
+    """A warp stores its 16-bit fragments from that row and column of a tile in shared memory.
+
+    The tile has rows of 128 bytes, whose 16-byte pieces are swizzled by the row's number.
+    """
+    words = words_of(narrow)
+    start = Int32(tile.iterator.toint()) + (row + (lane & 15)) * 128
+    first = ((column >> 3) + (lane >> 4)) ^ (lane & 7)
+    for i in range(0, len(words), 4):
+        cute.arch.inline_ptx(
+            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{$r0}], { {$r1}, {$r2}, {$r3}, {$r4} };",
+            read_only_args=[start + ((first ^ (i // 2)) << 4), *words[i : i + 4]],
+        )
 
 
 def words_of(narrow: cute.Tensor) -> list[Uint32]:

@@ -36,10 +36,10 @@ class Ring:
     def full(self, count: Uint32) -> cute.Pointer:
         return self.barriers + self.stage(count)
 
-    def initialise(self) -> None:
-        readers = CONSUMER_WARPS * (WARP if self.read_by_lanes else 1)
+    def initialise(self, writers: int = 1, reading_warps: int = CONSUMER_WARPS) -> None:
+        readers = reading_warps * (WARP if self.read_by_lanes else 1)
         for stage in range(self.stages):
-            cute.arch.mbarrier_init(self.barriers + stage, 1)
+            cute.arch.mbarrier_init(self.barriers + stage, writers)
             cute.arch.mbarrier_init(self.barriers + self.stages + stage, readers)
 
     def await_full(self, count: Uint32) -> None:
@@ -49,7 +49,7 @@ class Ring:
         cute.arch.mbarrier_wait(self.full(count) + self.stages, self._phase(count) ^ 1)
 
     def release(self, count: Uint32) -> None:
-        """Each consumer warp calls this once it has no more use for the tile."""
+        """Each reading warp calls this once it has no more use for the tile."""
         with nullcontext() if self.read_by_lanes else cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.full(count) + self.stages)
 
@@ -64,11 +64,19 @@ class Tiles(NamedTuple):
     rows: int
     columns: int
     stages: int
+    swizzle_bytes: int = 128
+
+    @classmethod
+    def of_heads(cls, variant: Variant, rows: int, stages: int) -> "Tiles":
+        """For rows of q, k, v or dO. Each product must take whole swizzle atoms."""
+        halved = variant.rung.is_backward and variant.width > 128
+        columns = variant.width // 2 if halved else variant.width
+        return cls(variant.dtype, rows, variant.width, stages, 64 if columns % 64 else 128)
 
     @property
     def layout(self) -> cute.ComposedLayout:
         kinds = warpgroup.SmemLayoutAtomKind
-        kind = kinds.K_SW64 if self.columns % 64 else kinds.K_SW128
+        kind = kinds.K_SW64 if self.swizzle_bytes == 64 else kinds.K_SW128
         atom = warpgroup.make_smem_layout_atom(kind, self.dtype)
         return cute.tile_to_shape(atom, (self.rows, self.columns, self.stages), (0, 1, 2))
 
@@ -76,10 +84,6 @@ class Tiles(NamedTuple):
     def field(self) -> Any:
         """Their type in a `cute.struct`."""
         return array_field(self.dtype, self.rows * self.columns * self.stages, alignment=1024)
-
-    @property
-    def barrier_field(self) -> Any:
-        return array_field(Int64, 2 * self.stages)
 
     def view(self, storage: Any) -> cute.Tensor:
         return storage.get_tensor(self.layout.outer, swizzle=self.layout.inner)
@@ -90,6 +94,10 @@ class Tiles(NamedTuple):
 
 def array_field(dtype: Any, count: int, alignment: int = 16) -> Any:
     return cute.struct.Align[cute.struct.MemRange[dtype, count], alignment]
+
+
+def barrier_field(stages: int) -> Any:
+    return array_field(Int64, 2 * stages)
 
 
 def shared_struct(**fields: Any) -> Any:
@@ -116,7 +124,7 @@ class TensorMap(NamedTuple):
         start = cute.make_ptr(variant.dtype, address, cute.AddressSpace.gmem, assumed_align=16)
         batch, head, row = (cute.assume(stride, divby=8) for stride in strides)
         tensor = cute.make_tensor(start, cute.make_layout(shape, stride=(row, 1, head, batch)))
-        layout = cute.select(Tiles(variant.dtype, rows, variant.width, 1).layout, (0, 1))
+        layout = cute.select(Tiles.of_heads(variant, rows, 1).layout, (0, 1))
         operation = cpasync.CopyBulkTensorTileG2SOp()
         return cls(*cpasync.make_tiled_tma_atom(operation, tensor, layout, (rows, variant.width)))
 

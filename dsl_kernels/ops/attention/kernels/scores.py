@@ -58,7 +58,7 @@ class Scoring:
         function = self.variant.score_function
         keys = _keys(scores, queries[0].row, key) if function else {}
         for position in range(cute.size(scores)):
-            score = _product(scores[position], self.call.scale)
+            score = product(scores[position], self.call.scale)
             if function:
                 query = queries[fragment.row_of(position)]
                 score = function(
@@ -67,7 +67,7 @@ class Scoring:
             scores[position] = score
 
 
-def _product(a: Float32, b: Float32) -> Float32:
+def product(a: Float32, b: Float32) -> Float32:
     """One that may fuse with a bias. The bias is then computed apart, before the scores arrive."""
     return Float32(arith.mulf(a.ir_value(), b.ir_value(), fastmath=arith.FastMathFlags.contract))
 

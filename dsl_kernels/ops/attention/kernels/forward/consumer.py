@@ -91,7 +91,7 @@ class Consumer:
         return query_count + Uint32(1)
 
     def take_exponentials(self) -> None:
-        """The warpgroups alternate at the one scale_log2 that exponentiates, and so stay out of step.
+        """The warpgroups use the exponential unit one after the other, and stay out of step.
 
         One's exponentials then run beside the other's products and maxima.
         """

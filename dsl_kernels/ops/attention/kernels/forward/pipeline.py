@@ -7,7 +7,13 @@ from cutlass import Boolean, Int32, Uint32, cute
 from cutlass.memory import SmemAllocator
 
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Variant
-from dsl_kernels.ops.attention.kernels.ring import Ring, Tiles, array_field, shared_struct
+from dsl_kernels.ops.attention.kernels.ring import (
+    Ring,
+    Tiles,
+    array_field,
+    barrier_field,
+    shared_struct,
+)
 from dsl_kernels.ops.device.memory import load_vector, store_vector
 
 # Flags of a step, above the two bits of its tile's state.
@@ -72,9 +78,9 @@ class Pipeline:
 def storage(variant: Variant) -> Any:
     queries, keys = _tiles(variant)
     return shared_struct(
-        query_barriers=queries.barrier_field,
-        key_barriers=keys.barrier_field,
-        value_barriers=keys.barrier_field,
+        query_barriers=barrier_field(queries.stages),
+        key_barriers=barrier_field(keys.stages),
+        value_barriers=barrier_field(keys.stages),
         steps=array_field(Int32, len(Step._fields) * keys.stages),
         queries=queries.field,
         keys=keys.field,
@@ -88,6 +94,6 @@ def _tiles(variant: Variant) -> tuple[Tiles, Tiles]:
     rows_left = _TILE_BYTES // (variant.width * ITEM_SIZE) - query_stages * variant.query_tile
     key_stages = min(rows_left // (2 * variant.key_tile), 4)
     return (
-        Tiles(variant.dtype, variant.query_tile, variant.width, query_stages),
-        Tiles(variant.dtype, variant.key_tile, variant.width, key_stages),
+        Tiles.of_heads(variant, variant.query_tile, query_stages),
+        Tiles.of_heads(variant, variant.key_tile, key_stages),
     )

@@ -8,14 +8,14 @@ import cutlass
 from cutlass import Float32, Int32, Uint16, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
 from dsl_kernels.ops.attention.kernels.call import Query
-from dsl_kernels.ops.attention.kernels.masks.base import (
-    PARTIAL,
-)
+from dsl_kernels.ops.attention.kernels.masks.base import PARTIAL, Place
 from dsl_kernels.ops.attention.kernels.masks.dense import DenseMask
 from dsl_kernels.ops.device import elements
 from dsl_kernels.ops.device.bits import choose
-from dsl_kernels.ops.device.memory import global_pointer, load_vector
+from dsl_kernels.ops.device.memory import global_pointer, load_vector, prefetch
+from dsl_kernels.ops.device.warp import WARP
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,18 @@ class AdditiveMask(DenseMask):
         for position, value in enumerate(self._values(addends)):
             scores[position] += value
 
+    def transposed_addends(self, place: Place) -> list[Float32]:
+        pairs = place.elements(Tiling(self.variant).score_columns // 2)
+        read = [self.element(self.row_pointer(query), key) for query, key in pairs]
+        return [Float32(bits.bitcast(self.addend)) for bits in read]
+
+    def prefetch(self, first: Query, tile: Int32) -> None:
+        keys_a_line = 1024 // self.addend.width
+        for down in range(0, self.variant.query_tile, WARP):
+            row = self.row_pointer(first._replace(row=first.row + down + cute.arch.lane_idx()))
+            for across in range(0, self.variant.key_tile, keys_a_line):
+                prefetch(self.element_pointer(row, tile * self.variant.key_tile + across))
+
     @cute.jit
     def tile_state(self, first: Query, tile: Int32) -> Int32:
         """A small call is not worth a launch to find tiles to skip."""
@@ -96,5 +108,4 @@ class AdditiveMask(DenseMask):
         return load_vector(global_pointer(Uint32, start.toint()), self.addend.width // 16)
 
     def _values(self, words: list[Uint32]) -> list[Float32]:
-        unpacked = elements.unpack(words, self.addend.width)
-        return [Float32(bits.bitcast(self.addend)) for bits in unpacked]
+        return elements.to_float32(words, self.addend)

@@ -1,11 +1,12 @@
 """What the kernels ask of a mask. `Mask` itself hides nothing."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, Uint8, Uint32, cute
+from cutlass import Float32, Int32, Int64, Uint8, Uint32, cute
 
+from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import Query, Variant
 from dsl_kernels.ops.device.memory import global_pointer
 from dsl_kernels.policy.attention.arguments import COUNTER_BYTES, Grid
@@ -17,6 +18,27 @@ PARTIAL = SHOWS | HIDES
 PREPARE_THREADS = 256
 RUN = 16
 """Keys that a thread looks up at once. No block of a `BlockMask` is narrower."""
+
+
+class Place(NamedTuple):
+    """Where one of the backward's transposed fragments lies: keys down, and queries across."""
+
+    query: Query
+    key: Int32
+    """Those of its first element."""
+    query_tile: Int32
+    key_tile: Int32
+    thread: Int32
+
+    def element(self, position: int) -> tuple[Query, Int32]:
+        return self.elements(position + 1)[position]
+
+    def elements(self, count: int) -> list[tuple[Query, Int32]]:
+        """Equal indices are one object, so a compiled function shares what depends on them."""
+        keys = [self.key, self.key + 8]
+        columns = [fragment.column_of(position) for position in range(count)]
+        queries = {i: self.query._replace(row=self.query.row + i) for i in dict.fromkeys(columns)}
+        return [(queries[column], keys[fragment.row_of(i)]) for i, column in enumerate(columns)]
 
 
 @dataclass(frozen=True)
@@ -62,6 +84,17 @@ class Mask:
 
     def add_to(self, scores: cute.Tensor, addends: list[Uint32]) -> None:
         pass
+
+    def transposed_bits(self, place: Place) -> Uint32:
+        """For the backward, in a partial tile: a bit for each visible score, at `Tiling.bit_of`."""
+        return Uint32(0xFFFFFFFF)
+
+    def transposed_addends(self, place: Place) -> list[Float32]:
+        """For the backward, in a partial tile: what is added to each score."""
+        return []
+
+    def prefetch(self, first: Query, tile: Int32) -> None:
+        """The backward's producer warp asks L2 for what a partial tile is about to read."""
 
 
 def state_at(scratch: Int64, grid: Grid, query: Query, row: Int32, column: Int32) -> cute.Pointer:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Int32, Int64, Uint8, Uint16, Uint32, cute
 
+from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
 from dsl_kernels.ops.attention.kernels.call import Query
-from dsl_kernels.ops.attention.kernels.masks.base import (
-    plane_of,
-)
+from dsl_kernels.ops.attention.kernels.masks.base import PREPARE_THREADS, RUN, Place, plane_of
 from dsl_kernels.ops.attention.kernels.masks.dense import DenseMask
-from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
+from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, prefetch
+from dsl_kernels.policy.attention.arguments import BACKWARD_BIT_BYTES
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,46 @@ class BooleanMask(DenseMask):
             visible |= (nonzero * Uint32(0x00204081)) >> Uint32(28) << Uint32(4 * i)
         return visible, visible
 
+    def keep(self, queries: list[Query], key: Int32, visible: list[Uint32], thread: Int32) -> None:
+        if self.variant.rung.is_backward:
+            self._keep_transposed(queries[0], key, visible, thread)
+        else:
+            for query, bits in zip(queries, visible, strict=True):
+                self._keep_run(query, key, bits)
+
+    def _keep_transposed(
+        self, query: Query, key: Int32, visible: list[Uint32], thread: Int32
+    ) -> None:
+        """Each thread gathers the word of the consumer thread with its own number."""
+        variant, tiling = self.variant, Tiling(self.variant)
+        runs = as_array(cute.arch.alloc_smem(Uint16, len(visible) * PREPARE_THREADS))
+        for i, bits in enumerate(visible):
+            runs[i * PREPARE_THREADS + thread] = Uint16(bits)
+        cute.arch.sync_threads()
+        corner, word = tiling.corner(thread), Uint32(0)
+        for position in range(tiling.score_columns // 2):
+            row = corner.query + fragment.column_of(position)
+            run = Uint32(runs[row * (variant.key_tile // RUN) + (corner.key >> 4)])
+            bit = run >> Uint32((corner.key & 7) + 8 * fragment.row_of(position)) & Uint32(1)
+            word |= bit << Uint32(tiling.bit_of(position))
+        tiles = Uint32(query.row) // variant.query_tile, Uint32(key) // variant.key_tile
+        as_array(self._words_of(query, *map(Int32, tiles)))[thread] = word
+
+    def transposed_bits(self, place: Place) -> Uint32:
+        words = self._words_of(place.query, place.query_tile, place.key_tile)
+        return Uint32(as_array(words)[place.thread])
+
+    def prefetch(self, first: Query, tile: Int32) -> None:
+        row = Int32(Uint32(first.row) // self.variant.query_tile)
+        prefetch(self._words_of(first, row, tile) + 8 * cute.arch.lane_idx())
+
+    def _words_of(self, query: Query, query_tile: Int32, key_tile: Int32) -> cute.Pointer:
+        number = self.tile_number(query, query_tile, key_tile)
+        start = self.call.scratch + self.call.plan.data_offset + number * BACKWARD_BIT_BYTES
+        return global_pointer(Uint32, start)
+
     @cute.jit
-    def keep(self, query: Query, key: Int32, visible: Uint32) -> None:
+    def _keep_run(self, query: Query, key: Int32, visible: Uint32) -> None:
         slot = as_array(global_pointer(Uint16, self._bits_address(query, key)))
         if query.row < self.layout.queries:
             slot[0] = Uint16(visible)

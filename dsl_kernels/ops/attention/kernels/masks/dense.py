@@ -14,13 +14,13 @@ from dsl_kernels.ops.attention.kernels.masks.base import (
     RUN,
     SHOWS,
     Mask,
-    state_at,
+    plane_of,
 )
 from dsl_kernels.ops.device.bits import choose, split_index
 from dsl_kernels.ops.device.launch import placeholder
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
 from dsl_kernels.ops.device.warp import WARP
-from dsl_kernels.policy.attention.arguments import DenseArguments, DenseLayout
+from dsl_kernels.policy.attention.arguments import COUNTER_BYTES, DenseArguments, DenseLayout
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class DenseMask(Mask):
         """For a run, the bits of the keys that show, and of those that keep their score."""
         raise NotImplementedError
 
-    def keep(self, query: Query, key: Int32, visible: Uint32) -> None:
-        """Stores what `tile_bits` will need of a run in a partial tile."""
+    def keep(self, queries: list[Query], key: Int32, visible: list[Uint32], thread: Int32) -> None:
+        """Stores what the main launch will need of a partial tile, given each thread's runs."""
 
     def prepare_blocks(self) -> Int32:
         return self.layout.grid.size
@@ -65,16 +65,27 @@ class DenseMask(Mask):
             state |= choose(found[i][0] != 0, Int32(SHOWS), 0)
             state |= choose(found[i][1] != 0xFFFF, Int32(HIDES), 0)
         state = _or_across_block(state, thread)
-        slot = as_array(state_at(self.call.scratch, grid, queries[0], row, column))
+        slot = self._state_at(queries[0], row, column)
         if thread == 0:
             slot[0] = Uint8(state)
         if state == PARTIAL:
-            for i in cutlass.range_constexpr(len(found)):
-                self.keep(queries[i], key, found[i][0])
+            self.keep(queries, key, [visible for visible, _ in found], thread)
 
     def tile_state(self, first: Query, tile: Int32) -> Int32:
         row = Int32(Uint32(first.row) // self.variant.query_tile)
-        return Int32(as_array(state_at(self.call.scratch, self.layout.grid, first, row, tile))[0])
+        return Int32(self._state_at(first, row, tile)[0])
+
+    def tile_number(self, query: Query, row: Int32, column: Int32) -> Int64:
+        """A place in the table for a query's batch and head. Each pass reads along its own axis."""
+        grid = self.layout.grid
+        plane, row = plane_of(grid, query), cutlass.min(row, grid.rows - 1)
+        if self.variant.rung.is_backward:
+            return (plane * Int64(grid.columns) + Int64(column)) * Int64(grid.rows) + Int64(row)
+        return (plane * Int64(grid.rows) + Int64(row)) * Int64(grid.columns) + Int64(column)
+
+    def _state_at(self, query: Query, row: Int32, column: Int32) -> cute.Tensor:
+        index = self.tile_number(query, row, column)
+        return as_array(global_pointer(Uint8, self.call.scratch + COUNTER_BYTES + index))
 
     def run_bits(self, query: Query, key: Int32) -> Uint32:
         return self.classify(self.read_runs([query], key)[0])[0]
@@ -91,9 +102,12 @@ class DenseMask(Mask):
         return (self.layout.key_stride == 1) & ((low_bits & (size - 1)) == 0)
 
     def element(self, row: cute.Pointer, key: Int32) -> cutlass.Numeric:
+        return self.storage(as_array(self.element_pointer(row, key))[0])
+
+    def element_pointer(self, row: cute.Pointer, key: Int32) -> cute.Pointer:
         """Past the last key it is read again, which changes no tile's state."""
         key = cutlass.min(key, self.call.problem.kv_len - 1)
-        return self.storage(as_array(row + Int64(Uint32(key)) * self.layout.key_stride)[0])
+        return row + Int64(Uint32(key)) * self.layout.key_stride
 
     @cute.jit
     def read_runs(self, queries: list[Query], key: Int32) -> list[list[Uint32]]:

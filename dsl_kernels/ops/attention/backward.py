@@ -1,0 +1,140 @@
+"""The op `attention_backward`, which the forward's autograd node calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsl_kernels import Decline, Op, Spec, address
+from dsl_kernels.ops import host
+from dsl_kernels.ops.attention import dropout, shapes
+from dsl_kernels.ops.attention.backward_launcher import BackwardLauncher
+from dsl_kernels.ops.attention.formula import Formula
+from dsl_kernels.ops.attention.mask_gradient import MaskGradientBuffer
+from dsl_kernels.ops.attention.shapes import summary
+from dsl_kernels.policy import attention as policy
+from dsl_kernels.policy.attention import AttentionCall
+from dsl_kernels.policy.attention.arguments import Rung
+from dsl_kernels.policy.attention.plans import dense_summary
+from dsl_kernels.runtime import compat
+
+# Each function below takes these, and the op returns a gradient or None for each of q, k, v, mask:
+#   inputs      q, k, v, the forward's output, and the gradient of that
+#   statistics  what the forward's kernel wrote of each row
+#   seed        the forward's, or None without dropout
+#   wanted      the letters of the gradients to compute, out of "qkvm"
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+Gradients = list[Tensor | None]
+
+
+def signature(
+    inputs: Inputs,
+    statistics: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    wanted: str,
+) -> Hashable:
+    options = seed is None, is_causal, shapes.is_served_scale(scale), wanted
+    return *map(summary, (*inputs, statistics, mask)), *options, compat.is_deterministic()
+
+
+def describe(
+    inputs: Inputs,
+    statistics: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    wanted: str,
+) -> AttentionCall | Decline:
+    query, key, value, out, grad_out = inputs
+    call = shapes.call_of([query, key, value], mask, dropout_p, is_causal, scale, True, wanted)
+    if isinstance(call, Decline):
+        return call
+    expected = [(shapes.result_shape(query, value), query.dtype)] * 2
+    expected.append(((*query.shape[:3], 2), torch.float32))
+    if [(each.shape, each.dtype) for each in (out, grad_out, statistics)] != expected:
+        return Decline("the output, its gradient or the statistics do not match the inputs")
+    return call
+
+
+def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: torch.device) -> Any:
+    planned: tuple[BackwardLauncher, Any] | None = None
+
+    def launch(
+        inputs: Inputs,
+        statistics: Tensor,
+        mask: Tensor | None,
+        seed: Tensor | None,
+        dropout_p: float,
+        is_causal: bool,
+        scale: float | None,
+        wanted: str,
+    ) -> Gradients:
+        nonlocal planned
+        planned = planned or _plan(kernel, spec, inputs, mask, is_causal)
+        launcher, layout = planned
+        buffer = None
+        if mask is not None and call.mask_gradient:
+            buffer = MaskGradientBuffer(mask, inputs, dropout_p)
+        gradients = launcher(
+            inputs,
+            statistics,
+            scale,
+            mask=None if mask is None else (address(mask), layout),
+            dropout=dropout.arguments(seed, dropout_p),
+            mask_gradient=buffer.argument if buffer else None,
+        )
+        return [*gradients, buffer.result() if buffer else None]
+
+    return launch
+
+
+def _plan(
+    kernel: Callable[..., Any], spec: Spec, inputs: Inputs, mask: Tensor | None, causal: bool
+) -> tuple[BackwardLauncher, Any]:
+    """The launcher, and the mask's layout as the kernel takes it."""
+    if mask is None:
+        return BackwardLauncher(kernel, spec, inputs, causal=causal), None
+    rung = Rung.of(spec)
+    layout = shapes.mask_layout(mask, inputs[0], inputs[1], rung)
+    launcher = BackwardLauncher(kernel, spec, inputs, summary=dense_summary(layout, rung))
+    return launcher, host.pack(layout)
+
+
+def stock(
+    inputs: Inputs,
+    statistics: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    wanted: str,
+) -> Gradients:
+    query, key, value, _, grad_out = inputs
+    formula = Formula(query, key, value, mask, seed, dropout_p, is_causal, scale)
+    gradients = formula.backward(grad_out, of_mask="m" in wanted)
+    return [each if name in wanted else None for name, each in zip("qkvm", gradients, strict=True)]
+
+
+OP = Op(
+    name="attention_backward",
+    call=AttentionCall,
+    decide=policy.decide_backward,
+    grid=policy.backward_grid,
+    common=policy.common,
+    builder="dsl_kernels.ops.attention.kernels.backward.build:build",
+    signature=signature,
+    describe=describe,
+    bind=bind,
+    stock=stock,
+    benchmarks="dsl_kernels.ops.attention.training_benchmarks:cases",
+)

@@ -1,0 +1,106 @@
+"""Both passes in plain torch ops, for half of a call whose other half our kernels may serve.
+
+Stock's kernels cannot stand in there, since they keep other statistics and draw other dropout.
+This takes a few queries at a time, so its memory stays bounded unless it is being differentiated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dsl_kernels.ops.attention import dropout
+
+_SCORES_AT_ONCE = 1 << 25
+
+
+@dataclass(frozen=True)
+class Formula:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    seed: Tensor | None
+    dropout_p: float
+    is_causal: bool
+    scale: float | None
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """The output, and the statistics that the backward kernel takes."""
+        outs, statistics = [], []
+        with torch.autocast(self.query.device.type, enabled=False):
+            key, value = self._repeated(self.key), self._repeated(self.value)
+            for rows in self._chunks():
+                p, maximum, total = self._softmax(key, rows)
+                outs.append(self._dropped(p, rows) @ value)
+                statistics.append(torch.cat([maximum, total.log()], -1))
+        return torch.cat(outs, 2).to(self.query.dtype), torch.cat(statistics, 2).float()
+
+    def backward(self, grad_out: Tensor, of_mask: bool) -> list[Tensor | None]:
+        """The gradients of q, k, v and, if asked for, the mask."""
+        dq, dmask = [], []
+        with torch.autocast(self.query.device.type, enabled=False):
+            key, value = self._repeated(self.key), self._repeated(self.value)
+            dk, dv = torch.zeros_like(key), torch.zeros_like(value)
+            for rows in self._chunks():
+                p, do = self._softmax(key, rows)[0], _widened(grad_out[:, :, rows])
+                dp = self._dropped(do @ value.mT, rows)
+                ds = p * (dp - (p * dp).sum(-1, keepdim=True))
+                dv = dv + self._dropped(p, rows).mT @ do
+                dk = dk + ds.mT @ _widened(self.query[:, :, rows]) * self._scale
+                dq.append(ds @ key * self._scale)
+                if of_mask:
+                    dmask.append(ds.sum_to_size(self._mask_rows(rows).shape))
+        dk, dv = (each.unflatten(1, (self.key.shape[1], -1)).sum(2) for each in (dk, dv))
+        gradients = [each.to(self.query.dtype) for each in (torch.cat(dq, 2), dk, dv)]
+        if not of_mask or self.mask is None:
+            return [*gradients, None]
+        return [*gradients, torch.cat(dmask, -2).sum_to_size(self.mask.shape).to(self.mask.dtype)]
+
+    @property
+    def _scale(self) -> float:
+        return self.query.shape[3] ** -0.5 if self.scale is None else self.scale
+
+    @property
+    def _scores_shape(self) -> tuple[int, ...]:
+        return *self.query.shape[:3], self.key.shape[2]
+
+    def _chunks(self) -> Iterator[slice]:
+        batch, heads, q_len, kv_len = self._scores_shape
+        step = max(_SCORES_AT_ONCE // max(batch * heads * kv_len, 1), 1)
+        return (slice(start, min(start + step, q_len)) for start in range(0, max(q_len, 1), step))
+
+    def _repeated(self, tensor: Tensor) -> Tensor:
+        return _widened(tensor).repeat_interleave(self.query.shape[1] // tensor.shape[1], 1)
+
+    def _mask_rows(self, rows: slice) -> Tensor:
+        assert self.mask is not None
+        return self.mask if self.mask.shape[-2] == 1 else self.mask[..., rows, :]
+
+    def _softmax(self, key: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """P, each row's maximum, and its sum before normalising. A hidden row has a P of zeros."""
+        scores = _widened(self.query[:, :, rows]) @ key.mT * self._scale
+        if self.is_causal:
+            visible = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril(rows.start)
+            scores = scores.masked_fill(~visible, -torch.inf)
+        if self.mask is not None:
+            mask = self._mask_rows(rows)
+            is_boolean = mask.dtype == torch.bool
+            scores = scores.masked_fill(~mask, -torch.inf) if is_boolean else scores + mask
+        maximum = scores.detach().amax(-1, keepdim=True)
+        p = (scores - maximum.masked_fill(maximum.isneginf(), 0)).exp()
+        total = p.sum(-1, keepdim=True)
+        return p / total.masked_fill(total == 0, 1), maximum, total
+
+    def _dropped(self, values: Tensor, rows: slice) -> Tensor:
+        if self.seed is None:
+            return values
+        kept = dropout.kept(self.seed, self.dropout_p, self._scores_shape, rows)
+        return values * kept / (1 - self.dropout_p)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

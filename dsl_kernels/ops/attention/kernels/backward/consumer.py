@@ -1,0 +1,311 @@
+"""The two warpgroups that do a step's five products, and keep an item's dK and dV."""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+
+from dsl_kernels.ops.attention.kernels import fragment, wgmma
+from dsl_kernels.ops.attention.kernels.backward import dq
+from dsl_kernels.ops.attention.kernels.backward.mask_gradient import MaskGradientWriter
+from dsl_kernels.ops.attention.kernels.backward.pipeline import (
+    END,
+    LAST,
+    Counts,
+    Item,
+    Pipeline,
+    Term,
+)
+from dsl_kernels.ops.attention.kernels.backward.scores import StepScores
+from dsl_kernels.ops.attention.kernels.backward.tiling import CONSUMER_THREADS, Tiling
+from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, offset_of
+from dsl_kernels.ops.attention.kernels.dropout import Dropout, drop
+from dsl_kernels.ops.attention.kernels.masks.base import Place
+from dsl_kernels.ops.attention.kernels.scores import Scoring
+from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.memory import global_pointer, store_vector
+from dsl_kernels.policy.attention.arguments import RowStrides
+
+_DS_READY = 1
+"""The first of four named barriers, one for each warpgroup and stage of dS."""
+
+
+@dataclass(frozen=True)
+class Consumer:
+    scoring: Scoring
+    pipeline: Pipeline
+    dropout: Dropout | None
+    group: Int32
+    thread: Int32
+    """Counted over both warpgroups."""
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.scoring.variant)
+
+    def wants(self, gradient: str) -> bool:
+        return gradient in self.scoring.variant.rung.gradients
+
+    @property
+    def needs_ds(self) -> bool:
+        rung = self.scoring.variant.rung
+        return rung.gradients != "v" or bool(rung.mask_gradient)
+
+    @cute.jit
+    def run(self) -> None:
+        pipeline, counts = self.pipeline, Counts(Uint32(0), Uint32(0))
+        dk, dv = (fragment.empty(self.tiling.gradient_columns) for _ in range(2))
+        item = self.await_item(counts)
+        while item.key_tile != END:
+            dk.fill(0.0)
+            dv.fill(0.0)
+            more = item.has_steps != 0
+            if not more:
+                pipeline.values.release(counts.items)
+            while more:
+                more = self.take_step(item, counts, dk, dv)
+                counts = Counts(counts.items, counts.steps + Uint32(1))
+            pipeline.keys.release(counts.items)
+            self.write_gradients(item, dk, dv)
+            counts = Counts(counts.items + Uint32(1), counts.steps)
+            item = self.await_item(counts)
+        if cutlass.const_expr(self.wants("q")):
+            count = self.dq_count(counts.steps, 0)
+            pipeline.dq.await_empty(count)
+            dq.announce(
+                pipeline, count, Term(Int32(END), Int32(0), Int32(0), Int32(0)), self.thread
+            )
+
+    def await_item(self, counts: Counts) -> Item:
+        self.pipeline.values.await_full(counts.items)
+        self.pipeline.keys.await_full(counts.items)
+        return self.pipeline.items.read(counts.items)
+
+    def take_step(self, item: Item, counts: Counts, dk: cute.Tensor, dv: cute.Tensor) -> Boolean:
+        """Returns whether the item has another."""
+        own, p, ds = self.p_and_ds(item, counts)
+        term = Term(item.key_tile, item.batch, own.step.head, own.step.query_tile)
+        self.share(p, ds, counts.steps)
+        if self.tiling.is_wide:
+            self.multiply_wide(term, counts, dk, dv)
+        else:
+            self.multiply_narrow(term, counts, p, ds, dk, dv)
+        return ~own.step.has(LAST)
+
+    def p_and_ds(self, item: Item, counts: Counts) -> tuple[StepScores, cute.Tensor, cute.Tensor]:
+        """Both rounded to the inputs' dtype, and P after dropout."""
+        pipeline, variant = self.pipeline, self.scoring.variant
+        s, dp = (fragment.empty(self.tiling.score_columns) for _ in range(2))
+        # Addends and slopes take the registers of dP, which must then wait until they are used.
+        overlaps = self.needs_ds and not self.scoring.mask.adds_to_scores
+        overlaps &= variant.score_function is None or variant.width != 128
+
+        pipeline.queries.await_full(counts.steps)
+        self.start_scores(s, pipeline.keys.tile(counts.items), pipeline.queries.tile(counts.steps))
+        if overlaps:
+            self.start_dp(dp, counts)
+        own = self.scores_of(item, counts)
+        visible, addends, kept = own.visible_bits(), own.addends(), self.dropout_masks(own.place)
+        wgmma.wait(pending=int(overlaps))
+        slopes = own.modify(s, addends)
+        if self.needs_ds and not overlaps and not slopes:
+            self.start_dp(dp, counts)
+        own.to_probabilities(s, visible)
+        p = fragment.narrowed(s, variant.dtype)
+        drop(p, kept)
+        for position, slope in enumerate(slopes):
+            s[position] = choose(s[position] == 0, Float32(0), s[position] * slope)
+        if self.needs_ds and not overlaps and slopes:
+            self.start_dp(dp, counts)
+
+        if not self.needs_ds:
+            pipeline.grad_out.await_full(counts.steps)
+        wgmma.wait(pending=0)
+        self.release_values_if(own.step.has(LAST), counts)
+        if not self.needs_ds:
+            return own, p, p
+        own.to_score_gradients(dp, s, kept)
+        if variant.rung.mask_gradient:
+            MaskGradientWriter(self.scoring, own.place).write(dp)
+        return own, p, fragment.narrowed(dp, variant.dtype)
+
+    def scores_of(self, item: Item, counts: Counts) -> StepScores:
+        variant, step = self.scoring.variant, self.pipeline.steps.read(counts.steps)
+        corner = self.tiling.corner(self.thread)
+        query = Query(item.batch, step.head, step.query_tile * variant.query_tile + corner.query)
+        key = item.key_tile * variant.key_tile + corner.key
+        place = Place(query, key, step.query_tile, item.key_tile, self.thread)
+        return StepScores(
+            self.scoring, step, place, corner, self.pipeline.row_terms_of(counts.steps)
+        )
+
+    def dropout_masks(self, place: Place) -> list[Uint32]:
+        if self.dropout is None:
+            return []
+        return self.dropout.masks(
+            place.query, place.key, self.tiling.score_columns, transposed=True
+        )
+
+    @cute.jit
+    def release_values_if(self, is_last: Boolean, counts: Counts) -> None:
+        if is_last:
+            self.pipeline.values.release(counts.items)
+
+    def start_dp(self, dp: cute.Tensor, counts: Counts) -> None:
+        values, grad_out = self.pipeline.values, self.pipeline.grad_out
+        grad_out.await_full(counts.steps)
+        self.start_scores(dp, values.tile(counts.items), grad_out.tile(counts.steps))
+
+    def start_scores(self, into: cute.Tensor, keys: cute.Tensor, queries: cute.Tensor) -> None:
+        """S.T = K @ Q.T, or dP.T = V @ dO.T"""
+        if self.tiling.is_wide:
+            queries = wgmma.rows_of(queries, self.tiling.score_columns, self.group)
+        else:
+            keys = wgmma.rows_of(keys, wgmma.ROWS, self.group)
+        wgmma.start(into, wgmma.plain(keys), wgmma.plain(queries), accumulate=False)
+
+    def share(self, p: cute.Tensor, ds: cute.Tensor, step_count: Uint32) -> None:
+        """Stores what the other warpgroup's products need, and tells it so."""
+        is_wide, stage = self.tiling.is_wide, Int32(step_count & 1)
+        if not (is_wide or self.wants("q")):
+            return
+        for tiles, own in [(self.pipeline.ds, ds), *[(self.pipeline.p, p)] * is_wide]:
+            corner = self.tiling.corner(self.thread & -32)
+            fragment.store_matrices(own, tiles[None, None, stage], *corner, self.thread & 31)
+        cute.arch.fence_view_async_shared()
+        if self.tiling.dq_shares == 2:
+            self.signal(1 - self.group, step_count)
+
+    def signal(self, group: Int32, step_count: Uint32) -> None:
+        barrier = _DS_READY + 2 * group + Int32(step_count & 1)
+        cute.arch.barrier_arrive(barrier_id=barrier, number_of_threads=CONSUMER_THREADS)
+
+    def await_shared(self, step_count: Uint32) -> None:
+        barrier = _DS_READY + 2 * self.group + Int32(step_count & 1)
+        cute.arch.barrier(barrier_id=barrier, number_of_threads=CONSUMER_THREADS)
+
+    @cute.jit
+    def multiply_narrow(
+        self,
+        term: Term,
+        counts: Counts,
+        p: cute.Tensor,
+        ds: cute.Tensor,
+        dk: cute.Tensor,
+        dv: cute.Tensor,
+    ) -> None:
+        """dQ comes last, so that one warpgroup can run ahead and overlap the other's softmax."""
+        if cutlass.const_expr(not self.wants("q")):
+            self.start_dv_and_dk(counts, p, ds, dk, dv)
+            self.release_queries(counts, pending=0)
+        elif (
+            cutlass.const_expr(self.tiling.dq_shares == 2) or Int32(counts.steps & 1) == self.group
+        ):
+            self.multiply_with_dq(term, counts, p, ds, dk, dv)
+        else:
+            self.signal(1 - self.group, counts.steps)
+            self.start_dv_and_dk(counts, p, ds, dk, dv)
+            self.release_queries(counts, pending=0)
+
+    def multiply_with_dq(
+        self,
+        term: Term,
+        counts: Counts,
+        p: cute.Tensor,
+        ds: cute.Tensor,
+        dk: cute.Tensor,
+        dv: cute.Tensor,
+    ) -> None:
+        self.start_dv_and_dk(counts, p, ds, dk, dv)
+        self.await_shared(counts.steps)
+        chunk = self.start_dq(counts, 0)
+        self.release_queries(counts, pending=1)
+        wgmma.wait(pending=0)
+        dq.hand_over(self.pipeline, self.dq_count(counts.steps, 0), term, chunk, self.thread)
+
+    def multiply_wide(self, term: Term, counts: Counts, dk: cute.Tensor, dv: cute.Tensor) -> None:
+        """dV and dK go between the chunks of dQ, which gives the adder time for the first."""
+        stage, chunks = Int32(counts.steps & 1), self.tiling.dq_chunks * self.wants("q")
+        p, ds = (
+            wgmma.plain(each[None, None, stage]) for each in (self.pipeline.p, self.pipeline.ds)
+        )
+        self.await_shared(counts.steps)
+        first = self.start_dq(counts, 0) if chunks else None
+        started = self.start_dv_and_dk(counts, p, ds, dk, dv)
+        if chunks:
+            wgmma.wait(pending=started)
+            dq.hand_over(self.pipeline, self.dq_count(counts.steps, 0), term, first, self.thread)
+        second = self.start_dq(counts, 1) if chunks == 2 else None
+        self.release_queries(counts, pending=int(chunks == 2))
+        if chunks == 2:
+            wgmma.wait(pending=0)
+            dq.hand_over(self.pipeline, self.dq_count(counts.steps, 1), term, second, self.thread)
+
+    def start_dv_and_dk(
+        self,
+        counts: Counts,
+        p: cute.Tensor | wgmma.Operand,
+        ds: cute.Tensor | wgmma.Operand,
+        dk: cute.Tensor,
+        dv: cute.Tensor,
+    ) -> int:
+        """dV += P.T @ dO, and dK += dS.T @ Q. Returns how many of the two are wanted."""
+        products = {"v": (dv, p, self.pipeline.grad_out), "k": (dk, ds, self.pipeline.queries)}
+        wanted = [each for name, each in products.items() if self.wants(name)]
+        for into, left, ring in wanted:
+            right = ring.tile(counts.steps)
+            if self.tiling.is_wide:
+                right = wgmma.columns_of(right, self.tiling.gradient_columns, self.group)
+            wgmma.start(into, left, wgmma.transposed(right), accumulate=True)
+        return len(wanted)
+
+    def release_queries(self, counts: Counts, pending: int) -> None:
+        """Waits for dV and dK, after which `pending` more products have been started."""
+        wgmma.wait(pending=pending + self.wants("k"))
+        self.pipeline.grad_out.release(counts.steps)
+        wgmma.wait(pending=pending)
+        self.pipeline.queries.release(counts.steps)
+
+    def start_dq(self, counts: Counts, number: int) -> cute.Tensor:
+        """One chunk of dQ = dS @ K"""
+        tiling, keys = self.tiling, self.pipeline.keys.tile(counts.items)
+        if tiling.dq_shares == 2:
+            keys = wgmma.columns_of(keys, tiling.dq_columns, self.group * tiling.dq_chunks + number)
+        ds, chunk = (
+            self.pipeline.ds[None, None, Int32(counts.steps & 1)],
+            fragment.empty(tiling.dq_columns),
+        )
+        wgmma.start(chunk, wgmma.transposed(ds), wgmma.transposed(keys), accumulate=False)
+        return chunk
+
+    def dq_count(self, step_count: Uint32, number: int) -> Uint32:
+        """The use of the dQ ring for a chunk of this warpgroup's next share."""
+        if self.tiling.dq_shares == 1:
+            return step_count + ((step_count ^ Uint32(self.group)) & 1)
+        return 2 * (step_count * self.tiling.dq_chunks + number) + Uint32(self.group)
+
+    def write_gradients(self, item: Item, dk: cute.Tensor, dv: cute.Tensor) -> None:
+        call, strides = self.scoring.call, self.scoring.call.gradient_strides
+        if self.wants("v"):
+            if self.dropout is not None:
+                fragment.scale_rows(dv, [call.dropout.gain] * 2)
+            self.write(item, dv, call.grad_value, strides.value, call.problem.value_dim)
+        if self.wants("k"):
+            fragment.scale_rows(dk, [call.scale] * 2)
+            self.write(item, dk, call.grad_key, strides.key, call.problem.head_dim)
+
+    @cute.jit
+    def write(
+        self, item: Item, gradient: cute.Tensor, tensor: Int64, strides: RowStrides, size: Int32
+    ) -> None:
+        variant, tiling = self.scoring.variant, self.tiling
+        first = item.key_tile * variant.key_tile + tiling.corner(self.thread).key
+        column = 8 * (self.thread & 3) + self.group * (tiling.gradient_columns * tiling.is_wide)
+        rows = fragment.in_runs(gradient, variant.dtype, self.thread)
+        for row in cutlass.range_constexpr(2):
+            key = first + 8 * row
+            offset = offset_of(strides, item.batch, item.gradient_head, key) + Int64(column)
+            start = global_pointer(Uint32, tensor + offset * ITEM_SIZE)
+            for i in cutlass.range_constexpr(len(rows[row])):
+                if (key < self.scoring.call.problem.kv_len) & (column + 32 * i < size):
+                    store_vector(start + 16 * i, rows[row][i])

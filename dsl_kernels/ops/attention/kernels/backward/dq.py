@@ -1,0 +1,205 @@
+"""dQ's way from the consumers' registers, through a float32 buffer, to its tensor.
+
+Each share of a tile has a counter of the terms that are in. The first term is stored and the rest
+are added, so nothing zeroes the buffer. A chunk lies there as it does in shared memory.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+
+from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.attention.kernels.backward.pipeline import END, Pipeline, Term
+from dsl_kernels.ops.attention.kernels.backward.schedule import SHARE_COUNTER, Schedule
+from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
+from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, offset_of
+from dsl_kernels.ops.attention.kernels.wgmma import ROWS, WARPGROUP
+from dsl_kernels.ops.device import bulk, warp
+from dsl_kernels.ops.device.bits import choose, split_index
+from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, store_vector
+
+_CLAIMED = 1 << 30
+"""Set in a counter by the block that is to store the first term."""
+
+
+def swizzled(row: Int32, column: Int32 | int) -> Int32:
+    """Where a column lies in its row of a chunk. Four rows' pairs then fall in different banks."""
+    return column ^ ((row & 3) << 3)
+
+
+@dataclass(frozen=True)
+class DqBuffer:
+    schedule: Schedule
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.schedule.mask.variant)
+
+    def counter(self, share: Int64) -> cute.Pointer:
+        call = self.schedule.mask.call
+        return global_pointer(Int32, call.scratch + call.plan.progress_offset) + share
+
+    def chunk(self, share: Int64, number: int) -> cute.Pointer:
+        call, tiling = self.schedule.mask.call, self.tiling
+        start = global_pointer(Float32, call.scratch + call.plan.accumulator_offset)
+        return start + (share * tiling.dq_chunks + number) * (ROWS * tiling.dq_columns)
+
+    @cute.jit
+    def reset(self, tile_number: Int64, thread: Int32) -> None:
+        counters = as_array(self.counter(tile_number * self.tiling.dq_shares))
+        if thread < self.tiling.dq_shares:
+            counters[thread] = 0
+
+    @cute.jit
+    def await_terms(self, share: Int64, count: Int32, nap: cutlass.Constexpr[int]) -> None:
+        while (cute.arch.load(self.counter(share), Int32, **_ACQUIRE) & (_CLAIMED - 1)) < count:
+            cute.arch.inline_ptx(f"nanosleep.u32 {nap};")
+
+
+_ACQUIRE = {"sem": "acquire", "scope": "gpu"}
+
+
+@cute.jit
+def hand_over(
+    pipeline: Pipeline, count: Uint32, term: Term, chunk: cute.Tensor, thread: Int32
+) -> None:
+    """A warpgroup passes a chunk to its adder."""
+    own, columns = thread & (WARPGROUP - 1), 2 * cute.size(chunk)
+    row = fragment.first_row(own)
+    start = pipeline.dq.tile(count).iterator + (row * columns + fragment.first_column(own))
+    pipeline.dq.await_empty(count)
+    for i in cutlass.range_constexpr(0, cute.size(chunk), 2):
+        run, column = divmod(fragment.column_of(i), 32)
+        place = start + swizzled(row, column) + (8 * fragment.row_of(i) * columns + 32 * run)
+        store_vector(place, [chunk[i], chunk[i + 1]])
+    cute.arch.fence_view_async_shared()
+    announce(pipeline, count, term, thread)
+
+
+@cute.jit
+def announce(pipeline: Pipeline, count: Uint32, term: Term, thread: Int32) -> None:
+    if thread & (WARPGROUP - 1) == 0:
+        pipeline.terms.write(count, term)
+    cute.arch.mbarrier_arrive(pipeline.dq.full(count))
+
+
+@dataclass(frozen=True)
+class Adder:
+    """The warp that adds one warpgroup's terms to the buffer, with bulk copies."""
+
+    buffer: DqBuffer
+    pipeline: Pipeline
+    group: Int32
+
+    @cute.jit
+    def run(self) -> None:
+        tiling, count = self.buffer.tiling, Uint32(self.group)
+        term = self.await_term(count)
+        while term.key_tile != END:
+            tile = self.buffer.schedule.tile_number(term.batch, term.head, term.query_tile)
+            share = tile * tiling.dq_shares + Int64(self.group & (tiling.dq_shares - 1))
+            is_first = self.await_predecessors(term, share)
+            for number in cutlass.range_constexpr(tiling.dq_chunks):
+                self.add_chunk(count, self.buffer.chunk(share, number), is_first)
+                count += Uint32(2)
+            if cute.arch.lane_idx() == 0:
+                cute.arch.cp_async_bulk_wait_group(0)
+                cute.arch.inline_ptx(
+                    "fence.proxy.async.global; red.release.gpu.global.add.s32 [{$r0}], 1;",
+                    read_only_args=[self.buffer.counter(share)],
+                )
+            term = self.await_term(count)
+
+    def await_term(self, count: Uint32) -> Term:
+        self.pipeline.dq.await_full(count)
+        return self.pipeline.terms.read(count)
+
+    @cute.jit
+    def await_predecessors(self, term: Term, share: Int64) -> Boolean:
+        """Returns whether there are none. Unless the order is fixed, only the first term is one."""
+        schedule, needed, seen = self.buffer.schedule, Int32(0), Int32(0)
+        if schedule.mask.call.plan.deterministic != 0:
+            needed = schedule.count_terms(term.batch, term.head, term.query_tile, term.key_tile + 1)
+        else:
+            if cute.arch.lane_idx() == 0:
+                seen = cute.arch.atomic_or(self.buffer.counter(share), Int32(_CLAIMED), **_ACQUIRE)
+            seen = warp.from_lane(seen, 0)
+            needed = Int32(seen != 0)
+        if (seen & (_CLAIMED - 1)) < needed:
+            self.buffer.await_terms(share, needed, nap=20)
+        return needed == 0
+
+    @cute.jit
+    def add_chunk(self, count: Uint32, into: cute.Pointer, is_first: Boolean) -> None:
+        ring = self.pipeline.dq
+        source, size = ring.tile(count).iterator, 4 * cute.size(ring.tile(count))
+        ring.await_full(count)
+        if cute.arch.lane_idx() == 0:
+            if is_first:
+                bulk.store(into, source, size)
+            else:
+                bulk.add(into, source, size)
+            cute.arch.cp_async_bulk_commit_group()
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+        cute.arch.sync_warp()
+        ring.release(count)
+
+
+@dataclass(frozen=True)
+class Finisher:
+    """A warp that scales and rounds one share after another, as each gets its last term.
+
+    One runs beside the consumers, and they all join in when they have no more work.
+    """
+
+    buffer: DqBuffer
+    loads: int
+    """How many 16-byte loads a lane has the registers to keep in flight."""
+
+    @cute.jit
+    def run(self) -> None:
+        schedule, tiling = self.buffer.schedule, self.buffer.tiling
+        heads = schedule.mask.call.problem.heads
+        share = schedule.take_ticket(SHARE_COUNTER)
+        while share < schedule.all_query_tiles * tiling.dq_shares:
+            part, tile, head, batch = split_index(
+                share, tiling.dq_shares, schedule.query_tiles, heads
+            )
+            terms = schedule.count_terms(batch, head, tile, Int32(0))
+            self.buffer.await_terms(Int64(share), terms, nap=400)
+            for number in cutlass.range_constexpr(tiling.dq_chunks):
+                column = (part * tiling.dq_chunks + number) * tiling.dq_columns
+                chunk = self.buffer.chunk(Int64(share), number)
+                self.finish_chunk(chunk, Query(batch, head, tile * ROWS), column, terms != 0)
+            share = schedule.take_ticket(SHARE_COUNTER)
+
+    @cute.jit
+    def finish_chunk(
+        self, chunk: cute.Pointer, first: Query, column: Int32, has_terms: Boolean
+    ) -> None:
+        """Eight lanes take 32 columns of a row, so the warp covers four rows with each load."""
+        call, columns = self.buffer.schedule.mask.call, self.buffer.tiling.dq_columns
+        across, down = split_index(cute.arch.lane_idx(), 8)
+        runs = columns // 32
+        height = 4 << (self.loads // runs).bit_length() - 1
+        places = [(row, 32 * run) for row in range(0, height, 4) for run in range(runs)]
+        source = chunk + (down * columns + swizzled(down, 4 * across))
+        column, strides = column + 4 * across, call.gradient_strides.query
+        for top in cutlass.range(0, ROWS, height, unroll=1):
+            row = first.row + top + down
+            target = call.grad_query + (offset_of(strides, *first[:2], row) + column) * ITEM_SIZE
+            loaded = [load_vector(source + ((top + y) * columns + x), 4) for y, x in places]
+            for i in cutlass.range_constexpr(len(places)):
+                y, x = places[i]
+                words = self._rounded(loaded[i], has_terms)
+                if (row + y < call.problem.q_len) & (column + x < call.problem.head_dim):
+                    address = target + (y * strides.row + x) * ITEM_SIZE
+                    store_vector(global_pointer(Uint32, address), words)
+
+    def _rounded(self, values: list[Float32], has_terms: Boolean) -> list[Uint32]:
+        """A tile with no terms was never written, and gives zeros."""
+        mask, scaled = self.buffer.schedule.mask, cute.make_rmem_tensor(len(values), Float32)
+        for i, value in enumerate(values):
+            scaled[i] = value * mask.call.scale
+        return [choose(has_terms, word, 0) for word in fragment.rounded(scaled, mask.variant.dtype)]

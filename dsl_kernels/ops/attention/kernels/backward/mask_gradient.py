@@ -1,0 +1,68 @@
+"""The gradient of an additive mask, which is dS, summed wherever the mask is broadcast."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.attention.kernels.call import Query, offset_of
+from dsl_kernels.ops.attention.kernels.masks.base import Place
+from dsl_kernels.ops.attention.kernels.scores import Scoring
+from dsl_kernels.ops.device.elements import FLOATS
+from dsl_kernels.ops.device.memory import add_to_global, as_array, global_pointer
+
+
+@dataclass(frozen=True)
+class MaskGradientWriter:
+    scoring: Scoring
+    place: Place
+
+    @cute.jit
+    def write(self, ds: cute.Tensor) -> None:
+        rung, target = self.scoring.variant.rung, self.scoring.call.mask_gradient
+        terms = [Float32(ds[position]) for position in range(cute.size(ds))]
+        if cutlass.const_expr(rung.mask_gradient == "full"):
+            self._send([FLOATS[rung.mask](term) for term in terms], _store)
+        elif target.fixed_point != 0:
+            # Integers give the same sum in any order.
+            factor = as_array(global_pointer(Float32, target.fixed_point))[0]
+            self._add([Int64(term * factor) for term in terms])
+        else:
+            self._add(terms)
+
+    @cute.jit
+    def _add(self, terms: list[Any]) -> None:
+        """Where all queries share the mask, the sums of a thread's two keys stand for the rest."""
+        if self.scoring.call.mask_gradient.strides.row == 0:
+            self._send_totals(terms)
+        else:
+            self._send(terms, add_to_global)
+
+    def _send(self, terms: list[Any], send: Callable[..., None]) -> None:
+        for term, (query, key) in zip(terms, self.place.elements(len(terms)), strict=True):
+            self._send_one(term, query, key, send)
+
+    def _send_totals(self, terms: list[Any]) -> None:
+        for row in range(2):
+            total = sum(term for i, term in enumerate(terms) if fragment.row_of(i) == row)
+            self._send_one(total, *self.place.element(2 * row), add_to_global)
+
+    @cute.jit
+    def _send_one(
+        self, term: Any, query: Query, key: Int32, send: cutlass.Constexpr[Callable[..., None]]
+    ) -> None:
+        problem, target = self.scoring.call.problem, self.scoring.call.mask_gradient
+        first = self.place.query
+        # In this form only the last product differs between a thread's queries.
+        offset = offset_of(target.strides, *first) + Int64(key) * target.key_stride
+        offset += Int64(query.row - first.row) * target.strides.row
+        pointer = global_pointer(type(term), target.address) + offset
+        if (query.row < problem.q_len) & (key < problem.kv_len):
+            send(pointer, term)
+
+
+def _store(pointer: cute.Pointer, value: Any) -> None:
+    as_array(pointer)[0] = value

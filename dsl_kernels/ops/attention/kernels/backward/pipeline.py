@@ -1,0 +1,184 @@
+"""The shared memory through which the backward kernel's warps hand work to each other."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Uint32, cute
+from cutlass.memory import SmemAllocator
+
+from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
+from dsl_kernels.ops.attention.kernels.call import Variant
+from dsl_kernels.ops.attention.kernels.ring import (
+    Ring,
+    Tiles,
+    array_field,
+    barrier_field,
+    shared_struct,
+)
+from dsl_kernels.ops.attention.kernels.wgmma import WARPGROUP
+from dsl_kernels.ops.device.memory import load_vector, store_vector
+from dsl_kernels.policy.attention.backward_arguments import ROW_TERM_FLOATS
+
+# Flags of a step, above the two bits of its tile's state.
+FIRST, LAST, CUT = 4, 8, 16
+FLAG_BITS = 5
+
+END = -1
+"""In place of a key tile's number, once a block has no more work."""
+
+
+class Item(NamedTuple):
+    """One key tile, and where its dK and dV go."""
+
+    key_tile: Int32
+    batch: Int32
+    gradient_head: Int32
+    has_steps: Int32
+    """0 for keys that no query sees."""
+
+
+class Step(NamedTuple):
+    """One query tile of an item. A `CUT` step crosses the causal diagonal or a length."""
+
+    word: Int32
+    """The query tile's number, above the flags."""
+    head: Int32
+
+    @property
+    def query_tile(self) -> Int32:
+        return self.word >> FLAG_BITS
+
+    def has(self, flags: int) -> Boolean:
+        return (self.word & flags) != 0
+
+
+class Term(NamedTuple):
+    """What one key tile adds to a tile of dQ."""
+
+    key_tile: Int32
+    batch: Int32
+    head: Int32
+    query_tile: Int32
+
+
+class Counts(NamedTuple):
+    """Uses of the rings so far. An item with no steps takes a stage of keys and of values too."""
+
+    items: Uint32
+    steps: Uint32
+
+
+@dataclass(frozen=True)
+class Notes:
+    """A named tuple of words for each stage of a ring, which says what the stage holds."""
+
+    kind: Any
+    ring: Ring
+    words: cute.Pointer
+
+    def write(self, count: Uint32, note: Any) -> None:
+        store_vector(self._start(count), list(note))
+
+    def read(self, count: Uint32) -> Any:
+        words = load_vector(self._start(count), len(self.kind._fields))
+        return self.kind._make(map(cute.arch.make_warp_uniform, words))
+
+    def _start(self, count: Uint32) -> cute.Pointer:
+        return self.words + len(self.kind._fields) * self.ring.stage(count)
+
+
+class Stages(NamedTuple):
+    keys: int
+    values: int
+    queries: int
+    grad_out: int
+
+
+# As many as fit in 227 KiB, by head size.
+_STAGES = {
+    64: Stages(keys=2, values=2, queries=4, grad_out=4),
+    96: Stages(keys=2, values=1, queries=3, grad_out=3),
+    128: Stages(keys=2, values=1, queries=2, grad_out=2),
+    192: Stages(keys=1, values=1, queries=2, grad_out=2),
+    256: Stages(keys=1, values=1, queries=2, grad_out=1),
+}
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    keys: Ring
+    values: Ring
+    queries: Ring
+    grad_out: Ring
+    dq: Ring
+    """Each warpgroup has one of its two stages, and so counts its uses in twos."""
+    items: Notes
+    steps: Notes
+    terms: Notes
+    row_terms: cute.Pointer
+    """For each stage of `queries`."""
+    p: cute.Tensor
+    ds: cute.Tensor
+    """Two stages of each, keys down and queries across. Only wide heads use `p`."""
+
+    @classmethod
+    def allocate(cls, variant: Variant) -> "Pipeline":
+        tiles, shared = _tiles(variant), SmemAllocator().allocate(storage(variant))
+        keys = tiles["keys"].ring(shared.keys, shared.keys_barriers, read_by_lanes=True)
+        queries = tiles["queries"].ring(shared.queries, shared.queries_barriers, read_by_lanes=True)
+        chunks = shared.dq.get_tensor(cute.make_layout((_chunk_floats(variant), 1, 2)))
+        dq = Ring(chunks, shared.dq_barriers.data_ptr(), stages=2)
+        ds = tiles["ds"].view(shared.ds)
+        return cls(
+            keys=keys,
+            values=tiles["values"].ring(shared.values, shared.values_barriers),
+            queries=queries,
+            grad_out=tiles["grad_out"].ring(shared.grad_out, shared.grad_out_barriers),
+            dq=dq,
+            items=Notes(Item, keys, shared.items.data_ptr()),
+            steps=Notes(Step, queries, shared.steps.data_ptr()),
+            terms=Notes(Term, dq, shared.terms.data_ptr()),
+            row_terms=shared.row_terms.data_ptr(),
+            p=tiles["p"].view(shared.p) if "p" in tiles else ds,
+            ds=ds,
+        )
+
+    def initialise(self) -> None:
+        for ring in (self.keys, self.values, self.queries, self.grad_out):
+            ring.initialise()
+        self.dq.initialise(writers=WARPGROUP, reading_warps=1)
+        cute.arch.mbarrier_init_fence()
+
+    def row_terms_of(self, count: Uint32) -> cute.Pointer:
+        return self.row_terms + ROW_TERM_FLOATS * self.queries.stage(count)
+
+
+def storage(variant: Variant) -> Any:
+    tiles, stages = _tiles(variant), _STAGES[variant.width]
+    return shared_struct(
+        **{name: each.field for name, each in tiles.items()},
+        dq=array_field(Float32, 2 * _chunk_floats(variant), alignment=1024),
+        row_terms=array_field(Float32, ROW_TERM_FLOATS * stages.queries),
+        items=array_field(Int32, len(Item._fields) * stages.keys),
+        steps=array_field(Int32, len(Step._fields) * stages.queries),
+        terms=array_field(Int32, len(Term._fields) * 2),
+        **{f"{name}_barriers": barrier_field(count) for name, count in stages._asdict().items()},
+        dq_barriers=barrier_field(2),
+    )
+
+
+def _tiles(variant: Variant) -> dict[str, Tiles]:
+    stages = _STAGES[variant.width]
+    scores = Tiles(variant.dtype, variant.key_tile, variant.query_tile, 2)
+    return {
+        "keys": Tiles.of_heads(variant, variant.key_tile, stages.keys),
+        "values": Tiles.of_heads(variant, variant.key_tile, stages.values),
+        "queries": Tiles.of_heads(variant, variant.query_tile, stages.queries),
+        "grad_out": Tiles.of_heads(variant, variant.query_tile, stages.grad_out),
+        "ds": scores,
+        **({"p": scores} if Tiling(variant).is_wide else {}),
+    }
+
+
+def _chunk_floats(variant: Variant) -> int:
+    return variant.query_tile * Tiling(variant).dq_columns

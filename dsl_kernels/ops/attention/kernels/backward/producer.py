@@ -1,0 +1,112 @@
+"""The warp that takes a block's work items, skips hidden tiles, and loads the rest with TMA."""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Int32, Uint32, cute
+
+from dsl_kernels.ops.attention.kernels.backward.pipeline import (
+    END,
+    FIRST,
+    LAST,
+    Counts,
+    Item,
+    Pipeline,
+    Step,
+)
+from dsl_kernels.ops.attention.kernels.backward.prepare import row_terms_at
+from dsl_kernels.ops.attention.kernels.backward.schedule import ITEM_COUNTER, Schedule, Work
+from dsl_kernels.ops.attention.kernels.call import Query
+from dsl_kernels.ops.attention.kernels.masks.base import PARTIAL, SHOWS
+from dsl_kernels.ops.attention.kernels.ring import TensorMap
+from dsl_kernels.ops.device import bulk, warp
+from dsl_kernels.ops.device.bits import choose, lowest_bit
+from dsl_kernels.policy.attention.backward_arguments import ROW_TERM_FLOATS
+
+_ROW_TERM_BYTES = 4 * ROW_TERM_FLOATS
+
+
+@dataclass(frozen=True)
+class Producer:
+    schedule: Schedule
+    pipeline: Pipeline
+    queries: TensorMap
+    keys: TensorMap
+    values: TensorMap
+    grad_out: TensorMap
+
+    @cute.jit
+    def run(self) -> None:
+        counts, ticket = Counts(Uint32(0), Uint32(0)), self.schedule.take_ticket(ITEM_COUNTER)
+        while ticket < self.schedule.items:
+            counts = self.send_item(self.schedule.locate(ticket), counts)
+            ticket = self.schedule.take_ticket(ITEM_COUNTER)
+        self.send_empty(Item(Int32(END), Int32(0), Int32(0), Int32(0)), counts)
+
+    @cute.jit
+    def send_item(self, work: Work, counts: Counts) -> Counts:
+        """Each lane looks at one query tile. A step is held back, in case it is the last."""
+        item, held = work.item, Step(Int32(0), Int32(0))
+        for head in cutlass.range(work.first_head, work.end_head, unroll=1):
+            for start in cutlass.range(work.first_tile, work.end_tile, warp.WARP, unroll=1):
+                own = start + cute.arch.lane_idx()
+                tile = cutlass.min(own, work.end_tile - 1)
+                word = self.schedule.word_for(item.batch, head, tile, item.key_tile)
+                live = Uint32(cute.arch.vote_ballot_sync((own == tile) & ((word & SHOWS) != 0)))
+                while live != 0:
+                    found = warp.from_lane(word, lowest_bit(live))
+                    live &= live - Uint32(1)
+                    if held.has(SHOWS):
+                        counts = self.send_step(work, held, counts)
+                    held = Step(found | choose(held.has(SHOWS), Int32(0), FIRST), head)
+        if held.has(SHOWS):
+            counts = self.send_step(work, Step(held.word | LAST, held.head), counts)
+        else:
+            self.send_empty(item._replace(has_steps=Int32(0)), counts)
+        return Counts(counts.items + Uint32(1), counts.steps)
+
+    @cute.jit
+    def send_step(self, work: Work, step: Step, counts: Counts) -> Counts:
+        """The stages are filled in the order in which the consumers give them up."""
+        pipeline, item, mask = self.pipeline, work.item, self.schedule.mask
+        queries_at = step.query_tile, step.head, item.batch
+        keys_at = item.key_tile, work.key_head, item.batch
+        if (step.word & PARTIAL) == PARTIAL:
+            first = Query(item.batch, step.head, step.query_tile * mask.variant.query_tile)
+            mask.prefetch(first, item.key_tile)
+
+        pipeline.queries.await_empty(counts.steps)
+        with cute.arch.elect_one():
+            pipeline.steps.write(counts.steps, step)
+        self.queries.load(pipeline.queries, counts.steps, *queries_at, extra_bytes=_ROW_TERM_BYTES)
+        self.load_row_terms(item, step, counts.steps)
+        if step.has(FIRST):
+            pipeline.values.await_empty(counts.items)
+            self.values.load(pipeline.values, counts.items, *keys_at)
+        pipeline.grad_out.await_empty(counts.steps)
+        self.grad_out.load(pipeline.grad_out, counts.steps, *queries_at)
+        if step.has(FIRST):
+            self.announce(item, counts)
+            self.keys.load(pipeline.keys, counts.items, *keys_at)
+        return Counts(counts.items, counts.steps + Uint32(1))
+
+    def load_row_terms(self, item: Item, step: Step, count: Uint32) -> None:
+        number = self.schedule.tile_number(item.batch, step.head, step.query_tile)
+        source, full = (
+            row_terms_at(self.schedule.mask.call, number),
+            self.pipeline.queries.full(count),
+        )
+        with cute.arch.elect_one():
+            bulk.load(self.pipeline.row_terms_of(count), source, _ROW_TERM_BYTES, full)
+
+    def send_empty(self, item: Item, counts: Counts) -> None:
+        self.pipeline.values.await_empty(counts.items)
+        self.announce(item, counts)
+        with cute.arch.elect_one():
+            for ring in (self.pipeline.values, self.pipeline.keys):
+                cute.arch.mbarrier_arrive(ring.full(counts.items))
+
+    def announce(self, item: Item, counts: Counts) -> None:
+        self.pipeline.keys.await_empty(counts.items)
+        with cute.arch.elect_one():
+            self.pipeline.items.write(counts.items, item)

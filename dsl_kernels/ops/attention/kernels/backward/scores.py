@@ -1,0 +1,114 @@
+"""A thread's part in one step, from S to P and from dP to dS, in transposed fragments."""
+
+import math
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Float32, Uint32, cute
+
+from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.attention.kernels.backward.pipeline import CUT, Step
+from dsl_kernels.ops.attention.kernels.backward.prepare import BASES, DELTAS, FLAGS, OFFSETS
+from dsl_kernels.ops.attention.kernels.backward.tiling import Corner, Tiling
+from dsl_kernels.ops.attention.kernels.call import LOG2_E, exp2
+from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL, Place
+from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, product
+from dsl_kernels.ops.device.bits import choose, permute_bytes
+from dsl_kernels.ops.device.memory import load_vector
+
+_OWN_COLUMNS = 0x03030303
+_EVERYTHING = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class StepScores:
+    scoring: Scoring
+    step: Step
+    place: Place
+    corner: Corner
+    row_terms: cute.Pointer
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.scoring.variant)
+
+    @property
+    def hides(self) -> cutlass.Boolean:
+        return self.step.has(CUT if self.scoring.mask.adds_to_scores else CUT | HIDES)
+
+    @cute.jit
+    def visible_bits(self) -> Uint32:
+        bits = Uint32(_EVERYTHING)
+        if self.step.has(HIDES):
+            bits = self.scoring.mask.transposed_bits(self.place)
+        if self.step.has(CUT):
+            bits &= self._bits_in_reach()
+        return bits
+
+    @cute.jit
+    def addends(self) -> list[Float32]:
+        mask = self.scoring.mask
+        addends = [Float32(0)] * (self.tiling.score_columns // 2 if mask.adds_to_scores else 0)
+        if (self.step.word & PARTIAL) == PARTIAL:
+            addends = mask.transposed_addends(self.place)
+        return addends
+
+    def modify(self, scores: cute.Tensor, addends: list[Float32]) -> list[Float32]:
+        """Does to S what the forward did. Returns the score function's slopes, if there is one."""
+        call, function, slopes = self.scoring.call, self.scoring.variant.score_function, []
+        for position, (query, key) in enumerate(self.place.elements(cute.size(scores))):
+            if self.scoring.scales_first:
+                scores[position] = product(scores[position], call.scale)
+            if function:
+                scores[position], slope = function.with_slope(
+                    call.captured, scores[position], *query, key
+                )
+                slopes.append(slope)
+            if addends:
+                scores[position] += addends[position]
+        return slopes
+
+    @cute.jit
+    def to_probabilities(self, scores: cute.Tensor, visible: Uint32) -> None:
+        """P = exp(S - LSE)"""
+        if self.hides:
+            for position in cutlass.range_constexpr(cute.size(scores)):
+                shown = (visible & Uint32(1 << self.tiling.bit_of(position))) != 0
+                scores[position] = choose(shown, scores[position], -math.inf)
+        scale_log2 = self.scoring.scale_log2
+        flags = load_vector(cute.recast_ptr(self.row_terms + FLAGS, dtype=Uint32), 2)
+        if (flags[0] | flags[1]) != 0:
+            bases, scale_log2 = self._row_term(BASES), Float32(LOG2_E)
+            for position in cutlass.range_constexpr(cute.size(scores)):
+                scores[position] = self.scoring.scaled(scores[position]) - bases[position]
+        offsets = self._row_term(OFFSETS)
+        for position in cutlass.range_constexpr(cute.size(scores)):
+            scores[position] = exp2(scores[position] * scale_log2 - offsets[position])
+
+    def to_score_gradients(self, dp: cute.Tensor, p: cute.Tensor, kept: list[Uint32]) -> None:
+        """dS = P * (dP - D), in place of dP. `kept` has dropout's masks, if there is dropout."""
+        for position, delta in enumerate(self._row_term(DELTAS)):
+            value = Float32(dp[position])
+            if kept:
+                mask = permute_bytes(kept[position >> 1], Uint32(0), 0x3333 * (position & 1))
+                value = (value.bitcast(Uint32) & mask).bitcast(Float32)
+                value *= self.scoring.call.dropout.gain
+            dp[position] = p[position] * (value - delta)
+
+    def _row_term(self, start: int) -> list[Float32]:
+        """For each position of a fragment, the term of its query."""
+        own = self.row_terms + (start + self.corner.query)
+        pairs = [load_vector(own + column, 2) for column in range(0, self.tiling.score_columns, 8)]
+        return [term for pair in pairs for term in pair * 2]
+
+    def _bits_in_reach(self) -> Uint32:
+        """Of the scores that exist, those that `is_causal` leaves."""
+        problem, bits = self.scoring.call.problem, Uint32(0)
+        for position in range(self.tiling.score_columns // 2):
+            if fragment.column_of(position) % 32 == 0:
+                query, key = self.place.element(position)
+                first = choose(problem.causal != 0, key, 0)
+                run = first_bits(problem.q_len - query.row) & ~first_bits(first - query.row)
+                run = choose(key < problem.kv_len, run & Uint32(_OWN_COLUMNS), 0)
+                bits |= run << Uint32(self.tiling.bit_of(position))
+        return bits

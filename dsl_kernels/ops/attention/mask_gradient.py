@@ -1,0 +1,53 @@
+"""The buffer that the backward kernel writes an additive mask's gradient to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dsl_kernels.ops import host
+from dsl_kernels.policy.attention.arguments import RowStrides
+from dsl_kernels.policy.attention.backward_arguments import MaskGradient
+from dsl_kernels.policy.strided import dense_strides
+from dsl_kernels.runtime import compat
+
+_LARGEST_SUM = 2.0**62
+
+
+class MaskGradientBuffer:
+    """A broadcast mask's is summed with atomic additions: of integers, in deterministic mode."""
+
+    def __init__(self, mask: Tensor, inputs: Sequence[Tensor], dropout_p: float) -> None:
+        """`inputs` are q, k, v, the output and its gradient."""
+        scores = (*inputs[0].shape[:3], inputs[1].shape[2])
+        terms, self._dtype = math.prod(scores) // mask.numel(), mask.dtype
+        self._factor: Tensor | None = None
+        if terms == 1:
+            self._buffer = host.allocate(tuple(mask.shape), dense_strides(mask.shape), mask.dtype)
+        elif compat.is_deterministic():
+            self._buffer = mask.new_zeros(mask.shape, dtype=torch.int64)
+            self._factor = _fixed_point_factor(*inputs[2:], terms / (1 - dropout_p))
+        else:
+            self._buffer = mask.new_zeros(mask.shape, dtype=torch.float32)
+        *strides, key_stride = self._buffer.expand(scores).stride()
+        factor = 0 if self._factor is None else self._factor.data_ptr()
+        self.argument = MaskGradient(
+            self._buffer.data_ptr(), RowStrides(*strides), key_stride, factor
+        )
+
+    def result(self) -> Tensor:
+        total = self._buffer if self._factor is None else self._buffer / self._factor
+        return total.to(self._dtype)
+
+
+def _fixed_point_factor(value: Tensor, out: Tensor, grad_out: Tensor, terms: float) -> Tensor:
+    """As large as it can be without a sum overflowing, given |dS| <= |dO| * (|V| + |O|).
+
+    An input that is not finite makes it 0 or NaN, and so the whole gradient NaN.
+    """
+    v, o, do = (torch.linalg.vector_norm(x, math.inf).double() for x in (value, out, grad_out))
+    bound = do * (v + o) * (value.shape[3] * terms)
+    return (_LARGEST_SUM / bound).clamp(max=2.0**126).float()
