@@ -12,13 +12,14 @@ import importlib
 import inspect
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.autograd import forward_ad
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime.log import warn_once
+from dsl_kernels.runtime.op import Op
 
 OLDEST_TESTED, NEWEST_TESTED = (2, 11), (2, 16)
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
@@ -54,6 +55,13 @@ class Feature:
         if found[path] and not inspect.signature(value).parameters.keys() >= set(names.split(", ")):
             self.missing.append(f"{path}({names})")
 
+    def need_variables(self, path: str, names: str) -> None:
+        """The class at `path` must set attributes, or close over variables, of these names."""
+        code = getattr(self.need(path).__init__, "__code__", None)
+        known = {*code.co_names, *code.co_cellvars} if code else set()
+        if found[path] and not known >= set(names.split(", ")):
+            self.missing.append(f"{path} with {names}")
+
     def obstacle(self) -> Decline | None:
         if not self.missing:
             return None
@@ -63,9 +71,10 @@ class Feature:
         )
 
 
-def obstacle(*needed: Feature) -> Decline | None:
-    """Why this PyTorch cannot run kernels that need these features, if it cannot."""
-    return next(filter(None, (feature.obstacle() for feature in (KERNELS, *needed))), None)
+def obstacle(op: Op, *others: Feature) -> Decline | None:
+    """Why this PyTorch cannot run the op's kernels with those other features, if it cannot."""
+    needed = KERNELS, *others, *op.needs, *([CHECKPOINTS] if op.backward else [])
+    return next(filter(None, (feature.obstacle() for feature in needed)), None)
 
 
 def warn_of(obstacle: Decline) -> None:
@@ -182,6 +191,41 @@ def rebuild_native_override(key: tuple[str, ...]) -> None:
     _look_up(NATIVE_REBUILD)(*key, native_candidates[key], filter_state=_filter_state)
 
 
+CHECKPOINTS = Feature("to keep a checkpoint's two passes on one route")
+saved_tensor_hooks = CHECKPOINTS.need("torch._C._autograd._top_saved_tensors_default_hooks")
+graph_task_id = CHECKPOINTS.need("torch._C._current_graph_task_id")
+CHECKPOINTS.need_variables("torch.utils.checkpoint:_checkpoint_hook", "frame")
+CHECKPOINTS.need_variables("torch.utils.checkpoint:_recomputation_hook", "target_frame_ref, gid")
+CHECKPOINTS.need_variables(
+    "torch.utils.checkpoint:_CheckpointFrame", "weak_holders, recomp_counter"
+)
+
+
+class CheckpointPosition(NamedTuple):
+    frame: Any
+    """PyTorch's record of one non-reentrant checkpoint."""
+    saved: int
+    """How many tensors this pass has saved so far."""
+    is_recomputing: bool
+
+
+def checkpoint_position(pack_hook: Any) -> CheckpointPosition | None:
+    """Where a checkpoint stands, if this saved-tensor hook is a checkpoint's."""
+    owner = getattr(pack_hook, "__qualname__", "").partition(".")[0]
+    if owner == "_checkpoint_hook":
+        frame = _variable(pack_hook, "frame")
+        return CheckpointPosition(frame, len(frame.weak_holders), False)
+    if owner == "_recomputation_hook":
+        pack_hook = inspect.unwrap(pack_hook)
+        frame = _variable(pack_hook, "target_frame_ref")()
+        return CheckpointPosition(frame, frame.recomp_counter[_variable(pack_hook, "gid")], True)
+    return None
+
+
+def _variable(closure: Any, name: str) -> Any:
+    return closure.__closure__[closure.__code__.co_freevars.index(name)].cell_contents
+
+
 SDPA_BACKENDS = Feature("to lay out attention's result as stock would")
 sdp_priority_order = SDPA_BACKENDS.need("torch._C._get_sdp_priority_order")
 fused_sdp_choice = SDPA_BACKENDS.need("torch._fused_sdp_choice")
@@ -198,6 +242,10 @@ push_function_mode = FUNCTION_MODES.need("torch._C._push_on_torch_function_stack
 pop_function_mode = FUNCTION_MODES.need("torch._C._pop_torch_function_stack")
 DisableTorchFunction = FUNCTION_MODES.need("torch._C.DisableTorchFunction")
 is_alias_of = FUNCTION_MODES.need("torch._C._is_alias_of")
+
+
+def _aten(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: getattr(torch.ops.aten, name)(*args, **kwargs)
 
 
 def _has_storage(tensor: torch.Tensor) -> bool:
@@ -223,9 +271,9 @@ FakeTensor = _prefer("torch._subclasses.fake_tensor:FakeTensor", torch.Tensor)
 FunctionalTensor = _prefer("torch._subclasses.functional_tensor:FunctionalTensor", torch.Tensor)
 
 # PyTorch's own functions, even where a user has put a direct function in the public name's place.
-topk = _prefer("torch._C._VariableFunctions.topk", torch.ops.aten.topk)
+topk = _prefer("torch._C._VariableFunctions.topk", _aten("topk"))
 scaled_dot_product_attention = _prefer(
-    "torch._C._nn.scaled_dot_product_attention", torch.ops.aten.scaled_dot_product_attention
+    "torch._C._nn.scaled_dot_product_attention", _aten("scaled_dot_product_attention")
 )
 
 is_deterministic = _prefer(

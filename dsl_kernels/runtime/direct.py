@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import compat, switches, tensors
+from dsl_kernels.runtime import checkpoints, compat, switches, tensors
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.router import KernelUnavailable, Route, Router
 
@@ -27,7 +27,7 @@ def direct(op: Op, *, traced: Callable[..., Any] | None = None) -> Callable[...,
     serves eager calls that need gradients itself.
     """
     router = switches.router_of(op)
-    if obstacle := compat.obstacle(*op.needs):
+    if obstacle := compat.obstacle(op):
         return _only_stock(router, obstacle)
     signature, stock = router.signature, op.stock
     stock_is_hooked = getattr(stock, "__name__", None) in op.overridden_names
@@ -42,20 +42,23 @@ def direct(op: Op, *, traced: Callable[..., Any] | None = None) -> Callable[...,
             compiling
             or transformed
             or not tensors.are_plain(inputs)
-            or (not is_differentiable and _need_gradients(inputs))
+            or (not is_differentiable and tensors.need_gradients(inputs))
         ):
             if traced and not transformed and _suit_custom_op(inputs):
                 return traced(*args, **kwargs)
             if compiling:
                 return stock(*args, **kwargs)
             route = router.decline(NOT_PLAIN)
-        elif router.off:
+        elif router.off and not router.has_pins:
             return stock(*args, **kwargs)
         else:
             route = None
             try:
-                key = signature(*args, **kwargs)
-                route = router.routes.get(key) or router.learn(key, args, kwargs)
+                if is_differentiable:
+                    route = checkpoints.route(router, not router.off, args, kwargs)
+                else:
+                    key = signature(*args, **kwargs)
+                    route = router.routes.get(key) or router.learn(key, args, kwargs)
                 if route.launch is not None:
                     result = route.launch(*args, **kwargs)
                     route.tally.count += 1
@@ -87,13 +90,6 @@ def _only_stock(router: Router, obstacle: Decline) -> Callable[..., Any]:
 
     function.__name__ = function.__qualname__ = router.op.name
     return function
-
-
-def _need_gradients(inputs: list[torch.Tensor]) -> bool:
-    for tensor in inputs:
-        if tensor.requires_grad:
-            return torch.is_grad_enabled()
-    return False
 
 
 def _suit_custom_op(inputs: list[torch.Tensor]) -> bool:

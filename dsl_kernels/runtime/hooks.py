@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import compat, native, recording, signals, tensors
+from dsl_kernels.runtime import checkpoints, compat, native, recording, signals, tensors
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.router import Router, describe
@@ -36,7 +36,7 @@ _removed: deque[object] = deque(maxlen=1024)
 
 def obstacle(op: Op) -> Decline | None:
     """Why this PyTorch's calls cannot be routed to an op that overrides some, if they cannot."""
-    return compat.obstacle(compat.HOOKS, *op.needs) if op.overrides else None
+    return compat.obstacle(op, compat.HOOKS) if op.overrides else None
 
 
 def install(router: Router) -> None:
@@ -85,14 +85,26 @@ class Hook:
         lowest = compat.DispatchKeySet(getattr(compat.DispatchKey, self._backend))
         # Higher up, tracers, transforms and subclasses have not been peeled off yet.
         is_plain = tensors.plain_dispatch_to(self._backend)
+        is_differentiable = router.op.backward is not None
 
         def hook(*args: Any, **kwargs: Any) -> Any:
             keyset, args = (lowest, args) if is_lowest else (args[0], args[1:])
-            if router.hooked and (is_lowest or is_plain(keyset)):
+            is_on = router.hooked
+            if (
+                not is_on
+                and recording.active
+                and not router.off
+                and (is_lowest or is_plain(keyset))
+            ):
+                _record(router.op, args, kwargs)
+            if (is_on or router.has_pins) and (is_lowest or is_plain(keyset)):
                 route = None
                 try:
-                    key = signature(*args, **kwargs)
-                    route = router.routes.get(key) or router.learn(key, args, kwargs)
+                    if is_differentiable:
+                        route = checkpoints.route(router, is_on, args, kwargs)
+                    else:
+                        key = signature(*args, **kwargs)
+                        route = router.routes.get(key) or router.learn(key, args, kwargs)
                     if route.launch is not None:
                         result = route.launch(*args, **kwargs)
                         route.tally.count += 1
@@ -101,8 +113,6 @@ class Hook:
                     stock = functools.partial(self._pass_on, keyset, args, kwargs)
                     return router.rescue(error, route, stock)
                 route.tally.count += 1
-            elif recording.active and not router.off and (is_lowest or is_plain(keyset)):
-                _record(router.op, args, kwargs)
             try:
                 return self._below(keyset, *args, **kwargs)
             except RuntimeError as error:

@@ -38,7 +38,7 @@ def explain(
         return Explanation.stock(veto)
     if not is_direct and not op.overrides:
         return Explanation.stock(Decline(f"{op.name} is served only by its direct function"))
-    if obstacle := compat.obstacle(*op.needs, *([] if is_direct else [compat.HOOKS])):
+    if obstacle := compat.obstacle(op, *([] if is_direct else [compat.HOOKS])):
         return Explanation.stock(obstacle)
     if not is_direct and switch.state == "enabled" and not switch.hooks(op.name):
         return Explanation.stock(Decline(f"{op.public_name} is not in the ops that are enabled"))

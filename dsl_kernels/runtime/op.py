@@ -36,6 +36,12 @@ class Backward:
     call: Callable[[Any], Any]
     """`call(forward_call)`: the backward's call, or None where no gradient is needed."""
 
+    is_random: Callable[..., object] | None = None
+    """`is_random(*args, **kwargs)`: whether a forward call draws from its device's generator.
+
+    It is asked on every call. A checkpoint then recomputes that call by the same route.
+    """
+
 
 @dataclass(frozen=True, kw_only=True)
 class Op:

@@ -44,6 +44,8 @@ class Router:
         self.has_hooks = False  # whether they are all in the dispatcher
         self.hooked = False  # whether calls through the dispatcher are ours
         self.off = False  # whether even direct calls go to stock
+        self.has_pins = False  # whether a checkpoint may need a call served though routing is off
+        self.is_random = op.backward.is_random if op.backward else None
         self._environment: Environment | None = None
         # To forget is to replace a memo, never to empty it. A thread that is still deciding then
         # writes its stale answer to the old one, so no lock is needed.
@@ -65,12 +67,18 @@ class Router:
         self.routes, self._proven = {}, set()
         self._forget_stopgaps()
 
-    def learn(self, signature: Hashable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:
-        """The route for a signature that `routes` lacks."""
-        routes, stopgaps = self.routes, self._stopgaps
+    def learn(
+        self,
+        signature: Hashable,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        switch: Switch | None = None,
+    ) -> Route:
+        """The route for a signature that `routes` lacks, under `switch` or the current one."""
+        routes, stopgaps = self.routes, {} if switch else self._stopgaps
         if route := stopgaps.get(signature):
             return route
-        op, switch = self.op, self.switch
+        op, switch = self.op, switch or self.switch
         environment = self._environment = self._environment or Environment.read()
 
         described = describe(op, args, kwargs)

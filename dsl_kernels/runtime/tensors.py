@@ -39,6 +39,13 @@ def among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     return found
 
 
+def need_gradients(inputs: Sequence[Tensor]) -> bool:
+    for tensor in inputs:
+        if tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
+
+
 def default_signature(*args: Any, **kwargs: Any) -> Hashable:
     """All that a `describe` is likely to look at."""
     return (

@@ -23,8 +23,10 @@ from torch.nn.functional import scaled_dot_product_attention
 def removed(path):
     *parents, name = path.replace(":", ".").split(".")
     owner = functools.reduce(getattr, parents[1:], torch)
-    # A method is its class's, and a set that the switches change is the instance's.
-    owner = owner if name in vars(owner) else type(owner)
+    if owner is torch._C._VariableFunctions:  # It cannot be changed, so all of it goes.
+        owner, name = torch._C, "_VariableFunctions"
+    elif name not in vars(owner):  # A method is its class's.
+        owner = type(owner)
     value = vars(owner)[name]
     delattr(owner, name)
     yield

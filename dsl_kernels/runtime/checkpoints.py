@@ -1,0 +1,140 @@
+"""Keeps a call on one route when an activation checkpoint runs it for the second time.
+
+Between the two passes a block may have closed, or a kernel may have arrived from the background.
+A change of route would then do harm in two ways:
+
+- A non-reentrant checkpoint pairs saved tensors by position, and our autograd node may save other
+  tensors than stock's. Such a call is known again by how many tensors were saved before it.
+- Our kernels draw other random numbers than stock's. Every kind of checkpoint restores the
+  generator, so a call that draws some is known again by the generator's state.
+
+Only calls that our kernels served are noted, since a pass may have run before any hook was in.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from dsl_kernels.policy.spec import Decline
+from dsl_kernels.runtime import compat, stats, tensors
+from dsl_kernels.runtime.op import CallerError
+from dsl_kernels.runtime.router import KernelUnavailable, Route, Router
+from dsl_kernels.runtime.settings import Switch
+
+_FIRST_PASS_WAS_STOCK = Decline("a checkpoint is recomputing a call that stock served")
+_NOT_ROUTED = Route(stats.Tally())
+_MOST_DRAWS = 1 << 14  # Far more than the random calls that can be waiting for their backward.
+
+
+class _Pin(NamedTuple):
+    signature: Hashable
+    route: Route
+
+
+_by_position: WeakKeyDictionary[Any, dict[tuple[Router, int], _Pin]] = WeakKeyDictionary()
+_by_draw: OrderedDict[tuple[Router, Hashable], _Pin] = OrderedDict()
+
+
+def route(router: Router, is_on: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:
+    """The route for a call of an op that has a backward. `is_on` is what the switches say."""
+    saving = compat.saved_tensor_hooks(False)
+    is_random = router.is_random is not None and bool(router.is_random(*args, **kwargs))
+    if saving is None and not is_random:
+        if not is_on:
+            return _NOT_ROUTED
+        key = router.signature(*args, **kwargs)
+        return router.routes.get(key) or router.learn(key, args, kwargs)
+
+    inputs = tensors.among(args, kwargs)
+    saves = saving is not None and tensors.need_gradients(inputs)
+    position = compat.checkpoint_position(saving[0]) if saves else None
+    draw = (router, _generator_state(inputs[0].device)) if is_random else None
+
+    if position and position.is_recomputing:
+        pin = _by_position.get(position.frame, {}).get((router, position.saved))
+        return _repeat(router, pin, is_on, is_random, args, kwargs).route
+    if draw and compat.graph_task_id() != -1:
+        pin, draw = _repeat(router, _by_draw.get(draw), is_on, is_random, args, kwargs), None
+    else:
+        pin = _as_switched(router, args, kwargs) if is_on else _Pin(None, _NOT_ROUTED)
+        if draw:
+            _by_draw.pop(draw, None)  # The job may have seeded the generator again.
+    return _noting(router, pin, position, draw)
+
+
+def _as_switched(router: Router, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Pin:
+    key = router.signature(*args, **kwargs)
+    return _Pin(key, router.routes.get(key) or router.learn(key, args, kwargs))
+
+
+def _noting(
+    router: Router,
+    pin: _Pin,
+    position: compat.CheckpointPosition | None,
+    draw: tuple[Router, Hashable] | None,
+) -> Route:
+    """The pin's route, which notes the call once it has worked. If it raises, stock will serve."""
+    launch = pin.route.launch
+    if launch is None or not (position or draw):
+        return pin.route
+
+    def launch_and_note(*args: Any, **kwargs: Any) -> Any:
+        result = launch(*args, **kwargs)
+        router.has_pins = True
+        if position:
+            _by_position.setdefault(position.frame, {})[router, position.saved] = pin
+        if draw:
+            _by_draw[draw] = pin
+            if len(_by_draw) > _MOST_DRAWS:
+                _by_draw.popitem(last=False)
+        return result
+
+    return Route(pin.route.tally, launch_and_note, pin.route.spec)
+
+
+def _repeat(
+    router: Router,
+    pin: _Pin | None,
+    is_on: bool,
+    is_random: bool,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> _Pin:
+    """The route of the first pass, whatever the switches say now."""
+    if pin is None:
+        return _Pin(None, router.decline(_FIRST_PASS_WAS_STOCK) if is_on else _NOT_ROUTED)
+    # A reentrant checkpoint's first pass needs no gradients, and offloading may change strides.
+    key, found = router.signature(*args, **kwargs), pin.route
+    if key != pin.signature:
+        found = router.routes.get(key) or router.learn(key, args, kwargs, Switch("enabled"))
+    if (launch := found.launch) is None:
+        if is_random:
+            raise KernelUnavailable(
+                f"a checkpoint cannot recompute {router.op.public_name} with the random numbers "
+                "of its first pass, since no kernel serves the call with gradients"
+            )
+        return _Pin(key, found)
+
+    def launch_or_raise(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return launch(*args, **kwargs)
+        except CallerError:
+            raise
+        except Exception as error:  # Stock cannot step in, and a checkpoint stops by raising.
+            raise CallerError from error
+
+    return _Pin(key, Route(found.tally, launch_or_raise, found.spec))
+
+
+def _generator_state(device: torch.device) -> Hashable:
+    if device.type == "cpu":
+        return hash(bytes(torch.get_rng_state().tolist()))
+    if torch.cuda.is_current_stream_capturing():
+        return device  # The offset cannot be read, and a capture's calls all take one route.
+    generator = torch.cuda.default_generators[device.index]
+    return device, generator.initial_seed(), generator.get_offset()
