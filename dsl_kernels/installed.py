@@ -13,11 +13,11 @@ _BUILT_IN_OPS = {
     "maximum_forward": "dsl_kernels.ops.minmax.binding:MAXIMUM_FORWARD",
     "topk": "dsl_kernels.ops.topk.binding:OP",
     "attention": "dsl_kernels.ops.attention.binding:OP",
+    "flex_attention": "dsl_kernels.ops.flex_attention.binding:OP",
 }
 # These override nothing, so a switch need not import them. Their functions do.
 _DIRECT_ONLY_OPS = {
     "copy_into": "dsl_kernels.ops.copy_into.binding:OP",
-    "flex_attention": "dsl_kernels.ops.flex_attention.binding:OP",
 }
 
 

@@ -221,7 +221,8 @@ class _Differentiator:
                 )
                 if node.op in FLOATS:  # The factors change type along with the value.
                     to = node.operands[0].type
-                    flow = _Flow(*(x and f(to, x) for x in flow[:2]), flow.condition)
+                    steady, varying = (x and f(to, x) for x in flow[:2])
+                    flow = _Flow(steady, varying, flow.condition)
                 for operand, partial in zip(node.operands, partials, strict=True):
                     if operand in self._active:
                         flows[operand].append(self._times(flow, partial))

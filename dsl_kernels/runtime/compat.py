@@ -276,6 +276,12 @@ scaled_dot_product_attention = _prefer(
     "torch._C._nn.scaled_dot_product_attention", _aten("scaled_dot_product_attention")
 )
 
+
+def compiling_backward_at_once() -> Any:
+    """A context in which a backward that cannot compile fails its forward's compile."""
+    return _look_up("torch._functorch.config:patch")(force_non_lazy_backward_lowering=True)
+
+
 is_deterministic = _prefer(
     "torch._C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )

@@ -55,6 +55,8 @@ def install(router: Router) -> None:
             signals.reraise_if_from_handler(error)
             warn_once((overload, key), f"Cannot override {overload} for {key}: {error}")
     router.has_hooks = True
+    if router.op.on_routing:
+        router.op.on_routing()
 
 
 class Hook:
@@ -96,7 +98,7 @@ class Hook:
                 and not router.off
                 and (is_lowest or is_plain(keyset))
             ):
-                _record(router.op, args, kwargs)
+                record(router.op, args, kwargs)
             if (is_on or router.has_pins) and (is_lowest or is_plain(keyset)):
                 route = None
                 try:
@@ -183,7 +185,7 @@ def _to_backend(overload: str) -> Callable[..., Any]:
     return lambda keyset, *args, **kwargs: target.redispatch(keyset & lower, *args, **kwargs)
 
 
-def _record(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def record(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     try:
         if not isinstance(described := describe(op, args, kwargs), Decline):
             recording.note(op, described[0])

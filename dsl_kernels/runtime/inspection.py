@@ -10,7 +10,7 @@ import torch
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat, devices, native, switches, tensors
 from dsl_kernels.runtime.explain import Explanation, explain_call
-from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.op import CallerError, Op
 from dsl_kernels.runtime.router import describe
 from dsl_kernels.runtime.settings import Environment
 
@@ -36,7 +36,7 @@ def explain(
         return Explanation.stock(Decline("routing is off, by cutedsl.disabled() or disable()"))
     if veto := native.veto(op):
         return Explanation.stock(veto)
-    if not is_direct and not op.overrides:
+    if not is_direct and not (op.overrides or op.on_routing):
         return Explanation.stock(Decline(f"{op.name} is served only by its direct function"))
     if obstacle := compat.obstacle(op, *([] if is_direct else [compat.HOOKS])):
         return Explanation.stock(obstacle)
@@ -46,6 +46,10 @@ def explain(
     args, kwargs = _as_dispatched(op, args, kwargs) or (args, kwargs)
     try:
         described = describe(op, args, kwargs)
+    except CallerError as error:  # A direct function raises where a routed call is declined.
+        if is_direct:
+            raise (error.__cause__ or error) from None
+        return Explanation.stock(Decline(str(error.__cause__)))
     except TypeError as error:
         raise TypeError(f"these are not valid arguments of {name}: {error}") from error
     if isinstance(described, Decline):

@@ -89,6 +89,9 @@ class Op:
     overrides: tuple[str, ...] = ()
     """Dispatcher overloads to serve under `cutedsl.enabled()`, such as `"aten::add.Tensor"`."""
 
+    on_routing: Callable[[], None] | None = None
+    """Runs once, when routing is first turned on, to hook a function outside the dispatcher."""
+
     aliases: tuple[str, ...] = ()
     """Other PyTorch functions that end in those overloads, by name, so `explain` knows them."""
 

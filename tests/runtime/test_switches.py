@@ -37,12 +37,12 @@ def test_an_op_that_overrides_nothing_is_imported_only_when_it_is_named():
 
         cutedsl.enable()
         loaded = set(registry.ops)
-        assert not any("flex_attention" in module for module in sys.modules if "dsl_" in module)
+        assert not any("copy_into" in module for module in sys.modules if "dsl_" in module)
         cutedsl.enable(ops="copy_into")
         later = registry.ops.keys() - loaded
         report(later={name: registry.ops[name].overrides for name in later})
     """
-    assert jobs.run(code).report["later"] == {"copy_into": [], "flex_attention": []}
+    assert jobs.run(code).report["later"] == {"copy_into": []}
 
 
 def test_the_innermost_block_wins(shrink):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,56 +15,15 @@ from dsl_kernels.ops.attention import shapes
 from dsl_kernels.ops.attention.launcher import Launcher
 from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.ops.flex_attention import blocks
-from dsl_kernels.ops.flex_attention.trace import (
-    Traced,
-    UnsupportedMod,
-    trace_mask_mod,
-    trace_score_mod,
-)
+from dsl_kernels.ops.flex_attention.mods import Mods
 from dsl_kernels.policy import flex_attention as policy
 from dsl_kernels.policy.attention.plans import MaskSummary
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.policy.strided import dense_strides
-from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.tensors import are_plain
+from dsl_kernels.runtime import compat, imports
 
-_UNUSUAL_TENSOR = Decline("a captured tensor is on another device, or is not a plain tensor")
-
-
-class Mods:
-    """One call's traces. They go along as an argument, so that the functions run only once."""
-
-    score: Traced | None = None
-    mask: Traced | None = None
-    error: UnsupportedMod | None = None
-
-    def trace(self, query: Tensor, score_mod: Any, block_mask: Any) -> Mods:
-        if query.is_cuda and query.dtype in shapes.HALF:
-            try:
-                if score_mod is not None:
-                    self.score = trace_score_mod(score_mod, query.device)
-                if block_mask is not None:
-                    self.mask = trace_mask_mod(block_mask.mask_mod, query.device)
-            except UnsupportedMod as error:
-                self.error = error
-        return self
-
-    @property
-    def expressions(self) -> tuple[str | None, str | None]:
-        score, mask = self.score, self.mask
-        return score.expression if score else None, mask.expression if mask else None
-
-    def problem(self, query: Tensor) -> Decline | None:
-        """What is wrong with the tensors that the functions captured."""
-        captured = [each for traced in (self.score, self.mask) if traced for each in traced.tensors]
-        if captured and not are_plain(captured):
-            return _UNUSUAL_TENSOR
-        for tensor in captured:
-            if tensor.requires_grad and torch.is_grad_enabled():
-                return shapes.NEEDS_GRADIENTS
-            if tensor.device != query.device and not (tensor.is_cpu and tensor.dim() == 0):
-                return _UNUSUAL_TENSOR
-        return None
+_CAST = {torch.float32, *shapes.HALF}
+_BACKEND_IS_CHOSEN = Decline("kernel_options has chosen among stock's backends")
 
 
 def signature(
@@ -75,13 +35,15 @@ def signature(
     scale: float | None,
     enable_gqa: bool,
     return_lse: bool,
+    kernel_options: Mapping[str, Any] | None,
+    return_aux: Any,
     mods: Mods,
 ) -> Hashable:
-    mods.trace(query, score_mod, block_mask)
     return (
         *(summary(query), summary(key), summary(value), shapes.is_served_scale(scale), enable_gqa),
         *(torch.is_grad_enabled(), shapes.autocast_dtype()),
-        *(mods.expressions, mods.error is None, mods.problem(query)),
+        _problem_with_options(return_lse, kernel_options, return_aux),
+        mods.trace(query, score_mod, block_mask).summary(query),
         None if block_mask is None else blocks.summary(block_mask),
     )
 
@@ -95,29 +57,34 @@ def describe(
     scale: float | None = None,
     enable_gqa: bool = False,
     return_lse: bool = False,
+    kernel_options: Mapping[str, Any] | None = None,
+    return_aux: Any = None,
     mods: Mods | None = None,
 ) -> FlexCall | Decline:
-    traces = mods or Mods().trace(query, score_mod, block_mask)
+    if mods is None:  # `explain` passes the arguments as the user wrote them.
+        mods, (query, key, value) = Mods(raises=True), autocast(query, key, value)
+    mods.trace(query, score_mod, block_mask)
     if shapes.wanted_gradients(query, key, value, None):
         return shapes.NEEDS_GRADIENTS
-    problem = traces.problem(query) or shapes.awaited_cast([query, key, value])
-    sizes = problem or shapes.sizes_of([query, key, value], scale, enable_gqa)
+    problem = _problem_with_options(return_lse, kernel_options, return_aux) or mods.problem(query)
+    problem = problem or shapes.awaited_cast([query, key, value])
+    sizes = problem or shapes.sizes_of([query, *_batched(query, key, value)], scale, enable_gqa)
     if isinstance(sizes, Decline):
         return sizes
     if block_mask is not None and (reason := blocks.problem_with(block_mask, query, key.shape[2])):
         return Decline(reason)
-    if traces.error and mods:
-        raise CallerError from traces.error
-    if traces.error:  # Only `explain` comes with no `mods`, and no router stands in between.
-        raise traces.error
-    score, mask = traces.expressions
+    if mods.error and mods.raises:
+        raise CallerError from mods.error
+    if mods.error:
+        return Decline(mods.error.reason_in_one_line)
+    score, mask = mods.expressions
     return FlexCall(**sizes, score_mod=score, mask_mod=mask)
 
 
 def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.device) -> Any:
     planned: tuple[Launcher, Any] | None = None
     rows = (call.batch, call.heads, call.q_len)
-    row_strides = dense_strides(rows)
+    lse_layout, statistics_layout = ((x, dense_strides(x)) for x in (rows, (*rows, 2)))
 
     def launch(
         query: Tensor,
@@ -128,21 +95,60 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.d
         scale: float | None,
         enable_gqa: bool,
         return_lse: bool,
+        kernel_options: Mapping[str, Any] | None,
+        return_aux: Any,
         mods: Mods,
-    ) -> Tensor | tuple[Tensor, Tensor]:
+    ) -> Any:
         nonlocal planned
+        key, value = _batched(query, key, value)
         planned = planned or _plan(kernel, spec, (query, key, value), block_mask)
         launcher, layout = planned
-        mask = (*blocks.addresses(block_mask), layout, mods.mask.arguments()) if mods.mask else None
-        captured = mods.score.arguments() if mods.score else None
-        if not return_lse:
-            return launcher(query, key, value, scale, mask=mask, captured=captured)
-        lse = host.allocate(rows, row_strides, torch.float32)
-        return launcher(
-            query, key, value, scale, mask=mask, captured=captured, lse=lse.data_ptr()
-        ), lse
+        lse = statistics = None
+        if return_lse or (return_aux and return_aux.lse):
+            lse = host.allocate(*lse_layout, torch.float32)
+        if return_aux and return_aux.max_scores:
+            statistics = host.allocate(*statistics_layout, torch.float32)
+        out = launcher(
+            *(query, key, value, scale),
+            mask=mods.mask and (*blocks.addresses(block_mask), layout, mods.mask.arguments()),
+            captured=mods.score and mods.score.arguments(),
+            lse=0 if lse is None else lse.data_ptr(),
+            statistics=0 if statistics is None else statistics.data_ptr(),
+        )
+        if return_aux is None:
+            return (out, lse) if return_lse else out
+        from torch.nn.attention.flex_attention import AuxOutput  # The caller has imported it.
+
+        return out, AuxOutput(lse, None if statistics is None else statistics[..., 0].contiguous())
 
     return launch
+
+
+def autocast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Under autocast, PyTorch's function casts these itself."""
+    dtype = shapes.autocast_dtype()
+    if dtype and query.is_cuda and {query.dtype, key.dtype, value.dtype} <= _CAST:
+        return query.to(dtype), key.to(dtype), value.to(dtype)
+    return query, key, value
+
+
+def _batched(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """All sequences of a paged cache share one batch of keys and values."""
+    if query.dim() == key.dim() == value.dim() == 4 and query.shape[0] > key.shape[0] == 1:
+        shape = query.shape[0], -1, -1, -1
+        return key.expand(shape), value.expand(shape) if value.shape[0] == 1 else value
+    return key, value
+
+
+def _problem_with_options(
+    return_lse: bool, kernel_options: Mapping[str, Any] | None, return_aux: Any
+) -> Decline | None:
+    """All other kernel options tune stock's kernels, or promise what ours need not know."""
+    if return_lse and return_aux is not None:
+        return Decline("return_lse and return_aux are both given")
+    if kernel_options and kernel_options.get("BACKEND", "AUTO") != "AUTO":
+        return _BACKEND_IS_CHOSEN
+    return None
 
 
 def _plan(
@@ -162,9 +168,16 @@ def _plan(
 
 
 def stock(*arguments: Any) -> Any:
-    from dsl_kernels.ops.flex_attention.stock import flex_attention  # Importing it takes a second.
+    # PyTorch's module can take seconds to import, so it waits until it is needed.
+    from dsl_kernels.ops.flex_attention.stock import flex_attention
 
-    return flex_attention(*arguments[:-1])
+    return flex_attention(*arguments[:-2], return_aux=arguments[-2])
+
+
+def _override(module: ModuleType) -> None:
+    from dsl_kernels.ops.flex_attention import override
+
+    override.install(module)
 
 
 OP = register(
@@ -179,6 +192,7 @@ OP = register(
         describe=describe,
         bind=bind,
         stock=stock,
+        on_routing=lambda: imports.when_imported("torch.nn.attention.flex_attention", _override),
         benchmarks="dsl_kernels.ops.flex_attention.benchmarks:cases",
         needs=(compat.FUNCTION_MODES,),
     )

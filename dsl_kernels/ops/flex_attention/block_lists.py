@@ -6,6 +6,8 @@ block in neither list shows none.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
@@ -20,9 +22,21 @@ def folded(mask: BlockMask) -> BlockMask:
         block = b % full.shape[0], h % full.shape[1], q // height, kv // width
         return full[block] | (partial[block] & mask_mod(b, h, q, kv))
 
-    by_query = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
-    by_key = mask.q_num_blocks, mask.q_indices, mask.full_q_num_blocks, mask.full_q_indices
+    by_query: Any = (
+        mask.kv_num_blocks,
+        mask.kv_indices,
+        mask.full_kv_num_blocks,
+        mask.full_kv_indices,
+    )
+    by_key: Any = mask.q_num_blocks, mask.q_indices, mask.full_q_num_blocks, mask.full_q_indices
     return BlockMask(mask.seq_lengths, *by_query, *by_key, mask.BLOCK_SIZE, listed)
+
+
+def cropped(mask: BlockMask, q_len: int, kv_len: int) -> BlockMask:
+    """The upper left corner, with the lists by key that PyTorch's backward pass needs."""
+    partial, full = _tables(mask, q_len, kv_len)
+    lists = *_lists(partial & ~full), *_lists(full)
+    return BlockMask.from_kv_blocks(*lists, mask.BLOCK_SIZE, mask.mask_mod, (q_len, kv_len))
 
 
 def _tables(mask: BlockMask, q_len: int, kv_len: int) -> tuple[Tensor, Tensor]:
@@ -41,3 +55,8 @@ def _table(counts: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:
     places = torch.where(counted & (indices >= 0) & (indices < columns), indices, columns)
     table = counted.new_zeros(*places.shape[:-1], columns + 1).scatter(-1, places.long(), True)
     return table[(None,) * (4 - table.dim())][:, :, :rows, :columns]
+
+
+def _lists(table: Tensor) -> tuple[Tensor, Tensor]:
+    order = table.int().argsort(dim=-1, descending=True, stable=True)
+    return table.sum(-1, dtype=torch.int32), order.int().contiguous()

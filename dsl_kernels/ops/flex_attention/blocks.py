@@ -26,12 +26,26 @@ def addresses(mask: Any) -> list[int]:
     return [0 if tensor is None else address(tensor) for tensor in _lists(mask)]
 
 
+def is_longer(mask: Any, query: Tensor, key: Tensor) -> bool:
+    """Whether only its upper left corner is used, which PyTorch's function refuses."""
+    spare = mask.seq_lengths[0] - query.shape[2], mask.seq_lengths[1] - key.shape[2]
+    return min(mask.BLOCK_SIZE) != _WHOLE and min(spare) >= 0 and max(spare) > 0
+
+
+def needs_expanding(query: Tensor, key: Tensor, mask: Any) -> bool:
+    """PyTorch's function shares keys among a batch only if the mask has that batch too."""
+    if query.shape[0] <= 1 or key.shape[0] != 1:
+        return False
+    return mask is None or mask.kv_num_blocks.shape[0] != query.shape[0]
+
+
 def problem_with(mask: Any, query: Tensor, kv_len: int) -> str | None:
     batch, heads, q_len, _ = query.shape
     if any(size < _SMALLEST_BLOCK or size != next_power_of_two(size) for size in mask.BLOCK_SIZE):
         return f"the block mask's BLOCK_SIZE must be a power of two, from {_SMALLEST_BLOCK}"
-    if tuple(mask.seq_lengths) != (q_len, kv_len) and min(mask.BLOCK_SIZE) != _WHOLE:
-        return "the block mask was made for other lengths"
+    rows, columns = mask.seq_lengths
+    if (rows < q_len or columns < kv_len) and min(mask.BLOCK_SIZE) != _WHOLE:
+        return "the block mask was made for shorter lengths"
     planes, rows = mask.kv_num_blocks.shape[:2], ceil_div(q_len, mask.BLOCK_SIZE[0])
     for tensor, rank in zip(_lists(mask), (3, 4, 3, 4), strict=True):
         if tensor is None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from dsl_kernels import direct
-from dsl_kernels.ops.flex_attention.binding import OP, Mods
+from dsl_kernels.ops.flex_attention.binding import OP, autocast
+from dsl_kernels.ops.flex_attention.mods import Mods
 
 if TYPE_CHECKING:
-    from torch.nn.attention.flex_attention import BlockMask
+    from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
 _run = direct(OP)
 
@@ -25,6 +26,9 @@ def flex_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     return_lse: bool = False,
+    kernel_options: Mapping[str, Any] | None = None,
+    *,
+    return_aux: AuxRequest | None = None,
 ) -> Any:
     """The forward pass of PyTorch's `flex_attention`, with no need for `torch.compile`.
 
@@ -32,4 +36,5 @@ def flex_attention(
     raises `UnsupportedMod`. Where no kernel applies, as with gradients, on the CPU or in float32,
     this is PyTorch's function.
     """
-    return _run(query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, Mods())
+    options = score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options, return_aux
+    return _run(*autocast(query, key, value), *options, Mods(raises=True))

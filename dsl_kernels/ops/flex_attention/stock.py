@@ -1,14 +1,23 @@
-"""PyTorch's FlexAttention, made to give the answer that our kernels give."""
+"""PyTorch's FlexAttention, made to take what our kernels take and to give the answer they give."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
-from torch.nn.attention.flex_attention import flex_attention as pytorch
 
-from dsl_kernels.ops.flex_attention import block_lists
+from dsl_kernels.ops.flex_attention import block_lists, blocks, original
+from dsl_kernels.runtime import compat, signals, tensors
+from dsl_kernels.runtime.log import warn_once
+
+MOST_SCORES = {"cuda": 1 << 25, "cpu": 1 << 28}
+"""The unfused code holds every score several times over. Larger calls are worth a compile."""
+
+_compiled: dict[Hashable, Callable[..., Any]] = {}
+_refused: set[Hashable] = set()
 
 
 def flex_attention(
@@ -17,10 +26,81 @@ def flex_attention(
     value: Tensor,
     score_mod: Any,
     block_mask: BlockMask | None,
-    scale: float | None,
-    enable_gqa: bool,
-    return_lse: bool,
+    *options: Any,
+    return_aux: Any,
 ) -> Any:
+    """`options` are `scale`, `enable_gqa`, `return_lse` and `kernel_options`."""
+
+    def call(function: Callable[..., Any], mask: BlockMask | None) -> Any:
+        return function(query, key, value, score_mod, mask, *options, return_aux=return_aux)
+
+    def unfused() -> Any:
+        mask = None if block_mask is None else block_lists.folded(block_mask)
+        return call(original.flex_attention, mask)
+
+    if not query.dim() == key.dim() == value.dim() == 4:
+        return call(original.flex_attention, block_mask)  # for its error
+    if blocks.needs_expanding(query, key, block_mask):
+        key, value = (each.expand(query.shape[0], -1, -1, -1) for each in (key, value))
     if block_mask is not None:
-        block_mask = block_lists.folded(block_mask)
-    return pytorch(query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse)
+        lacks_lists_by_key = block_mask.q_indices is None and torch.is_grad_enabled()
+        if blocks.is_longer(block_mask, query, key):
+            block_mask = block_lists.cropped(block_mask, query.shape[2], key.shape[2])
+        elif lacks_lists_by_key:
+            block_mask = block_lists.cropped(block_mask, *block_mask.seq_lengths)
+    if torch.compiler.is_compiling() or not _is_worth_compiling(query, key, value):
+        return unfused()
+
+    kind = (
+        *(
+            _code_of(score_mod),
+            block_mask and (_code_of(block_mask.mask_mod), block_mask.BLOCK_SIZE),
+        ),
+        *(query.dtype, query.device, query.shape[3], value.shape[3], torch.is_grad_enabled()),
+        *(repr(options[2:]), return_aux),
+    )
+    return _compiled_or_else(kind, lambda function: call(function, block_mask), unfused)
+
+
+def _is_worth_compiling(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if (
+        compat.obstacle() is not None
+        or compat.under_transform()
+        or not tensors.are_plain([query, key, value])
+    ):
+        return False
+    scores = query.shape[:3].numel() * key.shape[2]
+    return scores > MOST_SCORES.get(query.device.type, MOST_SCORES["cuda"])
+
+
+def _compiled_or_else(
+    kind: Hashable, call: Callable[[Callable[..., Any]], Any], unfused: Callable[[], Any]
+) -> Any:
+    """Each kind of call has a compiled copy, which is replaced if it runs out of recompiles."""
+    failure = None
+    while kind not in _refused and failure is None:
+        is_new = kind not in _compiled
+        if is_new:
+            # Without `fullgraph`, a graph break would silently run the code that ignores the lists.
+            copy = original.copy_of(original.flex_attention)
+            _compiled[kind] = torch.compile(copy, fullgraph=True)
+        try:
+            # A backward that cannot compile must fail here, while there is still another way.
+            with compat.compiling_backward_at_once():
+                return call(_compiled[kind])
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            signals.reraise_if_from_handler(error)
+            _compiled.pop(kind, None)
+            failure = str(error).strip().partition("\n")[0] if is_new else None
+    result = unfused()  # If the call itself is at fault, this raises and nothing is remembered.
+    if failure is not None:
+        _refused.add(kind)
+        message = "PyTorch cannot compile a large flex_attention call, so it builds every score"
+        warn_once(kind, f"{message}: {failure}")
+    return result
+
+
+def _code_of(function: Any) -> Hashable:
+    return getattr(function, "__code__", type(function))

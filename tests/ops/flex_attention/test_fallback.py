@@ -3,10 +3,11 @@
 import pytest
 import torch
 from torch.nn.attention import flex_attention as pytorch
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
 import dsl_kernels
 from dsl_kernels.ops.attention.accuracy import attend, masking
+from dsl_kernels.ops.flex_attention import stock
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:flex_attention called without", "ignore:return_lse is deprecated"
@@ -87,3 +88,46 @@ def test_diagonal_blocks_with_no_mask_mod(compiled):
     shown = torch.block_diag(*torch.ones(3, 16, 16)).bool()
     expected = attend(q, k, v, masking(shown), None)
     torch.testing.assert_close(function(q, k, v, block_mask=mask), expected)
+
+
+def test_a_longer_mask_without_lists_by_key_and_keys_shared_by_the_batch():
+    tensors, mask = operands(20, 19, kv_batch=1), block_mask(compute_q_blocks=False)
+    result, aux = dsl_kernels.flex_attention(
+        *tensors, block_mask=mask, kernel_options={"BLOCK_M": 16}, return_aux=AuxRequest(lse=True)
+    )
+    assert aux.max_scores is None
+    assert_matches_the_formula((result, aux.lse), tensors, visible(20, 19))
+
+
+def test_a_shorter_mask_is_refused():
+    with pytest.raises((ValueError, RuntimeError), match="smaller length"):
+        dsl_kernels.flex_attention(*operands(41), block_mask=block_mask())
+
+
+@pytest.fixture
+def every_call_is_large(monkeypatch):
+    monkeypatch.setitem(stock.MOST_SCORES, "cpu", 0)
+    monkeypatch.setattr(stock, "_compiled", {})
+    monkeypatch.setattr(stock, "_refused", set())
+
+
+@torch.no_grad()
+def test_a_large_call_runs_pytorchs_compiled_kernel(every_call_is_large):
+    q, k, v = (each.detach() for each in operands())
+    lists = *listed("p"), *listed("fb")
+    mask = BlockMask.from_kv_blocks(*lists, BLOCK, checkered, (Q_LEN, KV_LEN))
+    dsl_kernels.flex_attention(q, k, v, block_mask=mask)
+    with torch.profiler.profile() as profile:
+        result = dsl_kernels.flex_attention(q, k, v, block_mask=mask)
+    assert not any("softmax" in event.name for event in profile.events())
+    torch.testing.assert_close(result, attend(q, k, v, masking(visible()), None))
+
+
+def test_a_large_call_that_pytorch_cannot_compile_is_tried_once(every_call_is_large, caplog):
+    tensors = operands()  # Inductor has no backward for the CPU.
+    with pytest.raises(ValueError, match="same embedding dimension"):
+        dsl_kernels.flex_attention(tensors[0], tensors[1][..., :8], tensors[2])
+    assert not stock._refused
+    results = dsl_kernels.flex_attention(*tensors, block_mask=block_mask(), return_lse=True)
+    assert_matches_the_formula(results, tensors, visible())
+    assert "cannot compile a large flex_attention call" in caplog.text and len(stock._refused) == 1

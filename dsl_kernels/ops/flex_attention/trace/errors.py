@@ -50,6 +50,10 @@ class UnsupportedMod(NotImplementedError):
         self.operation, self.reason = operation, reason
         self.file, self.line = place
 
+    @property
+    def reason_in_one_line(self) -> str:
+        return f"cannot compile {self.operation} at {self.file}:{self.line}: {self.reason}"
+
     def __str__(self) -> str:
         source = linecache.getline(self.file, self.line).strip()
         return (

@@ -1,0 +1,73 @@
+"""Routes PyTorch's own `flex_attention`, which is plain Python that the dispatcher never sees.
+
+Programs import the function by name, often before routing is on, so replacing the module's
+attribute would miss them. The function's code is replaced instead. Like a hook in the dispatcher,
+the new code stays once it is in, and passes calls on while routing is off.
+"""
+
+from __future__ import annotations
+
+import inspect
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsl_kernels import direct
+from dsl_kernels.ops.flex_attention import blocks, original
+from dsl_kernels.ops.flex_attention.binding import OP, autocast
+from dsl_kernels.ops.flex_attention.mods import Mods
+from dsl_kernels.runtime import hooks, recording, switches
+from dsl_kernels.runtime.log import warn_once
+
+_router, _run = switches.router_of(OP), direct(OP)
+
+
+def install(module: ModuleType) -> None:
+    function = module.flex_attention
+    if not original.is_pytorchs(function):
+        return
+    if list(inspect.signature(function).parameters) != list(inspect.signature(_body).parameters):
+        warn_once(__name__, "This PyTorch's flex_attention has new parameters, and is not routed.")
+        return
+    vars(module)[_dsl_kernels_route.__name__] = _dsl_kernels_route
+    function.__code__ = _body.__code__.replace(co_name=function.__name__)
+
+
+def _body(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Any,
+    block_mask: Any,
+    scale: float | None,
+    enable_gqa: bool,
+    return_lse: bool,
+    kernel_options: Any,
+    *,
+    return_aux: Any,
+) -> Any:
+    """This runs with the defaults and the globals of PyTorch's function."""
+    options = score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options
+    return _dsl_kernels_route(query, key, value, options, return_aux)
+
+
+def _dsl_kernels_route(
+    query: Tensor, key: Tensor, value: Tensor, options: tuple[Any, ...], return_aux: Any
+) -> Any:
+    watched = not torch.compiler.is_compiling() and (_router.hooked or recording.active)
+    if watched and not _router.off and _is_valid(query, key, value, options[1]):
+        arguments = *autocast(query, key, value), *options, return_aux, Mods(raises=False)
+        if _router.hooked:
+            return _run(*arguments)
+        hooks.record(OP, arguments, {})
+    return original.flex_attention(query, key, value, *options, return_aux=return_aux)
+
+
+def _is_valid(query: Any, key: Any, value: Any, block_mask: Any) -> bool:
+    """The direct function takes more than PyTorch's, whose refusals must not depend on routing."""
+    if not all(isinstance(each, Tensor) and each.dim() == 4 for each in (query, key, value)):
+        return False
+    is_longer = block_mask is not None and blocks.is_longer(block_mask, query, key)
+    return not (is_longer or blocks.needs_expanding(query, key, block_mask))
