@@ -64,7 +64,7 @@ def flex_attention(
 
 def _is_worth_compiling(query: Tensor, key: Tensor, value: Tensor) -> bool:
     if (
-        compat.obstacle() is not None
+        compat.KERNELS.missing
         or compat.under_transform()
         or not tensors.are_plain([query, key, value])
     ):
