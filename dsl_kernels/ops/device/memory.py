@@ -41,6 +41,11 @@ def prefetch(pointer: cute.Pointer) -> None:
     cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[pointer])
 
 
+def discard(pointer: cute.Pointer) -> None:
+    """Lets L2 drop an aligned line of 128 bytes, whose content is then undefined."""
+    cute.arch.inline_ptx("discard.global.L2 [{$r0}], 128;", read_only_args=[pointer])
+
+
 def count_up(counter: cute.Pointer, by: Int32 | int = 1) -> Int32:
     """Adds to a counter in shared memory and returns its earlier value."""
     return cute.arch.atomic_add(counter, Int32(by), sem="relaxed", scope="cta")

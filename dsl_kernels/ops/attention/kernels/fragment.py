@@ -90,6 +90,33 @@ def in_runs(
     ]
 
 
+def runs_across(words: list[Uint32], lane: Int32) -> list[Uint32]:
+    """From four words of a 16-bit fragment, which cover 16 columns, to a run of its transpose.
+
+    That run is eight rows of one column: `run_origin` says which.
+    """
+    return transposed_in_quad([_transposed_matrix(word) for word in words], lane)
+
+
+def from_runs_across(words: list[Uint32], lane: Int32) -> list[Uint32]:
+    """The inverse of `runs_across`."""
+    return [_transposed_matrix(word) for word in transposed_in_quad(words, lane)]
+
+
+def run_origin(lane: Int32) -> tuple[Int32, Int32]:
+    """The row and column at which a lane's run starts, counted from its fragment's first."""
+    return 8 * (lane & 1) - (lane >> 2), 4 * (lane & 2) + (lane >> 2) - first_column(lane)
+
+
+def _transposed_matrix(word: Uint32) -> Uint32:
+    """The warp transposes the 8 x 8 matrix of which each lane has two elements."""
+    return cute.arch.inline_ptx(
+        "movmatrix.sync.aligned.m8n8.trans.b16 {$w0}, {$r0};",
+        write_only_types=[Uint32],
+        read_only_args=[word],
+    )
+
+
 def transposed_in_quad(words: list[Uint32], lane: Int32) -> list[Uint32]:
     """Four words a lane, of which lane i gets every lane's word i."""
     words = list(words)

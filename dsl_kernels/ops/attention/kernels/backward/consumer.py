@@ -83,9 +83,12 @@ class Consumer:
 
     def take_step(self, item: Item, counts: Counts, dk: cute.Tensor, dv: cute.Tensor) -> Boolean:
         """Returns whether the item has another."""
-        own, p, ds = self.p_and_ds(item, counts)
+        own, p, exact_ds = self.p_and_ds(item, counts)
+        ds = fragment.narrowed(exact_ds, self.scoring.variant.dtype)
         term = Term(item.key_tile, item.batch, own.step.head, own.step.query_tile)
         self.share(p, ds, counts.steps)
+        if self.scoring.variant.rung.mask_gradient:
+            MaskGradientWriter(self.scoring, own.place).write(exact_ds)
         if self.tiling.is_wide:
             self.multiply_wide(term, counts, dk, dv)
         else:
@@ -93,12 +96,12 @@ class Consumer:
         return ~own.step.has(LAST)
 
     def p_and_ds(self, item: Item, counts: Counts) -> tuple[StepScores, cute.Tensor, cute.Tensor]:
-        """Both rounded to the inputs' dtype, and P after dropout."""
+        """P after dropout and rounded to the inputs' dtype, and dS in float32."""
         pipeline, variant = self.pipeline, self.scoring.variant
         s, dp = (fragment.empty(self.tiling.score_columns) for _ in range(2))
-        # Addends and slopes take the registers of dP, which must then wait until they are used.
-        overlaps = self.needs_ds and not self.scoring.mask.adds_to_scores
-        overlaps &= variant.score_function is None or variant.width != 128
+        # At head size 128, float32 addends and slopes take the registers of dP, which must wait.
+        is_heavy = variant.rung.mask == "float32" or variant.score_function is not None
+        overlaps = self.needs_ds and not (is_heavy and variant.width == 128)
 
         pipeline.queries.await_full(counts.steps)
         self.start_scores(s, pipeline.keys.tile(counts.items), pipeline.queries.tile(counts.steps))
@@ -123,11 +126,9 @@ class Consumer:
         wgmma.wait(pending=0)
         self.release_values_if(own.step.has(LAST), counts)
         if not self.needs_ds:
-            return own, p, p
+            return own, p, s
         own.to_score_gradients(dp, s, kept)
-        if variant.rung.mask_gradient:
-            MaskGradientWriter(self.scoring, own.place).write(dp)
-        return own, p, fragment.narrowed(dp, variant.dtype)
+        return own, p, dp
 
     def scores_of(self, item: Item, counts: Counts) -> StepScores:
         variant, step = self.scoring.variant, self.pipeline.steps.read(counts.steps)

@@ -17,7 +17,13 @@ from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, offset_of
 from dsl_kernels.ops.attention.kernels.wgmma import ROWS, WARPGROUP
 from dsl_kernels.ops.device import bulk, warp
 from dsl_kernels.ops.device.bits import choose, split_index
-from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, store_vector
+from dsl_kernels.ops.device.memory import (
+    as_array,
+    discard,
+    global_pointer,
+    load_vector,
+    store_vector,
+)
 
 _CLAIMED = 1 << 30
 """Set in a counter by the block that is to store the first term."""
@@ -196,6 +202,10 @@ class Finisher:
                 if (row + y < call.problem.q_len) & (column + x < call.problem.head_dim):
                     address = target + (y * strides.row + x) * ITEM_SIZE
                     store_vector(global_pointer(Uint32, address), words)
+        # Nothing reads the chunk again, so L2 need not write it back.
+        cute.arch.sync_warp()
+        for line in cutlass.range_constexpr(0, ROWS * runs, warp.WARP):
+            discard(chunk + 32 * (line + cute.arch.lane_idx()))
 
     def _rounded(self, values: list[Float32], has_terms: Boolean) -> list[Uint32]:
         """A tile with no terms was never written, and gives zeros."""

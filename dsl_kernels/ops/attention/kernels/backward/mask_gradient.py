@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
-from dsl_kernels.ops.attention.kernels.call import Query, offset_of
+from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, offset_of
 from dsl_kernels.ops.attention.kernels.masks.base import Place
 from dsl_kernels.ops.attention.kernels.scores import Scoring
 from dsl_kernels.ops.device.elements import FLOATS
-from dsl_kernels.ops.device.memory import add_to_global, as_array, global_pointer
+from dsl_kernels.ops.device.memory import add_to_global, as_array, global_pointer, store_vector
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,30 @@ class MaskGradientWriter:
     def write(self, ds: cute.Tensor) -> None:
         rung, target = self.scoring.variant.rung, self.scoring.call.mask_gradient
         terms = [Float32(ds[position]) for position in range(cute.size(ds))]
-        if cutlass.const_expr(rung.mask_gradient == "full"):
-            self._send([FLOATS[rung.mask](term) for term in terms], _store)
+        if cutlass.const_expr(rung.mask_gradient == "full" and rung.mask == "float32"):
+            self._send(terms, _store)
+        elif cutlass.const_expr(rung.mask_gradient == "full"):
+            if (self.scoring.call.problem.kv_len & 7) == 0:
+                self._store_runs(fragment.rounded(ds, FLOATS[rung.mask]))
+            else:
+                self._send([FLOATS[rung.mask](term) for term in terms], _store)
         elif target.fixed_point != 0:
             # Integers give the same sum in any order.
             factor = as_array(global_pointer(Float32, target.fixed_point))[0]
             self._add([Int64(term * factor) for term in terms])
         else:
             self._add(terms)
+
+    @cute.jit
+    def _store_runs(self, words: list[Uint32]) -> None:
+        problem, target = self.scoring.call.problem, self.scoring.call.mask_gradient
+        runs = self.place.runs(4 * len(words))
+        for i in cutlass.range_constexpr(len(runs)):
+            query, key = runs[i]
+            run = fragment.runs_across(words[4 * i : 4 * i + 4], self.place.thread)
+            address = target.address + (offset_of(target.strides, *query) + key) * ITEM_SIZE
+            if (query.row < problem.q_len) & (key < problem.kv_len):
+                store_vector(global_pointer(Uint32, address), run)
 
     @cute.jit
     def _add(self, terms: list[Any]) -> None:

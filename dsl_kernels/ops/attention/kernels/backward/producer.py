@@ -47,18 +47,17 @@ class Producer:
     def send_item(self, work: Work, counts: Counts) -> Counts:
         """Each lane looks at one query tile. A step is held back, in case it is the last."""
         item, held = work.item, Step(Int32(0), Int32(0))
-        for head in cutlass.range(work.first_head, work.end_head, unroll=1):
-            for start in cutlass.range(work.first_tile, work.end_tile, warp.WARP, unroll=1):
-                own = start + cute.arch.lane_idx()
-                tile = cutlass.min(own, work.end_tile - 1)
-                word = self.schedule.word_for(item.batch, head, tile, item.key_tile)
-                live = Uint32(cute.arch.vote_ballot_sync((own == tile) & ((word & SHOWS) != 0)))
-                while live != 0:
-                    found = warp.from_lane(word, lowest_bit(live))
-                    live &= live - Uint32(1)
-                    if held.has(SHOWS):
-                        counts = self.send_step(work, held, counts)
-                    held = Step(found | choose(held.has(SHOWS), Int32(0), FIRST), head)
+        candidates = work.heads * work.tiles
+        for start in cutlass.range(0, candidates, warp.WARP, unroll=1):
+            number = start + cute.arch.lane_idx()
+            own = self.schedule.candidate(work, cutlass.min(number, candidates - 1))
+            live = Uint32(cute.arch.vote_ballot_sync((number < candidates) & own.has(SHOWS)))
+            while live != 0:
+                word, head = (warp.from_lane(each, lowest_bit(live)) for each in own)
+                live &= live - Uint32(1)
+                if held.has(SHOWS):
+                    counts = self.send_step(work, held, counts)
+                held = Step(word | choose(held.has(SHOWS), Int32(0), FIRST), head)
         if held.has(SHOWS):
             counts = self.send_step(work, Step(held.word | LAST, held.head), counts)
         else:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from dsl_kernels.ops.attention.kernels.backward.pipeline import CUT, FLAG_BITS, Item
+from dsl_kernels.ops.attention.kernels.backward.pipeline import CUT, FLAG_BITS, Item, Step
 from dsl_kernels.ops.attention.kernels.call import Query, keys_in_reach
 from dsl_kernels.ops.attention.kernels.masks.base import SHOWS, Mask
 from dsl_kernels.ops.device import warp
@@ -23,9 +23,9 @@ class Work(NamedTuple):
     item: Item
     key_head: Int32
     first_head: Int32
-    end_head: Int32
+    heads: Int32
     first_tile: Int32
-    end_tile: Int32
+    tiles: Int32
 
 
 @dataclass(frozen=True)
@@ -83,14 +83,26 @@ class Schedule:
         heads = split_index(problem.group, plan.head_parts)[1]
         tiles = split_index(self.query_tiles - 1, plan.query_parts)[1] + 1
         diagonal = key_tile * (variant.key_tile // variant.query_tile)
+        first_tile = cutlass.max(query_part * tiles, choose(problem.causal != 0, diagonal, 0))
         return Work(
             Item(key_tile, batch, unit, Int32(1)),
             key_head=split_index(head_part, plan.head_parts)[1],
             first_head=head_part * heads,
-            end_head=(head_part + 1) * heads,
-            first_tile=cutlass.max(query_part * tiles, choose(problem.causal != 0, diagonal, 0)),
-            end_tile=cutlass.min((query_part + 1) * tiles, self.query_tiles),
+            heads=heads,
+            first_tile=first_tile,
+            tiles=cutlass.min((query_part + 1) * tiles, self.query_tiles) - first_tile,
         )
+
+    def candidate(self, work: Work, number: Int32) -> Step:
+        """One of an item's `heads * tiles` pairs of tiles, in the order that they are computed.
+
+        From the last queries down, a causal head's key tiles all want the same Q, dO and dQ at the
+        same time, and find them in L2. A deterministic call would wait for that, so it goes up.
+        """
+        member, tile = split_index(number, work.heads)
+        tile = choose(self.mask.call.plan.deterministic != 0, tile, work.tiles - 1 - tile)
+        head, item = work.first_head + member, work.item
+        return Step(self.word_for(item.batch, head, work.first_tile + tile, item.key_tile), head)
 
     def word_for(self, batch: Int32, head: Int32, query_tile: Int32, key_tile: Int32) -> Int32:
         """A `Step`'s word. It has `SHOWS` set if the pair of tiles is to be computed."""

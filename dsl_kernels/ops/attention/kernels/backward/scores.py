@@ -46,14 +46,14 @@ class StepScores:
         return bits
 
     @cute.jit
-    def addends(self) -> list[Float32]:
+    def addends(self) -> list[Uint32]:
         mask = self.scoring.mask
-        addends = [Float32(0)] * (self.tiling.score_columns // 2 if mask.adds_to_scores else 0)
+        addends = [Uint32(0)] * mask.addend_words(self.tiling.score_columns)
         if (self.step.word & PARTIAL) == PARTIAL:
             addends = mask.transposed_addends(self.place)
         return addends
 
-    def modify(self, scores: cute.Tensor, addends: list[Float32]) -> list[Float32]:
+    def modify(self, scores: cute.Tensor, addends: list[Uint32]) -> list[Float32]:
         """Does to S what the forward did. Returns the score function's slopes, if there is one."""
         call, function, slopes = self.scoring.call, self.scoring.variant.score_function, []
         for position, (query, key) in enumerate(self.place.elements(cute.size(scores))):
@@ -64,8 +64,7 @@ class StepScores:
                     call.captured, scores[position], *query, key
                 )
                 slopes.append(slope)
-            if addends:
-                scores[position] += addends[position]
+        self.scoring.mask.add_to(scores, addends)
         return slopes
 
     @cute.jit

@@ -84,10 +84,33 @@ class AdditiveMask(DenseMask):
         for position, value in enumerate(self._values(addends)):
             scores[position] += value
 
-    def transposed_addends(self, place: Place) -> list[Float32]:
-        pairs = place.elements(Tiling(self.variant).score_columns // 2)
+    @cute.jit
+    def transposed_addends(self, place: Place) -> list[Uint32]:
+        columns = Tiling(self.variant).score_columns
+        words = [Uint32(0)] * self.addend_words(columns)
+        if cutlass.const_expr(self.addend.width == 16):
+            runs = place.runs(columns)
+            rows, key = [self.row_pointer(query) for query, _ in runs], runs[0][1]
+            whole = (self.call.problem.kv_len & 7) == 0
+            if cute.arch.vote_all_sync(self.adjacent_and_aligned(rows, 16) & whole):
+                words = self._read_and_transpose(rows, key, place.thread)
+            else:
+                words = self._read_elements(place, columns)
+        else:
+            words = self._read_elements(place, columns)
+        return words
+
+    def _read_and_transpose(
+        self, rows: list[cute.Pointer], key: Int32, lane: Int32
+    ) -> list[Uint32]:
+        key = cutlass.min(key, self.call.problem.kv_len - 8)
+        runs = [self._read_vectors(row + key, 4) for row in rows]
+        return [word for run in runs for word in fragment.from_runs_across(run, lane)]
+
+    def _read_elements(self, place: Place, columns: int) -> list[Uint32]:
+        pairs = place.elements(columns // 2)
         read = [self.element(self.row_pointer(query), key) for query, key in pairs]
-        return [Float32(bits.bitcast(self.addend)) for bits in read]
+        return elements.pack(read, self.addend.width)
 
     def prefetch(self, first: Query, tile: Int32) -> None:
         keys_a_line = 1024 // self.addend.width

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Int64, Uint8, Uint32, cute
+from cutlass import Int32, Int64, Uint8, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import Query, Variant
 from dsl_kernels.ops.device.memory import global_pointer
+from dsl_kernels.ops.device.warp import WARP
 from dsl_kernels.policy.attention.arguments import COUNTER_BYTES, Grid
 
 # A tile's state. With SHOWS alone it is full, with HIDES alone empty, and with both partial.
@@ -32,6 +33,12 @@ class Place(NamedTuple):
 
     def element(self, position: int) -> tuple[Query, Int32]:
         return self.elements(position + 1)[position]
+
+    def runs(self, columns: int) -> list[tuple[Query, Int32]]:
+        """The query and first key of each of this thread's `fragment.runs_across`."""
+        down, across = fragment.run_origin(self.thread & (WARP - 1))
+        rows = [self.query.row + across + column for column in range(0, columns, 16)]
+        return [(self.query._replace(row=row), self.key + down) for row in rows]
 
     def elements(self, count: int) -> list[tuple[Query, Int32]]:
         """Equal indices are one object, so a compiled function shares what depends on them."""
@@ -89,8 +96,8 @@ class Mask:
         """For the backward, in a partial tile: a bit for each visible score, at `Tiling.bit_of`."""
         return Uint32(0xFFFFFFFF)
 
-    def transposed_addends(self, place: Place) -> list[Float32]:
-        """For the backward, in a partial tile: what is added to each score."""
+    def transposed_addends(self, place: Place) -> list[Uint32]:
+        """`addends` for the backward, in a partial tile."""
         return []
 
     def prefetch(self, first: Query, tile: Int32) -> None:
