@@ -72,6 +72,8 @@ class BackwardCall(NamedTuple):
     value: Wide
     out: Wide
     statistics: Wide
+    forward_states: Wide
+    """The forward's table of a dense mask's tiles, of which only the partial are read again."""
     grad_out: Wide
     grad_lse: Wide
     grad_query: Wide

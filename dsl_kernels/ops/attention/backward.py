@@ -26,6 +26,7 @@ from dsl_kernels.runtime import compat
 #   statistics  what the forward's kernel wrote of each row
 #   seed        the forward's, or None without dropout
 #   wanted      the letters of the gradients to compute, out of "qkvm"
+#   tile_states the forward's scratch, if it sorted the mask into tiles of as many keys as ours
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 Gradients = list[Tensor | None]
 
@@ -39,6 +40,7 @@ def signature(
     is_causal: bool,
     scale: float | None,
     wanted: str,
+    tile_states: Tensor | None = None,
 ) -> Hashable:
     options = seed is None, is_causal, shapes.is_served_scale(scale), wanted
     return *map(summary, (*inputs, statistics, mask)), *options, compat.is_deterministic()
@@ -53,6 +55,7 @@ def describe(
     is_causal: bool,
     scale: float | None,
     wanted: str,
+    tile_states: Tensor | None = None,
 ) -> AttentionCall | Decline:
     query, key, value, out, grad_out = inputs
     call = shapes.call_of([query, key, value], mask, dropout_p, is_causal, scale, True, wanted)
@@ -77,6 +80,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
         is_causal: bool,
         scale: float | None,
         wanted: str,
+        tile_states: Tensor | None = None,
     ) -> Gradients:
         nonlocal planned
         planned = planned or _plan(kernel, spec, inputs, mask, is_causal)
@@ -90,6 +94,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
             scale,
             mask=None if mask is None else (address(mask), layout),
             dropout=dropout.arguments(seed, dropout_p),
+            forward_states=0 if tile_states is None else address(tile_states),
             mask_gradient=buffer.argument if buffer else None,
         )
         return [*gradients, buffer.result() if buffer else None]
@@ -118,6 +123,7 @@ def stock(
     is_causal: bool,
     scale: float | None,
     wanted: str,
+    tile_states: Tensor | None = None,
 ) -> Gradients:
     query, key, value, _, grad_out = inputs
     formula = Formula(query, key, value, mask, seed, dropout_p, is_causal, scale)

@@ -64,6 +64,7 @@ class BackwardLauncher:
         mask: Any = None,
         captured: Any = None,
         dropout: DropoutArguments | None = None,
+        forward_states: int = 0,
         grad_lse: int = 0,
         mask_gradient: MaskGradient | None = None,
     ) -> list[Tensor | None]:
@@ -87,6 +88,7 @@ class BackwardLauncher:
             value=v,
             out=o,
             statistics=address(statistics),
+            forward_states=forward_states,
             grad_out=do,
             grad_lse=grad_lse,
             grad_query=dq,

@@ -81,6 +81,8 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
     # Strides are no part of a call, so the first launch plans for all that share its signature.
     planned: _Planned | None = None
     wanted = call.gradients + "m" * bool(call.mask_gradient)
+    rung = Rung.of(spec)
+    shares_key_tiles = rung.key_tile == rung._replace(family="backward").key_tile
     statistics_shape = (call.batch, call.heads, call.q_len, 2)
     statistics_strides = (call.heads * call.q_len * 2, call.q_len * 2, 2, 1)
 
@@ -110,8 +112,11 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
                 aliasing.mark_written(in_place)
 
         statistics, seed = for_backward or (None, dropout.new_seed(device) if dropout_p else None)
+        tile_states = None
         if wanted:
             statistics = host.allocate(statistics_shape, statistics_strides, torch.float32)
+            if planned.launcher.sorts_tiles and shares_key_tiles:
+                tile_states = planned.launcher.new_scratch()
         result = planned.launcher(
             query,
             key,
@@ -120,11 +125,12 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
             mask=None if attn_mask is None else (address(attn_mask), planned.mask_layout),
             dropout=dropout.arguments(seed, dropout_p),
             statistics=0 if statistics is None else statistics.data_ptr(),
+            scratch=tile_states,
             out=in_place,
         )
         if statistics is not None and wanted:
             options = node.Options(seed, dropout_p, is_causal, scale, wanted)
-            done = node.Forward(result, statistics, options, planned.stock_uses_math)
+            done = node.Forward(result, statistics, tile_states, options, planned.stock_uses_math)
             try:
                 result = node.record(query, key, value, attn_mask, done)
             except Exception as error:  # from a saved-tensor hook, as when a checkpoint stops

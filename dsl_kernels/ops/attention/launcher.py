@@ -41,6 +41,8 @@ class Launcher:
         self._problem, self._plan = host.pack(problem), host.pack(plan)
         self._nothing, self._no_dropout = host.pack((0,)), host.pack(NO_DROPOUT)
         self._scratch_bytes = plan.scratch_bytes
+        self.sorts_tiles = bool(plan.prepares and summary.state_bytes)
+        """Whether a launch leaves the states of the mask's tiles in its scratch."""
 
     def __call__(
         self,
@@ -54,6 +56,7 @@ class Launcher:
         dropout: DropoutArguments | None = None,
         lse: int = 0,
         statistics: int = 0,
+        scratch: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
         """The keywords are fields of the kernel's `Call`."""
@@ -66,7 +69,7 @@ class Launcher:
             written = layouts.usable_or_new(out)
             q, k, v, o = address(query), address(key), address(value), written.data_ptr()
             problem = self._problem_of([*map(layout_of, (query, key, value, written))])
-        _buffer, scratch = host.scratch(self._scratch_bytes)
+        scratch = self.new_scratch() if scratch is None else scratch
         call = Call(
             query=q,
             key=k,
@@ -74,7 +77,7 @@ class Launcher:
             out=o,
             lse=lse,
             statistics=statistics,
-            scratch=scratch,
+            scratch=0 if scratch is None else scratch.data_ptr(),
             scale=self._default_scale if scale is None else float(scale),
             problem=problem,
             plan=self._plan,
@@ -84,6 +87,9 @@ class Launcher:
         )
         self._kernel(call, stream(self._device))
         return out if written is out else out.copy_(written)
+
+    def new_scratch(self) -> Tensor | None:
+        return host.scratch(self._scratch_bytes)[0]
 
     def _problem_of(self, given: Sequence[layouts.Layout]) -> Problem:
         """Under `is_causal`, no query sees a key past the number of queries."""

@@ -17,7 +17,7 @@ run_backward = direct(backward.OP)
 
 
 class Options(NamedTuple):
-    """The backward op's last arguments."""
+    """Arguments of the backward op."""
 
     seed: Tensor | None
     dropout_p: float
@@ -31,6 +31,7 @@ class Forward(NamedTuple):
 
     out: Tensor
     statistics: Tensor
+    tile_states: Tensor | None
     options: Options
     has_second_derivative: bool
     """Whether the backend that stock would have chosen has one."""
@@ -43,27 +44,31 @@ class Attention(torch.autograd.Function):
     ) -> Tensor:
         if mask is not None and mask.is_inference():  # Autograd refuses to save those.
             mask = mask.clone()
-        saved = query, key, value, done.out, done.statistics, mask
+        saved = query, key, value, done.out, done.statistics, mask, done.tile_states
         ctx.save_for_backward(*saved)
         ctx.dtypes = [None if each is None else each.dtype for each in saved]
         ctx.options, ctx.has_second_derivative = done.options, done.has_second_derivative
         if mask is not None:
             ctx.mask_state = weakref.ref(mask.untyped_storage()), compat.version_of(mask)
+            ctx.mask_strides = mask.stride()
         return done.out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         # A saved-tensor hook may give back another dtype.
-        query, key, value, out, statistics, mask = (
+        query, key, value, out, statistics, mask, tile_states = (
             each if each is None or each.dtype == dtype else each.to(dtype)
             for each, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         )
         if mask is not None:
             _check_unchanged(mask, *ctx.mask_state)
+            if mask.stride() != ctx.mask_strides:  # A hook's copy may broadcast differently.
+                tile_states = None
         inputs = query, key, value, out, grad_out
+        options = *ctx.options, tile_states
         if torch.is_grad_enabled() and not ctx.has_second_derivative:
-            return *_LastDerivative.apply(ctx.options, statistics, mask, *inputs), None
-        return *run_backward(inputs, statistics, mask, *ctx.options), None
+            return *_LastDerivative.apply(options, statistics, mask, *inputs), None
+        return *run_backward(inputs, statistics, mask, *options), None
 
 
 class _LastDerivative(torch.autograd.Function):
@@ -71,7 +76,7 @@ class _LastDerivative(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, options: Options, statistics: Tensor, mask: Tensor | None, *inputs: Tensor
+        ctx: Any, options: tuple[Any, ...], statistics: Tensor, mask: Tensor | None, *inputs: Tensor
     ) -> tuple[Tensor | None, ...]:
         gradients: Gradients = run_backward(inputs, statistics, mask, *options)
         return tuple(gradients)

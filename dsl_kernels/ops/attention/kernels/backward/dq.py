@@ -111,10 +111,8 @@ class Adder:
                 count += Uint32(2)
             if cute.arch.lane_idx() == 0:
                 cute.arch.cp_async_bulk_wait_group(0)
-                cute.arch.inline_ptx(
-                    "fence.proxy.async.global; red.release.gpu.global.add.s32 [{$r0}], 1;",
-                    read_only_args=[self.buffer.counter(share)],
-                )
+                counter = self.buffer.counter(share)
+                cute.arch.red(counter, Int32(1), op="add", dtype="s32", sem="release", scope="gpu")
             term = self.await_term(count)
 
     def await_term(self, count: Uint32) -> Term:
@@ -160,8 +158,8 @@ class Finisher:
     """
 
     buffer: DqBuffer
-    loads: int
-    """How many 16-byte loads a lane has the registers to keep in flight."""
+    registers: int
+    """A thread's, which limit how many loads it keeps in flight."""
 
     @cute.jit
     def run(self) -> None:
@@ -188,7 +186,8 @@ class Finisher:
         call, columns = self.buffer.schedule.mask.call, self.buffer.tiling.dq_columns
         across, down = split_index(cute.arch.lane_idx(), 8)
         runs = columns // 32
-        height = 4 << (self.loads // runs).bit_length() - 1
+        loads = (self.registers - 24) // 4
+        height = min(4 << (loads // runs).bit_length() - 1, ROWS)
         places = [(row, 32 * run) for row in range(0, height, 4) for run in range(runs)]
         source = chunk + (down * columns + swizzled(down, 4 * across))
         column, strides = column + 4 * across, call.gradient_strides.query

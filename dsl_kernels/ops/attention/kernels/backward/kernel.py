@@ -22,8 +22,12 @@ from dsl_kernels.ops.device.launch import await_previous_kernel
 from dsl_kernels.policy.attention.backward_arguments import BackwardCall
 
 _PRODUCER_WARP, _FIRST_ADDER_WARP, _FINISHER_WARP, _FIRST_CONSUMER_WARP = 0, 1, 3, 4
-# Registers a thread. The first warpgroup hands most of its share to the consumers.
-_HELPER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+
+
+def _registers(variant: Variant) -> tuple[int, int]:
+    """For a thread of the first warpgroup, and for a consumer, which needs most of them."""
+    is_light = variant.width == 64 and variant.score_function is None
+    return (104, 200) if is_light else (40, 232)
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Backward:
         pipeline, scoring = Pipeline.allocate(self.variant), Scoring(self.variant, call)
         schedule, wants_dq = Schedule(scoring.mask), "q" in self.variant.rung.gradients
         thread, warp = cute.arch.thread_idx()[0], cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        helper_registers, consumer_registers = _registers(self.variant)
         if warp == _PRODUCER_WARP:
             for i in cutlass.range_constexpr(4):
                 cpasync.prefetch_descriptor((queries, keys, values, grad_out)[i].atom)
@@ -67,17 +72,17 @@ class Backward:
         await_previous_kernel()
 
         if warp < _FIRST_CONSUMER_WARP:
-            cute.arch.setmaxregister_decrease(_HELPER_REGISTERS)
+            cute.arch.setmaxregister_decrease(helper_registers)
             if warp == _PRODUCER_WARP:
                 Producer(schedule, pipeline, queries, keys, values, grad_out).run()
             elif cutlass.const_expr(wants_dq):
                 if warp == _FINISHER_WARP:
-                    Finisher(DqBuffer(schedule), loads=4).run()
+                    Finisher(DqBuffer(schedule), helper_registers).run()
                 else:
                     Adder(DqBuffer(schedule), pipeline, warp - _FIRST_ADDER_WARP).run()
         else:
-            cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
+            cute.arch.setmaxregister_increase(consumer_registers)
             dropout = Dropout.of(self.variant, call)
             Consumer(scoring, pipeline, dropout, (warp >> 2) - 1, thread - WARPGROUP).run()
             if cutlass.const_expr(wants_dq):
-                Finisher(DqBuffer(schedule), loads=24).run()
+                Finisher(DqBuffer(schedule), consumer_registers).run()

@@ -96,11 +96,13 @@ class Schedule:
     def candidate(self, work: Work, number: Int32) -> Step:
         """One of an item's `heads * tiles` pairs of tiles, in the order that they are computed.
 
-        From the last queries down, a causal head's key tiles all want the same Q, dO and dQ at the
-        same time, and find them in L2. A deterministic call would wait for that, so it goes up.
+        Going up, neighbouring key tiles reach a query tile two steps apart for each head, so they
+        seldom wait for each other. With several heads that is too long for L2 to keep the tile.
+        Going down they want it at the same time, which a deterministic call cannot afford.
         """
         member, tile = split_index(number, work.heads)
-        tile = choose(self.mask.call.plan.deterministic != 0, tile, work.tiles - 1 - tile)
+        goes_down = (work.heads > 1) & (self.mask.call.plan.deterministic == 0)
+        tile = choose(goes_down, work.tiles - 1 - tile, tile)
         head, item = work.first_head + member, work.item
         return Step(self.word_for(item.batch, head, work.first_tile + tile, item.key_tile), head)
 

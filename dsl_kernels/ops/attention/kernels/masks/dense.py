@@ -15,6 +15,7 @@ from dsl_kernels.ops.attention.kernels.masks.base import (
     SHOWS,
     Mask,
     plane_of,
+    state_at,
 )
 from dsl_kernels.ops.device.bits import choose, split_index
 from dsl_kernels.ops.device.launch import placeholder
@@ -52,12 +53,34 @@ class DenseMask(Mask):
     @cute.jit
     def prepare(self, block: Int32, thread: Int32) -> None:
         """A block sorts one tile."""
-        grid, runs = self.layout.grid, self.variant.key_tile // RUN
+        grid, state = self.layout.grid, Int32(PARTIAL)
         column, row, head, batch = split_index(block, grid.columns, grid.rows, grid.heads)
+        plane = Query(batch, head, Int32(0))
+        if cutlass.const_expr(self.variant.rung.is_backward):
+            state = self._forward_state(plane, row, column)
+        if state == PARTIAL:
+            state = self._read_tile(plane, row, column, thread)
+        slot = self._state_at(plane, row, column)
+        if thread == 0:
+            slot[0] = Uint8(state)
+
+    @cute.jit
+    def _forward_state(self, plane: Query, row: Int32, column: Int32) -> Int32:
+        """That of the forward's tile, twice as high, which holds this one."""
+        state, grid = Int32(PARTIAL), self.layout.grid
+        if self.call.forward_states != 0:
+            grid = grid._replace(rows=(grid.rows + 1) >> 1)
+            pointer = state_at(self.call.forward_states, grid, plane, row >> 1, column)
+            state = Int32(as_array(pointer)[0])
+        return state
+
+    @cute.jit
+    def _read_tile(self, plane: Query, row: Int32, column: Int32, thread: Int32) -> Int32:
+        runs = self.variant.key_tile // RUN
         key = (column * runs + (thread & (runs - 1))) * RUN
         height, step = self.variant.query_tile, PREPARE_THREADS // runs
         first = row * height + Int32(Uint32(thread) // runs)
-        queries = [Query(batch, head, first + i) for i in range(0, height, step)]
+        queries = [plane._replace(row=first + i) for i in range(0, height, step)]
         found = [self.classify(words) for words in self.read_runs(queries, key)]
 
         state = Int32(0)
@@ -65,11 +88,9 @@ class DenseMask(Mask):
             state |= choose(found[i][0] != 0, Int32(SHOWS), 0)
             state |= choose(found[i][1] != 0xFFFF, Int32(HIDES), 0)
         state = _or_across_block(state, thread)
-        slot = self._state_at(queries[0], row, column)
-        if thread == 0:
-            slot[0] = Uint8(state)
         if state == PARTIAL:
             self.keep(queries, key, [visible for visible, _ in found], thread)
+        return state
 
     def tile_state(self, first: Query, tile: Int32) -> Int32:
         row = Int32(Uint32(first.row) // self.variant.query_tile)
