@@ -6,6 +6,7 @@ operation may be added here, but none may be removed or change its meaning.
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Callable, Iterable
@@ -124,7 +125,7 @@ class Expression:
     def is_mask(self) -> bool:
         return self.result.type == "bool"
 
-    @property
+    @functools.cached_property
     def arguments(self) -> tuple[Node, ...]:
         """The numbers and tensors that a kernel takes at run time, in order."""
         return tuple(node for node in self.nodes if node.op in ("number", "tensor"))

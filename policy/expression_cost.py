@@ -16,6 +16,7 @@ from dsl_kernels.policy.expression import (
     in_loop,
     in_order,
 )
+from dsl_kernels.policy.expression_gradient import Derivatives
 
 # The compiler inlines a routine for each of these, and those that branch cost it the most.
 _ROUTINES = {
@@ -28,27 +29,37 @@ _ROUTINES = {
 }
 _TIMES_IN_64_BITS = 3
 _LOAD, _LOOP, _SCALAR = 6, 128, 4
+ATOMIC_SUM = 24
+"""Of adding one load's term to a captured tensor's gradient."""
 
 _MOST_UNROLLED = 160
 """Up to this cost, a kernel holds a copy of the function for each of a thread's scores."""
 _MOST_IN_A_TURN, _LARGEST_GROUP = 1024, 8
 
 
-def check(roots: Iterable[Node]) -> None:
+def check(roots: Iterable[Node], extra: int = 0) -> None:
     """Raises `ExpressionError` if computing these would take too long to compile."""
     nodes = in_order(roots)
     scalars = sum(len(node.scalars) for node in nodes if node.op in ("number", "tensor"))
-    total = _SCALAR * scalars + sum(_cost(node) for node in nodes if not node.loop)
+    total = extra + _SCALAR * scalars + sum(_cost(node) for node in nodes if not node.loop)
     if total > MAX_OPERATIONS:
         raise ExpressionError(
             f"the expression costs as much as {total} operations, and the most is {MAX_OPERATIONS}"
         )
 
 
-def group_size(roots: Iterable[Node], along: str) -> int | None:
+def of_learning(derivatives: Derivatives) -> int:
+    """With learned tensors, the backward runs the function twice and sums each load's terms."""
+    if not derivatives.loads:
+        return 0
+    again = sum(map(_cost, in_loop([derivatives.expression.result], None)))
+    return again + sum(ATOMIC_SUM + _LOOP * len(load.loops) for load in derivatives.loads)
+
+
+def group_size(roots: Iterable[Node], along: str, extra: int = 0) -> int | None:
     """How many values of `along` a loop should take in each turn, or None if no loop is needed."""
     varying = [node for node in in_loop(roots, None) if node.inputs & {"score", along}]
-    total = sum(map(_cost, varying))
+    total = extra + sum(map(_cost, varying))
     loops = sum(node.op in REDUCTIONS for node in varying)
     if total <= _MOST_UNROLLED and not loops:
         return None

@@ -42,6 +42,10 @@ class Derivatives(NamedTuple):
     """The derivative of the result with respect to the score."""
     loads: tuple[LoadGradient, ...]
 
+    @property
+    def outputs(self) -> tuple[Node, ...]:
+        return self.expression.result, self.slope, *(load.value for load in self.loads)
+
 
 def differentiate(expression: Expression, learned: Collection[int] = ()) -> Derivatives:
     """`learned` has the numbers of the tensors that need gradients."""

@@ -1,4 +1,4 @@
-"""Which kernel serves a call to `dsl_kernels.flex_attention`."""
+"""Which kernels serve a call to `flex_attention`, and its backward."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dsl_kernels.policy import attention
-from dsl_kernels.policy.expression_gradient import simplified
+from dsl_kernels.policy import attention, expression_cost
+from dsl_kernels.policy.expression import ExpressionError
+from dsl_kernels.policy.expression_gradient import differentiate, simplified
 from dsl_kernels.policy.expression_text import parse, write
-from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.spec import Decline, RungValue, Spec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,27 +19,74 @@ class FlexCall(attention.Shape):
     score_mod: str | None = None
     mask_mod: str | None = None
     """Expressions, as text. There is a `mask_mod` exactly where there is a block mask."""
+    odd_blocks: bool = False
+    """Whether the block mask's BLOCK_SIZE is not a multiple of 16."""
+    gradients: str = ""
+    """The letters of those among q, k and v that need one, such as "qkv"."""
+    learned: tuple[int, ...] = ()
+    """The numbers of the score_mod's tensors that need gradients: 1 for t1."""
 
 
 def decide(call: FlexCall, arch: str) -> Spec | Decline:
+    rung = _rung(call, arch)
+    return (
+        rung if isinstance(rung, Decline) else Spec.of("flex_attention", call.dtype, arch, **rung)
+    )
+
+
+def backward_call(call: FlexCall) -> FlexCall | None:
+    return call if call.gradients or call.learned else None
+
+
+def decide_backward(call: FlexCall, arch: str) -> Spec | Decline:
+    rung = _rung(call, arch)
+    if isinstance(rung, Decline):
+        return rung
+    if backward_call(call) is None:
+        return Decline("the call needs no gradient")
+    rung = attention.backward_rung(call, rung, call.gradients)
+    if call.learned and (not call.score_mod or list(call.learned) != sorted(set(call.learned))):
+        raise ValueError("learned must list some of the score_mod's tensors, in order")
+    if call.score_mod:
+        if why := _too_costly(call.score_mod, call.learned):
+            return why
+        rung["score_mod"] = write(parse(call.score_mod))
+    if call.learned:
+        rung["learned"] = " ".join(f"t{number}" for number in call.learned)
+    return Spec.of("flex_attention_backward", call.dtype, arch, **rung)
+
+
+def grid(arch: str) -> Iterator[Spec]:
+    """Only kernels with no function in them can be foreseen. A workload file lists the others."""
+    specs = (decide(call, arch) for call in _plain_calls())
+    return (spec for spec in specs if isinstance(spec, Spec))
+
+
+def backward_grid(arch: str) -> Iterator[Spec]:
+    specs = (decide_backward(call, arch) for call in _plain_calls())
+    return (spec for spec in specs if isinstance(spec, Spec))
+
+
+def _plain_calls() -> Iterator[FlexCall]:
+    for dtype, q_len, size in itertools.product(attention.DTYPES, (1, 1024), (64, 128)):
+        yield FlexCall(
+            heads=32, q_len=q_len, kv_len=1024, head_dim=size, dtype=dtype, gradients="qkv"
+        )
+
+
+def _rung(call: FlexCall, arch: str) -> dict[str, RungValue] | Decline:
     score_mod = _canonical(call.score_mod, is_mask=False)
     mask_mod = _canonical(call.mask_mod, is_mask=True)
     rung = attention.rung_of(call, arch)
     if isinstance(rung, Decline):
         return rung
     rung["mask"] = "blocks" if mask_mod else "none"
-    rung |= {
-        name: text for name, text in (("score_mod", score_mod), ("mask_mod", mask_mod)) if text
+    extras: dict[str, RungValue | None] = {
+        "odd_blocks": bool(mask_mod and call.odd_blocks),
+        "score_mod": score_mod,
+        "mask_mod": mask_mod,
     }
-    return Spec.of("flex_attention", call.dtype, arch, **rung)
-
-
-def grid(arch: str) -> Iterator[Spec]:
-    """Only kernels with no function in them can be foreseen. A workload file lists the others."""
-    for dtype, q_len, size in itertools.product(attention.DTYPES, (1, 1024), (64, 128)):
-        call = FlexCall(heads=32, q_len=q_len, kv_len=1024, head_dim=size, dtype=dtype)
-        if isinstance(spec := decide(call, arch), Spec):
-            yield spec
+    return rung | {name: value for name, value in extras.items() if value}
 
 
 @functools.lru_cache(maxsize=256)
@@ -50,3 +98,13 @@ def _canonical(text: str | None, *, is_mask: bool) -> str | None:
     if expression.is_mask != is_mask:
         raise ValueError("a mask_mod must give a bool, and a score_mod a float32")
     return write(simplified(expression))
+
+
+@functools.lru_cache(maxsize=256)
+def _too_costly(score_mod: str, learned: tuple[int, ...]) -> Decline | None:
+    derivatives = differentiate(parse(score_mod), learned)
+    try:
+        expression_cost.check(derivatives.outputs, expression_cost.of_learning(derivatives))
+    except ExpressionError as error:
+        return Decline(f"with its derivatives, {error}")
+    return None

@@ -37,6 +37,7 @@ class _Pin(NamedTuple):
 
 
 _by_position: WeakKeyDictionary[Any, dict[tuple[Router, int], _Pin]] = WeakKeyDictionary()
+_routed: WeakKeyDictionary[Any, set[tuple[Router, int]]] = WeakKeyDictionary()
 _by_draw: OrderedDict[tuple[Router, Hashable], _Pin] = OrderedDict()
 
 
@@ -65,6 +66,17 @@ def route(router: Router, is_on: bool, args: Sequence[Any], kwargs: Mapping[str,
         if draw:
             _by_draw.pop(draw, None)  # The job may have seeded the generator again.
     return _noting(router, pin, position, draw)
+
+
+def was_on(router: Router, is_on: bool) -> bool:
+    """Whether routing was on in the first pass, for a fallback that differs from stock."""
+    saving = None if compat.CHECKPOINTS.missing else compat.saved_tensor_hooks(False)
+    position = saving and compat.checkpoint_position(saving[0])
+    if not position:
+        return is_on
+    if is_on and not position.is_recomputing:
+        _routed.setdefault(position.frame, set()).add((router, position.saved))
+    return (router, position.saved) in _routed.get(position.frame, ())
 
 
 def _as_switched(router: Router, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Pin:

@@ -20,6 +20,9 @@ BACKWARD_QUERY_TILE = 64
 BACKWARD_BIT_BYTES = 1024
 """A tile of a boolean mask is kept as one word for each thread that computes its scores."""
 
+RUN = 16
+"""Neighbouring keys or queries for which a thread looks up a mask at once."""
+
 SHORT_ROWS, SHORT_KEYS, SHORT_WARPS = 16, 16, 4
 """A warp of the short-query kernel takes this many rows and keys at once."""
 
@@ -52,6 +55,8 @@ class Rung(NamedTuple):
     """Which of "q", "k" and "v" the backward computes."""
     mask_gradient: str = ""
     """For an additive mask that needs one: "full" if it has the scores' shape, else "summed"."""
+    odd_blocks: bool = False
+    """Whether a block mask has a size that `RUN` does not divide."""
 
     @classmethod
     def of(cls, spec: Spec) -> Rung:
@@ -133,11 +138,18 @@ class ListLayout(NamedTuple):
     """The most indices in a row; 0 if the pair is absent."""
 
 
+class Divisor(NamedTuple):
+    """`n // divisor` is `2 * n * multiplier >> 32 >> shift`."""
+
+    multiplier: Wide
+    shift: int
+
+
 class BlockLayout(NamedTuple):
     grid: Grid
-    row_bits: int
-    column_bits: int
-    """A block is 2 to these powers of queries and of keys."""
+    height: Divisor
+    width: Divisor
+    """A block's queries, and its keys."""
     partial: ListLayout
     full: ListLayout
 

@@ -41,6 +41,23 @@ class MaskGradient(NamedTuple):
 NO_MASK_GRADIENT = MaskGradient(0, RowStrides(0, 0, 0), 0, 0)
 
 
+# What a launch does with the terms of a captured tensor's gradient. Integers give the same sum in
+# any order, so deterministic mode launches twice: to find the terms' size, and to add them scaled.
+ADD_FLOATS, FIND_PEAKS, ADD_INTEGERS = range(3)
+
+
+class CaptureBuffer(NamedTuple):
+    """Where the gradient of a tensor that the score function captures is summed."""
+
+    address: Wide
+    elements: Wide
+    copies: int
+    """A power of two. Blocks add to different copies, so that fewer wait for one address."""
+    mode: int
+    factor: Wide
+    """The address of a float, which scales the terms that are added as integers."""
+
+
 class BackwardPlan(NamedTuple):
     """A work item is one key tile of one *unit*: a key head, or a part of the queries that see it.
 
@@ -88,3 +105,5 @@ class BackwardCall(NamedTuple):
     mask_gradient: MaskGradient
     mask: Any
     captured: Any
+    capture_gradients: Any
+    """A `CaptureBuffer` for each of the score function's tensors that needs a gradient."""

@@ -55,6 +55,12 @@ CALLS = {
         score_mod=st.sampled_from([None, "n0:f32; mul(score,n0)", f"{'exp(' * 30}score{')' * 30}"]),
         mask_mod=st.sampled_from([None, "le(kv,q)"]),
     ),
+    "flex_attention_backward": st.builds(
+        FlexCall,
+        **heads,
+        score_mod=st.sampled_from([None, "n0:f32; mul(score,n0)"]),
+        gradients=st.sampled_from(["qkv", "k"]),
+    ),
     "minimum_backward": backward,
     "maximum_backward": backward,
     "copy_into": st.builds(
@@ -71,6 +77,7 @@ ROUTES = dict.fromkeys(CALLS, frozenset({"aot", "stock"})) | {
     "attention": {"aot", "jit", "stock"},
     "attention_backward": {"aot", "jit", "stock"},
     "flex_attention": {"jit", "stock"},
+    "flex_attention_backward": {"jit", "stock"},
 }
 
 

@@ -63,6 +63,7 @@ class BackwardLauncher:
         *,
         mask: Any = None,
         captured: Any = None,
+        capture_gradients: Any = None,
         dropout: DropoutArguments | None = None,
         forward_states: int = 0,
         grad_lse: int = 0,
@@ -103,6 +104,7 @@ class BackwardLauncher:
             mask_gradient=mask_gradient or self._no_mask_gradient,
             mask=mask or self._nothing,
             captured=captured or self._nothing,
+            capture_gradients=capture_gradients or self._nothing,
         )
         self._kernel(call, stream(self._device))
         if self._parts > 1:

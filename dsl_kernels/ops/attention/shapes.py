@@ -18,7 +18,6 @@ from dsl_kernels.policy.attention.plans import dense_layout
 from dsl_kernels.policy.strided import dense_strides
 
 HALF = tuple(getattr(torch, name) for name in DTYPES)
-NEEDS_GRADIENTS = Decline("the call needs gradients, and FlexAttention's kernels are forward only")
 
 
 def summary(tensor: Tensor | None) -> Hashable:

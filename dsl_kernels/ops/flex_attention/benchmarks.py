@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ def case(make: Callable[[], ScoreMod], size: int) -> Case:
         shape=f"{BATCH} x {HEADS} x {LENGTH} x {size}",
         inputs=lambda: tuple(operands((BATCH, HEADS, HEADS, LENGTH, LENGTH, size))),
         run=lambda *tensors: flex_attention(*tensors, score_mod=score_mod()),  # type: ignore[misc]
-        stock=lambda *tensors: compiled_stock()(*tensors, score_mod=score_mod()),
+        stock=lambda *tensors: compiled_stock((make, size))(*tensors, score_mod=score_mod()),
         check=check,
         bytes=8 * BATCH * HEADS * LENGTH * size,
         flops=4 * BATCH * HEADS * LENGTH * LENGTH * size,
@@ -61,7 +61,8 @@ def case(make: Callable[[], ScoreMod], size: int) -> Case:
 
 
 @functools.cache
-def compiled_stock() -> Any:
-    from torch.nn.attention.flex_attention import flex_attention as stock
+def compiled_stock(case: Hashable) -> Any:
+    """A copy for each case, since one function may be compiled only a few times."""
+    from dsl_kernels.ops.flex_attention import original
 
-    return torch.compile(stock, dynamic=False)
+    return torch.compile(original.copy_of(original.flex_attention), dynamic=False, fullgraph=True)

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import CallerError, Decline, Op, Spec, register
+from dsl_kernels import Backward, CallerError, Decline, Op, Spec, register
 from dsl_kernels.ops import host
 from dsl_kernels.ops.attention import shapes
 from dsl_kernels.ops.attention.launcher import Launcher
 from dsl_kernels.ops.attention.shapes import summary
-from dsl_kernels.ops.flex_attention import blocks
+from dsl_kernels.ops.flex_attention import backward, blocks, node
+from dsl_kernels.ops.flex_attention.backward import Scores
+from dsl_kernels.ops.flex_attention.blocks import Blocks
 from dsl_kernels.ops.flex_attention.mods import Mods
 from dsl_kernels.policy import flex_attention as policy
-from dsl_kernels.policy.attention.plans import MaskSummary
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.runtime import compat, imports
@@ -39,11 +40,12 @@ def signature(
     return_aux: Any,
     mods: Mods,
 ) -> Hashable:
+    wanted = shapes.wanted_gradients(query, key, value, None)
     return (
         *(summary(query), summary(key), summary(value), shapes.is_served_scale(scale), enable_gqa),
         *(torch.is_grad_enabled(), shapes.autocast_dtype()),
         _problem_with_options(return_lse, kernel_options, return_aux),
-        mods.trace(query, score_mod, block_mask).summary(query),
+        mods.trace(query, score_mod, block_mask).summary(query, wanted),
         None if block_mask is None else blocks.summary(block_mask),
     )
 
@@ -64,25 +66,36 @@ def describe(
     if mods is None:  # `explain` passes the arguments as the user wrote them.
         mods, (query, key, value) = Mods(raises=True), autocast(query, key, value)
     mods.trace(query, score_mod, block_mask)
-    if shapes.wanted_gradients(query, key, value, None):
-        return shapes.NEEDS_GRADIENTS
-    problem = _problem_with_options(return_lse, kernel_options, return_aux) or mods.problem(query)
-    problem = problem or shapes.awaited_cast([query, key, value])
+    wanted = shapes.wanted_gradients(query, key, value, None)
+    problem = (
+        _problem_with_options(return_lse, kernel_options, return_aux)
+        or mods.problem(query, wanted)
+        or shapes.awaited_cast([query, key, value])
+    )
     sizes = problem or shapes.sizes_of([query, *_batched(query, key, value)], scale, enable_gqa)
     if isinstance(sizes, Decline):
         return sizes
     if block_mask is not None and (reason := blocks.problem_with(block_mask, query, key.shape[2])):
         return Decline(reason)
-    if mods.error and mods.raises:
-        raise CallerError from mods.error
     if mods.error:
+        # A training step that PyTorch can serve goes on, and `stats()` says why it is not ours.
+        if mods.raises and not (wanted or mods.learned):
+            raise CallerError from mods.error
         return Decline(mods.error.reason_in_one_line)
     score, mask = mods.expressions
-    return FlexCall(**sizes, score_mod=score, mask_mod=mask)
+    return FlexCall(
+        **sizes,
+        score_mod=score,
+        mask_mod=mask,
+        odd_blocks=blocks.is_odd(block_mask),
+        gradients=wanted,
+        learned=mods.learned,
+    )
 
 
 def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.device) -> Any:
     planned: tuple[Launcher, Any] | None = None
+    is_trained = policy.backward_call(call) is not None
     rows = (call.batch, call.heads, call.q_len)
     lse_layout, statistics_layout = ((x, dense_strides(x)) for x in (rows, (*rows, 2)))
 
@@ -106,7 +119,8 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.d
         lse = statistics = None
         if return_lse or (return_aux and return_aux.lse):
             lse = host.allocate(*lse_layout, torch.float32)
-        if return_aux and return_aux.max_scores:
+        wants_maxima = return_aux and return_aux.max_scores
+        if is_trained or wants_maxima:
             statistics = host.allocate(*statistics_layout, torch.float32)
         out = launcher(
             *(query, key, value, scale),
@@ -115,11 +129,21 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.d
             lse=0 if lse is None else lse.data_ptr(),
             statistics=0 if statistics is None else statistics.data_ptr(),
         )
+        if is_trained and statistics is not None:
+            score, mask = (each and each.bound() for each in (mods.score, mods.mask))
+            scores = Scores(score, mask, block_mask and Blocks.of(block_mask), scale)
+            done = node.Forward(out, lse, statistics, scores, call.gradients, call.learned)
+            learned = mods.score.learned().values() if mods.score else ()
+            try:
+                out, lse = node.record(done, query, key, value, *learned)
+            except Exception as error:  # from a saved-tensor hook, as when a checkpoint stops
+                raise CallerError from error
         if return_aux is None:
             return (out, lse) if return_lse else out
         from torch.nn.attention.flex_attention import AuxOutput  # The caller has imported it.
 
-        return out, AuxOutput(lse, None if statistics is None else statistics[..., 0].contiguous())
+        maxima = statistics[..., 0].clone() if wants_maxima and statistics is not None else None
+        return out, AuxOutput(lse, maxima)
 
     return launch
 
@@ -160,11 +184,8 @@ def _plan(
     strides = shapes.strides_like(query, shape)
     if strides[-1] != 1:
         strides = dense_strides(shape)
-    if block_mask is None:
-        return Launcher(kernel, spec, operands, strides), None
-    layout = blocks.layout(block_mask, query.shape[2], key.shape[2])
-    launcher = Launcher(kernel, spec, operands, strides, summary=MaskSummary(layout.grid.size))
-    return launcher, host.pack(layout)
+    layout, states = blocks.plan(block_mask, query.shape[2], key.shape[2])
+    return Launcher(kernel, spec, operands, strides, summary=states), layout
 
 
 def stock(*arguments: Any) -> Any:
@@ -192,6 +213,7 @@ OP = register(
         describe=describe,
         bind=bind,
         stock=stock,
+        backward=Backward(op=backward.OP, call=policy.backward_call),
         on_routing=lambda: imports.when_imported("torch.nn.attention.flex_attention", _override),
         benchmarks="dsl_kernels.ops.flex_attention.benchmarks:cases",
         needs=(compat.FUNCTION_MODES,),

@@ -6,22 +6,30 @@ block in neither list shows none.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-def folded(mask: BlockMask) -> BlockMask:
-    """With the lists in the mask_mod too, which is all that PyTorch's unfused code reads."""
+
+def listed(mask: Any, mask_mod: MaskMod) -> MaskMod:
+    """A mask_mod that says all that the lists and this one say together."""
     partial, full = _tables(mask, *mask.seq_lengths)
-    (height, width), mask_mod = mask.BLOCK_SIZE, mask.mask_mod
+    height, width = mask.BLOCK_SIZE
 
-    def listed(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+    def shows(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         block = b % full.shape[0], h % full.shape[1], q // height, kv // width
         return full[block] | (partial[block] & mask_mod(b, h, q, kv))
 
+    return shows
+
+
+def folded(mask: BlockMask) -> BlockMask:
+    """With the lists in the mask_mod too, which is all that PyTorch's unfused code reads."""
     by_query: Any = (
         mask.kv_num_blocks,
         mask.kv_indices,
@@ -29,7 +37,8 @@ def folded(mask: BlockMask) -> BlockMask:
         mask.full_kv_indices,
     )
     by_key: Any = mask.q_num_blocks, mask.q_indices, mask.full_q_num_blocks, mask.full_q_indices
-    return BlockMask(mask.seq_lengths, *by_query, *by_key, mask.BLOCK_SIZE, listed)
+    shows = listed(mask, mask.mask_mod)
+    return BlockMask(mask.seq_lengths, *by_query, *by_key, mask.BLOCK_SIZE, shows)
 
 
 def cropped(mask: BlockMask, q_len: int, kv_len: int) -> BlockMask:

@@ -3,18 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dsl_kernels import address
-from dsl_kernels.policy.attention.arguments import BlockLayout, Grid, ListLayout, RowStrides
-from dsl_kernels.policy.sizes import ceil_div, next_power_of_two
+from dsl_kernels.ops import host
+from dsl_kernels.policy.attention.arguments import (
+    RUN,
+    BlockLayout,
+    Divisor,
+    Grid,
+    ListLayout,
+    RowStrides,
+)
+from dsl_kernels.policy.attention.plans import NO_SUMMARY, MaskSummary
+from dsl_kernels.policy.expression import divisor_scalars
+from dsl_kernels.policy.sizes import ceil_div
 
-_SMALLEST_BLOCK = 16
 _WHOLE = 1 << 30
 """The block size of a mask that fits any lengths."""
+
+
+class Blocks(NamedTuple):
+    """What our kernels read of a `BlockMask`, under its names. The functions below take either."""
+
+    seq_lengths: tuple[int, int]
+    BLOCK_SIZE: tuple[int, int]
+    kv_num_blocks: Tensor
+    kv_indices: Tensor
+    full_kv_num_blocks: Tensor | None
+    full_kv_indices: Tensor | None
+
+    @classmethod
+    def of(cls, mask: Any) -> Blocks:
+        return cls(mask.seq_lengths, mask.BLOCK_SIZE, *_lists(mask))
+
+    @property
+    def lists(self) -> tuple[Tensor | None, ...]:
+        return _lists(self)
+
+    def with_lists(self, *lists: Any) -> Blocks:
+        return Blocks(self.seq_lengths, self.BLOCK_SIZE, *lists)
 
 
 def summary(mask: Any) -> Hashable:
@@ -24,6 +55,10 @@ def summary(mask: Any) -> Hashable:
 
 def addresses(mask: Any) -> list[int]:
     return [0 if tensor is None else address(tensor) for tensor in _lists(mask)]
+
+
+def is_odd(mask: Any) -> bool:
+    return mask is not None and any(size % RUN for size in mask.BLOCK_SIZE)
 
 
 def is_longer(mask: Any, query: Tensor, key: Tensor) -> bool:
@@ -41,8 +76,8 @@ def needs_expanding(query: Tensor, key: Tensor, mask: Any) -> bool:
 
 def problem_with(mask: Any, query: Tensor, kv_len: int) -> str | None:
     batch, heads, q_len, _ = query.shape
-    if any(size < _SMALLEST_BLOCK or size != next_power_of_two(size) for size in mask.BLOCK_SIZE):
-        return f"the block mask's BLOCK_SIZE must be a power of two, from {_SMALLEST_BLOCK}"
+    if not all(1 <= size <= _WHOLE for size in mask.BLOCK_SIZE):
+        return "the block mask's BLOCK_SIZE must be from 1 to 2**30"
     rows, columns = mask.seq_lengths
     if (rows < q_len or columns < kv_len) and min(mask.BLOCK_SIZE) != _WHOLE:
         return "the block mask was made for shorter lengths"
@@ -58,13 +93,22 @@ def problem_with(mask: Any, query: Tensor, kv_len: int) -> str | None:
     return None
 
 
-def layout(mask: Any, q_len: int, kv_len: int) -> BlockLayout:
+def plan(mask: Any, q_len: int, kv_len: int) -> tuple[Any, MaskSummary]:
+    """The mask's layout as a kernel takes it, and the scratch memory that the mask needs."""
+    if mask is None:
+        return None, NO_SUMMARY
     height, width = mask.BLOCK_SIZE
     batches, heads, _ = mask.kv_num_blocks.shape
     grid = Grid(batches, heads, ceil_div(q_len, height), ceil_div(kv_len, width))
     lists = _lists(mask)
-    bits = height.bit_length() - 1, width.bit_length() - 1
-    return BlockLayout(grid, *bits, _list_layout(*lists[:2]), _list_layout(*lists[2:]))
+    sizes = _divisor(height), _divisor(width)
+    layout = BlockLayout(grid, *sizes, _list_layout(*lists[:2]), _list_layout(*lists[2:]))
+    return host.pack(layout), MaskSummary(grid.size)
+
+
+def _divisor(size: int) -> Divisor:
+    _, multiplier, shift = divisor_scalars(size)
+    return Divisor(multiplier, shift - 31)
 
 
 def _lists(mask: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:

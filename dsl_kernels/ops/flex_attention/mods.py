@@ -19,6 +19,8 @@ from dsl_kernels.ops.flex_attention.trace import (
 from dsl_kernels.runtime.tensors import are_plain
 
 _UNUSUAL_TENSOR = Decline("a captured tensor is on another device, or is not a plain tensor")
+_LEARNED_ON_THE_CPU = Decline("a captured tensor on the CPU needs a gradient")
+_OWN_DERIVATIVE = Decline("the score_mod uses no_grad or an autograd.Function, and needs gradients")
 
 
 class Mods:
@@ -49,18 +51,28 @@ class Mods:
         score, mask = self.score, self.mask
         return score.expression if score else None, mask.expression if mask else None
 
-    def summary(self, query: Tensor) -> Hashable:
-        """All of the functions that a decision depends on."""
-        return self.expressions, self.problem(query), self.error and (self.error.args, self.raises)
+    @property
+    def learned(self) -> tuple[int, ...]:
+        """The numbers of the score_mod's tensors that need gradients."""
+        return tuple(self.score.learned()) if self.score and torch.is_grad_enabled() else ()
 
-    def problem(self, query: Tensor) -> Decline | None:
-        """What is wrong with the tensors that the functions captured."""
+    def summary(self, query: Tensor, wanted: str) -> Hashable:
+        """All of the functions that a decision depends on."""
+        error = self.error and (self.error.args, self.raises)
+        return self.expressions, self.learned, self.problem(query, wanted), error
+
+    def problem(self, query: Tensor, wanted: str) -> Decline | None:
+        """What keeps traced functions from a kernel. `wanted` has the letters of gradients."""
         captured = [each for traced in (self.score, self.mask) if traced for each in traced.tensors]
         if captured and not are_plain(captured):
             return _UNUSUAL_TENSOR
         for tensor in captured:
-            if tensor.requires_grad and torch.is_grad_enabled():
-                return shapes.NEEDS_GRADIENTS
-            if tensor.device != query.device and not (tensor.is_cpu and tensor.dim() == 0):
+            if tensor.device == query.device:
+                continue
+            if not (tensor.is_cpu and tensor.dim() == 0):
                 return _UNUSUAL_TENSOR
+            if tensor.requires_grad and torch.is_grad_enabled():
+                return _LEARNED_ON_THE_CPU
+        if self.score and self.score.escapes_autograd and (wanted or self.learned):
+            return _OWN_DERIVATIVE
         return None

@@ -18,7 +18,7 @@ from dsl_kernels import direct
 from dsl_kernels.ops.flex_attention import blocks, original
 from dsl_kernels.ops.flex_attention.binding import OP, autocast
 from dsl_kernels.ops.flex_attention.mods import Mods
-from dsl_kernels.runtime import hooks, recording, switches
+from dsl_kernels.runtime import checkpoints, hooks, recording, switches
 from dsl_kernels.runtime.log import warn_once
 
 _router, _run = switches.router_of(OP), direct(OP)
@@ -56,12 +56,14 @@ def _body(
 def _dsl_kernels_route(
     query: Tensor, key: Tensor, value: Tensor, options: tuple[Any, ...], return_aux: Any
 ) -> Any:
-    watched = not torch.compiler.is_compiling() and (_router.hooked or recording.active)
-    if watched and not _router.off and _is_valid(query, key, value, options[1]):
-        arguments = *autocast(query, key, value), *options, return_aux, Mods(raises=False)
-        if _router.hooked:
-            return _run(*arguments)
-        hooks.record(OP, arguments, {})
+    if not torch.compiler.is_compiling():
+        is_on = checkpoints.was_on(_router, _router.hooked)
+        is_recorded = recording.active and not _router.off
+        if (is_on or is_recorded) and _is_valid(query, key, value, options[1]):
+            arguments = *autocast(query, key, value), *options, return_aux, Mods(raises=False)
+            if is_on:
+                return _run(*arguments)
+            hooks.record(OP, arguments, {})
     return original.flex_attention(query, key, value, *options, return_aux=return_aux)
 
 

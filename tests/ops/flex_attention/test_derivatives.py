@@ -116,14 +116,12 @@ def differentiate_on_the_host(mods):
         )
         for row, (function, own) in enumerate(zip(functions, arguments, strict=True)):
 
-            def add(each, row=row):
-                sums[(4 * row + each.tensor) * ROOM + each.index] += weights[point] * each.value
+            def add(capture, indices, terms, row=row):
+                sums[(4 * row + capture.tensor) * ROOM + indices[0]] += terms[0]
 
-            place = row * POINTS + point
-            values[place], slopes[place] = function.with_slope(own, *at)
-            for each in function.capture_gradients(own, *at):
-                add(each)
-            function.looped_gradients(own, *at, add=add)
+            values[row * POINTS + point] = function(own, *at)
+            (slopes[row * POINTS + point],) = function.slopes(own, [at])
+            function.capture_gradients(own, [at], [weights[point]], add)
 
     @cute.jit
     def run(arguments, addresses):
@@ -204,8 +202,8 @@ def test_says_what_an_index_depends_on(index, inputs, diagonal):
         lambda s, b, h, q, kv: s * fixed[b] + table[index(h, q, kv)]
     )
     assert function.learned == (1,)
-    assert function.captures == [(0, set(inputs.split()), diagonal)]
-    assert function.slope_inputs == {"b"}
+    assert [each[:3] for each in function.captures] == [(0, set(inputs.split()), diagonal)]
+    assert not function.has_unit_slope
 
 
 def test_only_floating_point_tensors_of_the_expression_can_be_learned():

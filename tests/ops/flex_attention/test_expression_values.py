@@ -10,6 +10,7 @@ from cutlass import Float32, Int32, Int64, cute
 from mod_cases import cases
 from mod_probe import GRID, compile_probe, evaluate, expected, scores, trace
 
+from dsl_kernels.ops.flex_attention.evaluate import evaluate as in_torch
 from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction
 
 CASES = cases()
@@ -29,6 +30,14 @@ def results():
 @pytest.mark.parametrize("name", CASES)
 def test_matches_pytorch(results, name):
     assert_close(results[name], expected(CASES[name]))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_fallback_computes_the_same_from_the_expression(results, name):
+    b, h, q, kv = torch.meshgrid(*(torch.arange(n).int() for n in GRID), indexing="ij")
+    inputs = {"score": scores(), "b": b, "h": h, "q": q, "kv": kv}
+    values = in_torch(trace(CASES[name]).bound(), torch.device("cpu"), **inputs)
+    assert_close(values.float().expand(GRID), results[name])
 
 
 @pytest.mark.gpu
@@ -155,9 +164,9 @@ def test_points_that_share_a_loop_keep_their_own_values():
     def row(arguments, address: Int64, h: Int32):
         values = cute.make_tensor(cute.make_ptr(Float32, address), cute.make_layout(GRID[3]))
         points = [(values[kv], h - 1, h, 4, kv) for kv in range(GRID[3])]
-        function.share(arguments, points)
+        results = function.values(arguments, points)
         for kv in cutlass.range_constexpr(GRID[3]):
-            values[kv] = function(arguments, *points[kv])
+            values[kv] = results[kv]
 
     fake = function.fake_arguments(), Int64(0), Int32(0)
     values = scores()[1, 2, 4].clone()

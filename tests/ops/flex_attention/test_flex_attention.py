@@ -3,7 +3,8 @@
 import pytest
 import torch
 from attention_cases import LONG, assert_accurate, both_families, operands, positions
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+from mod_cases import Doubled
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
 from torch.nn.attention.flex_attention import flex_attention as stock
 from witness import served
 
@@ -37,7 +38,12 @@ def score_mods():
     slopes = on_gpu([0.5, 0.1, 0.01, 0.001], torch.float32)
     lengths, offset = on_gpu([0, 200], torch.int32), on_gpu(3, torch.int32)
     table, sums = torch.randn(2 * KV_LEN, device="cuda"), torch.randn(2, 8, device="cuda")
+    left, right = (torch.randn(n, 64, device="cuda").bfloat16() for n in (LONG, KV_LEN))
     return {
+        "dot": lambda s, b, h, q, kv: s + (left[q].float() * right[kv].float()).sum(-1) / 8,
+        "waves": lambda s, b, h, q, kv: (
+            s + sum(sums[b, i] * torch.sin((q - kv) * (i + 1.5)) for i in range(8))
+        ),
         "identity": lambda score, b, h, q, kv: score,
         "causal": causal,
         "relative": lambda score, b, h, q, kv: score + (q - kv),
@@ -76,7 +82,7 @@ def check(q, k, v, score_mod=None, block_mask=None, visible=None):
 
 @gpu
 @both_families
-@pytest.mark.parametrize("name", NAMES.split())
+@pytest.mark.parametrize("name", [*NAMES.split(), "dot", "waves"])
 def test_score_mods(name, q_len):
     dtype = torch.float16 if len(name) % 2 else torch.bfloat16
     result = check(*operands(q_len, KV_LEN, dtype=dtype), score_mods()[name])
@@ -101,7 +107,7 @@ def test_varied_sizes(size, dtype):
 
 @gpu
 @both_families
-@pytest.mark.parametrize("block_size", [128, 32, 256, (64, 128)], ids=str)
+@pytest.mark.parametrize("block_size", [128, 32, 256, (64, 128), 192, (5, 24)], ids=str)
 def test_block_masks(block_size, q_len):
     starts = on_gpu([0, 290], torch.int32)
 
@@ -129,6 +135,39 @@ def test_blocks_that_are_not_listed_are_not_even_loaded(q_len):
     expected = check(q, k, v, None, block_mask, visible)
     k, v = (x.masked_fill(~visible[:, None], torch.nan) for x in (k, v))
     assert torch.equal(dsl_kernels.flex_attention(q, k, v, block_mask=block_mask), expected)
+
+
+@gpu
+@both_families
+def test_a_mask_that_searches_a_list_of_blocks(q_len):
+    chosen = torch.randint(-300, 11, (4, 78), device="cuda")
+
+    def mask_mod(b, h, q, kv):
+        return (chosen[q // 128] == (kv // 64)[..., None]).any(-1) | (kv == q)
+
+    def as_written(b, h, q, kv):
+        return (chosen[q // 128] == kv // 64).any() | (kv == q)
+
+    block_mask = create_block_mask(as_written, None, None, q_len, KV_LEN, "cuda")
+    visible = mask_mod(0, 0, *positions(q_len, KV_LEN))
+    check(*operands(q_len, KV_LEN), None, block_mask, visible)
+
+
+@gpu
+@both_families
+def test_shared_keys_a_longer_mask_and_the_greatest_scores(q_len):
+    q, k, v = operands(q_len, KV_LEN)
+    mask = create_block_mask(lambda b, h, i, j: j < 2 * i, None, None, 1000, 2000, "cuda")
+    with served("flex_attention"):
+        result, aux = dsl_kernels.flex_attention(
+            q, k[:1], v[:1], None, mask, return_aux=AuxRequest(max_scores=True)
+        )
+    rows, columns = positions(q_len, KV_LEN)
+    hide = masking(columns < 2 * rows)
+    assert_accurate(result, q, k[:1], v[:1], hide)
+    expected = hide(q.float() @ k[:1].float().mT / 8).amax(-1)
+    torch.testing.assert_close(aux.max_scores, expected, atol=1e-3, rtol=1e-3)
+    assert aux.lse is None and aux.max_scores.is_contiguous()
 
 
 @gpu
@@ -180,11 +219,13 @@ def test_what_cannot_compile_is_named_with_its_line():
 @gpu
 def test_explain_says_why_pytorch_serves_a_call():
     q, k, v = operands(5, KV_LEN)
-    bias = torch.zeros(4, device="cuda", requires_grad=True)
+    on_cpu, trained = torch.ones((), requires_grad=True), q.clone().requires_grad_()
     for words, arguments in [
         ("not float32", (q.float(), k.float(), v.float(), causal)),
-        ("gradients", (q.clone().requires_grad_(), k, v, causal)),
-        ("gradients", (q, k, v, lambda score, b, h, i, j: score + bias[h])),
+        ("on the CPU needs a gradient", (q, k, v, lambda score, b, h, i, j: score * on_cpu)),
+        ("autograd.Function", (trained, k, v, lambda score, b, h, i, j: Doubled.apply(score))),
+        ("cannot compile lgamma", (trained, k, v, lambda score, b, h, i, j: score.lgamma())),
+        ("backends", (q, k, v, None, None, None, False, False, {"BACKEND": "TRITON"})),
     ]:
         explanation = cutedsl.explain(dsl_kernels.flex_attention, *arguments)
         assert explanation.route == "stock" and words in explanation.reason

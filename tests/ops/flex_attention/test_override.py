@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import sys
 
 import jobs
 import pytest
@@ -13,6 +14,7 @@ from torch.nn.attention.flex_attention import (
     create_block_mask,
     flex_attention,
 )
+from torch.utils.checkpoint import checkpoint
 from witness import served
 
 from dsl_kernels import cutedsl
@@ -78,6 +80,19 @@ def test_what_pytorch_refuses_is_still_refused(device):
     ]:
         with cutedsl.enabled(), pytest.raises((ValueError, RuntimeError), match=words):
             call()
+
+
+@pytest.mark.parametrize("routed_first", [True, False])
+def test_a_checkpoint_recomputes_a_declined_call_as_it_first_ran(routed_first, monkeypatch):
+    monkeypatch.setattr(sys.modules[flex_attention.__module__], "_validate_device", lambda *_: None)
+    x = torch.randn(1, 2, 32, 16, requires_grad=True)
+    mask = create_block_mask(lambda b, h, i, j: j <= i, None, None, 32, 32, "cpu", 16)
+    with cutedsl.enabled() if routed_first else cutedsl.disabled():
+        out = checkpoint(flex_attention, x, x, x, block_mask=mask, use_reentrant=False)
+    with cutedsl.disabled() if routed_first else cutedsl.enabled():
+        found = torch.autograd.grad(out.sum(), x)
+    expected = attend(x, x, x, masking(torch.ones(32, 32).tril().bool()), None)
+    torch.testing.assert_close(found, torch.autograd.grad(expected.sum(), x))
 
 
 def test_it_still_compiles_as_one_graph():

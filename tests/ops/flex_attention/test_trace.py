@@ -42,6 +42,12 @@ def test_every_text_is_canonical_and_matches_its_arguments():
         scalars = [name for node in expression.arguments for name in node.scalars] or ["i32"]
         kinds = [float if name.startswith("f") else int for name in scalars]
         assert list(map(type, traced.arguments())) == kinds
+        assert traced.bound().arguments() == traced.arguments()
+
+
+def test_steps_that_autograd_would_not_see_are_noticed():
+    escaping = [name for name, mod in cases().items() if trace(mod).escapes_autograd]
+    assert escaping == ["autograd.Function"]
 
 
 def test_closure_flag():

@@ -45,6 +45,11 @@ class Variant:
         return self.rung.key_tile
 
     @property
+    def learns(self) -> bool:
+        """Whether a backward computes gradients of tensors that the score function captures."""
+        return bool(self.rung.is_backward and self.score_function and self.score_function.learned)
+
+    @property
     def uses_pdl(self) -> bool:
         """Whether the main kernel may start before the one ahead of it has ended.
 

@@ -9,6 +9,7 @@ from cutlass import Int32, cute
 from dsl_kernels.ops.attention.kernels.call import Variant
 from dsl_kernels.ops.attention.kernels.scores import mask_class
 from dsl_kernels.ops.device.launch import name_kernel, placeholder
+from dsl_kernels.policy.attention.backward_arguments import CaptureBuffer
 from dsl_kernels.policy.spec import Spec
 
 
@@ -24,5 +25,8 @@ def entry(
         launch(call, stream)
 
     mask, score = mask_class(variant).placeholder(variant), variant.score_function
-    call = placeholder(kind, mask=mask, captured=score.fake_arguments() if score else (Int32(0),))
+    nothing = (Int32(0),)
+    buffers = [placeholder(CaptureBuffer) for _ in score.learned] if variant.learns else nothing
+    captured = score.fake_arguments() if score else nothing
+    call = placeholder(kind, mask=mask, captured=captured, capture_gradients=tuple(buffers))
     return function, (call, cute.runtime.make_fake_stream())

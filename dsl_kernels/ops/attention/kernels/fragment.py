@@ -15,6 +15,12 @@ def empty(columns: int) -> cute.Tensor:
     return cute.make_rmem_tensor(columns // 2, Float32)
 
 
+def copy_of(fragment: cute.Tensor) -> cute.Tensor:
+    copy = cute.make_fragment_like(fragment)
+    copy.store(fragment.load())
+    return copy
+
+
 def row_of(position: int) -> int:
     """0 for the upper of the thread's two rows, and 1 for the lower."""
     return position >> 1 & 1

@@ -1,7 +1,7 @@
 """Visits a fragment in a loop, where a copy of the code for each value would compile too slowly."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, cute
@@ -10,39 +10,52 @@ from dsl_kernels.ops.attention.kernels import fragment
 
 
 class Column(NamedTuple):
-    offset: Int32
+    """One of a thread's columns. Its numbers are Python's, unless it is visited in a loop."""
+
+    offset: Any
     """From the thread's first column."""
-    positions: tuple[Int32, Int32]
+    positions: tuple[Any, Any]
     """Where the upper and the lower row's values are in a fragment."""
+
+    @classmethod
+    def at(cls, number: Any) -> "Column":
+        upper = (number >> 1) * 4 + (number & 1)
+        return cls(fragment.column_of(upper), (upper, upper + 2))
+
+    def after(self, first: "Column") -> "Column":
+        upper = first.positions[0] + self.positions[0]
+        return Column(first.offset + self.offset, (upper, upper + 2))
 
 
 def over_columns(
-    fragments: Sequence[cute.Tensor],
-    group: int,
-    visit: Callable[[Sequence[cute.Tensor], list[Column]], None],
+    fragments: Sequence[cute.Tensor], group: int | None, visit: Callable[..., None]
 ) -> None:
-    """Calls `visit(copies, columns)` for `group` of the thread's columns in each turn.
+    """Calls `visit(columns, *fragments)` for `group` columns in each turn, or once for them all.
 
-    Registers cannot be indexed at run time, so `visit` reads and writes copies in local memory.
+    Registers cannot be indexed at run time, so a loop works on copies in local memory.
     """
-    copies = [cute.make_fragment_like(each) for each in fragments]
-    for copy, each in zip(copies, fragments, strict=True):
-        copy.store(each.load())
-    count = cute.size(fragments[0]) // 2
-    group = min(group, count)
-    _repeat(count, group, lambda first: visit(copies, [_column(first + i) for i in range(group)]))
+    columns = [Column.at(number) for number in range(cute.size(fragments[0]) // 2)]
+    if group is None or group >= len(columns):
+        visit(columns, *fragments)
+        return
+    copies = [fragment.copy_of(each) for each in fragments]
+
+    def turn(number: Int32) -> None:
+        first = Column.at(number)
+        visit([column.after(first) for column in columns[:group]], *copies)
+
+    _repeat(len(columns), group, turn)
     for copy, each in zip(copies, fragments, strict=True):
         each.store(copy.load())
 
 
-def _column(number: Int32) -> Column:
-    upper = (number >> 1) * 4 + (number & 1)
-    return Column(fragment.column_of(upper), (upper, upper + 2))
+def positions_of(columns: Sequence[Column]) -> list[Any]:
+    return [position for column in columns for position in column.positions]
 
 
 @cute.jit
 def _repeat(
     stop: cutlass.Constexpr[int], step: cutlass.Constexpr[int], body: cutlass.Constexpr
 ) -> None:
-    for first in cutlass.range(0, stop, step, unroll=1):
-        body(first)
+    for number in cutlass.range(0, stop, step, unroll=1):
+        body(number)

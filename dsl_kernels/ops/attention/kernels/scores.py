@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 from cutlass._mlir.dialects import arith
 
-from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.attention.kernels import fragment, rolled
 from dsl_kernels.ops.attention.kernels.call import LOG2_E, Query, Variant
 from dsl_kernels.ops.attention.kernels.masks.additive import AdditiveMask
 from dsl_kernels.ops.attention.kernels.masks.base import Mask
@@ -55,31 +55,33 @@ class Scoring:
         """Applies the scale and the score function. `key` is that of the first column."""
         if not self.scales_first:
             return
-        function = self.variant.score_function
-        keys = _keys(scores, queries[0].row, key) if function else {}
-        for position in range(cute.size(scores)):
-            score = product(scores[position], self.call.scale)
-            if function:
-                query = queries[fragment.row_of(position)]
-                score = function(
-                    self.call.captured, score, *query, keys[fragment.column_of(position)]
-                )
-            scores[position] = score
+        function, call, row = self.variant.score_function, self.call, queries[0].row
+        if function is None:
+            for position in range(cute.size(scores)):
+                scores[position] = product(scores[position], call.scale)
+            return
+        # With keys as distances from a query, the compiler sees which scores share `kv - q`.
+        distance = opaque(key - row)
+
+        def visit(columns: list[rolled.Column], scores: cute.Tensor) -> None:
+            positions = rolled.positions_of(columns)
+            keys = [row + (distance + column.offset) for column in columns]
+            places = [(*query, key) for key in keys for query in queries]
+            points = [
+                (product(scores[position], call.scale), *place)
+                for position, place in zip(positions, places, strict=True)
+            ]
+            for position, value in zip(
+                positions, function.values(call.captured, points), strict=True
+            ):
+                scores[position] = value
+
+        rolled.over_columns([scores], function.group_size("kv"), visit)
 
 
 def product(a: Float32, b: Float32) -> Float32:
     """One that may fuse with a bias. The bias is then computed apart, before the scores arrive."""
     return Float32(arith.mulf(a.ir_value(), b.ir_value(), fastmath=arith.FastMathFlags.contract))
-
-
-def _keys(scores: cute.Tensor, row: Int32, first: Int32) -> dict[int, Int32]:
-    """Each column's key, as a distance from `row`.
-
-    The compiler then sees that scores on one diagonal share whatever depends on `kv - q`.
-    """
-    distance = opaque(first - row)
-    columns = sorted({fragment.column_of(position) for position in range(cute.size(scores))})
-    return {column: row + (distance + column) for column in columns}
 
 
 def hide(scores: cute.Tensor, visible: list[list[Uint32]]) -> None:

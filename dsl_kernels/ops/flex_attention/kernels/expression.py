@@ -13,9 +13,13 @@ from cutlass._mlir import ir
 from dsl_kernels.ops.flex_attention.kernels.emit import SCALARS
 from dsl_kernels.ops.flex_attention.kernels.program import Point, Program
 from dsl_kernels.policy import expression_cost
-from dsl_kernels.policy.expression import INPUTS, Expression, Node
+from dsl_kernels.policy.expression import INPUTS, REDUCTIONS, Expression, Node
 from dsl_kernels.policy.expression_gradient import simplified
 from dsl_kernels.policy.expression_text import parse
+from dsl_kernels.policy.spec import Spec
+
+Inputs = Sequence[Any]
+"""One point: (score, b, h, q, kv) for a score_mod, or (b, h, q, kv) for a mask_mod."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,12 @@ class DeviceFunction:
     text: str
     portable: bool = False
     """Use nothing that only a GPU has, so that the function can run on the host."""
+
+    @classmethod
+    def of(cls, spec: Spec, name: str, **options: Any) -> DeviceFunction | None:
+        """The spec's "score_mod" or "mask_mod", if it has that one."""
+        text = dict(spec.rung).get(name)
+        return cls(str(text), **options) if text else None
 
     @functools.cached_property
     def expression(self) -> Expression:
@@ -55,9 +65,12 @@ class DeviceFunction:
         return tuple(SCALARS[name](0) for name in types or ["i32"])
 
     def __call__(self, arguments: Sequence[Any], *inputs: Any) -> cutlass.Numeric:
-        """A Float32 from (score, b, h, q, kv), or a Boolean from (b, h, q, kv)."""
+        return self.values(arguments, [inputs])[0]
+
+    def values(self, arguments: Sequence[Any], points: Sequence[Inputs]) -> list[cutlass.Numeric]:
+        """A Float32 or a Boolean for each point. The points share each reduction's loop."""
         result = self.expression.result
-        return SCALARS[result.type](self._at(arguments, inputs, result).value(result))
+        return [SCALARS[result.type](x.value(result)) for x in self._at(arguments, points, result)]
 
     def hoist(self, arguments: Sequence[Any], **inputs: Any) -> None:
         """Emits here all that needs only these inputs, for the calls in the loops that follow.
@@ -66,26 +79,19 @@ class DeviceFunction:
         """
         self._program.emit(self.outputs, [self._point(arguments, inputs.items())])
 
-    def share(self, arguments: Sequence[Any], points: Iterable[Sequence[Any]]) -> None:
-        """Emits the function at several points, with one loop for each reduction.
-
-        A point is the inputs of a call. The calls themselves then find their values ready.
-        """
-        shared = [self._point(arguments, self._named(inputs)) for inputs in points]
-        self._program.emit(self.outputs, shared)
-
     @property
     def _program(self) -> Program:
         return _program(self.expression, self.portable, ir.Context.current)
 
-    def _at(self, arguments: Sequence[Any], inputs: Sequence[Any], *roots: Node) -> Point:
-        point = self._point(arguments, self._named(inputs))
-        self._program.emit(roots, [point])
-        return point
-
-    def _named(self, inputs: Sequence[Any]) -> Iterable[tuple[str, Any]]:
+    def _at(self, arguments: Sequence[Any], points: Sequence[Inputs], *roots: Node) -> list[Point]:
+        """The points, with the roots emitted at each."""
         names = [name for name in INPUTS if name != "score" or not self.expression.is_mask]
-        return zip(names, inputs, strict=True)
+        found = [self._point(arguments, zip(names, inputs, strict=True)) for inputs in points]
+        # Finishing one point before the next is the order that needs the fewest registers.
+        has_loops = any(node.op in REDUCTIONS for node in self.expression.nodes)
+        for group in [found] if has_loops else ([point] for point in found):
+            self._program.emit(roots, group)
+        return found
 
     def _point(self, arguments: Sequence[Any], inputs: Iterable[tuple[str, Any]]) -> Point:
         used = {name: SCALARS[INPUTS[name]](x).ir_value() for name, x in inputs if self.uses(name)}

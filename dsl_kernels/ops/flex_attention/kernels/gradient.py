@@ -10,42 +10,33 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int64
 
-from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction
+from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction, Inputs
 from dsl_kernels.ops.flex_attention.kernels.facts import follows_diagonals
 from dsl_kernels.ops.flex_attention.kernels.program import Point
+from dsl_kernels.policy import expression_cost
 from dsl_kernels.policy.expression import Expression, Node
 from dsl_kernels.policy.expression_gradient import Derivatives, LoadGradient, differentiate
 from dsl_kernels.policy.expression_text import parse
 
 
 class Capture(NamedTuple):
-    """What is known at compile time of one load from a tensor that needs a gradient."""
+    """One load from a tensor that needs a gradient."""
 
     tensor: int
     """The tensor's position in `learned`, and so among the gradient buffers."""
     inputs: frozenset[str]
     """Those of "score", "b", "h", "q" and "kv" that the element's index depends on."""
     diagonal: bool
-    """Whether the index depends on `q` and `kv`, but only through their difference."""
-
-
-class CaptureGradient(NamedTuple):
-    """A `Capture` at one point."""
-
-    tensor: int
-    inputs: frozenset[str]
-    diagonal: bool
-    index: Int64
-    """Into a contiguous buffer of the tensor's shape. It is in range at any position."""
-    value: Float32
-    """The derivative of the modified score with respect to that element."""
+    """Whether the index depends on `q` and `kv`, only through their difference, and on no loop."""
+    gradient: LoadGradient
 
 
 @dataclass(frozen=True)
 class DifferentiableFunction(DeviceFunction):
-    """Every method takes (score, b, h, q, kv) as its inputs.
+    """`upstream` is the gradient of the modified score at each point.
 
-    At a position that is hidden or beyond the real lengths, a derivative may be infinite or NaN.
+    Where that is 0, as at a hidden position, so is every term, even if a derivative is not finite.
     """
 
     learned: tuple[int, ...] = ()
@@ -55,60 +46,79 @@ class DifferentiableFunction(DeviceFunction):
     def expression(self) -> Expression:
         return self._derivatives.expression
 
-    @functools.cached_property
+    @property
     def outputs(self) -> tuple[Node, ...]:
-        values = (each.value for each in self._derivatives.loads)
-        return self.expression.result, self._derivatives.slope, *values
+        return self._derivatives.outputs
 
     @property
-    def slope_inputs(self) -> frozenset[str]:
-        """What the slope depends on. Without "score" it can be computed after the score is gone."""
-        return self._derivatives.slope.inputs
+    def has_unit_slope(self) -> bool:
+        """Whether the function only adds something to the score."""
+        slope = self._derivatives.slope
+        return slope.op == "constant" and slope.value == 1
 
-    @property
+    @functools.cached_property
     def captures(self) -> list[Capture]:
-        """One for each item that `capture_gradients` gives."""
-        return [self._captures[each] for each in self._derivatives.loads if not each.loops]
+        def capture(gradient: LoadGradient) -> Capture:
+            load = gradient.load
+            diagonal = {"q", "kv"} <= load.inputs and not load.loop and follows_diagonals([load])
+            return Capture(self.learned.index(gradient.tensor), load.inputs, diagonal, gradient)
 
-    def with_slope(self, arguments: Sequence[Any], *inputs: Any) -> tuple[Float32, Float32]:
-        """The modified score, and its derivative with respect to the score."""
-        result, slope = self.outputs[:2]
-        point = self._at(arguments, inputs, result, slope)
-        return Float32(point.value(result)), Float32(point.value(slope))
+        return [capture(gradient) for gradient in self._derivatives.loads]
 
-    def capture_gradients(self, arguments: Sequence[Any], *inputs: Any) -> list[CaptureGradient]:
-        """One for each load from a learned tensor, but for the loads inside a reduction's loop."""
-        return [
-            self._gradient(each, self._at(arguments, inputs, each.load, each.value))
-            for each in self._derivatives.loads
-            if not each.loops
-        ]
+    def group_size(self, along: str) -> int | None:
+        loads = self._derivatives.loads
+        if any(load.loops for load in loads):
+            return min(super().group_size(along) or 4, 4)
+        return expression_cost.group_size(
+            self.outputs, along, expression_cost.ATOMIC_SUM * len(loads)
+        )
 
-    def looped_gradients(
-        self, arguments: Sequence[Any], *inputs: Any, add: Callable[[CaptureGradient], None]
+    def slopes(self, arguments: Sequence[Any], points: Sequence[Inputs]) -> list[Float32]:
+        """The derivative of the modified score with respect to the score, at each point."""
+        slope = self._derivatives.slope
+        return [Float32(point.value(slope)) for point in self._at(arguments, points, slope)]
+
+    def score_gradients(
+        self, arguments: Sequence[Any], points: Sequence[Inputs], upstream: Sequence[Float32]
+    ) -> list[Float32]:
+        slope = self._derivatives.slope
+        return _chained(upstream, slope, self._at(arguments, points, slope))
+
+    def capture_gradients(
+        self,
+        arguments: Sequence[Any],
+        points: Sequence[Inputs],
+        upstream: Sequence[Float32],
+        add: Callable[[Capture, list[Int64], list[Float32]], None],
     ) -> None:
-        """Emits the loops of the other loads, and calls `add` inside them."""
-        for each in self._derivatives.loads:
-            if each.loops:
-                roots = each.load, each.value
-                point = self._at(arguments, inputs, *roots, *(x.operands[1] for x in each.loops))
-                with ExitStack() as loops:
-                    for loop in each.loops:
-                        point = loops.enter_context(self._program.inside(loop, point, roots))
-                    add(self._gradient(each, point))
+        """Calls `add(capture, indices, terms)` for each load, inside the loops that hold the load.
+
+        An index is into a contiguous buffer of the tensor's shape, and is in range at any point.
+        """
+        for capture in self.captures:
+            _, load, value, loops = capture.gradient
+            inner = self._at(arguments, points, load, value, *(loop.operands[1] for loop in loops))
+            with ExitStack() as stack:
+                for loop in loops:
+                    inner = stack.enter_context(self._program.inside(loop, inner, (load, value)))
+                indices = [self._index(load, point) for point in inner]
+                add(capture, indices, _chained(upstream, value, inner))
+
+    def index_of(self, arguments: Sequence[Any], capture: Capture, *at: Any) -> Int64:
+        """At (b, h, q, kv), for a capture whose index depends on nothing else."""
+        load = capture.gradient.load
+        return self._index(load, self._at(arguments, [(0.0, *at)], load)[0])
 
     @functools.cached_property
     def _derivatives(self) -> Derivatives:
         return differentiate(parse(self.text), self.learned)
 
-    @functools.cached_property
-    def _captures(self) -> dict[LoadGradient, Capture]:
-        def capture(tensor: int, load: Node) -> Capture:
-            diagonal = {"q", "kv"} <= load.inputs and follows_diagonals([load])
-            return Capture(self.learned.index(tensor), load.inputs, diagonal)
+    def _index(self, load: Node, point: Point) -> Int64:
+        return Int64(self._program.emitter.flat_index(load, point.value))
 
-        return {each: capture(each.tensor, each.load) for each in self._derivatives.loads}
 
-    def _gradient(self, load: LoadGradient, point: Point) -> CaptureGradient:
-        index = Int64(self._program.emitter.flat_index(load.load, point.value))
-        return CaptureGradient(*self._captures[load], index, Float32(point.value(load.value)))
+def _chained(upstream: Sequence[Float32], derivative: Node, points: list[Point]) -> list[Float32]:
+    pairs = [(x, x * Float32(at.value(derivative))) for x, at in zip(upstream, points, strict=True)]
+    if derivative.op == "constant":
+        return [term for _, term in pairs]
+    return [choose(x != 0, term, 0) for x, term in pairs]

@@ -57,13 +57,15 @@ class Program:
                 point.stage(node.inputs)[node] = value
 
     @contextmanager
-    def inside(self, reduction: Node, point: Point, roots: tuple[Node, ...]) -> Iterator[Point]:
+    def inside(
+        self, reduction: Node, points: list[Point], roots: tuple[Node, ...]
+    ) -> Iterator[list[Point]]:
         """Opens a loop like a reduction's, and emits what the roots need in it."""
         counter, count, _ = reduction.operands
-        loop = _loop(point.value(count), [])
+        loop = _loop(points[0].value(count), [])
         with ir.InsertionPoint(loop.body):
-            inner = point.at(counter.op, loop.induction_variable)
-            self.emit(roots, [inner], counter.op)
+            inner = [point.at(counter.op, loop.induction_variable) for point in points]
+            self.emit(roots, inner, counter.op)
             yield inner
             scf.YieldOp([])
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dsl_kernels.ops.flex_attention.bound import Bound
 from dsl_kernels.ops.flex_attention.trace.errors import Place, UnsupportedMod
 from dsl_kernels.ops.flex_attention.trace.replay import RESULT, Replay, StepError
 from dsl_kernels.ops.flex_attention.trace.tape import Proxy, Step, Tape
@@ -30,6 +31,7 @@ class _Program(NamedTuple):
     packers: tuple[Reader[tuple[Any, ...]], ...]
     positions: tuple[int, ...]
     """Where the expression's tensors are among the tape's."""
+    number_packers: tuple[Reader[tuple[Any, ...]], ...]
 
 
 class Traced:
@@ -48,6 +50,16 @@ class Traced:
         for pack in self._program.packers:
             scalars += pack(self._tape)
         return scalars or (0,)
+
+    def bound(self) -> Bound:
+        tensors = tuple(self.tensors[position] for position in self._program.positions)
+        numbers = tuple(x for pack in self._program.number_packers for x in pack(self._tape))
+        return Bound(self.expression, tensors, numbers)
+
+    @property
+    def escapes_autograd(self) -> bool:
+        """Whether a step ran with gradients turned off, as in a custom `autograd.Function`."""
+        return isinstance(self._tape.steps, _WatchedSteps) and self._tape.steps.escaped
 
     def learned(self) -> dict[int, torch.Tensor]:
         """The expression's tensors that require gradients, by their numbers in it."""
@@ -69,7 +81,8 @@ def _trace(
     function: Callable[..., Any], inputs: tuple[Step, ...], dtype: torch.dtype, device: torch.device
 ) -> Traced:
     try:
-        return _run(function, list(inputs), dtype, device)
+        watches = inputs is _SCORE_INPUTS and torch.is_grad_enabled()
+        return _run(function, (_WatchedSteps if watches else list)(inputs), dtype, device)
     except StepError:
         pass
     # Noting each step's line would slow every call, so only a function that fails is run for that.
@@ -80,6 +93,15 @@ def _trace(
         position, name, reason = error.args
         place = Place.of(function) if name == RESULT else steps.places[position]
         raise UnsupportedMod(name, reason, place) from None
+
+
+class _WatchedSteps(list[Step]):
+    escaped = False
+
+    def append(self, step: Step) -> None:
+        if not torch.is_grad_enabled():
+            self.escaped = True
+        list.append(self, step)
 
 
 class _PlacedSteps(list[Step]):
@@ -109,7 +131,10 @@ def _program(replay: Replay) -> _Program:
     expression = Expression.of(replay.values[-1].at(()))
     packers = tuple(replay.graph.packers[node] for node in expression.arguments)
     positions = tuple(replay.graph.positions[node] for node in expression.tensors)
-    return _Program(write(expression), packers, positions)
+    numbers = (node for node in expression.arguments if node.op == "number")
+    return _Program(
+        write(expression), packers, positions, tuple(map(replay.graph.packers.__getitem__, numbers))
+    )
 
 
 def _inspect(tape: Tape, step: int) -> tuple[torch.dtype, torch.Size]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from dsl_kernels.ops.flex_attention.bound import scalars_of
 from dsl_kernels.ops.flex_attention.trace.tape import Tape
 from dsl_kernels.policy.expression import (
     DIVISOR,
@@ -19,7 +20,6 @@ from dsl_kernels.policy.expression import (
     Node,
     divisor_scalars,
 )
-from dsl_kernels.runtime.tensors import address
 
 T = TypeVar("T")
 Reader = Callable[[Tape], T]
@@ -121,10 +121,6 @@ class Graph:
         def size(dim: int) -> Reader[int]:
             return lambda tape: tape.tensors[position].shape[dim]
 
-        def pack(tape: Tape) -> tuple[int, ...]:
-            tensor = tape.tensors[position]
-            return address(tensor), *tensor.shape, *tensor.stride()
-
         shape = tuple(map(size, range(rank)))
         extent = self.ask(lambda tape: _extent(tape.tensors[position])) if rank else "fits"
         if extent == "irregular":
@@ -134,7 +130,8 @@ class Graph:
         if extent == "empty":
             return Value(dtype, shape, lambda index: self.build.constant(type, 0), shared=True)
         node = self.build.tensor(STORED[dtype], rank)
-        self.packers[node], self.positions[node] = pack, position
+        self.packers[node] = lambda tape: scalars_of(tape.tensors[position])
+        self.positions[node] = position
         return Value(dtype, shape, lambda index: self.build.load(node, *index), shared=True)
 
     def convert(self, node: Node, dtype: torch.dtype) -> Node:

@@ -7,6 +7,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment, wgmma
 from dsl_kernels.ops.attention.kernels.backward import dq
+from dsl_kernels.ops.attention.kernels.backward.capture_gradients import CaptureGradients
 from dsl_kernels.ops.attention.kernels.backward.mask_gradient import MaskGradientWriter
 from dsl_kernels.ops.attention.kernels.backward.pipeline import (
     END,
@@ -49,7 +50,7 @@ class Consumer:
     @property
     def needs_ds(self) -> bool:
         rung = self.scoring.variant.rung
-        return rung.gradients != "v" or bool(rung.mask_gradient)
+        return rung.gradients != "v" or bool(rung.mask_gradient) or self.scoring.variant.learns
 
     @cute.jit
     def run(self) -> None:
@@ -110,6 +111,7 @@ class Consumer:
         own = self.scores_of(item, counts)
         visible, addends, kept = own.visible_bits(), own.addends(), self.dropout_masks(own.place)
         wgmma.wait(pending=int(overlaps))
+        products = fragment.copy_of(s) if variant.learns else None
         slopes = own.modify(s, addends)
         if self.needs_ds and not overlaps and not slopes:
             self.start_dp(dp, counts)
@@ -128,6 +130,8 @@ class Consumer:
         if not self.needs_ds:
             return own, p, s
         own.to_score_gradients(dp, s, kept)
+        if products is not None:
+            CaptureGradients(self.scoring, own.place).backpropagate(products, dp)
         return own, p, dp
 
     def scores_of(self, item: Item, counts: Counts) -> StepScores:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Float32, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.attention.kernels import fragment, rolled
+from dsl_kernels.ops.attention.kernels.backward.capture_gradients import points_of
 from dsl_kernels.ops.attention.kernels.backward.pipeline import CUT, Step
 from dsl_kernels.ops.attention.kernels.backward.prepare import BASES, DELTAS, FLAGS, OFFSETS
 from dsl_kernels.ops.attention.kernels.backward.tiling import Corner, Tiling
@@ -54,18 +55,31 @@ class StepScores:
         return addends
 
     def modify(self, scores: cute.Tensor, addends: list[Uint32]) -> list[Float32]:
-        """Does to S what the forward did. Returns the score function's slopes, if there is one."""
-        call, function, slopes = self.scoring.call, self.scoring.variant.score_function, []
-        for position, (query, key) in enumerate(self.place.elements(cute.size(scores))):
-            if self.scoring.scales_first:
-                scores[position] = product(scores[position], call.scale)
-            if function:
-                scores[position], slope = function.with_slope(
-                    call.captured, scores[position], *query, key
-                )
-                slopes.append(slope)
+        """Does to S what the forward did. Returns any slopes that P is to be multiplied by."""
+        if self.scoring.variant.score_function:
+            return self._apply_function(scores)
+        for position in range(cute.size(scores) if self.scoring.scales_first else 0):
+            scores[position] = product(scores[position], self.scoring.call.scale)
         self.scoring.mask.add_to(scores, addends)
-        return slopes
+        return []
+
+    def _apply_function(self, scores: cute.Tensor) -> list[Float32]:
+        """With learned tensors the slopes wait for `CaptureGradients`, which needs dS without."""
+        call, function = self.scoring.call, self.scoring.variant.score_function
+        slopes = cute.make_fragment_like(scores)
+        has_slopes = not (function.has_unit_slope or function.learned)
+
+        def visit(columns: list[rolled.Column], scores: cute.Tensor, *slopes: cute.Tensor) -> None:
+            positions = rolled.positions_of(columns)
+            scaled = [product(scores[position], call.scale) for position in positions]
+            points = points_of(self.place, columns, scaled)
+            results = function.values, function.slopes
+            for into, result in zip((scores, *slopes), results, strict=False):
+                for position, value in zip(positions, result(call.captured, points), strict=True):
+                    into[position] = value
+
+        rolled.over_columns([scores, slopes][: 1 + has_slopes], function.group_size("q"), visit)
+        return [slopes[position] for position in range(cute.size(slopes) * has_slopes)]
 
     @cute.jit
     def to_probabilities(self, scores: cute.Tensor, visible: Uint32) -> None:

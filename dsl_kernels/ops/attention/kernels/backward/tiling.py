@@ -69,5 +69,5 @@ class Tiling:
 
     def bit_of(self, position: int) -> int:
         """Where one word of visibility bits keeps the score at that position of a fragment."""
-        half, column = divmod(fragment.column_of(position), 32)
-        return column + 2 * fragment.row_of(position) + 4 * half
+        column = fragment.column_of(position)
+        return (column & 31) + 2 * fragment.row_of(position) + 4 * (column >> 5)

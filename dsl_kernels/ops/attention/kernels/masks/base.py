@@ -17,8 +17,6 @@ SHOWS, HIDES = 1, 2
 PARTIAL = SHOWS | HIDES
 
 PREPARE_THREADS = 256
-RUN = 16
-"""Keys that a thread looks up at once. No block of a `BlockMask` is narrower."""
 
 
 class Place(NamedTuple):

@@ -1,26 +1,47 @@
 """FlexAttention's `BlockMask`: lists of partial and full blocks, and a function for the partial."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, Uint8, Uint32, cute
+from cutlass import Int32, Int64, Uint8, Uint32, Uint64, cute
 
+from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
 from dsl_kernels.ops.attention.kernels.call import Query, Variant, offset_of
 from dsl_kernels.ops.attention.kernels.masks.base import (
     HIDES,
     PARTIAL,
     PREPARE_THREADS,
-    RUN,
     SHOWS,
     Mask,
+    Place,
     state_at,
 )
-from dsl_kernels.ops.device.bits import choose, split_index
+from dsl_kernels.ops.device.bits import choose, high_word, split_index
 from dsl_kernels.ops.device.launch import placeholder
 from dsl_kernels.ops.device.memory import as_array, global_pointer
 from dsl_kernels.ops.device.warp import WARP
-from dsl_kernels.policy.attention.arguments import BlockArguments, BlockLayout, ListLayout
+from dsl_kernels.policy.attention.arguments import (
+    RUN,
+    BlockArguments,
+    BlockLayout,
+    Divisor,
+    ListLayout,
+)
+
+
+class Element(NamedTuple):
+    """One of a thread's scores: how far it is from the first, and its bit in a word."""
+
+    query: Any
+    key: Any
+    bit: Any
+
+
+Walk = Callable[[Any], Element]
+"""The element with a number. Numbers with no bit in common give elements that add as they do."""
 
 
 @dataclass(frozen=True)
@@ -77,37 +98,121 @@ class BlockMask(Mask):
 
     @cute.jit
     def tile_state(self, first: Query, tile: Int32) -> Int32:
-        layout, key = self.layout, tile * self.variant.key_tile
-        last_row = (first.row + self.variant.query_tile - 1) >> layout.row_bits
-        last_column = (key + self.variant.key_tile - 1) >> layout.column_bits
+        key = tile * self.variant.key_tile
+        first_row, first_column = self._block_of(first.row, key)
+        last_row, last_column = self._block_of(
+            first.row + self.variant.query_tile - 1, key + self.variant.key_tile - 1
+        )
         state = Int32(0)
-        for row in cutlass.range(first.row >> layout.row_bits, last_row + 1, unroll=1):
-            for column in cutlass.range(key >> layout.column_bits, last_column + 1, unroll=1):
+        for row in cutlass.range(first_row, last_row + 1, unroll=1):
+            for column in cutlass.range(first_column, last_column + 1, unroll=1):
                 state |= self._state(first, row, column)
         return state
 
     def tile_bits(self, query: Query, tile: Int32, first_column: Int32) -> list[Uint32]:
-        words = [Uint32(0)] * (self.variant.key_tile // 32)
-        start = tile * self.variant.key_tile + first_column
-        for run in range(0, self.variant.key_tile, RUN):
-            words[run // 32] |= self._bits(query, start + run, (0, 1, 8, 9)) << Uint32(run % 32)
-        return words
+        """A thread has 8 of a word's keys, so one word holds all of them, side by side."""
 
+        def walk(number: Any) -> Element:
+            column = (number >> 1) * 8 + (number & 1)
+            return Element(0, column, (column & 31) + 2 * (column >> 5))
+
+        keys = self.variant.key_tile
+        bits = self._bits(query, tile * keys + first_column, walk, keys // 4, "kv")
+        return [bits >> Uint32(2 * word) for word in range(keys // 32)]
+
+    @cute.jit
     def run_bits(self, query: Query, key: Int32) -> Uint32:
-        return self._bits(query, key, tuple(range(RUN)))
-
-    def _bits(self, query: Query, key: Int32, offsets: tuple[int, ...]) -> Uint32:
-        """For keys of one block."""
-        state = self._state(
-            query, query.row >> self.layout.row_bits, key >> self.layout.column_bits
-        )
+        """A paged cache hides most of its keys, so those must not cost a call of the function."""
         bits = Uint32(0)
-        for offset in offsets:
-            shown = self.variant.mask_function(self.call.mask.captured, *query, key + offset)
-            bits |= choose(shown, Uint32(1 << offset), 0)
-        return choose(state == PARTIAL, bits, choose(state == SHOWS, Uint32(0xFFFF), 0))
+        if cutlass.const_expr(self.variant.rung.odd_blocks) or self._state_of(query, key) != HIDES:
+            bits = self._bits(query, key, _along_a_run, RUN, "kv")
+        return bits
+
+    def transposed_bits(self, place: Place) -> Uint32:
+        tiling = Tiling(self.variant)
+
+        def walk(position: Any) -> Element:
+            row, column = fragment.row_of(position), fragment.column_of(position)
+            return Element(column, 8 * row, tiling.bit_of(position))
+
+        return self._bits(place.query, place.key, walk, tiling.score_columns // 2, "q")
+
+    def _bits(self, query: Query, key: Int32, walk: Walk, count: int, along: str) -> Uint32:
+        """A word with a bit for each visible one of the first `count` elements of a walk."""
+        group = self.variant.mask_function.group_size(along)
+        if group or self.variant.rung.odd_blocks:
+            return self._bits_in_a_loop(query, key, walk, count, 2 * (group or 2))
+        # The elements in one square of `RUN` queries and keys are in one block.
+        squares: dict[tuple[int, int], list[Element]] = {}
+        for element in map(walk, range(count)):
+            squares.setdefault((element.query // RUN, element.key // RUN), []).append(element)
+        bits = Uint32(0)
+        for elements in squares.values():
+            state = self._state_of(*_moved(query, key, elements[0]))
+            allowed = sum(self._allowed_bits(query, key, elements), Uint32(0))
+            bits |= _by_state(state, allowed, Uint32(sum(1 << each.bit for each in elements)))
+        return bits
+
+    @cute.jit
+    def _bits_in_a_loop(
+        self,
+        query: Query,
+        key: Int32,
+        walk: cutlass.Constexpr[Walk],
+        count: cutlass.Constexpr[int],
+        group: cutlass.Constexpr[int],
+    ) -> Uint32:
+        """For a function that is too long to copy for each score, or blocks of any size."""
+        bits = Uint32(0)
+        for number in cutlass.range(0, count, group, unroll=1):
+            first = walk(number)
+            own = self._bits_one_by_one(*_moved(query, key, first), [*map(walk, range(group))])
+            bits |= own << Uint32(first.bit)
+        return bits
+
+    def _bits_one_by_one(self, query: Query, key: Int32, elements: list[Element]) -> Uint32:
+        bits = Uint32(0)
+        for each, allowed in zip(elements, self._allowed_bits(query, key, elements), strict=True):
+            state = self._state_of(*_moved(query, key, each))
+            bits |= _by_state(state, allowed, Uint32(1 << each.bit))
+        return bits
+
+    def _allowed_bits(self, query: Query, key: Int32, elements: list[Element]) -> list[Uint32]:
+        """Each element's bit if the function allows it, and otherwise 0."""
+        rows = {
+            each.query: query.row + each.query if each.query else query.row for each in elements
+        }
+        keys = {each.key: key + each.key for each in elements}
+        points = [(query.batch, query.head, rows[each.query], keys[each.key]) for each in elements]
+        allowed = self.variant.mask_function.values(self.call.mask.captured, points)
+        return [
+            choose(x, Uint32(1 << each.bit), 0) for x, each in zip(allowed, elements, strict=True)
+        ]
+
+    def _block_of(self, row: Int32, key: Int32) -> tuple[Int32, Int32]:
+        return _divided(row, self.layout.height), _divided(key, self.layout.width)
+
+    def _state_of(self, query: Query, key: Int32) -> Int32:
+        return self._state(query, *self._block_of(query.row, key))
 
     def _state(self, query: Query, row: Int32, column: Int32) -> Int32:
         grid = self.layout.grid
         column = cutlass.min(column, grid.columns - 1)
         return Int32(as_array(state_at(self.call.scratch, grid, query, row, column))[0])
+
+
+def _along_a_run(number: Any) -> Element:
+    return Element(0, number, number)
+
+
+def _moved(query: Query, key: Int32, element: Element) -> tuple[Query, Int32]:
+    return query._replace(row=query.row + element.query), key + element.key
+
+
+def _by_state(state: Int32, allowed: Uint32, everything: Uint32) -> Uint32:
+    return choose(state == PARTIAL, allowed, choose(state == SHOWS, everything, 0))
+
+
+def _divided(index: Int32, by: Divisor) -> Int32:
+    product = Uint64(Uint32(2 * index)) * Uint64(Uint32(by.multiplier))
+    return Int32(high_word(product) >> Uint32(by.shift))

@@ -8,10 +8,10 @@ from cutlass import Int32, Int64, Uint8, Uint16, Uint32, cute
 from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
 from dsl_kernels.ops.attention.kernels.call import Query
-from dsl_kernels.ops.attention.kernels.masks.base import PREPARE_THREADS, RUN, Place, plane_of
+from dsl_kernels.ops.attention.kernels.masks.base import PREPARE_THREADS, Place, plane_of
 from dsl_kernels.ops.attention.kernels.masks.dense import DenseMask
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, prefetch
-from dsl_kernels.policy.attention.arguments import BACKWARD_BIT_BYTES
+from dsl_kernels.policy.attention.arguments import BACKWARD_BIT_BYTES, RUN
 
 
 @dataclass(frozen=True)

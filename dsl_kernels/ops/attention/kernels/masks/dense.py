@@ -11,7 +11,6 @@ from dsl_kernels.ops.attention.kernels.masks.base import (
     HIDES,
     PARTIAL,
     PREPARE_THREADS,
-    RUN,
     SHOWS,
     Mask,
     plane_of,
@@ -21,7 +20,7 @@ from dsl_kernels.ops.device.bits import choose, split_index
 from dsl_kernels.ops.device.launch import placeholder
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
 from dsl_kernels.ops.device.warp import WARP
-from dsl_kernels.policy.attention.arguments import COUNTER_BYTES, DenseArguments, DenseLayout
+from dsl_kernels.policy.attention.arguments import COUNTER_BYTES, RUN, DenseArguments, DenseLayout
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,147 @@
+"""The op `flex_attention_backward`, which the forward's autograd node calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsl_kernels import Decline, Op, Spec, address
+from dsl_kernels.ops.attention import shapes
+from dsl_kernels.ops.attention.backward import Gradients, Inputs
+from dsl_kernels.ops.attention.backward_launcher import BackwardLauncher
+from dsl_kernels.ops.attention.shapes import summary
+from dsl_kernels.ops.flex_attention import blocks, capture_buffers
+from dsl_kernels.ops.flex_attention.blocks import Blocks
+from dsl_kernels.ops.flex_attention.bound import Bound
+from dsl_kernels.policy import flex_attention as policy
+from dsl_kernels.policy.flex_attention import FlexCall
+from dsl_kernels.runtime import compat
+
+
+class Scores(NamedTuple):
+    """How a call makes its scores from the product of queries and keys."""
+
+    score: Bound | None
+    mask: Bound | None
+    blocks: Blocks | None
+    scale: float | None
+
+
+# Each function below takes these. The op returns a gradient or None for each of q, k and v, and
+# then a gradient for each learned tensor.
+#   inputs      q, k, v, the forward's output, and the gradient of that
+#   statistics  what the forward's kernel wrote of each row
+#   wanted      the letters of the gradients to compute, out of "qkv"
+#   learned     the numbers of the score function's tensors that need gradients
+
+
+def signature(
+    inputs: Inputs,
+    statistics: Tensor,
+    grad_lse: Tensor | None,
+    scores: Scores,
+    wanted: str,
+    learned: tuple[int, ...],
+) -> Hashable:
+    score, mask, lists, scale = scores
+    return (
+        *map(summary, (*inputs, statistics)),
+        *(score and score.expression, mask and mask.expression, lists and blocks.summary(lists)),
+        *(shapes.is_served_scale(scale), wanted, learned, compat.is_deterministic()),
+    )
+
+
+def describe(
+    inputs: Inputs,
+    statistics: Tensor,
+    grad_lse: Tensor | None,
+    scores: Scores,
+    wanted: str,
+    learned: tuple[int, ...],
+) -> FlexCall | Decline:
+    (query, key, value, *_), (score, mask, lists, scale) = inputs, scores
+    sizes = shapes.sizes_of([query, key, value], scale, True)
+    if isinstance(sizes, Decline):
+        return sizes
+    if lists and (reason := blocks.problem_with(lists, query, key.shape[2])):
+        return Decline(reason)
+    return FlexCall(
+        **sizes,
+        score_mod=score.expression if score else None,
+        mask_mod=mask.expression if mask else None,
+        odd_blocks=blocks.is_odd(lists),
+        gradients=wanted,
+        learned=learned,
+    )
+
+
+def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.device) -> Any:
+    planned: tuple[BackwardLauncher, Any] | None = None
+    count = math.prod((call.batch, call.heads, call.q_len, call.kv_len))
+
+    def launch(
+        inputs: Inputs,
+        statistics: Tensor,
+        grad_lse: Tensor | None,
+        scores: Scores,
+        wanted: str,
+        learned: tuple[int, ...],
+    ) -> Gradients:
+        nonlocal planned
+        score, mask, lists, scale = scores
+        if planned is None:
+            layout, states = blocks.plan(lists, call.q_len, call.kv_len)
+            planned = BackwardLauncher(kernel, spec, inputs, summary=states), layout
+        launcher, layout = planned
+        to_lse = None if grad_lse is None else grad_lse.float().contiguous()
+
+        def run(buffers: Any = None) -> Gradients:
+            return launcher(
+                *(inputs, statistics, scale),
+                mask=mask and (*blocks.addresses(lists), layout, mask.arguments()),
+                captured=score and score.arguments(),
+                capture_gradients=buffers,
+                grad_lse=0 if to_lse is None else address(to_lse),
+            )
+
+        if not (score and learned):
+            return run()
+        gradients, captured = capture_buffers.summing(run, score, learned, count)
+        return [*gradients, *captured]
+
+    return launch
+
+
+def stock(
+    inputs: Inputs,
+    statistics: Tensor,
+    grad_lse: Tensor | None,
+    scores: Scores,
+    wanted: str,
+    learned: tuple[int, ...],
+) -> Gradients:
+    # This imports PyTorch's FlexAttention, which can take seconds.
+    from dsl_kernels.ops.flex_attention.formula import Formula
+
+    query, key, value, _, grad_out = inputs
+    found = Formula(query, key, value, *scores).backward(grad_out, grad_lse, learned)
+    return [*(found[i] if name in wanted else None for i, name in enumerate("qkv")), *found[3:]]
+
+
+OP = Op(
+    name="flex_attention_backward",
+    call=FlexCall,
+    decide=policy.decide_backward,
+    grid=policy.backward_grid,
+    common=lambda spec: False,
+    builder="dsl_kernels.ops.flex_attention.kernels.build_backward:build",
+    signature=signature,
+    describe=describe,
+    bind=bind,
+    stock=stock,
+    benchmarks="dsl_kernels.ops.flex_attention.training_benchmarks:cases",
+)
