@@ -183,8 +183,8 @@ if RELEASE >= (2, 13):  # 2.12 has the switches, but overrides nothing yet.
 
 native_aot_enabled: Callable[[], bool] = lambda: False  # noqa: E731
 if RELEASE >= (2, 15):
-    native_aot_enabled = BYPASS.need("torch._native.aot_enabled")
-    set_native_aot_enabled = BYPASS.need("torch._native.set_aot_enabled")
+    native_aot_enabled = BYPASS.need("torch._C._get_native_aot_enabled")
+    set_native_aot_enabled = BYPASS.need("torch._C._set_native_aot_enabled")
 
 
 def rebuild_native_override(key: tuple[str, ...]) -> None:

@@ -51,7 +51,7 @@ def install(router: Router) -> None:
         try:
             with _lock:
                 _hooks[overload, key] = Hook(router, overload, key)
-        except RuntimeError as error:  # This release of PyTorch may not have that overload.
+        except Exception as error:  # This release may lack that overload, or register otherwise.
             signals.reraise_if_from_handler(error)
             warn_once((overload, key), f"Cannot override {overload} for {key}: {error}")
     router.has_hooks = True

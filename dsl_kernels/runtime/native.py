@@ -9,14 +9,14 @@ that we fall back to. It offers no notification, so this module wraps two of its
 from __future__ import annotations
 
 import functools
-import itertools
+import inspect
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import compat
+from dsl_kernels.runtime import compat, signals
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Op
 
@@ -53,7 +53,7 @@ def bypass(overloads: Collection[str]) -> None:
         _has_masked_aot = True
         compat.set_native_aot_enabled(False)
     for key, candidates in list(compat.native_candidates.items()):
-        overload, dispatch_key = _place(key)
+        overload = _place(key)[0]
         ungated = [
             candidate
             for candidate in candidates
@@ -61,11 +61,8 @@ def bypass(overloads: Collection[str]) -> None:
         ]
         for candidate in ungated:
             candidate.cond_fn = functools.partial(_unless_bypassed, candidate.cond_fn)
-        if ungated and _is_shared(overload, dispatch_key):
-            reason = "another library overrides it too, and may rely on that kernel"
-            warn_once(key, f"PyTorch's own override of {overload} stays on: {reason}.")
-        elif ungated:
-            compat.rebuild_native_override(key)
+        if ungated and (problem := _rebuild(key)):
+            warn_once(problem, f"PyTorch's own override of {overload} stays on: {problem}.")
 
 
 def resume() -> None:
@@ -97,8 +94,9 @@ def around_each_rebuild(context: Callable[[str, str], AbstractContextManager[Non
     """Have PyTorch rebuild each override inside `context(overload, key)`."""
 
     def rebuild_inside(rebuild: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        key = tuple(itertools.takewhile(lambda each: isinstance(each, str), args))
-        with context(*_place(key)):
+        given = inspect.signature(rebuild).bind(*args, **kwargs).arguments
+        overload = f"{given.get('lib_symbol', 'aten')}::{given['op_symbol']}"
+        with context(overload, given["dispatch_key"]):
             rebuild(*args, **kwargs)
 
     compat.intercept(compat.NATIVE_REBUILD, rebuild_inside)
@@ -118,6 +116,18 @@ def _needs_gate(candidate: Any) -> bool:
 
 def _unless_bypassed(condition: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
     return not _is_bypassed and condition(*args, **kwargs)
+
+
+def _rebuild(key: tuple[str, ...]) -> str | None:
+    """Have PyTorch's kernel take up its candidates' new conditions, or say why it cannot."""
+    if _is_shared(*_place(key)):
+        return "another library overrides it too, and may rely on that kernel"
+    try:
+        compat.rebuild_native_override(key)
+    except Exception as error:
+        signals.reraise_if_from_handler(error)
+        return f"rebuilding it raised {error!r}"
+    return None
 
 
 def _is_shared(overload: str, dispatch_key: str) -> bool:

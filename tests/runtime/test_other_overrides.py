@@ -109,8 +109,9 @@ def test_disabled_turns_off_just_the_overrides_that_it_safely_can():
     code = """
         from torch._native import registry
 
-        names = ["sin", "cos", "tan", "exp"]
-        for name, dsl in zip(names, ["cutedsl", "triton", "cutedsl", "cutedsl"]):
+        names = ["sin", "cos", "tan", "exp", "log"]
+        for name in names:
+            dsl = "triton" if name == "cos" else "cutedsl"
             registry.register_op_override(
                 dsl, "aten", name, "CPU", lambda x: x.ndim == 0, lambda x: x * 0 + 7,
                 unconditional_override=name == "tan",
@@ -121,16 +122,21 @@ def test_disabled_turns_off_just_the_overrides_that_it_safely_can():
         pass_on = lambda keyset, x: below.call_boxed(keyset, x)
         library.impl("exp", pass_on, "CPU", with_keyset=True, allow_override=True)
 
+        # This stands for a release whose registry has changed in a way that no probe sees.
+        (node,) = next(nodes for key, nodes in registry._graphs.items() if "log" in key)
+        node.node_id = ""
+
         theirs = lambda: [name for name in names if getattr(torch, name)(torch.ones(())) == 7]
         with cutedsl.disabled():
             inside = theirs()
         report(inside=inside, after=theirs(), table=torch._C._dispatch_dump("aten::topk"))
     """
     result = jobs.run(code)
-    assert result.report["inside"] == ["cos", "tan", "exp"]
-    assert result.report["after"] == ["sin", "cos", "tan", "exp"]
+    assert result.report["inside"] == ["cos", "tan", "exp", "log"]
+    assert result.report["after"] == ["sin", "cos", "tan", "exp", "log"]
     assert "hooks.py" not in result.report["table"]
     assert result.stderr.count("dsl-kernels: PyTorch's own override of aten::exp stays on") == 1
+    assert result.stderr.count("aten::log stays on: rebuilding it raised ValueError") == 1
 
 
 @pytest.mark.skipif(RELEASE < (2, 15), reason="this torch embeds no kernels")

@@ -98,7 +98,10 @@ def test_compile_does_not_trace_the_hook_after_a_graph_break():
         lambda module: torch.export.export(module, (SAMPLE,), strict=True).module(),
         lambda module: make_fx(module)(SAMPLE),
         lambda module: make_fx(module, pre_dispatch=True)(SAMPLE),
-        lambda module: torch.jit.trace(module, SAMPLE),
+        pytest.param(
+            lambda module: torch.jit.trace(module, SAMPLE),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="2.16 dropped it"),
+        ),
     ],
     ids=["export", "strict export", "make_fx", "pre-dispatch", "jit.trace"],
 )

@@ -13,10 +13,16 @@ import os
 import sys
 import traceback
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
+
+
+class Absent:
+    def __get__(self, instance, kind):
+        raise AttributeError
 
 
 @contextmanager
@@ -25,12 +31,15 @@ def removed(path):
     owner = functools.reduce(getattr, parents[1:], torch)
     if owner is torch._C._VariableFunctions:  # It cannot be changed, so all of it goes.
         owner, name = torch._C, "_VariableFunctions"
-    elif name not in vars(owner):  # A method is its class's.
-        owner = type(owner)
-    value = vars(owner)[name]
-    delattr(owner, name)
-    yield
-    setattr(owner, name, value)
+    if name in vars(owner):
+        value = vars(owner)[name]
+        delattr(owner, name)
+        yield
+        setattr(owner, name, value)
+    else:  # It is inherited, perhaps from a class that cannot be changed.
+        kind = owner if isinstance(owner, type) else type(owner)
+        with mock.patch.object(kind, name, Absent()):
+            yield
 
 
 def job(path):
@@ -55,7 +64,8 @@ def job(path):
     with cutedsl.enabled():
         hooked, direct = map(runs_kernel, [torch.hardshrink, dsl_kernels.direct(hostop.OP)])
         call_every_function(dsl_kernels)
-        if compat.FUNCTION_MODES.missing:  # Stock's function takes a second to compile.
+        # Only where it matters, since stock's function takes a second to compile.
+        if any(each.missing for each in dsl_kernels.registered_ops()["flex_attention"].needs):
             x = torch.randn(1, 2, 8, 16)
             assert torch.equal(dsl_kernels.flex_attention(x, x, x), flex_attention(x, x, x))
         with cutedsl.disabled():
