@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,7 +61,10 @@ def decide(call: AttentionCall, arch: str) -> Spec | Decline:
 
 
 def backward_call(call: AttentionCall) -> AttentionCall | None:
-    return call if call.gradients or call.mask_gradient else None
+    """A reentrant checkpoint first runs without gradients, and must then repeat our dropout."""
+    if call.gradients or call.mask_gradient:
+        return call
+    return dataclasses.replace(call, gradients="qkv") if call.dropout else None
 
 
 def decide_backward(call: AttentionCall, arch: str) -> Spec | Decline:
@@ -68,7 +72,7 @@ def decide_backward(call: AttentionCall, arch: str) -> Spec | Decline:
     rung = _servable_rung(call, arch)
     if isinstance(rung, Decline):
         return rung
-    if backward_call(call) is None:
+    if not (call.gradients or call.mask_gradient):
         return Decline("the call needs no gradient")
     rung = backward_rung(call, rung, call.gradients)
     if call.mask_gradient:

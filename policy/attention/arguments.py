@@ -61,7 +61,7 @@ class Rung(NamedTuple):
     @classmethod
     def of(cls, spec: Spec) -> Rung:
         fields: dict[str, Any] = {name: value for name, value in spec.rung if name in cls._fields}
-        return cls(**{"family": "backward"} | fields)
+        return cls(fields.pop("family", "backward"), **fields)
 
     @property
     def is_backward(self) -> bool:

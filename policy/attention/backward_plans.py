@@ -21,6 +21,8 @@ def plan(
     key_tiles = ceil_div(problem.kv_len, rung.key_tile)
     key_heads = problem.batch * problem.heads // problem.group
     head_parts, query_parts = _parts(problem.group, query_tiles, key_heads * key_tiles, gpu)
+    if deterministic:  # In its order, an item of several heads would not find its queries in L2.
+        head_parts = problem.group
     units = key_heads * head_parts * query_parts
     # Q and dO take two bytes an element, and dQ four.
     section = heads_in_l2(units, 8 * rung.width * ceil_div(problem.q_len, query_parts))

@@ -207,6 +207,11 @@ def deliver(result: Tensor, out: Tensor | None) -> Tensor:
     return out.copy_(result)
 
 
+def _has_dropout(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> bool:
+    """A traced program draws its own seed, and passes it as a tenth argument."""
+    return bool(args[4] if 4 < len(args) < 10 else dropout_p)
+
+
 def _is_tracked(out: Tensor) -> bool:
     """Autograd must see a write to such a tensor, and a kernel's would be hidden from it."""
     return out.requires_grad and torch.is_grad_enabled()
@@ -238,7 +243,7 @@ OP = register(
         describe=describe,
         bind=bind,
         stock=scaled_dot_product_attention,
-        backward=Backward(op=backward.OP, call=policy.backward_call),
+        backward=Backward(op=backward.OP, call=policy.backward_call, is_random=_has_dropout),
         overrides=("aten::scaled_dot_product_attention",),
         dispatch_keys=("AutogradCUDA", "CUDA"),
         benchmarks="dsl_kernels.ops.attention.benchmarks:cases",

@@ -46,7 +46,9 @@ class Formula:
             key, value = self._repeated(self.key), self._repeated(self.value)
             dk, dv = torch.zeros_like(key), torch.zeros_like(value)
             for rows in self._chunks():
-                p, do = self._softmax(key, rows)[0], _widened(grad_out[:, :, rows])
+                p = self._softmax(key, rows)[0]
+                # Unlike slicing and `unflatten`, `narrow` and `reshape` take batched gradients.
+                do = _widened(grad_out.narrow(2, rows.start, rows.stop - rows.start))
                 dp = self._dropped(do @ value.mT, rows)
                 ds = p * (dp - (p * dp).sum(-1, keepdim=True))
                 dv = dv + self._dropped(p, rows).mT @ do
@@ -54,7 +56,8 @@ class Formula:
                 dq.append(ds @ key * self._scale)
                 if of_mask:
                     dmask.append(ds.sum_to_size(self._mask_rows(rows).shape))
-        dk, dv = (each.unflatten(1, (self.key.shape[1], -1)).sum(2) for each in (dk, dv))
+        groups = (*self.key.shape[:2], self.query.shape[1] // self.key.shape[1])
+        dk, dv = (each.reshape(*groups, *each.shape[2:]).sum(2) for each in (dk, dv))
         gradients = [each.to(self.query.dtype) for each in (torch.cat(dq, 2), dk, dv)]
         if not of_mask or self.mask is None:
             return [*gradients, None]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dsl_kernels.ops.attention import dropout, formula
+from dsl_kernels.ops.attention import dropout, formula, node
 from dsl_kernels.ops.attention.accuracy import attend, gradients, masking
 from dsl_kernels.ops.attention.formula import Formula
 
@@ -52,3 +52,22 @@ def test_dropout_is_fair_and_uncorrelated(probability):
     for other in (*others, *shifted):
         correlation = torch.corrcoef(torch.stack([kept.flatten(), other.flatten().double()]))[0, 1]
         assert correlation.abs() < 1.5 * five_sigma
+
+
+def test_the_node_takes_batched_gradients_and_has_a_second_derivative_only_if_told():
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, 5, 4, dtype=torch.float64, requires_grad=True)
+    mask = torch.randn(5, 5, dtype=torch.float64, requires_grad=True)
+
+    def attention(q, k, v, mask, twice=True):
+        with torch.no_grad():
+            results = Formula(q, k, v, mask, SEED, 0.2, False, None).forward()
+        options = node.Options(SEED, 0.2, False, None, "qkvm")
+        return node.record(q, k, v, mask, node.Forward(*results, None, options, twice))
+
+    checks = {"fast_mode": True, "check_batched_grad": True}
+    assert torch.autograd.gradcheck(attention, (q, k, v, mask), **checks)
+    assert torch.autograd.gradgradcheck(attention, (q, k, v, mask), fast_mode=True)
+    (dq,) = torch.autograd.grad(attention(q, k, v, mask, False).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="is not implemented"):
+        dq.sum().backward()

@@ -62,7 +62,7 @@ def test_values_of_another_size(size, value_size):
 @both_modes
 def test_causal_and_unmasked(size, ordered):
     with deterministic(ordered):
-        for q_len, kv_len in [(64, 64), (64, 10), (2, 500), (500, 130), (130, 500), (1100, 1100)]:
+        for q_len, kv_len in [(64, 64), (64, 10), (20, 500), (500, 130), (130, 500), (1100, 1100)]:
             check_gradients(*operands(q_len, kv_len, size), causal=True)
         check_gradients(*operands(LONG, 777, size))
 

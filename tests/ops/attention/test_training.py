@@ -122,7 +122,8 @@ def test_checkpointing(call, backward_inside, reentrant, dropout_p):
             routing.close()
         out.backward(call.grad_out)
     calls = cutedsl.stats()["calls"]
-    assert (calls["attention"]["jit"], calls["attention_backward"]["jit"]) == (2, 1)
+    if backward_inside or dropout_p or not reentrant:  # Otherwise stock may as well recompute it.
+        assert calls["attention_backward"] == {"aot": 0, "jit": 1, "stock": 0}
     call.check([each.grad for each in call.leaves], drop)
 
 

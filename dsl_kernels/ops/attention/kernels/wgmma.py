@@ -1,6 +1,6 @@
 """One warpgroup's asynchronous matrix products, 64 rows at a time."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from cutlass import Float32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
@@ -17,6 +17,10 @@ class Operand(NamedTuple):
     major: OperandMajorMode
 
 
+Left: TypeAlias = "Operand | cute.Tensor"
+"""A product's first factor may also be a 16-bit fragment in registers."""
+
+
 def plain(tile: cute.Tensor) -> Operand:
     return Operand(tile, OperandMajorMode.K)
 
@@ -26,8 +30,8 @@ def transposed(tile: cute.Tensor) -> Operand:
     return Operand(view, OperandMajorMode.MN)
 
 
-def start(into: cute.Tensor, a: Operand | cute.Tensor, b: Operand, *, accumulate: bool) -> None:
-    """Starts `into (+)= a @ b.T` as one commit group. `a` may be a fragment in registers."""
+def start(into: cute.Tensor, a: Left, b: Operand, *, accumulate: bool) -> None:
+    """Starts `into (+)= a @ b.T` as one commit group."""
     dtype, columns = b.tile.element_type, 2 * cute.size(into)
     sources = warpgroup.OperandSource
     major, source = (a.major, sources.SMEM) if isinstance(a, Operand) else (None, sources.RMEM)

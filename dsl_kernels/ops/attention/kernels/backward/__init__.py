@@ -11,8 +11,8 @@ that can see it. dK and dV stay in registers. Each step's term of dQ is added to
 and a tile of that is rounded as soon as its last term is in, so no launch zeroes or converts it.
 
     producer    K, V | Q, dO (1) | Q, dO (2) | ...           waits for empty stages
-    consumer 0       | S dP | P dS | dV dK | dQ | S dP ...   dQ waits for the other's dS
-    consumer 1            | S dP | P dS | dV dK | dQ | ...
+    consumer 0       | S dP | P dS | dV dQ dK | S dP ...     dQ waits for the other's dS
+    consumer 1            | S dP | P dS | dV dQ dK | ...
     adders                                      | dQ += ...  wait for a tile's first term
     finisher                                           ...   waits for a tile's last term
 

@@ -11,18 +11,22 @@ from dsl_kernels.ops.attention.kernels.backward.capture_gradients import Capture
 from dsl_kernels.ops.attention.kernels.backward.mask_gradient import MaskGradientWriter
 from dsl_kernels.ops.attention.kernels.backward.pipeline import (
     END,
+    FIRST,
     LAST,
     Counts,
     Item,
     Pipeline,
+    Step,
     Term,
 )
 from dsl_kernels.ops.attention.kernels.backward.scores import StepScores
 from dsl_kernels.ops.attention.kernels.backward.tiling import CONSUMER_THREADS, Tiling
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, offset_of
 from dsl_kernels.ops.attention.kernels.dropout import Dropout, drop
-from dsl_kernels.ops.attention.kernels.masks.base import Place
+from dsl_kernels.ops.attention.kernels.masks.base import PARTIAL, Place
+from dsl_kernels.ops.attention.kernels.ring import Ring
 from dsl_kernels.ops.attention.kernels.scores import Scoring
+from dsl_kernels.ops.attention.kernels.wgmma import Left
 from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.memory import global_pointer, store_vector
 from dsl_kernels.policy.attention.arguments import RowStrides
@@ -52,6 +56,14 @@ class Consumer:
         rung = self.scoring.variant.rung
         return rung.gradients != "v" or bool(rung.mask_gradient) or self.scoring.variant.learns
 
+    @property
+    def starts_dp_with_s(self) -> bool:
+        """At head size 128, float32 addends and slopes take dP's registers, so dP must wait."""
+        variant, function = self.scoring.variant, self.scoring.variant.score_function
+        has_slopes = function is not None and (variant.learns or not function.has_unit_slope)
+        is_crowded = variant.width == 128 and (variant.rung.mask == "float32" or has_slopes)
+        return self.needs_ds and not is_crowded
+
     @cute.jit
     def run(self) -> None:
         pipeline, counts = self.pipeline, Counts(Uint32(0), Uint32(0))
@@ -60,11 +72,11 @@ class Consumer:
         while item.key_tile != END:
             dk.fill(0.0)
             dv.fill(0.0)
-            more = item.has_steps != 0
+            more, ahead = item.has_steps != 0, Uint32(0)
             if not more:
                 pipeline.values.release(counts.items)
             while more:
-                more = self.take_step(item, counts, dk, dv)
+                more, ahead = self.take_step(item, counts, ahead, dk, dv)
                 counts = Counts(counts.items, counts.steps + Uint32(1))
             pipeline.keys.release(counts.items)
             self.write_gradients(item, dk, dv)
@@ -82,34 +94,45 @@ class Consumer:
         self.pipeline.keys.await_full(counts.items)
         return self.pipeline.items.read(counts.items)
 
-    def take_step(self, item: Item, counts: Counts, dk: cute.Tensor, dv: cute.Tensor) -> Boolean:
-        """Returns whether the item has another."""
-        own, p, exact_ds = self.p_and_ds(item, counts)
-        ds = fragment.narrowed(exact_ds, self.scoring.variant.dtype)
+    def take_step(
+        self, item: Item, counts: Counts, ahead: Uint32, dk: cute.Tensor, dv: cute.Tensor
+    ) -> tuple[Boolean, Uint32]:
+        """Returns whether the item has another, and what has been read ahead of that one's mask."""
+        pipeline = self.pipeline
+        s, dp = (fragment.empty(self.tiling.score_columns) for _ in range(2))
+        pipeline.queries.await_full(counts.steps)
+        self.start_scores(s, pipeline.keys.tile(counts.items), pipeline.queries.tile(counts.steps))
+        if self.starts_dp_with_s:
+            self.start_dp(dp, counts)
+
+        steps = pipeline.steps.read(counts.steps)
+        own = self.scores_of(item, steps.now, counts)
+        visible = own.visible_bits(self.read_ahead_if(steps.now.has(FIRST), item, steps.now, ahead))
+        ahead = self.read_ahead_if(Boolean(True), item, steps.next, Uint32(0))
+        p = self.finish_p_and_ds(own, visible, s, dp, counts)
+        ds = fragment.narrowed(dp if self.needs_ds else s, self.scoring.variant.dtype)
         term = Term(item.key_tile, item.batch, own.step.head, own.step.query_tile)
         self.share(p, ds, counts.steps)
         if self.scoring.variant.rung.mask_gradient:
-            MaskGradientWriter(self.scoring, own.place).write(exact_ds)
+            MaskGradientWriter(self.scoring, own.place).write(dp)
         if self.tiling.is_wide:
             self.multiply_wide(term, counts, dk, dv)
         else:
             self.multiply_narrow(term, counts, p, ds, dk, dv)
-        return ~own.step.has(LAST)
+        return ~own.step.has(LAST), ahead
 
-    def p_and_ds(self, item: Item, counts: Counts) -> tuple[StepScores, cute.Tensor, cute.Tensor]:
-        """P after dropout and rounded to the inputs' dtype, and dS in float32."""
-        pipeline, variant = self.pipeline, self.scoring.variant
-        s, dp = (fragment.empty(self.tiling.score_columns) for _ in range(2))
-        # At head size 128, float32 addends and slopes take the registers of dP, which must wait.
-        is_heavy = variant.rung.mask == "float32" or variant.score_function is not None
-        overlaps = self.needs_ds and not (is_heavy and variant.width == 128)
+    @cute.jit
+    def read_ahead_if(self, wanted: Boolean, item: Item, step: Step, ahead: Uint32) -> Uint32:
+        if wanted & ((step.word & PARTIAL) == PARTIAL):
+            ahead = self.scoring.mask.read_ahead(self.place_of(item, step))
+        return ahead
 
-        pipeline.queries.await_full(counts.steps)
-        self.start_scores(s, pipeline.keys.tile(counts.items), pipeline.queries.tile(counts.steps))
-        if overlaps:
-            self.start_dp(dp, counts)
-        own = self.scores_of(item, counts)
-        visible, addends, kept = own.visible_bits(), own.addends(), self.dropout_masks(own.place)
+    def finish_p_and_ds(
+        self, own: StepScores, visible: Uint32, s: cute.Tensor, dp: cute.Tensor, counts: Counts
+    ) -> cute.Tensor:
+        """Turns `dp` into dS. Returns P after dropout, rounded to the inputs' dtype."""
+        pipeline, variant, overlaps = self.pipeline, self.scoring.variant, self.starts_dp_with_s
+        addends, kept = own.addends(), self.dropout_masks(own.place)
         wgmma.wait(pending=int(overlaps))
         products = fragment.copy_of(s) if variant.learns else None
         slopes = own.modify(s, addends)
@@ -128,21 +151,24 @@ class Consumer:
         wgmma.wait(pending=0)
         self.release_values_if(own.step.has(LAST), counts)
         if not self.needs_ds:
-            return own, p, s
+            return p
         own.to_score_gradients(dp, s, kept)
         if products is not None:
             CaptureGradients(self.scoring, own.place).backpropagate(products, dp)
-        return own, p, dp
+        return p
 
-    def scores_of(self, item: Item, counts: Counts) -> StepScores:
-        variant, step = self.scoring.variant, self.pipeline.steps.read(counts.steps)
-        corner = self.tiling.corner(self.thread)
+    def scores_of(self, item: Item, step: Step, counts: Counts) -> StepScores:
+        corner, row_terms = (
+            self.tiling.corner(self.thread),
+            self.pipeline.row_terms_of(counts.steps),
+        )
+        return StepScores(self.scoring, step, self.place_of(item, step), corner, row_terms)
+
+    def place_of(self, item: Item, step: Step) -> Place:
+        variant, corner = self.scoring.variant, self.tiling.corner(self.thread)
         query = Query(item.batch, step.head, step.query_tile * variant.query_tile + corner.query)
         key = item.key_tile * variant.key_tile + corner.key
-        place = Place(query, key, step.query_tile, item.key_tile, self.thread)
-        return StepScores(
-            self.scoring, step, place, corner, self.pipeline.row_terms_of(counts.steps)
-        )
+        return Place(query, key, step.query_tile, item.key_tile, self.thread)
 
     def dropout_masks(self, place: Place) -> list[Uint32]:
         if self.dropout is None:
@@ -199,7 +225,6 @@ class Consumer:
         dk: cute.Tensor,
         dv: cute.Tensor,
     ) -> None:
-        """dQ comes last, so that one warpgroup can run ahead and overlap the other's softmax."""
         if cutlass.const_expr(not self.wants("q")):
             self.start_dv_and_dk(counts, p, ds, dk, dv)
             self.release_queries(counts, pending=0)
@@ -221,12 +246,16 @@ class Consumer:
         dk: cute.Tensor,
         dv: cute.Tensor,
     ) -> None:
-        self.start_dv_and_dk(counts, p, ds, dk, dv)
+        """dK comes last, and runs while dQ is handed over."""
+        self.start_dv(counts, p, dv)
         self.await_shared(counts.steps)
         chunk = self.start_dq(counts, 0)
-        self.release_queries(counts, pending=1)
-        wgmma.wait(pending=0)
+        self.start_dk(counts, ds, dk)
+        wgmma.wait(pending=int(self.wants("k")))
+        self.pipeline.grad_out.release(counts.steps)
         dq.hand_over(self.pipeline, self.dq_count(counts.steps, 0), term, chunk, self.thread)
+        wgmma.wait(pending=0)
+        self.pipeline.queries.release(counts.steps)
 
     def multiply_wide(self, term: Term, counts: Counts, dk: cute.Tensor, dv: cute.Tensor) -> None:
         """dV and dK go between the chunks of dQ, which gives the adder time for the first."""
@@ -236,9 +265,9 @@ class Consumer:
         )
         self.await_shared(counts.steps)
         first = self.start_dq(counts, 0) if chunks else None
-        started = self.start_dv_and_dk(counts, p, ds, dk, dv)
+        self.start_dv_and_dk(counts, p, ds, dk, dv)
         if chunks:
-            wgmma.wait(pending=started)
+            wgmma.wait(pending=self.wants("v") + self.wants("k"))
             dq.hand_over(self.pipeline, self.dq_count(counts.steps, 0), term, first, self.thread)
         second = self.start_dq(counts, 1) if chunks == 2 else None
         self.release_queries(counts, pending=int(chunks == 2))
@@ -247,22 +276,26 @@ class Consumer:
             dq.hand_over(self.pipeline, self.dq_count(counts.steps, 1), term, second, self.thread)
 
     def start_dv_and_dk(
-        self,
-        counts: Counts,
-        p: cute.Tensor | wgmma.Operand,
-        ds: cute.Tensor | wgmma.Operand,
-        dk: cute.Tensor,
-        dv: cute.Tensor,
-    ) -> int:
-        """dV += P.T @ dO, and dK += dS.T @ Q. Returns how many of the two are wanted."""
-        products = {"v": (dv, p, self.pipeline.grad_out), "k": (dk, ds, self.pipeline.queries)}
-        wanted = [each for name, each in products.items() if self.wants(name)]
-        for into, left, ring in wanted:
-            right = ring.tile(counts.steps)
-            if self.tiling.is_wide:
-                right = wgmma.columns_of(right, self.tiling.gradient_columns, self.group)
-            wgmma.start(into, left, wgmma.transposed(right), accumulate=True)
-        return len(wanted)
+        self, counts: Counts, p: Left, ds: Left, dk: cute.Tensor, dv: cute.Tensor
+    ) -> None:
+        self.start_dv(counts, p, dv)
+        self.start_dk(counts, ds, dk)
+
+    def start_dv(self, counts: Counts, p: Left, dv: cute.Tensor) -> None:
+        """dV += P.T @ dO"""
+        if self.wants("v"):
+            wgmma.start(dv, p, self.own_columns(self.pipeline.grad_out, counts), accumulate=True)
+
+    def start_dk(self, counts: Counts, ds: Left, dk: cute.Tensor) -> None:
+        """dK += dS.T @ Q"""
+        if self.wants("k"):
+            wgmma.start(dk, ds, self.own_columns(self.pipeline.queries, counts), accumulate=True)
+
+    def own_columns(self, ring: Ring, counts: Counts) -> wgmma.Operand:
+        tile = ring.tile(counts.steps)
+        if self.tiling.is_wide:
+            tile = wgmma.columns_of(tile, self.tiling.gradient_columns, self.group)
+        return wgmma.transposed(tile)
 
     def release_queries(self, counts: Counts, pending: int) -> None:
         """Waits for dV and dK, after which `pending` more products have been started."""

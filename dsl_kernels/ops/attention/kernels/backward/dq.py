@@ -27,6 +27,9 @@ from dsl_kernels.ops.device.memory import (
 
 _CLAIMED = 1 << 30
 """Set in a counter by the block that is to store the first term."""
+_ACQUIRE = {"sem": "acquire", "scope": "gpu"}
+_MOST_UNCOUNTED = 4
+"""Counting takes a fence, which is slow, so terms that only a finisher waits for share one."""
 
 
 def swizzled(row: Int32, column: Int32 | int) -> Int32:
@@ -61,9 +64,6 @@ class DqBuffer:
     def await_terms(self, share: Int64, count: Int32, nap: cutlass.Constexpr[int]) -> None:
         while (cute.arch.load(self.counter(share), Int32, **_ACQUIRE) & (_CLAIMED - 1)) < count:
             cute.arch.inline_ptx(f"nanosleep.u32 {nap};")
-
-
-_ACQUIRE = {"sem": "acquire", "scope": "gpu"}
 
 
 @cute.jit
@@ -101,19 +101,32 @@ class Adder:
     @cute.jit
     def run(self) -> None:
         tiling, count = self.buffer.tiling, Uint32(self.group)
+        schedule, lane = self.buffer.schedule, cute.arch.lane_idx()
+        # Lane i remembers the share of the i-th term that has been sent and not yet counted.
+        uncounted, own_share = Int32(0), Int64(0)
         term = self.await_term(count)
         while term.key_tile != END:
-            tile = self.buffer.schedule.tile_number(term.batch, term.head, term.query_tile)
+            tile = schedule.tile_number(term.batch, term.head, term.query_tile)
             share = tile * tiling.dq_shares + Int64(self.group & (tiling.dq_shares - 1))
             is_first = self.await_predecessors(term, share)
             for number in cutlass.range_constexpr(tiling.dq_chunks):
                 self.add_chunk(count, self.buffer.chunk(share, number), is_first)
                 count += Uint32(2)
-            if cute.arch.lane_idx() == 0:
-                cute.arch.cp_async_bulk_wait_group(0)
-                counter = self.buffer.counter(share)
-                cute.arch.red(counter, Int32(1), op="add", dtype="s32", sem="release", scope="gpu")
+            own_share, uncounted = choose(lane == uncounted, share, own_share), uncounted + 1
+            is_awaited = is_first | (schedule.mask.call.plan.deterministic != 0)
+            if is_awaited | (uncounted == _MOST_UNCOUNTED):
+                self.count_in(own_share, lane < uncounted)
+                uncounted = Int32(0)
             term = self.await_term(count)
+        self.count_in(own_share, lane < uncounted)
+
+    @cute.jit
+    def count_in(self, share: Int64, has_one: Boolean) -> None:
+        cute.arch.cp_async_bulk_wait_group(0)
+        cute.arch.sync_warp()
+        if has_one:
+            counter = self.buffer.counter(share)
+            cute.arch.red(counter, Int32(1), op="add", dtype="s32", sem="release", scope="gpu")
 
     def await_term(self, count: Uint32) -> Term:
         self.pipeline.dq.await_full(count)

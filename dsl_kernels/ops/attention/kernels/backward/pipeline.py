@@ -52,6 +52,23 @@ class Step(NamedTuple):
         return (self.word & flags) != 0
 
 
+class Steps(NamedTuple):
+    """A step, and the next of its item, whose mask the consumers read ahead. Else that has 0."""
+
+    word: Int32
+    head: Int32
+    next_word: Int32
+    next_head: Int32
+
+    @property
+    def now(self) -> Step:
+        return Step(self.word, self.head)
+
+    @property
+    def next(self) -> Step:
+        return Step(self.next_word, self.next_head)
+
+
 class Term(NamedTuple):
     """What one key tile adds to a tile of dQ."""
 
@@ -136,7 +153,7 @@ class Pipeline:
             grad_out=tiles["grad_out"].ring(shared.grad_out, shared.grad_out_barriers),
             dq=dq,
             items=Notes(Item, keys, shared.items.data_ptr()),
-            steps=Notes(Step, queries, shared.steps.data_ptr()),
+            steps=Notes(Steps, queries, shared.steps.data_ptr()),
             terms=Notes(Term, dq, shared.terms.data_ptr()),
             row_terms=shared.row_terms.data_ptr(),
             p=tiles["p"].view(shared.p) if "p" in tiles else ds,
@@ -160,7 +177,7 @@ def storage(variant: Variant) -> Any:
         dq=array_field(Float32, 2 * _chunk_floats(variant), alignment=1024),
         row_terms=array_field(Float32, ROW_TERM_FLOATS * stages.queries),
         items=array_field(Int32, len(Item._fields) * stages.keys),
-        steps=array_field(Int32, len(Step._fields) * stages.queries),
+        steps=array_field(Int32, len(Steps._fields) * stages.queries),
         terms=array_field(Int32, len(Term._fields) * 2),
         **{f"{name}_barriers": barrier_field(count) for name, count in stages._asdict().items()},
         dq_barriers=barrier_field(2),

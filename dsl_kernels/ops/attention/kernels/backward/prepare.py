@@ -1,6 +1,6 @@
-"""The first launch. Some of its blocks sort the mask's tiles, and the rest each take a query tile.
+"""The first launch. Each block takes a tile of queries, and then sorts a few of the mask's tiles.
 
-For every row they leave three terms, with which a step computes
+For every row it leaves three terms, with which a step computes
 
     P = exp2((scale * S - base) * log2(e) - offset)      dS = P * (dP - delta)
 
@@ -28,7 +28,7 @@ from dsl_kernels.ops.attention.kernels.call import (
 from dsl_kernels.ops.attention.kernels.masks.base import PREPARE_THREADS
 from dsl_kernels.ops.attention.kernels.scores import Scoring
 from dsl_kernels.ops.device import elements, warp
-from dsl_kernels.ops.device.bits import choose, split_index
+from dsl_kernels.ops.device.bits import choose, split_index, tile_count
 from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, store_vector
 from dsl_kernels.policy.attention.arguments import BACKWARD_QUERY_TILE, RowStrides
@@ -37,6 +37,7 @@ from dsl_kernels.policy.attention.backward_arguments import ROW_TERM_FLOATS, Bac
 # Where each term starts. The flags are a byte for each warp, set if one of its rows has a base.
 OFFSETS, DELTAS, BASES, FLAGS = range(0, ROW_TERM_FLOATS, BACKWARD_QUERY_TILE)
 
+_MASK_TILES_A_BLOCK = 4
 _LANES_A_ROW = PREPARE_THREADS // BACKWARD_QUERY_TILE
 _RUN = 8
 """Elements in one load."""
@@ -56,7 +57,7 @@ class PrepareBackward:
         mask = Scoring(self.variant, call).mask
         blocks = Schedule(mask).all_query_tiles
         if call.plan.prepares != 0:
-            blocks += mask.prepare_blocks()
+            blocks = cutlass.max(blocks, tile_count(mask.prepare_blocks(), _MASK_TILES_A_BLOCK))
         self.kernel(call).launch(grid=blocks, block=PREPARE_THREADS, stream=stream, use_pdl=True)
 
     @cute.kernel
@@ -71,8 +72,11 @@ class PrepareBackward:
             self.write_row_terms(call, schedule, block, thread)
             if cutlass.const_expr("q" in self.variant.rung.gradients):
                 DqBuffer(schedule).reset(Int64(block), thread)
-        else:
-            schedule.mask.prepare(block - schedule.all_query_tiles, thread)
+        if call.plan.prepares != 0:
+            blocks = cute.arch.grid_dim()[0]
+            for number in cutlass.range(block, schedule.mask.prepare_blocks(), blocks, unroll=1):
+                schedule.mask.prepare(number, thread)
+                cute.arch.sync_threads()
 
     @cute.jit
     def write_row_terms(

@@ -13,11 +13,11 @@ from dsl_kernels.ops.attention.kernels.backward.pipeline import (
     Item,
     Pipeline,
     Step,
+    Steps,
 )
 from dsl_kernels.ops.attention.kernels.backward.prepare import row_terms_at
 from dsl_kernels.ops.attention.kernels.backward.schedule import ITEM_COUNTER, Schedule, Work
-from dsl_kernels.ops.attention.kernels.call import Query
-from dsl_kernels.ops.attention.kernels.masks.base import PARTIAL, SHOWS
+from dsl_kernels.ops.attention.kernels.masks.base import SHOWS
 from dsl_kernels.ops.attention.kernels.ring import TensorMap
 from dsl_kernels.ops.device import bulk, warp
 from dsl_kernels.ops.device.bits import choose, lowest_bit
@@ -45,7 +45,7 @@ class Producer:
 
     @cute.jit
     def send_item(self, work: Work, counts: Counts) -> Counts:
-        """Each lane looks at one query tile. A step is held back, in case it is the last."""
+        """Each lane looks at one query tile. A step is held back until the next is known."""
         item, held = work.item, Step(Int32(0), Int32(0))
         candidates = work.heads * work.tiles
         for start in cutlass.range(0, candidates, warp.WARP, unroll=1):
@@ -56,27 +56,24 @@ class Producer:
                 word, head = (warp.from_lane(each, lowest_bit(live)) for each in own)
                 live &= live - Uint32(1)
                 if held.has(SHOWS):
-                    counts = self.send_step(work, held, counts)
+                    counts = self.send_step(work, Steps(*held, word, head), counts)
                 held = Step(word | choose(held.has(SHOWS), Int32(0), FIRST), head)
         if held.has(SHOWS):
-            counts = self.send_step(work, Step(held.word | LAST, held.head), counts)
+            last = Steps(held.word | LAST, held.head, Int32(0), Int32(0))
+            counts = self.send_step(work, last, counts)
         else:
             self.send_empty(item._replace(has_steps=Int32(0)), counts)
         return Counts(counts.items + Uint32(1), counts.steps)
 
     @cute.jit
-    def send_step(self, work: Work, step: Step, counts: Counts) -> Counts:
+    def send_step(self, work: Work, steps: Steps, counts: Counts) -> Counts:
         """The stages are filled in the order in which the consumers give them up."""
-        pipeline, item, mask = self.pipeline, work.item, self.schedule.mask
+        pipeline, item, step = self.pipeline, work.item, steps.now
         queries_at = step.query_tile, step.head, item.batch
         keys_at = item.key_tile, work.key_head, item.batch
-        if (step.word & PARTIAL) == PARTIAL:
-            first = Query(item.batch, step.head, step.query_tile * mask.variant.query_tile)
-            mask.prefetch(first, item.key_tile)
-
         pipeline.queries.await_empty(counts.steps)
         with cute.arch.elect_one():
-            pipeline.steps.write(counts.steps, step)
+            pipeline.steps.write(counts.steps, steps)
         self.queries.load(pipeline.queries, counts.steps, *queries_at, extra_bytes=_ROW_TERM_BYTES)
         self.load_row_terms(item, step, counts.steps)
         if step.has(FIRST):

@@ -38,10 +38,10 @@ class StepScores:
         return self.step.has(CUT if self.scoring.mask.adds_to_scores else CUT | HIDES)
 
     @cute.jit
-    def visible_bits(self) -> Uint32:
+    def visible_bits(self, ahead: Uint32) -> Uint32:
         bits = Uint32(_EVERYTHING)
         if self.step.has(HIDES):
-            bits = self.scoring.mask.transposed_bits(self.place)
+            bits = self.scoring.mask.transposed_bits(self.place, ahead)
         if self.step.has(CUT):
             bits &= self._bits_in_reach()
         return bits

@@ -15,7 +15,6 @@ from dsl_kernels.ops.attention.kernels.masks.dense import DenseMask
 from dsl_kernels.ops.device import elements
 from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.memory import global_pointer, load_vector, prefetch
-from dsl_kernels.ops.device.warp import WARP
 
 
 @dataclass(frozen=True)
@@ -112,12 +111,11 @@ class AdditiveMask(DenseMask):
         read = [self.element(self.row_pointer(query), key) for query, key in pairs]
         return elements.pack(read, self.addend.width)
 
-    def prefetch(self, first: Query, tile: Int32) -> None:
-        keys_a_line = 1024 // self.addend.width
-        for down in range(0, self.variant.query_tile, WARP):
-            row = self.row_pointer(first._replace(row=first.row + down + cute.arch.lane_idx()))
-            for across in range(0, self.variant.key_tile, keys_a_line):
-                prefetch(self.element_pointer(row, tile * self.variant.key_tile + across))
+    def read_ahead(self, place: Place) -> Uint32:
+        """Only as far as L2, since the addends would take too many registers."""
+        for query, key in place.runs(Tiling(self.variant).score_columns):
+            prefetch(self.element_pointer(self.row_pointer(query), key))
+        return Uint32(0)
 
     @cute.jit
     def tile_state(self, first: Query, tile: Int32) -> Int32:

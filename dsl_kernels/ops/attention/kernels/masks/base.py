@@ -90,7 +90,7 @@ class Mask:
     def add_to(self, scores: cute.Tensor, addends: list[Uint32]) -> None:
         pass
 
-    def transposed_bits(self, place: Place) -> Uint32:
+    def transposed_bits(self, place: Place, ahead: Uint32) -> Uint32:
         """For the backward, in a partial tile: a bit for each visible score, at `Tiling.bit_of`."""
         return Uint32(0xFFFFFFFF)
 
@@ -98,8 +98,9 @@ class Mask:
         """`addends` for the backward, in a partial tile."""
         return []
 
-    def prefetch(self, first: Query, tile: Int32) -> None:
-        """The backward's producer warp asks L2 for what a partial tile is about to read."""
+    def read_ahead(self, place: Place) -> Uint32:
+        """Starts to read a partial tile a step early. `transposed_bits` gets what this returns."""
+        return Uint32(0)
 
 
 def state_at(scratch: Int64, grid: Grid, query: Query, row: Int32, column: Int32) -> cute.Pointer:

@@ -128,7 +128,7 @@ class BlockMask(Mask):
             bits = self._bits(query, key, _along_a_run, RUN, "kv")
         return bits
 
-    def transposed_bits(self, place: Place) -> Uint32:
+    def transposed_bits(self, place: Place, ahead: Uint32) -> Uint32:
         tiling = Tiling(self.variant)
 
         def walk(position: Any) -> Element:

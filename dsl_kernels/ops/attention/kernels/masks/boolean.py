@@ -10,7 +10,7 @@ from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
 from dsl_kernels.ops.attention.kernels.call import Query
 from dsl_kernels.ops.attention.kernels.masks.base import PREPARE_THREADS, Place, plane_of
 from dsl_kernels.ops.attention.kernels.masks.dense import DenseMask
-from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, prefetch
+from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
 from dsl_kernels.policy.attention.arguments import BACKWARD_BIT_BYTES, RUN
 
 
@@ -56,13 +56,12 @@ class BooleanMask(DenseMask):
         tiles = Uint32(query.row) // variant.query_tile, Uint32(key) // variant.key_tile
         as_array(self._words_of(query, *map(Int32, tiles)))[thread] = word
 
-    def transposed_bits(self, place: Place) -> Uint32:
+    def read_ahead(self, place: Place) -> Uint32:
         words = self._words_of(place.query, place.query_tile, place.key_tile)
         return Uint32(as_array(words)[place.thread])
 
-    def prefetch(self, first: Query, tile: Int32) -> None:
-        row = Int32(Uint32(first.row) // self.variant.query_tile)
-        prefetch(self._words_of(first, row, tile) + 8 * cute.arch.lane_idx())
+    def transposed_bits(self, place: Place, ahead: Uint32) -> Uint32:
+        return ahead
 
     def _words_of(self, query: Query, query_tile: Int32, key_tile: Int32) -> cute.Pointer:
         number = self.tile_number(query, query_tile, key_tile)
