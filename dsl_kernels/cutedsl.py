@@ -10,15 +10,19 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from dsl_kernels.installed import load_all_ops, load_overriding_ops, registered_ops
-from dsl_kernels.runtime import hooks, inspection, recording, registry, signals, switches
+from dsl_kernels.runtime import compat, hooks, inspection, recording, registry, signals, switches
 from dsl_kernels.runtime import stats as counters
 from dsl_kernels.runtime.explain import Explanation
+from dsl_kernels.runtime.graphs import export, inductor
 from dsl_kernels.runtime.router import KernelUnavailable
 from dsl_kernels.runtime.settings import CompileMode, Switch
 from dsl_kernels.runtime.stats import Stats
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
 
 __all__ = [
     "Explanation",
@@ -30,6 +34,7 @@ __all__ = [
     "enabled",
     "explain",
     "record",
+    "route_exported",
     "stats",
 ]
 
@@ -83,7 +88,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
 def stats(*, reset: bool = False) -> Stats:
     """Calls by op and route, reasons for stock, cache hits and compiles, as plain data."""
-    snapshot = counters.snapshot()
+    snapshot = counters.snapshot(compiled_too_early=inductor.compiled_too_early())
     if reset:
         counters.reset()
         switches.forget_routes()
@@ -106,6 +111,14 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
         signals.sheltered(lambda: workload_file.add_calls(file, list(calls)))
 
 
+def route_exported(program: ExportedProgram) -> ExportedProgram:
+    """A copy of an exported program, for inference, with our custom ops wherever they would serve.
+
+    `torch.export` itself always gives aten ops. A process that loads the copy needs this package.
+    """
+    return export.routed(program, load_all_ops())
+
+
 def _on(ops: str | Iterable[str] | None, compile: CompileMode, strict: bool) -> Switch:
     load_overriding_ops()
     if compile not in get_args(CompileMode):
@@ -120,9 +133,15 @@ def _on(ops: str | Iterable[str] | None, compile: CompileMode, strict: bool) -> 
     for op in list(registry.ops.values()) if strict else ():
         if switch.hooks(op.name) and (obstacle := hooks.obstacle(op)):
             raise KernelUnavailable(obstacle.reason)  # With no hook, no call could raise it later.
+    if obstacle := compat.INDUCTOR.obstacle():
+        compat.warn_of(obstacle)
     return switch
 
 
 def _off() -> Switch:
     load_overriding_ops()  # PyTorch's own overrides of these are to be bypassed too.
     return Switch("disabled")
+
+
+# Now, and not at the first switch, so that code compiled meanwhile can follow that switch too.
+inductor.install(load_overriding_ops)

@@ -86,3 +86,23 @@ def kernel_names():
     from profiling import kernel_names
 
     return kernel_names
+
+
+@pytest.fixture(scope="session")
+def inductor_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("inductor")
+
+
+@pytest.fixture
+def fresh_compiler(inductor_cache, monkeypatch):
+    """`torch.compile` with nothing in memory, and on disk only what this run has compiled."""
+    import torch
+    from torch._dynamo.utils import counters
+    from torch._inductor import config
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(inductor_cache))
+    torch.compiler.reset()
+    counters.clear()
+    # Probing the CPU's vector instructions and starting a pool of workers take seconds each.
+    with config.patch({"cpp.vec_isa_ok": False, "compile_threads": 1}):
+        yield

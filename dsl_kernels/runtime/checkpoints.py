@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -25,6 +25,8 @@ from dsl_kernels.runtime import compat, stats, tensors
 from dsl_kernels.runtime.op import CallerError
 from dsl_kernels.runtime.router import KernelUnavailable, Route, Router
 from dsl_kernels.runtime.settings import Switch
+
+T = TypeVar("T")
 
 _FIRST_PASS_WAS_STOCK = Decline("a checkpoint is recomputing a call that stock served")
 _NOT_ROUTED = Route(stats.Tally())
@@ -39,6 +41,32 @@ class _Pin(NamedTuple):
 _by_position: WeakKeyDictionary[Any, dict[tuple[Router, int], _Pin]] = WeakKeyDictionary()
 _routed: WeakKeyDictionary[Any, set[tuple[Router, int]]] = WeakKeyDictionary()
 _by_draw: OrderedDict[tuple[Router, Hashable], _Pin] = OrderedDict()
+_values_by_position: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
+_values_by_draw: OrderedDict[Hashable, Any] = OrderedDict()
+
+
+def as_in_first_pass(value: T, name: Hashable, draws_on: torch.device | None) -> T:
+    """`value`, or while a checkpoint recomputes, what the call at this point had the first time.
+
+    A compiled function has a graph for each state of the switch, and this chooses between them.
+    `draws_on` is the device on which that function may draw random numbers, if it may.
+    """
+    saving = compat.saved_tensor_hooks(True)
+    if saving and (position := compat.checkpoint_position(saving[0])):
+        values, key = _values_by_position.setdefault(position.frame, {}), (name, position.saved)
+        if not position.is_recomputing:
+            values[key] = value
+        return values.get(key, value)
+    if draws_on is None:
+        return value
+    draw = name, _generator_state(draws_on)
+    if compat.graph_task_id() != -1:
+        return _values_by_draw.get(draw, value)
+    _values_by_draw[draw] = value
+    _values_by_draw.move_to_end(draw)
+    if len(_values_by_draw) > _MOST_DRAWS:
+        _values_by_draw.popitem(last=False)
+    return value
 
 
 def route(router: Router, is_on: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:

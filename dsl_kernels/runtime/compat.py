@@ -11,6 +11,7 @@ import functools
 import importlib
 import inspect
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -224,6 +225,51 @@ def checkpoint_position(pack_hook: Any) -> CheckpointPosition | None:
 
 def _variable(closure: Any, name: str) -> Any:
     return closure.__closure__[closure.__code__.co_freevars.index(name)].cell_contents
+
+
+INDUCTOR = Feature("to route calls inside torch.compile")
+InductorBackend = INDUCTOR.need("torch._TorchCompileInductorWrapper")
+
+
+class _Tracing:
+    """Names that take seconds to import, so they are looked up once something is being traced.
+
+    If one is gone this raises, and the graph is compiled as it is, with one warning.
+    """
+
+    def __init__(self) -> None:
+        self.FakeTensorMode = _look_up("torch._subclasses.fake_tensor:FakeTensorMode")
+        self._current_frame = _look_up(
+            "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx"
+        )
+        self._attribute = _look_up("torch._dynamo.source:AttrSource")
+        self._install_guard = _look_up("torch._dynamo.guards:install_guard")
+        self._is_unchanged = _look_up("torch._dynamo.guards:GuardBuilder.CONSTANT_MATCH")
+        self._dynamo, self._autograd, self._inductor = (
+            _look_up(f"torch.{part}:config") for part in ("_dynamo", "_functorch", "_inductor")
+        )
+
+    def guard(self, module: str, *attributes: str) -> None:
+        """Make the frame that is being compiled depend on a constant in one of our modules."""
+        source = self._current_frame().import_source(module)
+        source = functools.reduce(self._attribute, attributes, source)
+        self._install_guard(source.make_guard(self._is_unchanged))
+
+    def is_precompiling(self) -> bool:
+        """Whether the result will be loaded with no backend run, perhaps by another process."""
+        return bool(self._dynamo.caching_precompile or self._autograd.bundled_autograd_cache)
+
+    def uses_cuda_graphs(self, options: dict[str, Any]) -> bool:
+        return bool(options.get("triton.cudagraphs", self._inductor.triton.cudagraphs))
+
+
+tracing = functools.cache(_Tracing)
+
+
+def compiled_code() -> list[Callable[[], object]]:
+    """A weak reference to each piece of code that Dynamo has made and not been told to forget."""
+    tracker = getattr(sys.modules.get("torch._dynamo.convert_frame"), "output_codes", None)
+    return list(getattr(tracker, "seen", ()))
 
 
 SDPA_BACKENDS = Feature("to lay out attention's result as stock would")

@@ -76,18 +76,21 @@ def _is_direct(op: Op, function: Callable[..., Any]) -> bool:
 def _as_dispatched(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
     """The arguments as the first overload that accepts them would get them."""
     for overload in () if compat.HOOKS.missing else op.overrides:
-        name, _, variant = overload.partition(".")
-        schema = compat.schema_of(name, variant.removeprefix("default"))
-        if bound := _bind(schema.arguments, args, kwargs):
+        if bound := as_parameters(overload, args, kwargs):
             return bound
     return None
 
 
-def _bind(parameters: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+def as_parameters(
+    overload: str, args: tuple[Any, ...], kwargs: dict[str, Any], tensor_type: type = torch.Tensor
+) -> Arguments | None:
+    """The arguments as that overload would get them, or None if it does not accept them."""
+    name, _, variant = overload.partition(".")
+    parameters = compat.schema_of(name, variant.removeprefix("default")).arguments
     if len(args) > len(parameters):
         return None
     for parameter, value in zip(parameters, args, strict=False):
-        if isinstance(parameter.type, torch.TensorType) and not isinstance(value, torch.Tensor):
+        if isinstance(parameter.type, torch.TensorType) and not isinstance(value, tensor_type):
             return None
     given = dict(kwargs)
     if "input" in given and parameters[0].name == "self":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -41,6 +41,23 @@ class Backward:
 
     It is asked on every call. A checkpoint then recomputes that call by the same route.
     """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiled:
+    """What takes the place of an op's first overload in code that `torch.compile` compiles."""
+
+    function: Callable[..., Any]
+    """Takes that overload's arguments, and gives its result through custom ops."""
+
+    decline: Callable[[Any, bool], Decline | None] = lambda call, is_dynamic: None
+    """`decline(call, is_dynamic)`: why to leave a call that the policy accepts to Inductor.
+
+    `call` has the sizes that were traced, and `is_dynamic` says whether later runs may have others.
+    """
+
+    unless: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Functions, by name, whose presence in a graph leaves its calls to Inductor, and why."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +109,13 @@ class Op:
     on_routing: Callable[[], None] | None = None
     """Runs once, when routing is first turned on, to hook a function outside the dispatcher."""
 
+    compiled: str | None = None
+    """`"module:NAME"` of a `Compiled`, imported when a graph with a call to route is compiled.
+
+    An op that Inductor leaves as a call through the dispatcher needs none: its hook serves it. An op
+    with no overload names a function, `rewrite(node)`, for the graph's nodes that have its name.
+    """
+
     aliases: tuple[str, ...] = ()
     """Other PyTorch functions that end in those overloads, by name, so `explain` knows them."""
 
@@ -123,18 +147,24 @@ class Op:
             raise ValueError(f"{self.name}: device must be 'cuda' or 'cpu', not {self.device!r}")
         if self.backward is not None:
             self._check_backward()
+        if self.compiled is not None:
+            self._check_path("compiled", self.compiled)
+            if not (self.overrides or self.on_routing):
+                raise ValueError(f"{self.name}: compiled is for an op that overrides a function")
 
     def _check_kernel(self) -> None:
         if not (self.builder and self.decide):
             raise TypeError(f"{self.name}: an op with a kernel needs both decide and builder")
-        if not isinstance(self.builder, str) or not re.fullmatch(r"[\w.]+:\w+", self.builder):
+        self._check_path("builder", self.builder)
+
+    def _check_path(self, field: str, path: object) -> None:
+        if not isinstance(path, str) or not re.fullmatch(r"[\w.]+:\w+", path):
+            form = "module:function" if field == "builder" else "module:NAME"
+            raise ValueError(f"{self.name}: {field} must read {form!r}, not {path!r}")
+        if path.startswith("__main__:"):
             raise ValueError(
-                f"{self.name}: builder must read 'module:function', not {self.builder!r}"
-            )
-        if self.builder.startswith("__main__:"):
-            raise ValueError(
-                f"{self.name}: the compile worker cannot import __main__; "
-                "move the builder into a module of its own"
+                f"{self.name}: {field} cannot be in __main__, which has no name to import it by; "
+                "move it into a module of its own"
             )
 
     def _check_backward(self) -> None:

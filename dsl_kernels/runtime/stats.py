@@ -18,6 +18,7 @@ class Stats(TypedDict):
     compiles: int
     compile_seconds: float
     failures: int
+    compiled_too_early: int
 
 
 @dataclass(slots=True)
@@ -40,7 +41,7 @@ def tally(op: str, route: RouteName, reason: str = "") -> Tally:
     return tallies.get((route, reason)) or tallies.setdefault((route, reason), Tally())
 
 
-def snapshot() -> Stats:
+def snapshot(*, compiled_too_early: int = 0) -> Stats:
     calls: dict[str, dict[str, int]] = {}
     reasons: dict[str, dict[str, int]] = {}
     for op, tallies in _calls.copy().items():
@@ -56,6 +57,7 @@ def snapshot() -> Stats:
         compiles=len(compile_seconds),
         compile_seconds=float(sum(compile_seconds)),
         failures=failures.count,
+        compiled_too_early=compiled_too_early,
     )
 
 

@@ -107,12 +107,14 @@ def _servable_rung(call: AttentionCall, arch: str) -> dict[str, RungValue] | Dec
     return rung
 
 
-def where_stock_wins(call: AttentionCall, rung: dict[str, RungValue]) -> str | None:
-    """Set from sweeps on an H100, with masks that leave nothing to skip.
+def is_ours_at_any_length(call: AttentionCall) -> bool:
+    """Stock first converts a boolean mask, and may misread a float32 one."""
+    return call.mask_dtype in ("bool", "float32")
 
-    Stock first converts a boolean mask, and may misread a float32 one, so those are always ours.
-    """
-    if call.mask_dtype in ("bool", "float32"):
+
+def where_stock_wins(call: AttentionCall, rung: dict[str, RungValue]) -> str | None:
+    """Set from sweeps on an H100, with masks that leave nothing to skip."""
+    if is_ours_at_any_length(call):
         return None
     mask = "an additive mask" if call.mask_dtype else "is_causal" if call.causal else "no mask"
     edge = _short_edge if rung["family"] == "short" else _long_edge

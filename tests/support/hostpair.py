@@ -90,6 +90,7 @@ FORWARD = Op(
         op=BACKWARD, call=lambda call: ClipCall(call.n, call.dtype) if call.needs_gradient else None
     ),
     overrides=("aten::relu6",),
+    compiled="hostpair_compiled:COMPILED",
     dispatch_keys=("AutogradCPU", "CPU"),
     device="cpu",
 )

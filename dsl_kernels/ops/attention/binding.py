@@ -245,6 +245,7 @@ OP = register(
         stock=scaled_dot_product_attention,
         backward=Backward(op=backward.OP, call=policy.backward_call, is_random=_has_dropout),
         overrides=("aten::scaled_dot_product_attention",),
+        compiled="dsl_kernels.ops.attention.compiled:COMPILED",
         dispatch_keys=("AutogradCUDA", "CUDA"),
         benchmarks="dsl_kernels.ops.attention.benchmarks:cases",
         needs=(compat.SDPA_BACKENDS, compat.TENSOR_VERSIONS),

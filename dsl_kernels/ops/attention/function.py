@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import direct
+from dsl_kernels import Decline, direct
 from dsl_kernels.ops.attention import dropout, shapes
 from dsl_kernels.ops.attention.binding import OP, ForBackward, deliver
 from dsl_kernels.ops.attention.node import run_backward
-from dsl_kernels.ops.attention.shapes import HALF, autocast_dtype
+from dsl_kernels.ops.attention.shapes import HALF
+from dsl_kernels.policy import attention as policy
+from dsl_kernels.policy.attention import AttentionCall
 
 _run = direct(OP)
 
@@ -114,6 +117,22 @@ def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None
 _forward_op.register_autograd(_differentiate, setup_context=_save)
 
 
+def through_custom_ops(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    if not (dropout_p or shapes.wanted_gradients(query, key, value, attn_mask)):
+        return _inference_op(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+    seed = dropout.new_seed(query.device) if dropout_p else None
+    return _forward_op(query, key, value, attn_mask, seed, dropout_p, is_causal, scale)[0]
+
+
 def _traced(
     query: Tensor,
     key: Tensor,
@@ -126,21 +145,30 @@ def _traced(
     out: Tensor | None,
 ) -> Tensor:
     """Stock takes what may give another shape or dtype than the custom ops promise."""
-    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, out
+    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     if (
-        not (query.is_cuda and query.dtype in HALF)
+        not (query.device.type == OP.device and query.dtype in HALF)
         or not (query.dim() == key.dim() == value.dim() == 4 and key.shape[0] == query.shape[0])
-        or autocast_dtype() not in (None, query.dtype)
+        or shapes.awaited_cast([query, key, value, attn_mask])
     ):
-        return OP.stock(*arguments)
-    if not (dropout_p or shapes.wanted_gradients(query, key, value, attn_mask)):
-        result = _inference_op(query, key, value, attn_mask, is_causal, scale, enable_gqa)
-        return deliver(result, out)
-    if not shapes.suits_training_kernels(*arguments[:-1]):
-        return OP.stock(*arguments)
-    seed = dropout.new_seed(query.device) if dropout_p else None
-    result, _ = _forward_op(query, key, value, attn_mask, seed, dropout_p, is_causal, scale)
-    return deliver(result, out)
+        return OP.stock(*arguments, out)
+    wanted = shapes.wanted_gradients(query, key, value, attn_mask)
+    if dropout_p or wanted:
+        call = shapes.call_of([query, key, value], *arguments[3:], wanted)
+        if isinstance(call, Decline) or not _is_always_served(call):
+            return OP.stock(*arguments, out)  # It is far quicker than these ops' own fallback.
+    return deliver(through_custom_ops(*arguments), out)
+
+
+def _is_always_served(call: AttentionCall) -> bool:
+    """Comparing a symbolic length with one of the policy's edges would cause recompiles."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # It imports SymPy.
+
+    if not all(has_static_value(size) for size in (call.batch, call.q_len, call.kv_len)):
+        if not policy.is_ours_at_any_length(call):
+            return False
+        call = dataclasses.replace(call, batch=1, q_len=1, kv_len=1)
+    return not isinstance(policy.decide(call, policy.ARCH), Decline)
 
 
 _entry = direct(OP, traced=_traced)

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend
 
 from dsl_kernels import Decline
 from dsl_kernels.ops import host
-from dsl_kernels.policy.attention import ARCH, DTYPES, AttentionCall, decide
+from dsl_kernels.policy.attention import DTYPES, AttentionCall
 from dsl_kernels.policy.attention.arguments import DenseLayout, Rung
 from dsl_kernels.policy.attention.plans import dense_layout
 from dsl_kernels.policy.strided import dense_strides
@@ -82,22 +82,6 @@ def call_of(
     )
 
 
-def suits_training_kernels(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-) -> bool:
-    """For a traced call, whose sizes may be symbolic. Stock is far quicker than `Formula`."""
-    wanted = wanted_gradients(query, key, value, mask)
-    call = call_of([query, key, value], mask, dropout_p, is_causal, scale, enable_gqa, wanted)
-    return not isinstance(call, Decline) and not isinstance(decide(call, ARCH), Decline)
-
-
 def mask_layout(mask: Tensor, query: Tensor, key: Tensor, rung: Rung) -> DenseLayout:
     scores = (*query.shape[:3], key.shape[2])
     return dense_layout(scores, mask.detach().expand(scores).stride(), rung)
@@ -120,7 +104,7 @@ def sizes_of(
     if not query.dtype == key.dtype == value.dtype:
         return Decline("query, key and value differ in dtype")
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = query.shape, value.shape
-    if key.shape != (batch, kv_heads, kv_len, head_dim) or len(value) != batch:
+    if key.shape != (batch, kv_heads, kv_len, head_dim) or value.shape[0] != batch:
         return Decline("key and value must have the query's batch, and sizes that match")
     if kv_heads != heads and not enable_gqa:
         return Decline("the numbers of heads differ, and enable_gqa is not set")

@@ -189,11 +189,24 @@ def test_mistakes_get_stocks_error(mistake):
 
 @gpu
 @pytest.mark.parametrize("function", [torch.topk, dsl_kernels.topk], ids=["torch", "direct"])
-def test_under_torch_compile(function):
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_under_torch_compile(function, backend, fresh_compiler):
     x = torch.randn(32, 4096, device="cuda")
-    compiled = torch.compile(lambda x: function(x + 1, 64), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(lambda x: function(x + 1, 64), fullgraph=True, backend=backend)
     with served("topk"):
         assert_exact(compiled(x), x + 1, 64)
+
+
+@gpu
+def test_a_compiled_cuda_graph_replays_our_kernel_unless_disabled(fresh_compiler, kernel_names):
+    x = torch.randn(32, 4096, device="cuda")
+    compiled = torch.compile(lambda x: torch.topk(x, 64), fullgraph=True, mode="reduce-overhead")
+    for switch in cutedsl.enabled, cutedsl.disabled:
+        with switch():
+            for _ in range(3):  # to warm up, to capture and to replay
+                assert_exact([each.clone() for each in compiled(x)], x, 64)
+            names = kernel_names(lambda: compiled(x))
+        assert any("dsl_kernels" in name for name in names) == (switch is cutedsl.enabled)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])

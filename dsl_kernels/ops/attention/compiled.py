@@ -1,0 +1,46 @@
+"""What takes the place of `scaled_dot_product_attention` in code that `torch.compile` compiles."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from dsl_kernels import Compiled, Decline
+from dsl_kernels.ops.attention import shapes
+from dsl_kernels.ops.attention.function import through_custom_ops
+from dsl_kernels.policy.attention import AttentionCall, is_ours_at_any_length
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The policy has accepted this call already, so nothing here looks at a size."""
+    if dtype := shapes.autocast_dtype():  # Autocast knows stock's op, and not ours.
+        query, key, value = (each.to(dtype) for each in (query, key, value))
+        if attn_mask is not None and attn_mask.is_floating_point():
+            attn_mask = attn_mask.to(dtype)
+    return through_custom_ops(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def decline(call: AttentionCall, is_dynamic: bool) -> Decline | None:
+    """A custom op that is declined at run time is slower than Inductor's own call would be."""
+    if is_dynamic and not is_ours_at_any_length(call):
+        return Decline(
+            "the compiled sizes are dynamic, and at some sizes stock is as fast "
+            "unless the mask is boolean or float32"
+        )
+    return None
+
+
+COMPILED = Compiled(
+    function=attention,
+    decline=decline,
+    unless={"_sdpa_kernel": "the compiled code chooses among stock's backends with sdpa_kernel"},
+)

@@ -1,0 +1,63 @@
+"""Has Dynamo use a graph only under the state of the switch that it was compiled for.
+
+So code that runs with routing off is just what Inductor would have made without us, and a CUDA
+graph, whose replay runs no Python, is captured anew when a switch would change what it holds.
+"""
+
+from __future__ import annotations
+
+import functools
+from types import SimpleNamespace
+from typing import Any, Literal, cast
+
+import torch
+
+from dsl_kernels.runtime import checkpoints, compat
+from dsl_kernels.runtime.router import Router
+
+State = Literal["off", "on", "built kernels only"]
+
+readers = SimpleNamespace()
+"""By op. A guard can only follow attributes from a module."""
+
+
+class _Reader:
+    def __init__(self, router: Router) -> None:
+        self.router = router
+
+    @property
+    def state(self) -> State:
+        return self._state(draws_on=None)
+
+    @property
+    def state_of_random_call(self) -> State:
+        device_type = self.router.op.device
+        index = torch.cuda.current_device() if device_type == "cuda" else None
+        return self._state(draws_on=torch.device(device_type, index))
+
+    def _state(self, draws_on: torch.device | None) -> State:
+        router, state = self.router, "off"
+        if router.hooked:
+            is_limited = router.switch.compile == "never" and not router.switch.strict
+            state = "built kernels only" if is_limited else "on"
+        if not compat.CHECKPOINTS.missing:
+            state = checkpoints.as_in_first_pass(state, router, draws_on)
+        return cast(State, state)
+
+
+def state(router: Router, *, is_random: bool = False) -> State:
+    """Whether PyTorch's own calls of the op are routed in the graph that is being compiled."""
+    result: State = _guarded(router, "state_of_random_call" if is_random else "state")
+    return result
+
+
+def direct_calls(router: Router) -> None:
+    """Tie the graph to whether the op's direct calls run kernels."""
+    _guarded(router, "router", "off")
+
+
+def _guarded(router: Router, *attributes: str) -> Any:
+    reader = vars(readers).setdefault(router.op.name, _Reader(router))
+    if not compat.tracing().is_precompiling():  # The process that loads it may lack this module.
+        compat.tracing().guard(__name__, "readers", router.op.name, *attributes)
+    return functools.reduce(getattr, attributes, reader)

@@ -1,0 +1,180 @@
+"""Routes the calls in each graph that `torch.compile` hands to Inductor.
+
+The graph is rewritten before Inductor sees it. So the keys of the disk caches tell a routed graph
+from a stock one by themselves, and none of Inductor's settings or passes is touched.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pkgutil
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from dsl_kernels.policy.spec import Decline
+from dsl_kernels.runtime import compat, layers, recording, registry, signals, switches
+from dsl_kernels.runtime.graphs import guards, sites, stand_ins
+from dsl_kernels.runtime.graphs.sites import Site
+from dsl_kernels.runtime.log import warn_once
+from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.router import Router
+from dsl_kernels.runtime.settings import CompileMode, Environment
+
+PRECOMPILED = Decline("the compiled code is being saved for other processes, so it stays portable")
+
+_earlier_code: list[Callable[[], object]] = []
+
+
+def install(load_ops: Callable[[], None]) -> None:
+    """From now on, see each graph on its way to Inductor. This imports no compiler."""
+    if compat.INDUCTOR.missing:
+        return
+    backend = compat.InductorBackend
+    compile_graph = backend.__call__
+
+    @functools.wraps(compile_graph)
+    def route_and_compile(self: Any, module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        graph = _Graph(inputs)
+        # A subclass of this backend builds packages for AOTInductor, which run without Python.
+        if type(self) is backend and isinstance(module, GraphModule):
+            try:
+                load_ops()
+                graph.route(module, self.config)
+            except Exception as error:
+                signals.reraise_if_from_handler(error)
+                warn_once("inductor", f"Some compiled calls stay with stock PyTorch: {error!r}")
+        return graph.watched(compile_graph(self, module, inputs, *args, **kwargs))
+
+    backend.__call__ = route_and_compile
+    _earlier_code.extend(compat.compiled_code())
+
+
+def compiled_too_early() -> int:
+    """How many frames that Dynamo compiled before `install` are still in its cache."""
+    in_use = {id(each()) for each in compat.compiled_code()} if _earlier_code else set()
+    return sum(each() is not None and id(each()) in in_use for each in _earlier_code)
+
+
+class _Graph:
+    """The calls that one graph leaves to Inductor, to be counted and recorded when it runs."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self._symbols = {
+            position: each.node.expr
+            for position, each in enumerate(inputs)
+            if isinstance(each, torch.SymInt)
+        }
+        self._declined: Counter[tuple[Router, Decline]] = Counter()
+        self._sites: dict[tuple[Router, Site], None] = {}
+        self._described: dict[tuple[int, ...], list[tuple[Op, Any]]] = {}
+
+    def route(self, module: GraphModule, options: dict[str, Any]) -> None:
+        calls = list(sites.calls_in(module))
+        names, custom_ops = set(map(sites.name_of, calls)), sites.own_custom_ops(calls)
+        before = [(node.target, node.args) for node in calls]
+        try:
+            for op in list(registry.ops.values()):
+                router = switches.router_of(op)
+                if op.compiled and not compat.obstacle(op, compat.HOOKS):
+                    (self._replace if op.overrides else self._rewrite)(router, calls, names)
+                if compat.tracing().uses_cuda_graphs(options):
+                    if not names.isdisjoint(op.overridden_names) and not op.compiled:
+                        guards.state(router)
+                    if any(name.startswith(op.name) for name in custom_ops):
+                        guards.direct_calls(router)
+        finally:
+            if before != [(node.target, node.args) for node in sites.calls_in(module)]:
+                sites.regenerate(module)
+
+    def _replace(self, router: Router, calls: list[Node], names: set[str]) -> None:
+        op = router.op
+        found = [(node, given) for node in calls if (given := sites.arguments_of(op, node))]
+        if not (found := [each for each in found if _is_on(op.device, each[0])]):
+            return
+        is_random = router.is_random
+        draws = bool(is_random and any(is_random(*args, **kwargs) for _, (args, kwargs) in found))
+        state = guards.state(router, is_random=draws)
+        may_autocast = torch.is_autocast_enabled(op.device) or "_enter_autocast" in names
+        why_not = functools.cache(lambda site: _why_not(router, state, site, names))
+        for node, arguments in found:
+            site = sites.site_of(op, node, arguments, may_autocast=may_autocast)
+            if state != "off":
+                if (why := site if isinstance(site, Decline) else why_not(site)) is None:
+                    stand_ins.of(op).replace(node, arguments)
+                    continue
+                self._declined[router, why] += 1
+            if isinstance(site, Site):
+                self._sites[router, site] = None
+
+    def _rewrite(self, router: Router, calls: list[Node], names: set[str]) -> None:
+        """An op with no overload, such as a higher-order op, edits its own nodes."""
+        op = router.op
+        found = [node for node in calls if sites.name_of(node) == op.name]
+        found = [node for node in found if sites.is_higher_order(node) and _is_on(op.device, node)]
+        if found and op.compiled and guards.state(router) != "off":
+            rewrite = pkgutil.resolve_name(op.compiled)
+            for node in found:
+                if why := PRECOMPILED if compat.tracing().is_precompiling() else rewrite(node):
+                    self._declined[router, why] += 1
+
+    def watched(self, compiled: Any) -> Any:
+        if not ((self._declined or self._sites) and inspect.isfunction(compiled)):
+            return compiled
+
+        @functools.wraps(compiled)
+        def run(*args: Any) -> Any:
+            for (router, why), count in self._declined.items():
+                router.decline(why).tally.count += count if router.hooked else 0
+            if recording.active:
+                self._record(args)
+            return compiled(*args)
+
+        return run
+
+    def _record(self, args: Sequence[Any]) -> None:
+        sizes = tuple(args[position] for position in self._symbols)
+        if sizes not in self._described:
+            bindings = dict(zip(self._symbols.values(), sizes, strict=True))
+            answers = ((r.op, _describe(r.op, site, bindings)) for r, site in self._sites)
+            self._described[sizes] = [(op, call) for op, call in answers if call is not None]
+        for op, call in self._described[sizes]:
+            if not switches.router_of(op).off:
+                recording.note(op, call)
+
+
+def _why_not(router: Router, state: guards.State, site: Site, names: set[str]) -> Decline | None:
+    if compat.tracing().is_precompiling():
+        return PRECOMPILED
+    op, switch = router.op, router.switch
+    try:
+        kernels = stand_ins.of(op).kernels(site, names)
+    except Exception as error:
+        signals.reraise_if_from_handler(error)
+        warn_once(("binding", op.name), f"Inductor will serve a call to {op.name}: {error!r}")
+        return Decline(f"the binding raised {type(error).__name__}")
+    if isinstance(kernels, Decline):
+        return kernels
+    if state == "on" and (switch.strict or switch.compile == "background"):
+        return None  # The call raises, or queues the compile, when it runs.
+    # Inductor's own code is quicker than a custom op that has to fall back on every call.
+    mode: CompileMode = "wait" if state == "on" else "never"
+    found = layers.resolve_all(kernels, Environment.read(), mode, lambda: None)
+    return found if isinstance(found, Decline) else None
+
+
+def _describe(op: Op, site: Site, bindings: sites.Bindings) -> Any:
+    try:
+        described = site.describe(op, bindings)
+    except Exception as error:  # Recording must not stop a job that stock PyTorch serves.
+        signals.reraise_if_from_handler(error)
+        return None
+    return None if isinstance(described, Decline) else described[0]
+
+
+def _is_on(device_type: str, node: Node) -> bool:
+    return any(result.device.type == device_type for result in sites.results_of(node))

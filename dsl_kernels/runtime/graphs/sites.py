@@ -1,0 +1,185 @@
+"""An op's calls in a traced graph, and what the op's policy says of them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+
+from dsl_kernels.policy.spec import Decline
+from dsl_kernels.runtime import compat, router, tensors
+from dsl_kernels.runtime.inspection import Arguments, as_parameters
+from dsl_kernels.runtime.op import Op
+
+UNUSUAL = Decline("the compiled call is transformed, or has unusual tensors")
+UNKNOWN_SIZE = Decline("a size in the compiled call depends on the data")
+
+# The bodies of these run as ordinary code. Others, such as a score_mod, must remain fusible.
+_PLAIN_BODIES = {
+    "autograd_function_apply",
+    "cond",
+    "invoke_subgraph",
+    "tag_activation_checkpoint",
+    "while_loop",
+    "wrap",
+    "wrap_with_autocast",
+    "wrap_with_set_grad_enabled",
+}
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+Bindings = Mapping[Any, int]
+"""The value of each size symbol in one run of a graph."""
+
+
+@dataclass(frozen=True)
+class _Number:
+    """Comparing PyTorch's own symbolic numbers would add guards, and so cause recompiles."""
+
+    expression: Any
+    hint: Any
+    """Its value in the run that was traced, or None if it depends on the data."""
+
+    def value(self, bindings: Bindings) -> Any:
+        known = bindings.keys() >= self.expression.free_symbols
+        return type(self.hint)(self.expression.subs(bindings)) if known else self.hint
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call in a graph, as data that outlives the tracer. A model's layers give equal sites."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    needs_gradients: bool
+    is_dynamic: bool
+
+    def describe(self, op: Op, bindings: Bindings) -> tuple[Any, torch.device] | Decline:
+        """The op's own `describe`, on fake tensors of the sizes that one run has."""
+
+        def concrete(value: Any) -> Any:
+            if isinstance(value, _Tensor):
+                shape, strides = map_aggregate((value.shape, value.strides), concrete)
+                fake = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
+                return fake.requires_grad_(value.requires_grad)
+            return value.value(bindings) if isinstance(value, _Number) else value
+
+        with (
+            compat.tracing().FakeTensorMode(),
+            torch.autocast(op.device, enabled=False),
+            torch.set_grad_enabled(self.needs_gradients),
+        ):
+            return router.describe(op, *map_aggregate((self.args, self.kwargs), concrete))
+
+
+def calls_in(module: GraphModule) -> Iterator[Node]:
+    """The calls of a graph, with those in the bodies of its checkpoints, branches and loops."""
+    for node in module.graph.nodes:
+        if node.op in ("call_function", "call_method"):
+            yield node
+            if name_of(node) in _PLAIN_BODIES:
+                for each in node.all_input_nodes:
+                    body = each.op == "get_attr" and getattr(module, str(each.target), None)
+                    if isinstance(body, GraphModule):
+                        yield from calls_in(body)
+
+
+def name_of(node: Node) -> str:
+    """Such as `"topk"` for `torch.topk`, `Tensor.topk` and `aten.topk.default`."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def arguments_of(op: Op, node: Node) -> Arguments | None:
+    """The node's arguments as the op's first overload takes them, if it is a call of that."""
+    target, overload = node.target, op.overrides[0]
+    # A Python function of the same name, such as `F.embedding`, may order its arguments otherwise.
+    module = _module_of(node)
+    is_aten = (
+        node.op == "call_method"
+        or (inspect.isbuiltin(target) and module.startswith("torch"))
+        or module.endswith(f"ops.{overload.partition('::')[0]}")
+    )
+    if target is op.stock or (is_aten and name_of(node) in op.overridden_names):
+        return as_parameters(overload, node.args, dict(node.kwargs), tensor_type=Node)
+    return None
+
+
+def own_custom_ops(calls: list[Node]) -> set[str]:
+    """The names of those that direct functions have put in the graph."""
+    return {name_of(node) for node in calls if _module_of(node).endswith("ops.dsl_kernels")}
+
+
+def is_higher_order(node: Node) -> bool:
+    return _module_of(node).endswith("ops.higher_order")
+
+
+def regenerate(module: GraphModule) -> None:
+    """Bring the code of a graph and its bodies up to date with their nodes."""
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            each.recompile()
+
+
+def example_of(node: Node) -> Any:
+    """The fake value that Dynamo or `torch.export` found for a node."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def results_of(node: Node) -> list[Tensor]:
+    return tensors.among([example_of(node)], {})
+
+
+def site_of(op: Op, node: Node, arguments: Arguments, *, may_autocast: bool) -> Site | Decline:
+    args, kwargs = map_arg(arguments, example_of)
+    results = results_of(node)
+    if not results or not all(map(_is_plain, [*results, *tensors.among(args, kwargs)])):
+        return UNUSUAL
+    # A hook gets its arguments once autocast has cast them, so `describe` should too.
+    is_cast = may_autocast and compat.has_kernel(
+        op.overrides[0].removesuffix(".default"), f"Autocast{op.device.upper()}"
+    )
+    numbers = []
+
+    def template(value: Any) -> Any:
+        if isinstance(value, _SYMBOLIC):
+            numbers.append(_Number(value.node.expr, value.node.hint))
+            return numbers[-1]
+        if not isinstance(value, Tensor):
+            return value
+        shape, strides = map_aggregate((tuple(value.shape), value.stride()), template)
+        casts = is_cast and value.is_floating_point() and value.dtype != torch.float64
+        dtype = results[0].dtype if casts else value.dtype
+        return _Tensor(shape, strides, dtype, value.device, value.requires_grad)
+
+    args, kwargs = map_aggregate((args, kwargs), template)
+    if any(number.hint is None for number in numbers):
+        return UNKNOWN_SIZE
+    needs_gradients = any(result.requires_grad for result in results)
+    is_dynamic = any(type(each.hint) is int and each.expression.free_symbols for each in numbers)
+    return Site(args, kwargs, needs_gradients, is_dynamic)
+
+
+def _module_of(node: Node) -> str:
+    return getattr(node.target, "__module__", None) or ""
+
+
+def _is_plain(example: Tensor) -> bool:
+    return (
+        type(example) in (compat.FakeTensor, torch.nn.Parameter)
+        and example.layout == torch.strided
+        and not (example.is_nested or compat.is_transformed(example))
+    )

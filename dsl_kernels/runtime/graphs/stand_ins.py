@@ -1,0 +1,107 @@
+"""Puts an op's custom ops in the place of a call in a graph.
+
+The call becomes one composite op, which the next stage of tracing dissolves into those custom ops.
+PyTorch's disk caches key on the graph, and accept such an op where they refuse a Python function.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.runtime import compat, devices, signals, sources, tensors
+from dsl_kernels.runtime.graphs import sites
+from dsl_kernels.runtime.graphs.sites import Site
+from dsl_kernels.runtime.inspection import Arguments
+from dsl_kernels.runtime.log import warn_once
+from dsl_kernels.runtime.op import Compiled, Op
+from dsl_kernels.runtime.settings import Environment
+
+_NAMESPACE = "dsl_kernels_stand_ins"
+_VERSION = 1  # Raise it when this file changes what is traced, so that no cached graph is reused.
+_FORWARD_MODE = "_enter_dual_level"
+
+NO_BACKWARD = Decline("the compiled call needs gradients, and the op declares no backward")
+
+_library = torch.library.Library(_NAMESPACE, "DEF")
+_stand_ins: dict[str, StandIn] = {}
+
+
+class StandIn:
+    def __init__(self, op: Op) -> None:
+        assert op.compiled
+        self.op = op
+        self.declared: Compiled = pkgutil.resolve_name(op.compiled)
+        # The caches do not look inside an op, so the graph has to name the code behind it.
+        self._version = f"{_VERSION}-{sources.digest(op.compiled)}"
+        name, _, variant = op.overrides[0].partition(".")
+        namespace, _, function = name.partition("::")
+        self._stock = getattr(
+            getattr(getattr(torch.ops, namespace), function), variant or "default"
+        )
+        parameters = str(compat.schema_of(name, variant.removeprefix("default"))).partition("(")[2]
+        _library.define(f"{op.name}(str version, int[][] dim_orders, {parameters}")
+        _library.impl(op.name, self.trace, "CompositeImplicitAutograd")
+        self.overload = getattr(getattr(torch.ops, _NAMESPACE), op.name).default
+
+    def kernels(self, site: Site, names: Container[str]) -> list[tuple[Op, Spec]] | Decline:
+        """What would serve the call at its traced sizes. `names` are all that its graph calls."""
+        op = self.op
+        described = site.describe(op, {})
+        if isinstance(described, Decline):
+            return described
+        if _FORWARD_MODE in names:
+            return sites.UNUSUAL
+        if site.needs_gradients and not op.backward:
+            return NO_BACKWARD
+        for name, reason in self.declared.unless.items():
+            if name in names:
+                return Decline(reason)
+        call, device = described
+        arch = devices.target(device, Environment.read().extra_archs)
+        kernels = arch if isinstance(arch, Decline) else op.kernels(call, arch)
+        if isinstance(kernels, Decline):
+            return kernels
+        return self.declared.decline(call, site.is_dynamic) or kernels
+
+    def replace(self, node: Node, arguments: Arguments) -> None:
+        """The rest of the graph was traced with stock's layout, and may `view` the result."""
+        orders = [_dim_order(result) for result in sites.results_of(node)]
+        node.op, node.target = "call_function", self.overload
+        node.args, node.kwargs = (self._version, orders, *arguments[0]), arguments[1]
+
+    def trace(self, version: str, dim_orders: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+        function: Callable[..., Any] = self.declared.function
+        try:
+            result = function(*args, **kwargs)
+            results = tensors.among([result], {})
+            laid_out = [_laid_out(*pair) for pair in zip(results, dim_orders, strict=True)]
+        except Exception as error:
+            signals.reraise_if_from_handler(error)
+            warn_once(("trace", self.op.name), f"Cannot compile {self.op.name} in: {error!r}")
+            return self._stock(*args, **kwargs)
+        return laid_out[0] if isinstance(result, Tensor) else tuple(laid_out)
+
+
+def of(op: Op) -> StandIn:
+    if op.name not in _stand_ins:
+        _stand_ins[op.name] = StandIn(op)
+    return _stand_ins[op.name]
+
+
+def _dim_order(example: Tensor) -> list[int]:
+    """Outermost first. Unlike `Tensor.dim_order`, it reads symbolic strides with no guard."""
+    strides = [each if isinstance(each, int) else each.node.hint for each in example.stride()]
+    return sorted(range(example.ndim), key=lambda dim: -strides[dim])
+
+
+def _laid_out(result: Tensor, order: list[int]) -> Tensor:
+    moved = result.permute(order)
+    dense = moved.contiguous()
+    return result if dense is moved else dense.permute([order.index(i) for i in range(len(order))])
