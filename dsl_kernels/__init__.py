@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from dsl_kernels.cache.environment import note_starting_folders as _note_starting_folders
 from dsl_kernels.installed import registered_ops
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime.op import Backward, CallerError, Compiled, Op
+from dsl_kernels.runtime.op import Backward, CallerError, Compiled, HigherOrder, Op
 from dsl_kernels.runtime.registry import register
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ __all__ = [
     "CallerError",
     "Compiled",
     "Decline",
+    "HigherOrder",
     "Op",
     "Spec",
     "UnsupportedMod",

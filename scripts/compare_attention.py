@@ -1,53 +1,110 @@
 #!/usr/bin/env python3
-"""Times causal attention, 4 x 32 x 4096 x 128, beside cuDNN, FlexAttention and FlashAttention-4."""
+"""Times attention's forward and backward beside cuDNN, FlexAttention and FlashAttention-4.
 
+The cases are those of `dsl-kernels bench --op attention_backward --op flex_attention_backward`.
+FlashAttention-4 takes part where it imports, and has an argument for the case's mask.
+"""
+
+import argparse
 import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask
-from torch.nn.functional import scaled_dot_product_attention
+from torch import Tensor
 
 import dsl_kernels
+from dsl_kernels import cutedsl
 from dsl_kernels.bench import timing
-from dsl_kernels.ops.attention.benchmarks import operands
-from dsl_kernels.ops.flex_attention.benchmarks import compiled_stock
+from dsl_kernels.ops.attention import training_benchmarks as dense
+from dsl_kernels.ops.attention.accuracy import gradients
+from dsl_kernels.ops.flex_attention import training_benchmarks as flex
 
-BATCH, HEADS, LENGTH, SIZE = 4, 32, 4096, 128
+try:
+    from flash_attn import cute as flash
+except ImportError as error:
+    print(f"FlashAttention-4 is left out: {error!r}", file=sys.stderr)
+    flash = None
+
+WINDOW = {"causal": True, "window_size": (1023, 0)}
+FLASH_OPTIONS = {
+    "causal": {"causal": True},
+    "causal-as-mask": {"causal": True},
+    "window": WINDOW,
+    "documents": {"causal": True},
+    "window-256": WINDOW,
+    "local-64": {"window_size": (64, 64)},
+    "softcap-window": WINDOW | {"softcap": 30.0},
+}
 
 
-def contenders() -> Iterator[tuple[str, Callable[..., Any]]]:
-    dense = torch.ones(LENGTH, LENGTH, dtype=torch.bool, device="cuda").tril()
-    blocks = create_block_mask(lambda b, h, q, kv: kv <= q, None, None, LENGTH, LENGTH)
-    causal = functools.partial(scaled_dot_product_attention, is_causal=True)
-    yield "ours, dense mask", functools.partial(dsl_kernels.attention, attn_mask=dense)
-    yield "ours, block mask", functools.partial(dsl_kernels.flex_attention, block_mask=blocks)
-    yield "ours, is_causal", functools.partial(dsl_kernels.attention, is_causal=True)
-    yield "cuDNN, is_causal", sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(causal)
-    yield "FlexAttention, block mask", functools.partial(compiled_stock(), block_mask=blocks)
+def flash_attention(name: str, step: dense.Step) -> Callable[..., Tensor]:
+    options = FLASH_OPTIONS[name]
+    if name != "documents":
+        return lambda *qkv: flash.flash_attn_func(*qkv, **options)[0]
+    starts = [
+        row * step.length + n for row in range(step.batch) for n in range(0, step.length, 1000)
+    ]
+    edges = torch.tensor([*starts, step.batch * step.length], dtype=torch.int32, device="cuda")
+    sizes = {
+        "cu_seqlens_q": edges,
+        "cu_seqlens_k": edges,
+        "max_seqlen_q": 1000,
+        "max_seqlen_k": 1000,
+    }
+
+    def packed(*qkv: Tensor) -> Tensor:
+        out, _ = flash.flash_attn_varlen_func(*(x.flatten(0, 1) for x in qkv), **sizes, **options)
+        return out.view(qkv[0].shape)
+
+    return packed
+
+
+def in_flash_layout(function: Callable[..., Tensor], grad_out: Tensor, *inputs: Tensor) -> Any:
+    return gradients(function, [x.transpose(1, 2) for x in inputs[:3]], grad_out.transpose(1, 2))
+
+
+def deterministic(run: Callable[..., Any], *inputs: Any) -> Any:
+    torch.use_deterministic_algorithms(True)
     try:
-        from flash_attn.cute import flash_attn_func
-    except Exception as error:
-        print(f"FlashAttention-4 is left out: {error!r}", file=sys.stderr)
+        return run(*inputs)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def contenders(name: str) -> Iterator[tuple[str, Callable[..., Any]]]:
+    if case := flex.STEPS.get(name):
+        step, ours = case.step, functools.partial(case.run, dsl_kernels.flex_attention)
+        others = {"FlexAttention": case.run_stock}
     else:
-        yield (
-            "FlashAttention-4, causal",
-            lambda *tensors: flash_attn_func(*(t.transpose(1, 2) for t in tensors), causal=True),
-        )
+        step = dense.STEPS[name]
+        ours, others = cutedsl.enabled(strict=True)(step.run), {"cuDNN": step.run}
+        if step.kind != "bias" and not step.dropout_p:
+            as_flex = flex.FlexStep(step, lambda: None)
+            others["FlexAttention"] = lambda *inputs: as_flex.run_stock(*inputs[:4])
+    yield "ours", ours
+    yield "deterministic", functools.partial(deterministic, ours)
+    yield from others.items()
+    if flash and name in FLASH_OPTIONS:
+        yield "FlashAttention-4", functools.partial(in_flash_layout, flash_attention(name, step))
+
+
+def compare(name: str, before_timing: Callable[[], None] = lambda: None) -> None:
+    runs, sets = dict(contenders(name)), timing.rotation((dense.STEPS | flex.STEPS)[name].inputs)
+    for run in runs.values():
+        run(*sets[0])
+    before_timing()
+    times = (f"{each} {timing.device_us(run, sets, replays=3):.0f}" for each, run in runs.items())
+    print(f"{name:15}", ", ".join(times))
 
 
 def main() -> None:
-    sets = [tuple(operands((BATCH, HEADS, HEADS, LENGTH, LENGTH, SIZE)))]
-    for name, run in contenders():
-        run(*sets[0])
-        us = timing.device_us(run, sets, replays=3)
-        print(
-            f"{name:28} {us:7.1f} us {2 * BATCH * HEADS * LENGTH**2 * SIZE / us / 1e6:5.0f} TFLOP/s"
-        )
-    print(dsl_kernels.cutedsl.stats()["calls"])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=[*dense.STEPS, *flex.STEPS])
+    for name in parser.parse_args().cases:
+        compare(name)
+    print(cutedsl.stats()["calls"])
 
 
 if __name__ == "__main__":

@@ -5,20 +5,24 @@
         --kernel-name kns=dsl_kernels python scripts/sanitize.py
 
 Without PyTorch's cache each tensor has an allocation of its own, so a read past its end is seen.
+Arguments choose among topk, attention, backward and elementwise.
 """
 
+import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import dsl_kernels
 from dsl_kernels import cutedsl
+from dsl_kernels.ops.attention.accuracy import gradients
 from dsl_kernels.policy import topk as topk_policy
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
-from attention_cases import LONG, SHORT, additive, operands, patchy
+from attention_cases import LONG, SHORT, additive, deterministic, operands, patchy
 from topk_cases import make
 from witness import whatever_the_speed
 
@@ -49,6 +53,30 @@ def attention() -> None:
         dsl_kernels.flex_attention(*tensors, lambda s, b, h, q, kv: s + table[q - kv], blocks)
 
 
+def backward() -> None:
+    def step(function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> None:
+        gradients(function, inputs, torch.randn_like(inputs[0]))
+
+    for size, kv_len, is_ordered in (64, 203, False), (120, 328, True), (256, 203, False):
+        tensors = operands(LONG, kv_len, size, batch=1, kv_heads=2)
+        mask = patchy(LONG, kv_len)
+        attend = functools.partial(dsl_kernels.attention, enable_gqa=True)
+        with deterministic(is_ordered):
+            step(functools.partial(attend, attn_mask=mask), *tensors)
+            step(functools.partial(attend, attn_mask=mask, dropout_p=0.1), *tensors)
+            for shape in (1, 4, LONG, kv_len), (LONG, kv_len):
+                step(attend, *tensors, additive(patchy(*shape), torch.bfloat16))
+
+    def relative(*inputs: torch.Tensor) -> torch.Tensor:
+        *tensors, table = inputs
+        return dsl_kernels.flex_attention(
+            *tensors, lambda s, b, h, q, kv: s.tanh() + table[q - kv + 203], blocks
+        )
+
+    blocks = create_block_mask(lambda b, h, q, kv: kv <= q, None, None, LONG, 203)
+    step(relative, *operands(LONG, 203, batch=1), torch.randn(LONG + 203, device="cuda"))
+
+
 def elementwise() -> None:
     a, b, grad = (torch.randn(1027, 1031, device="cuda") for _ in range(3))
     dsl_kernels.minimum_backward(grad, a, b)
@@ -60,7 +88,8 @@ def elementwise() -> None:
 
 if __name__ == "__main__":
     with cutedsl.enabled(strict=True), whatever_the_speed(topk_policy):
-        for run in (topk, attention, elementwise):
-            run()
+        parts = {part.__name__: part for part in (topk, attention, backward, elementwise)}
+        for name in sys.argv[1:] or parts:
+            parts[name]()
     torch.cuda.synchronize()
     print(cutedsl.stats()["calls"])

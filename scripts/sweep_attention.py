@@ -9,14 +9,15 @@ import functools
 import random
 import statistics
 import sys
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from sweeping import log_uniform, side_by_side
 from torch.nn.functional import scaled_dot_product_attention
 
 from dsl_kernels import cutedsl
+from dsl_kernels.ops.attention.accuracy import gradients
 from dsl_kernels.ops.attention.benchmarks import operands
 
 MASKS = ("none", "causal", "bool", "bool-keys", "additive", "additive-keys")
@@ -58,24 +59,31 @@ def random_calls(seed: int) -> Iterator[Call]:
             yield Call(batch, kv_heads * group, kv_heads, q_len, kv_len, size, rng.choice(MASKS))
 
 
-def times(call: Call) -> tuple[float, float] | None:
+def both_passes(attention: Callable[..., torch.Tensor], *inputs: Any) -> Any:
+    """The query stands in for the output's gradient."""
+    *tensors, mask = inputs
+    return gradients(lambda *leaves: attention(*leaves, mask), tensors, tensors[0])
+
+
+def times(call: Call, training: bool) -> tuple[float, float] | None:
     """Ours and stock's; None where the policy declines."""
     options = {"is_causal": call.mask == "causal", "enable_gqa": call.heads != call.kv_heads}
     run, sets = functools.partial(scaled_dot_product_attention, **options), [call.inputs()]
     with cutedsl.enabled(strict=True):
         if cutedsl.explain(scaled_dot_product_attention, *sets[0], **options).route == "stock":
             return None
-    return side_by_side(run, sets)
+    return side_by_side(functools.partial(both_passes, run) if training else run, sets)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--training", action="store_true", help="time the backward too")
     arguments = parser.parse_args()
     ratios = []
     for _, call in zip(range(arguments.calls), random_calls(arguments.seed), strict=False):
-        if timed := times(call):
+        if timed := times(call, arguments.training):
             ratios.append(timed[1] / timed[0])
             print(f"{ratios[-1]:5.2f}x {timed[0]:8.1f} us", *call)
         torch.cuda.empty_cache()

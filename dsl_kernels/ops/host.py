@@ -18,6 +18,8 @@ Inductor allocates this way. It skips the dispatcher, and deterministic mode's f
 """
 allocate = compat.empty_strided_cuda
 
+_library = torch.library.Library("dsl_kernels", "FRAGMENT")
+
 
 def scratch(size: int) -> tuple[torch.Tensor | None, int]:
     """A buffer of so many bytes, to be held until the launch, and its address. 0 takes none."""
@@ -32,6 +34,27 @@ def pack(numbers: tuple[Any, ...]) -> Any:
     import tvm_ffi  # A process whose calls are all declined need not load it.
 
     return tvm_ffi.convert(tuple(numbers))
+
+
+def laid_out_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """With the strides of `torch.empty_like(like)`, as a traced graph was promised."""
+    if tensor.stride() == like.stride() and like.is_contiguous():
+        return tensor
+    strides = torch.empty_like(like, device="meta").stride()
+    if tensor.stride() == strides:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def define(name: str, schema: str, body: Callable[..., Any], *, fake: Callable[..., Any]) -> Any:
+    """A custom op with no gradient. `torch.library.custom_op` would double the cost of a call."""
+    _library.define(
+        name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    )
+    _library.impl(name, body, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"dsl_kernels::{name}", fake, lib=_library)
+    return getattr(torch.ops.dsl_kernels, name).default
 
 
 def dtype_name(dtype: torch.dtype) -> str:

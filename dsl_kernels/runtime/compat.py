@@ -266,6 +266,11 @@ class _Tracing:
 tracing = functools.cache(_Tracing)
 
 
+def stock_inductor(module: Any, inputs: Any) -> Any:
+    """A backend for `torch.compile` that is Inductor, with none of our routing."""
+    return _look_up("torch._inductor:compile")(module, inputs)
+
+
 def compiled_code() -> list[Callable[[], object]]:
     """A weak reference to each piece of code that Dynamo has made and not been told to forget."""
     tracker = getattr(sys.modules.get("torch._dynamo.convert_frame"), "output_codes", None)

@@ -44,6 +44,20 @@ class Backward:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HigherOrder:
+    """How to read an op's calls where Dynamo makes each a higher-order node of the op's name."""
+
+    schema: str
+    """That of `Compiled.function`, such as `"(Tensor x, str text) -> Tensor"`."""
+
+    arguments: Callable[[Any], tuple[Any, ...] | Decline]
+    """`arguments(node)`: that function's arguments, with nodes in the place of tensors."""
+
+    as_direct: Callable[..., tuple[Any, ...]]
+    """Takes those arguments, and gives the ones that the op's `describe` takes."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Compiled:
     """What takes the place of an op's first overload in code that `torch.compile` compiles."""
 
@@ -58,6 +72,9 @@ class Compiled:
 
     unless: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Functions, by name, whose presence in a graph leaves its calls to Inductor, and why."""
+
+    higher_order: HigherOrder | None = None
+    """For an op that overrides a Python function, and no overload."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,8 +129,7 @@ class Op:
     compiled: str | None = None
     """`"module:NAME"` of a `Compiled`, imported when a graph with a call to route is compiled.
 
-    An op that Inductor leaves as a call through the dispatcher needs none: its hook serves it. An op
-    with no overload names a function, `rewrite(node)`, for the graph's nodes that have its name.
+    An op that Inductor leaves as a call through the dispatcher needs none: its hook serves it.
     """
 
     aliases: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ from torch.nn.functional import relu6
 from torch.utils.checkpoint import checkpoint
 
 import dsl_kernels
-from dsl_kernels import Decline, cutedsl
+from dsl_kernels import cutedsl
 from dsl_kernels.runtime import compat, switches
 from dsl_kernels.runtime.graphs import inductor, sites, stand_ins
 
@@ -237,24 +237,6 @@ def test_recording_sees_the_sizes_of_each_run_with_routing_on_or_off(tmp_path, s
         with cutedsl.disabled():
             compiled(ramp(10))
     assert [call["n"] for call in json.loads(file.read_text())["calls"]] == [8, 9]
-
-
-def rewrite_cond(node):
-    """Swaps the branches, which no real op would do, to show that the edit takes effect."""
-    node.args = (node.args[0], node.args[2], node.args[1], node.args[3])
-    return Decline("seen")
-
-
-def test_an_op_with_no_overload_edits_its_own_nodes(scratch_registry):
-    fields = {"overrides": (), "on_routing": lambda: None, "compiled": f"{__name__}:rewrite_cond"}
-    dsl_kernels.register(dataclasses.replace(hostpair.FORWARD, name="cond", **fields))
-    compiled = torch.compile(
-        lambda p, x: torch.cond(p, lambda x: x.sort()[0], lambda x: relu6(x), [x])
-    )
-    x = ramp(8)
-    with cutedsl.enabled(ops="cond"):
-        assert torch.equal(compiled(torch.tensor(False), x), x)
-    assert cutedsl.stats()["reasons"] == {"cond": {"seen": 1}}
 
 
 def test_a_users_own_passes_still_run_and_see_our_op():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels import Decline, direct
+from dsl_kernels.ops import host
 from dsl_kernels.ops.attention import dropout, shapes
 from dsl_kernels.ops.attention.binding import OP, ForBackward, deliver
 from dsl_kernels.ops.attention.node import run_backward
@@ -35,9 +36,7 @@ def _inference_op(
 
 @_inference_op.register_fake
 def _new_result(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
-    """A traced program records this layout, so it must not depend on the backend that runs."""
-    shape = (*query.shape[:-1], value.shape[-1])
-    return torch.empty_like(query) if shape == query.shape else query.new_empty(shape)
+    return shapes.new_result(query, value)
 
 
 @torch.library.custom_op("dsl_kernels::attention_forward", mutates_args=())
@@ -82,7 +81,7 @@ def _backward_op(
             inputs, statistics, attn_mask, seed, dropout_p, is_causal, scale, wanted
         )
     pairs = zip(found, [*inputs[:3], attn_mask], strict=True)
-    return [_laid_out_like(gradient, like) for gradient, like in pairs if gradient is not None]
+    return [host.laid_out_like(gradient, like) for gradient, like in pairs if gradient is not None]
 
 
 @_backward_op.register_fake
@@ -91,12 +90,6 @@ def _new_gradients(
 ) -> list[Tensor]:
     pairs = zip("qkvm", [*inputs[:3], attn_mask], strict=True)
     return [torch.empty_like(like) for name, like in pairs if name in options[-1]]
-
-
-def _laid_out_like(gradient: Tensor, like: Any) -> Tensor:
-    if gradient.stride() == torch.empty_like(like, device="meta").stride():
-        return gradient
-    return torch.empty_like(like).copy_(gradient)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -120,6 +120,12 @@ def sizes_of(
     }
 
 
+def new_result(query: Tensor, value: Tensor) -> Tensor:
+    """A traced program records this layout, so it must not depend on the backend that runs."""
+    shape = (*query.shape[:-1], value.shape[-1])
+    return torch.empty_like(query) if shape == query.shape else query.new_empty(shape)
+
+
 def result_shape(query: Tensor, value: Tensor) -> tuple[int, ...]:
     return *query.shape[:-1], value.shape[-1]
 

@@ -17,6 +17,7 @@ from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.ops.flex_attention import blocks, capture_buffers
 from dsl_kernels.ops.flex_attention.blocks import Blocks
 from dsl_kernels.ops.flex_attention.bound import Bound
+from dsl_kernels.ops.flex_attention.trace import Traced, trace_mask_mod, trace_score_mod
 from dsl_kernels.policy import flex_attention as policy
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.runtime import compat
@@ -29,6 +30,21 @@ class Scores(NamedTuple):
     mask: Bound | None
     blocks: Blocks | None
     scale: float | None
+
+    @classmethod
+    def of(
+        cls, score: Traced | None, mask: Traced | None, block_mask: Any, scale: float | None
+    ) -> Scores:
+        lists = block_mask and Blocks.of(block_mask)
+        return cls(score.bound() if score else None, mask.bound() if mask else None, lists, scale)
+
+    @classmethod
+    def traced(
+        cls, score_mod: Any, block_mask: Any, scale: float | None, device: torch.device
+    ) -> Scores:
+        score = score_mod and trace_score_mod(score_mod, device)
+        mask = block_mask and trace_mask_mod(block_mask.mask_mod, device)
+        return cls.of(score, mask, block_mask, scale)
 
 
 # Each function below takes these. The op returns a gradient or None for each of q, k and v, and

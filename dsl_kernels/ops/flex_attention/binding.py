@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ from dsl_kernels.ops.attention.launcher import Launcher
 from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.ops.flex_attention import backward, blocks, node
 from dsl_kernels.ops.flex_attention.backward import Scores
-from dsl_kernels.ops.flex_attention.blocks import Blocks
 from dsl_kernels.ops.flex_attention.mods import Mods
 from dsl_kernels.policy import flex_attention as policy
 from dsl_kernels.policy.flex_attention import FlexCall
@@ -25,6 +24,15 @@ from dsl_kernels.runtime import compat, imports
 
 _CAST = {torch.float32, *shapes.HALF}
 _BACKEND_IS_CHOSEN = Decline("kernel_options has chosen among stock's backends")
+
+
+class _Request(NamedTuple):
+    lse: bool
+    max_scores: bool
+
+
+FOR_BACKWARD = _Request(lse=True, max_scores=True)
+"""As `return_aux`, this asks for the output, the LSE and the statistics that a backward takes."""
 
 
 def signature(
@@ -44,7 +52,7 @@ def signature(
     return (
         *(summary(query), summary(key), summary(value), shapes.is_served_scale(scale), enable_gqa),
         *(torch.is_grad_enabled(), shapes.autocast_dtype()),
-        _problem_with_options(return_lse, kernel_options, return_aux),
+        problem_with_options(return_lse, kernel_options, return_aux),
         mods.trace(query, score_mod, block_mask).summary(query, wanted),
         None if block_mask is None else blocks.summary(block_mask),
     )
@@ -68,11 +76,11 @@ def describe(
     mods.trace(query, score_mod, block_mask)
     wanted = shapes.wanted_gradients(query, key, value, None)
     problem = (
-        _problem_with_options(return_lse, kernel_options, return_aux)
+        problem_with_options(return_lse, kernel_options, return_aux)
         or mods.problem(query, wanted)
         or shapes.awaited_cast([query, key, value])
     )
-    sizes = problem or shapes.sizes_of([query, *_batched(query, key, value)], scale, enable_gqa)
+    sizes = problem or shapes.sizes_of([query, *batched(query, key, value)], scale, enable_gqa)
     if isinstance(sizes, Decline):
         return sizes
     if block_mask is not None and (reason := blocks.problem_with(block_mask, query, key.shape[2])):
@@ -113,7 +121,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.d
         mods: Mods,
     ) -> Any:
         nonlocal planned
-        key, value = _batched(query, key, value)
+        key, value = batched(query, key, value)
         planned = planned or _plan(kernel, spec, (query, key, value), block_mask)
         launcher, layout = planned
         lse = statistics = None
@@ -130,14 +138,15 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.d
             statistics=0 if statistics is None else statistics.data_ptr(),
         )
         if is_trained and statistics is not None:
-            score, mask = (each and each.bound() for each in (mods.score, mods.mask))
-            scores = Scores(score, mask, block_mask and Blocks.of(block_mask), scale)
+            scores = Scores.of(mods.score, mods.mask, block_mask, scale)
             done = node.Forward(out, lse, statistics, scores, call.gradients, call.learned)
             learned = mods.score.learned().values() if mods.score else ()
             try:
                 out, lse = node.record(done, query, key, value, *learned)
             except Exception as error:  # from a saved-tensor hook, as when a checkpoint stops
                 raise CallerError from error
+        if return_aux is FOR_BACKWARD:
+            return out, lse, statistics
         if return_aux is None:
             return (out, lse) if return_lse else out
         from torch.nn.attention.flex_attention import AuxOutput  # The caller has imported it.
@@ -156,7 +165,7 @@ def autocast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor,
     return query, key, value
 
 
-def _batched(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def batched(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """All sequences of a paged cache share one batch of keys and values."""
     if query.dim() == key.dim() == value.dim() == 4 and query.shape[0] > key.shape[0] == 1:
         shape = query.shape[0], -1, -1, -1
@@ -164,7 +173,7 @@ def _batched(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]
     return key, value
 
 
-def _problem_with_options(
+def problem_with_options(
     return_lse: bool, kernel_options: Mapping[str, Any] | None, return_aux: Any
 ) -> Decline | None:
     """All other kernel options tune stock's kernels, or promise what ours need not know."""
@@ -188,11 +197,18 @@ def _plan(
     return Launcher(kernel, spec, operands, strides, summary=states), layout
 
 
-def stock(*arguments: Any) -> Any:
-    # PyTorch's module can take seconds to import, so it waits until it is needed.
+def stock(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Any:
+    # These import PyTorch's FlexAttention, which can take seconds.
+    from dsl_kernels.ops.flex_attention.formula import Formula
     from dsl_kernels.ops.flex_attention.stock import flex_attention
 
-    return flex_attention(*arguments[:-2], return_aux=arguments[-2])
+    *given, return_aux, _ = options
+    if return_aux is not FOR_BACKWARD:
+        return flex_attention(query, key, value, *given, return_aux=return_aux)
+    score_mod, block_mask, scale = given[:3]
+    scores = Scores.traced(score_mod, block_mask, scale, query.device)
+    out, statistics = Formula(query, key, value, *scores).forward()
+    return out, statistics.sum(-1), statistics
 
 
 def _override(module: ModuleType) -> None:
@@ -215,6 +231,7 @@ OP = register(
         stock=stock,
         backward=Backward(op=backward.OP, call=policy.backward_call),
         on_routing=lambda: imports.when_imported("torch.nn.attention.flex_attention", _override),
+        compiled="dsl_kernels.ops.flex_attention.compiled.higher_order:COMPILED",
         benchmarks="dsl_kernels.ops.flex_attention.benchmarks:cases",
         needs=(compat.FUNCTION_MODES,),
     )

@@ -30,13 +30,8 @@ def listed(mask: Any, mask_mod: MaskMod) -> MaskMod:
 
 def folded(mask: BlockMask) -> BlockMask:
     """With the lists in the mask_mod too, which is all that PyTorch's unfused code reads."""
-    by_query: Any = (
-        mask.kv_num_blocks,
-        mask.kv_indices,
-        mask.full_kv_num_blocks,
-        mask.full_kv_indices,
-    )
-    by_key: Any = mask.q_num_blocks, mask.q_indices, mask.full_q_num_blocks, mask.full_q_indices
+    by_query = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    by_key = mask.q_num_blocks, mask.q_indices, mask.full_q_num_blocks, mask.full_q_indices
     shows = listed(mask, mask.mask_mod)
     return BlockMask(mask.seq_lengths, *by_query, *by_key, mask.BLOCK_SIZE, shows)
 

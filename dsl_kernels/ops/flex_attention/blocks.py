@@ -22,7 +22,7 @@ from dsl_kernels.policy.attention.plans import NO_SUMMARY, MaskSummary
 from dsl_kernels.policy.expression import divisor_scalars
 from dsl_kernels.policy.sizes import ceil_div
 
-_WHOLE = 1 << 30
+WHOLE = 1 << 30
 """The block size of a mask that fits any lengths."""
 
 
@@ -64,7 +64,7 @@ def is_odd(mask: Any) -> bool:
 def is_longer(mask: Any, query: Tensor, key: Tensor) -> bool:
     """Whether only its upper left corner is used, which PyTorch's function refuses."""
     spare = mask.seq_lengths[0] - query.shape[2], mask.seq_lengths[1] - key.shape[2]
-    return min(mask.BLOCK_SIZE) != _WHOLE and min(spare) >= 0 and max(spare) > 0
+    return min(mask.BLOCK_SIZE) != WHOLE and min(spare) >= 0 and max(spare) > 0
 
 
 def needs_expanding(query: Tensor, key: Tensor, mask: Any) -> bool:
@@ -76,10 +76,10 @@ def needs_expanding(query: Tensor, key: Tensor, mask: Any) -> bool:
 
 def problem_with(mask: Any, query: Tensor, kv_len: int) -> str | None:
     batch, heads, q_len, _ = query.shape
-    if not all(1 <= size <= _WHOLE for size in mask.BLOCK_SIZE):
+    if not all(1 <= size <= WHOLE for size in mask.BLOCK_SIZE):
         return "the block mask's BLOCK_SIZE must be from 1 to 2**30"
     rows, columns = mask.seq_lengths
-    if (rows < q_len or columns < kv_len) and min(mask.BLOCK_SIZE) != _WHOLE:
+    if (rows < q_len or columns < kv_len) and min(mask.BLOCK_SIZE) != WHOLE:
         return "the block mask was made for shorter lengths"
     planes, rows = mask.kv_num_blocks.shape[:2], ceil_div(q_len, mask.BLOCK_SIZE[0])
     for tensor, rank in zip(_lists(mask), (3, 4, 3, 4), strict=True):

@@ -16,6 +16,7 @@ from dsl_kernels.ops.flex_attention.trace import (
     trace_mask_mod,
     trace_score_mod,
 )
+from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.tensors import are_plain
 
 _UNUSUAL_TENSOR = Decline("a captured tensor is on another device, or is not a plain tensor")
@@ -64,7 +65,8 @@ class Mods:
     def problem(self, query: Tensor, wanted: str) -> Decline | None:
         """What keeps traced functions from a kernel. `wanted` has the letters of gradients."""
         captured = [each for traced in (self.score, self.mask) if traced for each in traced.tensors]
-        if captured and not are_plain(captured):
+        # Those of a compiled call are described as fake tensors, and are known to be plain.
+        if captured and type(query) is not compat.FakeTensor and not are_plain(captured):
             return _UNUSUAL_TENSOR
         for tensor in captured:
             if tensor.device == query.device:

@@ -83,7 +83,7 @@ def _compiled_or_else(
         if is_new:
             # Without `fullgraph`, a graph break would silently run the code that ignores the lists.
             copy = original.copy_of(original.flex_attention)
-            _compiled[kind] = torch.compile(copy, fullgraph=True)
+            _compiled[kind] = torch.compile(copy, fullgraph=True, backend=compat.stock_inductor)
         try:
             # A backward that cannot compile must fail here, while there is still another way.
             with compat.compiling_backward_at_once():
@@ -102,5 +102,5 @@ def _compiled_or_else(
     return result
 
 
-def _code_of(function: Any) -> Hashable:
+def _code_of(function: Any) -> Any:
     return getattr(function, "__code__", type(function))

@@ -50,7 +50,8 @@ class FlexStep:
         visible, length = self.step.visible, self.step.length
         if visible is everything:
             return None
-        return create_block_mask(lambda b, h, q, kv: visible(b, q, kv), None, None, length, length)
+        batch = len(self.step.shown())
+        return create_block_mask(lambda b, h, q, kv: visible(b, q, kv), batch, None, length, length)
 
     @functools.cached_property
     def _fixed_mod(self) -> ScoreMod:

@@ -20,16 +20,14 @@ def routed(program: ExportedProgram, ops: Iterable[Op]) -> ExportedProgram:
     calls = list(sites.calls_in(program.graph_module))
     names = set(map(sites.name_of, calls))
     table: dict[Any, Any] = {}
-    for op in (
-        each for each in ops if each.compiled and each.overrides and not hooks.obstacle(each)
-    ):
-        for node in calls:
-            if not (arguments := sites.arguments_of(op, node)):
+    for op in ops:
+        if not (op.compiled and op.overrides) or hooks.obstacle(op):
+            continue
+        for node in (each for each in calls if sites.is_call_of(op, each)):
+            stand_in = stand_ins.of(op)
+            if isinstance(arguments := stand_in.arguments_of(node), Decline):
                 continue
-            site, stand_in = (
-                sites.site_of(op, node, arguments, may_autocast=False),
-                stand_ins.of(op),
-            )
+            site = sites.site_of(op, node, arguments, may_autocast=False)
             if not isinstance(site, Decline) and isinstance(stand_in.kernels(site, names), list):
                 stand_in.replace(node, arguments)
                 table[stand_in.overload] = stand_in.trace

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import pkgutil
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -81,7 +80,7 @@ class _Graph:
             for op in list(registry.ops.values()):
                 router = switches.router_of(op)
                 if op.compiled and not compat.obstacle(op, compat.HOOKS):
-                    (self._replace if op.overrides else self._rewrite)(router, calls, names)
+                    self._replace(router, calls, names)
                 if compat.tracing().uses_cuda_graphs(options):
                     if not names.isdisjoint(op.overridden_names) and not op.compiled:
                         guards.state(router)
@@ -93,34 +92,30 @@ class _Graph:
 
     def _replace(self, router: Router, calls: list[Node], names: set[str]) -> None:
         op = router.op
-        found = [(node, given) for node in calls if (given := sites.arguments_of(op, node))]
-        if not (found := [each for each in found if _is_on(op.device, each[0])]):
+        found = [node for node in calls if sites.is_call_of(op, node) and _is_on(op.device, node)]
+        if not found:
             return
+        stand_in = stand_ins.of(op)
+        read = {node: stand_in.arguments_of(node) for node in found}
         is_random = router.is_random
-        draws = bool(is_random and any(is_random(*args, **kwargs) for _, (args, kwargs) in found))
+        draws = is_random is not None and any(
+            is_random(*each[0], **each[1]) for each in read.values() if isinstance(each, tuple)
+        )
         state = guards.state(router, is_random=draws)
         may_autocast = torch.is_autocast_enabled(op.device) or "_enter_autocast" in names
         why_not = functools.cache(lambda site: _why_not(router, state, site, names))
-        for node, arguments in found:
+        for node, arguments in read.items():
+            if isinstance(arguments, Decline):
+                self._declined[router, arguments] += state != "off"
+                continue
             site = sites.site_of(op, node, arguments, may_autocast=may_autocast)
             if state != "off":
                 if (why := site if isinstance(site, Decline) else why_not(site)) is None:
-                    stand_ins.of(op).replace(node, arguments)
+                    stand_in.replace(node, arguments)
                     continue
                 self._declined[router, why] += 1
             if isinstance(site, Site):
                 self._sites[router, site] = None
-
-    def _rewrite(self, router: Router, calls: list[Node], names: set[str]) -> None:
-        """An op with no overload, such as a higher-order op, edits its own nodes."""
-        op = router.op
-        found = [node for node in calls if sites.name_of(node) == op.name]
-        found = [node for node in found if sites.is_higher_order(node) and _is_on(op.device, node)]
-        if found and op.compiled and guards.state(router) != "off":
-            rewrite = pkgutil.resolve_name(op.compiled)
-            for node in found:
-                if why := PRECOMPILED if compat.tracing().is_precompiling() else rewrite(node):
-                    self._declined[router, why] += 1
 
     def watched(self, compiled: Any) -> Any:
         if not ((self._declined or self._sites) and inspect.isfunction(compiled)):
@@ -169,7 +164,7 @@ def _why_not(router: Router, state: guards.State, site: Site, names: set[str]) -
 
 def _describe(op: Op, site: Site, bindings: sites.Bindings) -> Any:
     try:
-        described = site.describe(op, bindings)
+        described = stand_ins.of(op).describe(site, bindings)
     except Exception as error:  # Recording must not stop a job that stock PyTorch serves.
         signals.reraise_if_from_handler(error)
         return None

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +13,11 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import compat, router, tensors
+from dsl_kernels.runtime import compat, tensors
 from dsl_kernels.runtime.inspection import Arguments, as_parameters
 from dsl_kernels.runtime.op import Op
+
+T = TypeVar("T")
 
 UNUSUAL = Decline("the compiled call is transformed, or has unusual tensors")
 UNKNOWN_SIZE = Decline("a size in the compiled call depends on the data")
@@ -68,8 +70,8 @@ class Site:
     needs_gradients: bool
     is_dynamic: bool
 
-    def describe(self, op: Op, bindings: Bindings) -> tuple[Any, torch.device] | Decline:
-        """The op's own `describe`, on fake tensors of the sizes that one run has."""
+    def replay(self, function: Callable[..., T], device_type: str, bindings: Bindings) -> T:
+        """`function` of the call's arguments, as fake tensors of the sizes that one run has."""
 
         def concrete(value: Any) -> Any:
             if isinstance(value, _Tensor):
@@ -80,10 +82,11 @@ class Site:
 
         with (
             compat.tracing().FakeTensorMode(),
-            torch.autocast(op.device, enabled=False),
+            torch.autocast(device_type, enabled=False),
             torch.set_grad_enabled(self.needs_gradients),
         ):
-            return router.describe(op, *map_aggregate((self.args, self.kwargs), concrete))
+            args, kwargs = map_aggregate((self.args, self.kwargs), concrete)
+            return function(*args, **kwargs)
 
 
 def calls_in(module: GraphModule) -> Iterator[Node]:
@@ -103,28 +106,28 @@ def name_of(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
-def arguments_of(op: Op, node: Node) -> Arguments | None:
-    """The node's arguments as the op's first overload takes them, if it is a call of that."""
-    target, overload = node.target, op.overrides[0]
+def is_call_of(op: Op, node: Node) -> bool:
+    if not op.overrides:
+        return name_of(node) == op.name and _module_of(node).endswith("ops.higher_order")
     # A Python function of the same name, such as `F.embedding`, may order its arguments otherwise.
     module = _module_of(node)
     is_aten = (
         node.op == "call_method"
-        or (inspect.isbuiltin(target) and module.startswith("torch"))
-        or module.endswith(f"ops.{overload.partition('::')[0]}")
+        or (inspect.isbuiltin(node.target) and module.startswith("torch"))
+        or module.endswith(f"ops.{op.overrides[0].partition('::')[0]}")
     )
-    if target is op.stock or (is_aten and name_of(node) in op.overridden_names):
-        return as_parameters(overload, node.args, dict(node.kwargs), tensor_type=Node)
-    return None
+    is_named = node.target is op.stock or (is_aten and name_of(node) in op.overridden_names)
+    return is_named and as_overload(op, node) is not None
+
+
+def as_overload(op: Op, node: Node) -> Arguments | None:
+    """The node's arguments as the op's first overload takes them, if it does."""
+    return as_parameters(op.overrides[0], node.args, dict(node.kwargs), tensor_type=Node)
 
 
 def own_custom_ops(calls: list[Node]) -> set[str]:
     """The names of those that direct functions have put in the graph."""
     return {name_of(node) for node in calls if _module_of(node).endswith("ops.dsl_kernels")}
-
-
-def is_higher_order(node: Node) -> bool:
-    return _module_of(node).endswith("ops.higher_order")
 
 
 def regenerate(module: GraphModule) -> None:
@@ -149,8 +152,9 @@ def site_of(op: Op, node: Node, arguments: Arguments, *, may_autocast: bool) -> 
     if not results or not all(map(_is_plain, [*results, *tensors.among(args, kwargs)])):
         return UNUSUAL
     # A hook gets its arguments once autocast has cast them, so `describe` should too.
-    is_cast = may_autocast and compat.has_kernel(
-        op.overrides[0].removesuffix(".default"), f"Autocast{op.device.upper()}"
+    is_cast = may_autocast and any(
+        compat.has_kernel(overload.removesuffix(".default"), f"Autocast{op.device.upper()}")
+        for overload in op.overrides[:1]
     )
     numbers = []
 

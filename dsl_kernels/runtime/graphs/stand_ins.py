@@ -6,6 +6,7 @@ PyTorch's disk caches key on the graph, and accept such an op where they refuse 
 
 from __future__ import annotations
 
+import operator
 import pkgutil
 from collections.abc import Callable, Container
 from typing import Any
@@ -15,9 +16,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import compat, devices, signals, sources, tensors
+from dsl_kernels.runtime import compat, devices, router, signals, sources, tensors
 from dsl_kernels.runtime.graphs import sites
-from dsl_kernels.runtime.graphs.sites import Site
+from dsl_kernels.runtime.graphs.sites import Bindings, Site
 from dsl_kernels.runtime.inspection import Arguments
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Compiled, Op
@@ -40,20 +41,31 @@ class StandIn:
         self.declared: Compiled = pkgutil.resolve_name(op.compiled)
         # The caches do not look inside an op, so the graph has to name the code behind it.
         self._version = f"{_VERSION}-{sources.digest(op.compiled)}"
-        name, _, variant = op.overrides[0].partition(".")
-        namespace, _, function = name.partition("::")
-        self._stock = getattr(
-            getattr(getattr(torch.ops, namespace), function), variant or "default"
-        )
-        parameters = str(compat.schema_of(name, variant.removeprefix("default"))).partition("(")[2]
+        higher_order = self.declared.higher_order
+        parameters = (higher_order.schema if higher_order else _schema_of(op)).partition("(")[2]
         _library.define(f"{op.name}(str version, int[][] dim_orders, {parameters}")
         _library.impl(op.name, self.trace, "CompositeImplicitAutograd")
         self.overload = getattr(getattr(torch.ops, _NAMESPACE), op.name).default
 
+    def arguments_of(self, node: Node) -> Arguments | Decline:
+        """Those of the declared function, for a node that is a call of the op."""
+        if higher_order := self.declared.higher_order:
+            args = higher_order.arguments(node)
+            return args if isinstance(args, Decline) else (args, {})
+        return sites.as_overload(self.op, node) or sites.UNUSUAL
+
+    def describe(self, site: Site, bindings: Bindings) -> tuple[Any, torch.device] | Decline:
+        def describe(*args: Any, **kwargs: Any) -> tuple[Any, torch.device] | Decline:
+            if higher_order := self.declared.higher_order:
+                args = higher_order.as_direct(*args)
+            return router.describe(self.op, args, kwargs)
+
+        return site.replay(describe, self.op.device, bindings)
+
     def kernels(self, site: Site, names: Container[str]) -> list[tuple[Op, Spec]] | Decline:
         """What would serve the call at its traced sizes. `names` are all that its graph calls."""
         op = self.op
-        described = site.describe(op, {})
+        described = self.describe(site, {})
         if isinstance(described, Decline):
             return described
         if _FORWARD_MODE in names:
@@ -84,8 +96,10 @@ class StandIn:
             laid_out = [_laid_out(*pair) for pair in zip(results, dim_orders, strict=True)]
         except Exception as error:
             signals.reraise_if_from_handler(error)
+            if not self.op.overrides:  # No op of stock's takes these arguments.
+                raise
             warn_once(("trace", self.op.name), f"Cannot compile {self.op.name} in: {error!r}")
-            return self._stock(*args, **kwargs)
+            return _overload_of(self.op)(*args, **kwargs)
         return laid_out[0] if isinstance(result, Tensor) else tuple(laid_out)
 
 
@@ -93,6 +107,16 @@ def of(op: Op) -> StandIn:
     if op.name not in _stand_ins:
         _stand_ins[op.name] = StandIn(op)
     return _stand_ins[op.name]
+
+
+def _schema_of(op: Op) -> str:
+    name, _, variant = op.overrides[0].partition(".")
+    return str(compat.schema_of(name, variant.removeprefix("default")))
+
+
+def _overload_of(op: Op) -> Any:
+    name, _, variant = op.overrides[0].partition(".")
+    return operator.attrgetter(f"{name.replace('::', '.')}.{variant or 'default'}")(torch.ops)
 
 
 def _dim_order(example: Tensor) -> list[int]:

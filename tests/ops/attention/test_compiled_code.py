@@ -1,13 +1,8 @@
-"""Stock's attention inside `torch.compile`.
-
-With no GPU, a copy of the op routes CPU tensors. The graph then holds our custom ops as it would on
-a GPU, and they run their fallbacks, because their kernels are for ever "being compiled".
-"""
-
-import dataclasses
+"""Stock's attention inside `torch.compile`."""
 
 import pytest
 import torch
+from compiled_code import calls_to, on_each_device, routed
 from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -15,50 +10,21 @@ from torch.utils.checkpoint import checkpoint
 
 import dsl_kernels
 from dsl_kernels import cutedsl
-from dsl_kernels.ops.attention import backward, binding, function
-from dsl_kernels.runtime import background, devices, jit, layers, switches
-from dsl_kernels.runtime.graphs import stand_ins
+from dsl_kernels.ops.attention import binding, function
+from dsl_kernels.runtime import switches
 
 gpu = pytest.mark.gpu
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @pytest.fixture
 def routing(device, monkeypatch):
-    """Turns routing on. On the CPU, Inductor's own code generation is left out, to save time."""
-    if device == "cuda":
-        with cutedsl.enabled(strict=True):
-            yield
-        return
-    cutedsl.enable(ops="attention")  # The hooks go in while the op is still the GPU's.
-    on_cpu = dataclasses.replace(backward.OP, device="cpu")
-    declared = dataclasses.replace(binding.OP.backward, op=on_cpu)
-    op = dataclasses.replace(
-        binding.OP, device="cpu", backward=declared, overrides=(), compiled=None
-    )
-    for field in "overrides", "compiled":
-        object.__setattr__(op, field, getattr(binding.OP, field))
-    monkeypatch.setattr(switches.router_of(backward.OP), "op", on_cpu)
-    monkeypatch.setattr(switches.router_of(binding.OP), "op", op)
-    monkeypatch.setattr(stand_ins.of(binding.OP), "op", op)
-    monkeypatch.setattr(devices, "target", lambda *_: "sm_90a")
-    monkeypatch.setattr(jit, "built_kernel", lambda *_: None)
-    monkeypatch.setattr(background, "submit", lambda *_, **__: None)
-    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", without_code_generation)
-    with cutedsl.enabled(compile="background"):
+    with routed(binding.OP, device, monkeypatch):
         yield
 
 
-def without_code_generation(module, inputs, **_):
-    return torch._dynamo.lookup_backend("aot_eager_decomp_partition")(module, inputs)
-
-
 def ours(op="attention"):
-    """How many calls reached our kernels, or would have."""
-    stats = cutedsl.stats()
-    waiting = stats["reasons"].get(op, {}).get(layers.COMPILING.reason, 0)
-    return stats["calls"].get(op, {}).get("jit", 0) + waiting
+    return calls_to(op)
 
 
 def inputs(device, length=150, batch=2, dtype=torch.bfloat16, training=False):

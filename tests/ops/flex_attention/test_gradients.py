@@ -14,8 +14,7 @@ import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.ops.flex_attention import formula, node
 from dsl_kernels.ops.flex_attention.backward import Scores
-from dsl_kernels.ops.flex_attention.blocks import Blocks
-from dsl_kernels.ops.flex_attention.trace import trace_mask_mod, trace_score_mod
+from dsl_kernels.ops.flex_attention.trace import trace_score_mod
 
 gpu = pytest.mark.gpu
 BATCH, HEADS, KV_LEN = 2, 4, 300
@@ -82,8 +81,7 @@ class Problem:
     def by_formula(self, q, k, v, *learned):
         """The autograd node with no kernel in either pass."""
         score = self.function and trace_score_mod(self.score_mod(learned), q.device)
-        mask = self.mask and trace_mask_mod(window, q.device).bound()
-        scores = Scores(score and score.bound(), mask, self.mask and Blocks.of(self.mask), None)
+        scores = Scores.traced(self.score_mod(learned), self.mask, None, q.device)
         with torch.no_grad():
             out, statistics = formula.Formula(q, k, v, *scores).forward()
         learned = score.learned() if score else {}

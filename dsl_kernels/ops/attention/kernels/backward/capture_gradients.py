@@ -4,6 +4,7 @@ Each load adds dS times its derivative to one element. A warp first sums the ter
 same element, as far as the form of the index shows that, since atomic additions are far slower.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +59,7 @@ class CaptureGradients:
             upstream = [Float32(ds[position]) for position in positions]
             is_whole = len(positions) == cute.size(ds)
             function.capture_gradients(
-                call.captured, points, upstream, lambda *load: self._add(*load, is_whole)
+                call.captured, points, upstream, functools.partial(self._add, is_whole)
             )
             sloped = function.score_gradients(call.captured, points, upstream)
             for position, value in zip(positions, sloped, strict=True):
@@ -66,7 +67,7 @@ class CaptureGradients:
 
         rolled.over_columns([products, ds], function.group_size("q"), visit)
 
-    def _add(self, capture: Any, indices: list[Int64], terms: list[Float32], whole: bool) -> None:
+    def _add(self, whole: bool, capture: Any, indices: list[Int64], terms: list[Float32]) -> None:
         """The terms are in the order of `points_of`, for the whole fragment or a part."""
         if capture.diagonal and whole:
             totals = self._by_diagonal(capture, terms)
