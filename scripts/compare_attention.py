@@ -76,7 +76,7 @@ def deterministic(run: Callable[..., Any], *inputs: Any) -> Any:
 def contenders(name: str) -> Iterator[tuple[str, Callable[..., Any]]]:
     if case := flex.STEPS.get(name):
         step, ours = case.step, functools.partial(case.run, dsl_kernels.flex_attention)
-        others = {"FlexAttention": case.run_stock}
+        others = {"stock" if case.learns else "FlexAttention": case.run_stock}
     else:
         step = dense.STEPS[name]
         ours, others = cutedsl.enabled(strict=True)(step.run), {"cuDNN": step.run}

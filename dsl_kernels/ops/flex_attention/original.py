@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from types import CodeType, FunctionType
+import functools
+import importlib
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from torch.nn.attention import flex_attention as module
 
-
-def is_pytorchs(function: Any) -> bool:
+def is_intact(module: ModuleType) -> bool:
+    function = module.flex_attention
     return isinstance(function, FunctionType) and function.__code__.co_filename == module.__file__
 
 
@@ -19,10 +20,11 @@ def copy_of(function: FunctionType) -> FunctionType:
     return copy
 
 
-def _find() -> FunctionType:
-    function: Any = module.flex_attention
-    if is_pytorchs(function):
-        return copy_of(function)
+@functools.cache
+def keep(module: ModuleType) -> FunctionType:
+    """To be called before the function's code is replaced."""
+    if is_intact(module):
+        return copy_of(module.flex_attention)
     # The job replaced it before importing us, so its code is left only in the module's file.
     loader: Any = module.__loader__
     definitions = [
@@ -33,4 +35,5 @@ def _find() -> FunctionType:
     return FunctionType(definitions[-1], vars(module))
 
 
-flex_attention = _find()
+# With routing on, this import installs our override, which calls the functions above.
+flex_attention = keep(importlib.import_module("torch.nn.attention.flex_attention"))

@@ -26,11 +26,12 @@ _router, _run = switches.router_of(OP), direct(OP)
 
 def install(module: ModuleType) -> None:
     function = module.flex_attention
-    if not original.is_pytorchs(function):
+    if not original.is_intact(module):
         return
     if list(inspect.signature(function).parameters) != list(inspect.signature(_body).parameters):
         warn_once(__name__, "This PyTorch's flex_attention has new parameters, and is not routed.")
         return
+    original.keep(module)
     vars(module)[_dsl_kernels_route.__name__] = _dsl_kernels_route
     function.__code__ = _body.__code__.replace(co_name=function.__name__)
 

@@ -1,4 +1,4 @@
-"""The FlexAttention training steps that `dsl-kernels bench` times. Stock is PyTorch's, compiled."""
+"""The FlexAttention training steps that `dsl-kernels bench` times."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from dsl_kernels.bench import Case
 from dsl_kernels.ops.attention.accuracy import (
@@ -72,9 +73,16 @@ class FlexStep:
         return gradients(attention, inputs, grad_out)
 
     def run_stock(self, grad_out: Tensor, *inputs: Tensor) -> Any:
-        """PyTorch 2.11 cannot compile the table's gradient, so stock is spared that part."""
-        fixed = FlexStep(self.step, lambda: self.make(*inputs[3:])) if self.learns else self
-        return fixed.run(compiled_stock(self), grad_out, *inputs[:3])
+        """PyTorch 2.11 cannot compile the table, so there stock is SDPA with a dense bias."""
+        if not self.learns:
+            return self.run(compiled_stock(self), grad_out, *inputs)
+
+        def biased(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
+            zeros = table.new_zeros(1, 1, q.shape[2], k.shape[2])
+            bias = modifying(self.make(table))(zeros).to(q.dtype)
+            return scaled_dot_product_attention(q, k, v, bias)
+
+        return gradients(biased, inputs, grad_out)
 
     def is_accurate(self, found: Any, grad_out: Tensor, *inputs: Tensor) -> bool:
         """Checks q, k and v at the first key head, since the formula needs every score."""

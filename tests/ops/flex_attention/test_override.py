@@ -117,6 +117,20 @@ def test_a_module_imported_after_routing_is_on_is_routed():
     assert jobs.run(code).report["calls"]["flex_attention"]["stock"] == 1
 
 
+@pytest.mark.parametrize("first", ["original", "stock"])
+def test_a_module_of_ours_may_be_the_first_to_import_pytorchs(first):
+    code = f"""
+        cutedsl.enable()
+        import dsl_kernels.ops.flex_attention.{first}
+        from torch.nn.attention.flex_attention import flex_attention
+
+        x = torch.ones(1, 1, 16, 16)
+        assert torch.equal(flex_attention(x, x, x), x)
+        report()
+    """
+    assert jobs.run(code).report["calls"]["flex_attention"]["stock"] == 1
+
+
 def test_the_direct_function_can_take_its_place_before_it_is_imported():
     code = """
         import json, torch, dsl_kernels
