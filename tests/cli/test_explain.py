@@ -57,6 +57,14 @@ def test_a_shape_that_no_tensor_has_is_refused(cli, workload, op, shape, cause):
     assert result.status == 2 and "entry 1" in result.err and cause in result.err
 
 
+def test_a_training_call_names_its_backward(cli, cold):
+    sizes = "--heads 16 --q-len 4096 --kv-len 4096 --head-dim 128 --mask-dtype bool"
+    answer = cli("explain attention --gradients qv --arch sm_90 --json", sizes).json
+    assert answer["route"] == answer["backward"]["route"] == "jit"
+    assert "attention_backward" in answer["backward"]["kernel"]
+    assert "gradients=qv" in answer["backward"]["kernel"]
+
+
 def test_a_declined_call_gets_its_reason(cli):
     result = cli("explain topk --shape 8,4096 --k 64 --dtype double --arch 9.0")
     assert result.status == 0

@@ -1,10 +1,12 @@
+import dataclasses
+
 import pytest
 from attention_cases import LONG, SHORT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsl_kernels.policy import Decline, attention, flex_attention
-from dsl_kernels.policy.attention import ARCH, AttentionCall, plans
+from dsl_kernels.policy.attention import ARCH, AttentionCall, backward_plans, plans
 from dsl_kernels.policy.attention.arguments import Problem, RowStrides, Rung
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.policy.gpu import Gpu
@@ -53,6 +55,44 @@ def test_a_short_plan_reaches_every_key_and_keeps_less_than_the_scores(call):
     assert plan.scratch_bytes <= max(
         call.batch * call.heads * call.q_len * call.kv_len // 3, 4 << 20
     )
+
+
+@seeded
+@given(
+    calls(), st.sampled_from([None, "bool", "own"]), st.booleans(), st.sampled_from(["qkv", "k"])
+)
+def test_gradients_change_no_forward_and_each_forward_has_its_backward(call, mask, drops, letters):
+    call = dataclasses.replace(
+        call, mask_dtype=call.dtype if mask == "own" else mask, dropout=drops
+    )
+    trained = dataclasses.replace(call, gradients=letters)
+    assert attention.decide(trained, ARCH) == attention.decide(call, ARCH)
+    backward = attention.decide_backward(attention.backward_call(trained), ARCH)
+    assert (backward in set(attention.backward_grid(ARCH))) == (letters == "qkv")
+    assert (attention.backward_call(call) is not None) == drops
+
+
+@seeded
+@given(calls(), st.booleans())
+def test_a_backward_plan_divides_the_heads_and_keeps_linear_scratch(call, deterministic):
+    group = call.heads // call.kv_heads
+    sizes = (call.batch, call.heads, group, call.q_len, call.kv_len, 128, 128, 0)
+    problem, rung = Problem(*sizes, *[RowStrides(8, 8, 8)] * 4), Rung("backward", 128, "none")
+    plan = backward_plans.plan(
+        *(problem, rung._replace(gradients="qkv"), plans.NO_SUMMARY, Gpu(132, 0)),
+        deterministic=deterministic,
+    )
+    assert group % plan.head_parts == 0 and 1 <= plan.blocks <= 132
+    assert plan.scratch_bytes <= call.batch * call.heads * (call.q_len + 63) * 4 * (128 + 6) + 256
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [({"gradients": "qx"}, "letters of"), ({"mask_gradient": "full"}, "with an additive mask")],
+)
+def test_miswritten_gradients_are_an_error(fields, words):
+    with pytest.raises(ValueError, match=words):
+        attention.decide_backward(AttentionCall(**SIZES, **fields), ARCH)
 
 
 def test_families():
@@ -109,8 +149,13 @@ def test_spellings_of_one_expression_share_a_spec():
 
 
 @pytest.mark.parametrize(
-    "fields", [{"score_mod": "le(kv,q)"}, {"mask_mod": "score"}, {"mask_mod": "le("}]
+    ("fields", "words"),
+    [
+        ({"score_mod": "le(kv,q)"}, "a score_mod a float32"),
+        ({"mask_mod": "score"}, "must give a bool"),
+        ({"mask_mod": "le("}, "expected a value"),
+    ],
 )
-def test_a_miswritten_expression_is_an_error(fields):
-    with pytest.raises(ValueError, match=r"\w"):
+def test_a_miswritten_expression_is_an_error(fields, words):
+    with pytest.raises(ValueError, match=words):
         flex_attention.decide(FlexCall(**SIZES, **fields), ARCH)

@@ -1,4 +1,4 @@
-"""Both attention families compile with every kind of mask, which needs no GPU."""
+"""Attention's kernels compile with every kind of mask, which needs no GPU."""
 
 import pytest
 
@@ -21,3 +21,19 @@ def test_each_family_compiles(family, q_len):
     assert [outcome.error for outcome in outcomes] == [None] * 3
     name = f"dsl_kernels_Attention_{family}".encode()
     assert all(name in outcome.entry.payload for outcome in outcomes)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"head_dim": 64, "mask_dtype": "bool", "dropout": True, "gradients": "qkv"},
+        {"head_dim": 128, "mask_dtype": "bfloat16", "gradients": "qk", "mask_gradient": "full"},
+        {"head_dim": 256, "mask_dtype": "float32", "gradients": "v", "mask_gradient": "summed"},
+    ],
+    ids=lambda fields: str(fields["head_dim"]),
+)
+def test_each_tiling_of_the_backward_compiles(fields):
+    dsl_kernels.registered_ops()
+    call = attention.AttentionCall(heads=8, q_len=4096, kv_len=4096, **fields)
+    (outcome,) = prewarm([attention.decide_backward(call, attention.ARCH)])
+    assert outcome.error is None and b"dsl_kernels_Attention_backward" in outcome.entry.payload

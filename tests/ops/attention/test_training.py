@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -85,6 +87,24 @@ def test_out_receives_the_result_and_its_gradient(call):
     with trained():
         assert dsl_kernels.attention(*call.leaves, call.mask, out=out) is out
         call.check(call.backward(out))
+
+
+def test_a_recorded_step_bundles_both_kernels_and_then_compiles_nothing(
+    call, tmp_path, monkeypatch, restart
+):
+    workload, bundle = tmp_path / "job.json", tmp_path / "bundle"
+    with cutedsl.record(workload):
+        call.forward()
+    build = ["aot", "build", "--workload", workload, "--arch", "sm_90", "--out", bundle]
+    subprocess.run([sys.executable, "-m", "dsl_kernels", *build], check=True)
+    monkeypatch.setenv("DSL_KERNELS_AOT_PATH", str(bundle))
+    monkeypatch.setenv("DSL_KERNELS_DISABLE_JIT", "1")
+    restart()
+    with cutedsl.enabled(strict=True):
+        found = call.backward(call.forward())
+    restart()
+    assert [each["aot"] for each in cutedsl.stats()["calls"].values()] == [1, 1]
+    call.check(found)
 
 
 def test_autocast(call):

@@ -5,9 +5,10 @@ the step before, even where that belongs to other queries, so short rows leave n
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment, wgmma
 from dsl_kernels.ops.attention.kernels.call import Query, keys_in_reach
@@ -21,7 +22,7 @@ from dsl_kernels.ops.attention.kernels.forward.pipeline import (
     Pipeline,
     Step,
 )
-from dsl_kernels.ops.attention.kernels.forward.softmax import Softmax, normaliser
+from dsl_kernels.ops.attention.kernels.forward.softmax import Shift, Softmax, normaliser
 from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL
 from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, hide
 from dsl_kernels.ops.device.bits import choose, opaque
@@ -29,6 +30,24 @@ from dsl_kernels.ops.device.bits import choose, opaque
 _THREADS = 2 * wgmma.WARPGROUP
 _MAY_EXPONENTIATE = 1
 """The named barrier at which the first warpgroup waits. The second has the next."""
+
+
+class Rows(NamedTuple):
+    """What a thread keeps of its two rows from step to step."""
+
+    softmax: Softmax
+    scores: cute.Tensor
+    p: cute.Tensor
+    acc_o: cute.Tensor
+    normalisers: cute.Tensor
+
+
+class MaskTile(NamedTuple):
+    """What a thread needs of the mask for one step."""
+
+    queries: list[Query]
+    visible: list[list[Uint32]]
+    addends: list[Uint32]
 
 
 @dataclass(frozen=True)
@@ -39,56 +58,104 @@ class Consumer:
     thread: Int32
     """Counted over both warpgroups."""
 
+    @property
+    def looks_ahead(self) -> bool:
+        """Narrow heads leave registers for a second tile of scores, unless the mask takes them."""
+        rung = self.scoring.variant.rung
+        return rung.width == 64 and rung.mask in ("none", "bool")
+
     @cute.jit
     def run(self) -> None:
-        variant, pipeline = self.scoring.variant, self.pipeline
+        variant = self.scoring.variant
         scores, acc_o = fragment.empty(variant.key_tile), fragment.empty(variant.width)
         p = cute.make_fragment_like(scores, variant.dtype)
         for registers in cutlass.range_constexpr(3):
             (scores, acc_o, p)[registers].fill(0.0)
-        softmax, normalisers = (
-            Softmax.start(self.scoring.scale_log2),
-            cute.make_rmem_tensor(2, Float32),
-        )
+        softmax = Softmax.start(self.scoring.scale_log2)
+        rows = Rows(softmax, scores, p, acc_o, cute.make_rmem_tensor(2, Float32))
         # The first step completes queries that do not exist, and so are not written.
-        earlier = Step(Int32(0), Int32(0), Int32(0), self.scoring.call.problem.q_len)
-        count, query_count = Uint32(0), Uint32(0xFFFFFFFF)
-        dropout = Dropout.of(variant, self.scoring.call)
+        nothing = Step(Int32(0), Int32(0), Int32(0), self.scoring.call.problem.q_len)
         if self.group == 1:
             self.pass_exponentials()
+        run_steps = self.run_steps_ahead if self.looks_ahead else self.run_steps
+        run_steps(rows, nothing, Dropout.of(variant, self.scoring.call))
 
+    @cute.jit
+    def run_steps(self, rows: Rows, earlier: Step, dropout: Dropout | None) -> None:
+        pipeline, count, query_count = self.pipeline, Uint32(0), Uint32(0xFFFFFFFF)
         while not earlier.has(END):
             pipeline.keys.await_full(count)
             step = pipeline.read_step(count)
-            if step.has(FIRST):
-                query_count = self.await_next_queries(query_count, count)
-            self.start_scores(scores, query_count, count)
-            pipeline.values.await_full(count)
-            self.start_output(acc_o, p, count)
+            query_count = self.await_queries_if(step.has(FIRST), query_count, count)
+            self.start_scores(rows.scores, query_count, count)
+            self.start_output(rows, count)
 
             if step.has(FIRST):
-                self.conclude(softmax, earlier, normalisers)
-            self.await_scores(scores, step, count)
-            shift = softmax.raise_maxima(scores)
+                self.conclude(rows, earlier)
+            mask_tile = self.read_mask(step)
+            wgmma.wait(pending=1)
+            pipeline.keys.release(count)
+            self.finish_scores(rows.scores, step, mask_tile)
+            shift = rows.softmax.raise_maxima(rows.scores)
             wgmma.wait(pending=0)
             pipeline.values.release(count)
 
-            if step.has(FIRST):
-                self.write(acc_o, normalisers, earlier)
-                acc_o.fill(0.0)
-            self.take_exponentials()
-            if not step.has(END):  # The branch also stops the assembler from moving the barriers.
-                softmax.exponentiate(scores, shift, p, acc_o)
-            self.pass_exponentials()
-            self.apply_dropout(dropout, p, step)
+            self.finish_p(rows, shift, earlier, step)
+            self.apply_dropout(dropout, rows.p, step)
             earlier, count = step, count + Uint32(1)
 
     @cute.jit
-    def await_next_queries(self, query_count: Uint32, count: Uint32) -> Uint32:
-        if count > 0:
-            self.pipeline.queries.release(query_count)
-        self.pipeline.queries.await_full(query_count + Uint32(1))
-        return query_count + Uint32(1)
+    def run_steps_ahead(self, rows: Rows, earlier: Step, dropout: Dropout | None) -> None:
+        """The next step's scores are multiplied during this one's softmax, so nothing awaits them.
+
+        The first turn has no values of its own and the last no keys, so they borrow a neighbour's.
+        """
+        pipeline, count, query_count = self.pipeline, Uint32(0), Uint32(0xFFFFFFFF)
+        step, ahead = earlier, fragment.empty(self.scoring.variant.key_tile)
+        while not earlier.has(END):
+            value_count = count - Uint32(count != 0)
+            key_count = count - Uint32(step.has(END))
+            self.start_output(rows, value_count)
+            pipeline.keys.await_full(key_count)
+            later = pipeline.read_step(key_count)
+            is_new = later.has(FIRST) & ~step.has(END)
+            query_count = self.await_queries_if(is_new, query_count, count)
+            self.start_scores(ahead, query_count, key_count)
+
+            if step.has(FIRST):
+                self.conclude(rows, earlier)
+            shift = rows.softmax.raise_maxima(rows.scores)
+            mask_tile = self.read_mask(later)
+            wgmma.wait(pending=1)
+            if count != 0:
+                pipeline.values.release(value_count)
+
+            self.finish_p(rows, shift, earlier, step)
+            self.apply_dropout(dropout, rows.p, step)
+            wgmma.wait(pending=0)
+            pipeline.keys.release(key_count)
+            rows.scores.store(ahead.load())
+            self.finish_scores(rows.scores, later, mask_tile)
+            earlier, step, count = step, later, count + Uint32(1)
+
+    @cute.jit
+    def await_queries_if(self, is_new: Boolean, query_count: Uint32, count: Uint32) -> Uint32:
+        if is_new:
+            if count > 0:
+                self.pipeline.queries.release(query_count)
+            query_count += Uint32(1)
+            self.pipeline.queries.await_full(query_count)
+        return query_count
+
+    @cute.jit
+    def finish_p(self, rows: Rows, shift: Shift, earlier: Step, step: Step) -> None:
+        if step.has(FIRST):
+            self.write(rows, earlier)
+            rows.acc_o.fill(0.0)
+        self.take_exponentials()
+        if not step.has(END):  # The branch also stops the assembler from moving the barriers.
+            rows.softmax.exponentiate(rows.scores, shift, rows.p, rows.acc_o)
+        self.pass_exponentials()
 
     def take_exponentials(self) -> None:
         """The warpgroups use the exponential unit one after the other, and stay out of step.
@@ -107,38 +174,45 @@ class Consumer:
         keys = self.pipeline.keys.tile(count)
         wgmma.start(scores, wgmma.plain(queries), wgmma.plain(keys), accumulate=False)
 
-    def start_output(self, acc_o: cute.Tensor, p: cute.Tensor, count: Uint32) -> None:
+    def start_output(self, rows: Rows, count: Uint32) -> None:
         """O += P @ V"""
-        wgmma.start(acc_o, p, wgmma.transposed(self.pipeline.values.tile(count)), accumulate=True)
+        self.pipeline.values.await_full(count)
+        values = wgmma.transposed(self.pipeline.values.tile(count))
+        wgmma.start(rows.acc_o, rows.p, values, accumulate=True)
 
     def apply_dropout(self, dropout: Dropout | None, p: cute.Tensor, step: Step) -> None:
         if dropout is not None:
-            columns = self.scoring.variant.key_tile
-            key = (step.word >> FLAG_BITS) * columns + fragment.first_column(self.thread)
+            key, columns = self.first_key(step), self.scoring.variant.key_tile
             drop(p, dropout.masks(self.queries_of(step)[0], key, columns, transposed=False))
 
+    def hides(self, step: Step) -> Boolean:
+        return step.has(CUT if self.scoring.mask.adds_to_scores else CUT | HIDES)
+
+    def first_key(self, step: Step) -> Int32:
+        tile = step.word >> FLAG_BITS
+        return tile * self.scoring.variant.key_tile + fragment.first_column(self.thread)
+
     @cute.jit
-    def await_scores(self, scores: cute.Tensor, step: Step, count: Uint32) -> None:
-        """Finishes a step's scores. What they need of the mask is read while they are computed."""
-        scoring, mask, queries = self.scoring, self.scoring.mask, self.queries_of(step)
+    def read_mask(self, step: Step) -> MaskTile:
+        """This runs while the step's scores are multiplied."""
+        scoring, queries, key = self.scoring, self.queries_of(step), self.first_key(step)
         state, tile = step.word & PARTIAL, step.word >> FLAG_BITS
-        start, column = tile * scoring.variant.key_tile, fragment.first_column(self.thread)
-        hides = step.has(CUT if mask.adds_to_scores else CUT | HIDES)
         visible = [[Uint32(0)] * (scoring.variant.key_tile // 32) for _ in queries]
-        if hides:
-            visible = [self.bits_in_reach(query, start + column, state) for query in queries]
+        if self.hides(step):
+            visible = [self.bits_in_reach(query, key, state) for query in queries]
             if state == PARTIAL:
-                masked = [mask.tile_bits(query, tile, column) for query in queries]
+                column = fragment.first_column(self.thread)
+                masked = [scoring.mask.tile_bits(query, tile, column) for query in queries]
                 visible = [_both(*pair) for pair in zip(visible, masked, strict=True)]
         scoring.anticipate(queries)
-        addends = self.addends(queries, start + column, state)
+        return MaskTile(queries, visible, self.addends(queries, key, state))
 
-        wgmma.wait(pending=1)
-        self.pipeline.keys.release(count)
-        scoring.modify(scores, queries, start + column)
-        mask.add_to(scores, addends)
-        if hides:
-            hide(scores, visible)
+    @cute.jit
+    def finish_scores(self, scores: cute.Tensor, step: Step, mask_tile: MaskTile) -> None:
+        self.scoring.modify(scores, mask_tile.queries, self.first_key(step))
+        self.scoring.mask.add_to(scores, mask_tile.addends)
+        if self.hides(step):
+            hide(scores, mask_tile.visible)
 
     @cute.jit
     def addends(self, queries: list[Query], key: Int32, state: Int32) -> list[Uint32]:
@@ -154,8 +228,9 @@ class Consumer:
         )
         return [first_bits(reach - key - i) for i in range(0, self.scoring.variant.key_tile, 32)]
 
-    def conclude(self, softmax: Softmax, step: Step, normalisers: cute.Tensor) -> None:
+    def conclude(self, rows: Rows, step: Step) -> None:
         """Ends the softmax of that step's queries, and starts anew."""
+        softmax, normalisers = rows.softmax, rows.normalisers
         for row, query in enumerate(self.queries_of(step)):
             total = softmax.row_total(row)
             normalisers[row] = normaliser(total)
@@ -166,10 +241,10 @@ class Consumer:
             )
         softmax.reset()
 
-    def write(self, acc_o: cute.Tensor, normalisers: cute.Tensor, step: Step) -> None:
-        fragment.scale_rows(acc_o, [normalisers[0], normalisers[1]])
-        rows = fragment.in_runs(acc_o, self.scoring.variant.dtype, self.thread)
-        for query, runs in zip(self.queries_of(step), rows, strict=True):
+    def write(self, rows: Rows, step: Step) -> None:
+        fragment.scale_rows(rows.acc_o, [rows.normalisers[0], rows.normalisers[1]])
+        by_row = fragment.in_runs(rows.acc_o, self.scoring.variant.dtype, self.thread)
+        for query, runs in zip(self.queries_of(step), by_row, strict=True):
             write_columns(self.scoring.call, query, 8 * (self.thread & 3), runs, step=32)
 
     def queries_of(self, step: Step) -> list[Query]:
