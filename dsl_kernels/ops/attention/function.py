@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -80,7 +81,7 @@ def _backward_op(
         found = run_backward(
             inputs, statistics, attn_mask, seed, dropout_p, is_causal, scale, wanted
         )
-    pairs = zip(found, [*inputs[:3], attn_mask], strict=True)
+    pairs: Iterable[tuple[Any, Any]] = zip(found, [*inputs[:3], attn_mask], strict=True)
     return [host.laid_out_like(gradient, like) for gradient, like in pairs if gradient is not None]
 
 

@@ -11,7 +11,7 @@ from dsl_kernels.ops import host
 from dsl_kernels.policy.attention.arguments import Problem, RowStrides
 from dsl_kernels.policy.strided import dense_strides
 
-Layout = tuple[Sequence[int], Sequence[int]]
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
 """A shape and its strides."""
 
 

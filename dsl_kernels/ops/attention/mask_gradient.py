@@ -21,15 +21,15 @@ class MaskGradientBuffer:
     """A broadcast mask's is summed with atomic additions: of integers, in deterministic mode."""
 
     def __init__(self, mask: Tensor, inputs: Sequence[Tensor], dropout_p: float) -> None:
-        """`inputs` are q, k, v, the output and its gradient."""
-        scores = (*inputs[0].shape[:3], inputs[1].shape[2])
+        query, key, value, out, grad_out = inputs
+        scores = (*query.shape[:3], key.shape[2])
         terms, self._dtype = math.prod(scores) // mask.numel(), mask.dtype
         self._factor: Tensor | None = None
         if terms == 1:
             self._buffer = host.allocate(tuple(mask.shape), dense_strides(mask.shape), mask.dtype)
         elif compat.is_deterministic():
             self._buffer = mask.new_zeros(mask.shape, dtype=torch.int64)
-            self._factor = _fixed_point_factor(*inputs[2:], terms / (1 - dropout_p))
+            self._factor = _fixed_point_factor(value, out, grad_out, terms / (1 - dropout_p))
         else:
             self._buffer = mask.new_zeros(mask.shape, dtype=torch.float32)
         *strides, key_stride = self._buffer.expand(scores).stride()

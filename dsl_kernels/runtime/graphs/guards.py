@@ -31,9 +31,8 @@ class _Reader:
 
     @property
     def state_of_random_call(self) -> State:
-        device_type = self.router.op.device
-        index = torch.cuda.current_device() if device_type == "cuda" else None
-        return self._state(draws_on=torch.device(device_type, index))
+        is_cuda = self.router.op.device == "cuda"
+        return self._state(torch.device(torch.cuda.current_device() if is_cuda else "cpu"))
 
     def _state(self, draws_on: torch.device | None) -> State:
         router, state = self.router, "off"

@@ -42,7 +42,8 @@ def arguments(node: Node) -> tuple[Any, ...] | Decline:
         return Decline(f"cannot compile {error}: the operation is not supported")
     lists = [each for each in lists if each is not None and mask_text]
     sizes = [*lengths, *block_size] if mask_text else []
-    functions = Functions(score_text, mask_text, *captured, lists, sizes, scale)
+    tensors, integers, floats = captured
+    functions = Functions(score_text, mask_text, tensors, integers, floats, lists, sizes, scale)
     return query, key, value, example_of(node)[0].dtype, *functions
 
 
