@@ -144,7 +144,7 @@ class Pipeline:
         keys = tiles["keys"].ring(shared.keys, shared.keys_barriers, read_by_lanes=True)
         queries = tiles["queries"].ring(shared.queries, shared.queries_barriers, read_by_lanes=True)
         chunks = shared.dq.get_tensor(cute.make_layout((_chunk_floats(variant), 1, 2)))
-        dq = Ring(chunks, shared.dq_barriers.data_ptr(), stages=2)
+        dq = Ring(chunks, shared.dq_barriers.data_ptr(), stages=2, read_by_lanes=True)
         ds = tiles["ds"].view(shared.ds)
         return cls(
             keys=keys,

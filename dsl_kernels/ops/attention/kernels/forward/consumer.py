@@ -27,6 +27,7 @@ from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL
 from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, hide
 from dsl_kernels.ops.device.bits import choose, opaque
 
+_PART_KEYS = 32
 _THREADS = 2 * wgmma.WARPGROUP
 _MAY_EXPONENTIATE = 1
 """The named barrier at which the first warpgroup waits. The second has the next."""
@@ -62,7 +63,7 @@ class Consumer:
     def looks_ahead(self) -> bool:
         """Narrow heads leave registers for a second tile of scores, unless the mask takes them."""
         rung = self.scoring.variant.rung
-        return rung.width == 64 and rung.mask in ("none", "bool")
+        return rung.width == 64 and rung.mask in ("none", "bool") and not rung.dropout
 
     @cute.jit
     def run(self) -> None:
@@ -77,12 +78,12 @@ class Consumer:
         nothing = Step(Int32(0), Int32(0), Int32(0), self.scoring.call.problem.q_len)
         if self.group == 1:
             self.pass_exponentials()
-        run_steps = self.run_steps_ahead if self.looks_ahead else self.run_steps
-        run_steps(rows, nothing, Dropout.of(variant, self.scoring.call))
+        (self.run_steps_ahead if self.looks_ahead else self.run_steps)(rows, nothing)
 
     @cute.jit
-    def run_steps(self, rows: Rows, earlier: Step, dropout: Dropout | None) -> None:
+    def run_steps(self, rows: Rows, earlier: Step) -> None:
         pipeline, count, query_count = self.pipeline, Uint32(0), Uint32(0xFFFFFFFF)
+        dropout = Dropout.of(self.scoring.variant, self.scoring.call)
         while not earlier.has(END):
             pipeline.keys.await_full(count)
             step = pipeline.read_step(count)
@@ -105,38 +106,47 @@ class Consumer:
             earlier, count = step, count + Uint32(1)
 
     @cute.jit
-    def run_steps_ahead(self, rows: Rows, earlier: Step, dropout: Dropout | None) -> None:
-        """The next step's scores are multiplied during this one's softmax, so nothing awaits them.
-
-        The first turn has no values of its own and the last no keys, so they borrow a neighbour's.
-        """
+    def run_steps_ahead(self, rows: Rows, earlier: Step) -> None:
+        """Both products run beside this warpgroup's own softmax: the next step's S, and P @ V."""
         pipeline, count, query_count = self.pipeline, Uint32(0), Uint32(0xFFFFFFFF)
         step, ahead = earlier, fragment.empty(self.scoring.variant.key_tile)
-        while not earlier.has(END):
-            value_count = count - Uint32(count != 0)
-            key_count = count - Uint32(step.has(END))
-            self.start_output(rows, value_count)
-            pipeline.keys.await_full(key_count)
-            later = pipeline.read_step(key_count)
-            is_new = later.has(FIRST) & ~step.has(END)
-            query_count = self.await_queries_if(is_new, query_count, count)
-            self.start_scores(ahead, query_count, key_count)
+        while not step.has(END):
+            pipeline.keys.await_full(count)
+            later = pipeline.read_step(count)
+            query_count = self.await_queries_if(later.has(FIRST), query_count, count)
+            self.start_scores(ahead, query_count, count)
 
             if step.has(FIRST):
                 self.conclude(rows, earlier)
+                self.write(rows, earlier)
+                rows.acc_o.fill(0.0)
             shift = rows.softmax.raise_maxima(rows.scores)
             mask_tile = self.read_mask(later)
-            wgmma.wait(pending=1)
-            if count != 0:
-                pipeline.values.release(value_count)
+            pipeline.values.await_full(count)
+            self.take_exponentials()
+            self.stream_output(rows, shift, count)
+            self.pass_exponentials()
 
-            self.finish_p(rows, shift, earlier, step)
-            self.apply_dropout(dropout, rows.p, step)
-            wgmma.wait(pending=0)
-            pipeline.keys.release(key_count)
+            wgmma.wait(pending=1)
+            pipeline.keys.release(count)
             rows.scores.store(ahead.load())
             self.finish_scores(rows.scores, later, mask_tile)
+            wgmma.wait(pending=0)
+            pipeline.values.release(count)
             earlier, step, count = step, later, count + Uint32(1)
+        self.conclude(rows, earlier)
+        self.write(rows, earlier)
+
+    def stream_output(self, rows: Rows, shift: Shift, count: Uint32) -> None:
+        """O += P @ V, with each part of P sent as soon as it is known."""
+        values = self.pipeline.values.tile(count)
+        fragment.scale_rows(rows.acc_o, shift.corrections)
+        for number in range(self.scoring.variant.key_tile // _PART_KEYS):
+            scores, p = (fragment.part_of(x, _PART_KEYS, number) for x in (rows.scores, rows.p))
+            rows.softmax.to_p(scores, shift, p)
+            part = wgmma.transposed(wgmma.rows_of(values, _PART_KEYS, number))
+            wgmma.start(rows.acc_o, p, part, accumulate=True)
+        rows.softmax.add_to_totals(rows.scores, shift)
 
     @cute.jit
     def await_queries_if(self, is_new: Boolean, query_count: Uint32, count: Uint32) -> Uint32:

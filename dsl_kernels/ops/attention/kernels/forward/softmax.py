@@ -64,10 +64,17 @@ class Softmax:
     ) -> None:
         """The second half has no branch, so all else in it fits between the slow exponentials."""
         fragment.scale_rows(acc_o, shift.corrections)
+        self.to_p(scores, shift, p)
+        self.add_to_totals(scores, shift)
+
+    def to_p(self, scores: cute.Tensor, shift: Shift, p: cute.Tensor) -> None:
+        """P = exp(S - m), both in place and rounded."""
         for position in range(cute.size(scores)):
             offset = shift.offsets[fragment.row_of(position)]
             scores[position] = exp2(scores[position] * self.scale_log2 - offset)
         p.store(scores.load().to(p.element_type))
+
+    def add_to_totals(self, scores: cute.Tensor, shift: Shift) -> None:
         for row in range(2):
             own = _fold(operator.add, fragment.values_in(scores, row))
             self.total[row] = self.total[row] * shift.corrections[row] + own
