@@ -13,6 +13,8 @@ from dsl_kernels.policy.expression_gradient import differentiate, simplified
 from dsl_kernels.policy.expression_text import parse, write
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
 
+FEWEST_COMPILED_SCORES = 1 << 24
+
 
 @dataclass(frozen=True, kw_only=True)
 class FlexCall(attention.Shape):
@@ -32,6 +34,13 @@ def decide(call: FlexCall, arch: str) -> Spec | Decline:
     return (
         rung if isinstance(rung, Decline) else Spec.of("flex_attention", call.dtype, arch, **rung)
     )
+
+
+def decline_compiled(call: FlexCall, is_dynamic: bool) -> Decline | None:
+    """Our custom op keeps the host busy for longer than Inductor's own launch does."""
+    if call.batch * call.heads * call.q_len * call.kv_len < FEWEST_COMPILED_SCORES:
+        return Decline("the compiled call is small, so Inductor's quicker launch makes it as fast")
+    return None
 
 
 def backward_call(call: FlexCall) -> FlexCall | None:

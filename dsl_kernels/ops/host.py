@@ -47,12 +47,11 @@ def laid_out_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def define(name: str, schema: str, body: Callable[..., Any], *, fake: Callable[..., Any]) -> Any:
-    """A custom op with no gradient. `torch.library.custom_op` would double the cost of a call."""
+    """A custom op with no gradient. A call costs less than one of `torch.library.custom_op`."""
     _library.define(
         name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
     )
     _library.impl(name, body, "CompositeExplicitAutograd")
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"dsl_kernels::{name}", fake, lib=_library)
     return getattr(torch.ops.dsl_kernels, name).default
 

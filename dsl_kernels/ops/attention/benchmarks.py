@@ -28,20 +28,17 @@ def ring(start: int, slots: int = 1500, window: int = 750) -> Visible:
     return visible
 
 
-def lengths(shortest: int, longest: int) -> Visible:
-    def visible(b: Tensor, q: Tensor, kv: Tensor) -> Tensor:
-        return (kv < shortest + b * (longest - shortest) // (len(b) - 1)) & (q >= 0)
-
-    return visible
+def lengths(shortest: int, longest: int, batch: int) -> Visible:
+    return lambda b, q, kv: (kv < shortest + b * (longest - shortest) // (batch - 1)) & (q >= 0)
 
 
 # Batch, heads, key heads, queries, keys and head size; then the mask.
 CALLS: dict[str, tuple[tuple[int, int, int, int, int, int], Visible]] = {
     "ring": ((1, 4, 4, 4, 1500, 64), ring(812)),
     "d80": ((1, 4, 4, 4, 200, 80), lambda b, q, kv: (kv < 100).expand(1, 1, 4, -1)),
-    "decode-static": ((8, 32, 8, 1, 8192, 128), lengths(1024, 8192)),
+    "decode-static": ((8, 32, 8, 1, 8192, 128), lengths(1024, 8192, 8)),
     "decode-long": ((1, 32, 8, 1, 65536, 128), lambda b, q, kv: kv < 60000),
-    "bert-padded": ((32, 12, 12, 512, 512, 64), lengths(64, 512)),
+    "bert-padded": ((32, 12, 12, 512, 512, 64), lengths(64, 512, 32)),
     "window": ((1, 32, 32, 8192, 8192, 128), lambda b, q, kv: (kv <= q) & (q - kv < 1024)),
     "documents": (
         (2, 16, 16, 8192, 8192, 128),

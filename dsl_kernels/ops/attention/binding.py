@@ -22,12 +22,12 @@ from dsl_kernels.policy.attention.plans import dense_summary
 from dsl_kernels.runtime import compat
 
 
-class ForBackward(NamedTuple):
-    """From a traced program, which calls the backward op itself and so owns what that needs."""
+class InGraph(NamedTuple):
+    """From a traced program. Its `out` is a new tensor, and it calls any backward op itself."""
 
-    statistics: Tensor
-    """A buffer to fill."""
-    seed: Tensor | None
+    statistics: Tensor | None = None
+    """A buffer to fill for that op."""
+    seed: Tensor | None = None
 
 
 def signature(
@@ -40,7 +40,7 @@ def signature(
     scale: float | None = None,
     enable_gqa: bool = False,
     out: Tensor | None = None,
-    for_backward: ForBackward | None = None,
+    in_graph: InGraph | None = None,
 ) -> Hashable:
     return (
         *(summary(query), summary(key), summary(value), summary(attn_mask), summary(out)),
@@ -61,7 +61,7 @@ def describe(
     scale: float | None = None,
     enable_gqa: bool = False,
     out: Tensor | None = None,
-    for_backward: ForBackward | None = None,
+    in_graph: InGraph | None = None,
 ) -> AttentionCall | Decline:
     operands = [query, key, value]
     wanted = shapes.wanted_gradients(query, key, value, attn_mask)
@@ -96,7 +96,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
         scale: float | None = None,
         enable_gqa: bool = False,
         out: Tensor | None = None,
-        for_backward: ForBackward | None = None,
+        in_graph: InGraph | None = None,
     ) -> Tensor:
         nonlocal planned
         operands = query, key, value
@@ -104,14 +104,14 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
         planned = planned or _plan(
             kernel, spec, operands, attn_mask, dropout_p, is_causal, enable_gqa, in_place
         )
-        if in_place is not None:
+        if in_place is not None and in_graph is None:
             read = operands if attn_mask is None else (*operands, attn_mask)
             if _is_tracked(in_place) or any(aliasing.overlaps(in_place, each) for each in read):
                 in_place = None
             else:
                 aliasing.mark_written(in_place)
 
-        statistics, seed = for_backward or (None, dropout.new_seed(device) if dropout_p else None)
+        statistics, seed = in_graph or (None, dropout.new_seed(device) if dropout_p else None)
         tile_states = None
         if wanted:
             statistics = host.allocate(statistics_shape, statistics_strides, torch.float32)
@@ -181,18 +181,18 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     out: Tensor | None = None,
-    for_backward: ForBackward | None = None,
+    in_graph: InGraph | None = None,
 ) -> Tensor:
     """Stock's function, with `out=`."""
-    if for_backward is None:
+    if in_graph is None or in_graph.statistics is None:
         result = compat.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     else:
-        seed = for_backward.seed
+        seed = in_graph.seed
         formula = Formula(query, key, value, attn_mask, seed, dropout_p, is_causal, scale)
         result, statistics = formula.forward()
-        for_backward.statistics.copy_(statistics)
+        in_graph.statistics.copy_(statistics)
     return deliver(result, out)
 
 

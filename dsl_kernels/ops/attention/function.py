@@ -12,7 +12,7 @@ from torch import Tensor
 from dsl_kernels import Decline, direct
 from dsl_kernels.ops import host
 from dsl_kernels.ops.attention import dropout, shapes
-from dsl_kernels.ops.attention.binding import OP, ForBackward, deliver
+from dsl_kernels.ops.attention.binding import OP, InGraph, deliver
 from dsl_kernels.ops.attention.node import run_backward
 from dsl_kernels.ops.attention.shapes import HALF
 from dsl_kernels.policy import attention as policy
@@ -32,7 +32,7 @@ def _inference_op(
     enable_gqa: bool,
 ) -> Tensor:
     out = _new_result(query, key, value)
-    return _run(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa, out)
+    return _run(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa, out, InGraph())
 
 
 @_inference_op.register_fake
@@ -53,7 +53,7 @@ def _forward_op(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the statistics of its rows. There is a seed exactly if there is dropout."""
     out, statistics = _new_results(query, key, value)
-    kept = ForBackward(statistics, seed)
+    kept = InGraph(statistics, seed)
     with torch.no_grad():
         _run(query, key, value, attn_mask, dropout_p, is_causal, scale, True, out, kept)
     return out, statistics

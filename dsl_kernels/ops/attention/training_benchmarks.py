@@ -92,14 +92,16 @@ _HALF: dict[str, Any] = {"dtype": torch.bfloat16, "device": "cuda"}
 STEPS = {
     "causal": Step(4, 32, 32, 4096, 128, causal, "is_causal"),
     "causal-as-mask": Step(4, 32, 32, 4096, 128, causal),
-    "padded-causal": Step(8, 32, 8, 2048, 128, lambda *at: causal(*at) & lengths(256, 2048)(*at)),
+    "padded-causal": Step(
+        8, 32, 8, 2048, 128, lambda *at: causal(*at) & lengths(256, 2048, 8)(*at)
+    ),
     "window": Step(1, 32, 32, 8192, 128, window),
     "documents": Step(2, 16, 16, 8192, 128, lambda b, q, kv: (kv <= q) & (q // 1000 == kv // 1000)),
     "window-256": Step(2, 8, 4, 8192, 256, window),
-    "bert-padded": Step(32, 12, 12, 512, 64, lengths(64, 512)),
-    "bert-dropout": Step(32, 12, 12, 512, 64, lengths(64, 512), dropout_p=0.1),
+    "bert-padded": Step(32, 12, 12, 512, 64, lengths(64, 512, 32)),
+    "bert-dropout": Step(32, 12, 12, 512, 64, lengths(64, 512, 32), dropout_p=0.1),
     "local-64": Step(8, 12, 12, 4096, 64, lambda b, q, kv: (q - kv).abs() <= 64),
-    "t5-bias": Step(16, 12, 12, 512, 64, lengths(64, 512), "bias"),
+    "t5-bias": Step(16, 12, 12, 512, 64, lengths(64, 512, 16), "bias"),
 }
 
 

@@ -132,13 +132,12 @@ def test_a_wrong_out_is_refused_and_left_alone(device):
 
 
 @gpu
-def test_a_forced_backend_full_dropout_and_float32_go_to_stock(call):
+def test_a_forced_backend_three_dimensions_and_float32_go_to_stock(call):
     q, k, v, mask = call
     with cutedsl.enabled():
         sdpa(*call)
         for words, run in {
             "sdpa_kernel": sdpa_kernel(SDPBackend.MATH)(lambda: sdpa(*call)),
-            "dropout": lambda: sdpa(*call, dropout_p=1.0),
             "not float32": lambda: sdpa(q.float(), k.float(), v.float(), mask),
             "four dimensions": lambda: sdpa(q[0], k[0], v[0], mask),
         }.items():

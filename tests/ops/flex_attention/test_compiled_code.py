@@ -12,6 +12,7 @@ import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.ops.attention.accuracy import attend, gradients, masking, modifying
 from dsl_kernels.ops.flex_attention import binding
+from dsl_kernels.policy import flex_attention as policy
 
 pytestmark = [
     pytest.mark.usefixtures("fresh_compiler"),
@@ -23,6 +24,7 @@ pytestmark = [
 def routing(device, monkeypatch):
     # PyTorch's function refuses gradients on the CPU.
     monkeypatch.setattr(sys.modules[flex_attention.__module__], "_validate_device", lambda *_: None)
+    monkeypatch.setattr(policy, "FEWEST_COMPILED_SCORES", 10_000)
     with routed(binding.OP, device, monkeypatch):
         yield
 
@@ -119,6 +121,15 @@ def test_what_is_left_to_inductor_says_why_and_keeps_its_gradient(routing, devic
     assert_close([found], [formula(*(each.double() for each in inputs))])
     (reason,) = cutedsl.stats()["reasons"]["flex_attention"]
     assert "learned tensor alone" in reason and both_passes() == (0, 0)
+
+
+@on_each_device
+def test_a_small_call_is_left_to_inductor(routing, device):
+    inputs = operands(device, length=32, batch=1)
+    found = torch.compile(flex_attention, fullgraph=True)(*inputs, enable_gqa=True)
+    assert_close([found], [attend(*(each.double() for each in inputs), masking(None), None)])
+    (reason,) = cutedsl.stats()["reasons"]["flex_attention"]
+    assert "is small" in reason
 
 
 @on_each_device

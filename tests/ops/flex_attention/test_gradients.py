@@ -233,7 +233,11 @@ def test_a_checkpoint_is_recomputed_by_our_kernel_after_the_block_has_closed():
 
     def checkpointed(*inputs):
         with served("flex_attention"):
-            return checkpoint(problem.ours, *inputs, function=pytorchs, use_reentrant=False)
+            return checkpoint(
+                lambda *leaves: problem.ours(*leaves, function=pytorchs),
+                *inputs,
+                use_reentrant=False,
+            )
 
     problem.check(problem.gradients(checkpointed))
     assert cutedsl.stats()["calls"]["flex_attention"]["jit"] == 2
