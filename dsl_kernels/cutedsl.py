@@ -22,7 +22,7 @@ from dsl_kernels.runtime.settings import CompileMode, Switch
 from dsl_kernels.runtime.stats import Stats
 
 if TYPE_CHECKING:
-    from torch.export import ExportedProgram
+    from dsl_kernels.runtime.graphs.export import ExportedProgram
 
 __all__ = [
     "Explanation",
