@@ -104,5 +104,5 @@ def fresh_compiler(inductor_cache, monkeypatch):
     torch.compiler.reset()
     counters.clear()
     # Probing the CPU's vector instructions and starting a pool of workers take seconds each.
-    with config.patch({"cpp.vec_isa_ok": False, "compile_threads": 1}):
+    with config.patch({"cpp.vec_isa_ok": True, "compile_threads": 1}):
         yield
