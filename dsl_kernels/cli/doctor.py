@@ -89,7 +89,7 @@ def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
 
 
 def _compatibility(has_cuda: bool) -> Iterator[Check]:
-    from dsl_kernels.runtime import compat, native
+    from dsl_kernels.runtime import compat, torch_overrides
 
     if not compat.OLDEST_TESTED <= compat.RELEASE <= compat.NEWEST_TESTED:
         tested = "{}.{} to {}.{}".format(*compat.OLDEST_TESTED, *compat.NEWEST_TESTED)
@@ -102,7 +102,7 @@ def _compatibility(has_cuda: bool) -> Iterator[Check]:
     if optional and has_cuda:
         detail = f"this PyTorch has no {', '.join(optional)}, so slower equivalents stand in"
         yield Check("routing", "warning", detail)
-    if overloads := native.cute_overloads():
+    if overloads := torch_overrides.cute_overloads():
         names = ", ".join(dict.fromkeys(re.split(r"::|\.", each)[1] for each in overloads))
         yield Check("native", "ok", f"PyTorch has CuTe kernels of its own for {names}")
 

@@ -149,7 +149,7 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
 
 
-# PyTorch's own overrides. `native.py` explains them.
+# PyTorch's own overrides. `torch_overrides.py` explains them.
 BYPASS = Feature("to turn off PyTorch's own kernels under disabled()")
 _HAS_SWITCHES = RELEASE > (2, 12) or hasattr(torch, "_native")  # Early builds of 2.12 have none.
 _REGISTRY = "torch._native.registry"

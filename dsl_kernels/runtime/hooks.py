@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import checkpoints, compat, native, recording, signals, tensors
+from dsl_kernels.runtime import checkpoints, compat, recording, signals, tensors, torch_overrides
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.router import Router, describe
@@ -217,4 +217,4 @@ def _unlock_after_fork() -> None:
 
 os.register_at_fork(after_in_child=_unlock_after_fork)
 if not compat.HOOKS.missing:
-    native.around_each_rebuild(_detached)
+    torch_overrides.around_each_rebuild(_detached)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import compat, devices, native, switches, tensors
+from dsl_kernels.runtime import compat, devices, switches, tensors, torch_overrides
 from dsl_kernels.runtime.explain import Explanation, explain_call
 from dsl_kernels.runtime.op import CallerError, Op
 from dsl_kernels.runtime.router import describe
@@ -34,7 +34,7 @@ def explain(
     switch, is_direct = switches.current(), _is_direct(op, function)
     if switch.state == "disabled":
         return Explanation.stock(Decline("routing is off, by cutedsl.disabled() or disable()"))
-    if veto := native.veto(op):
+    if veto := torch_overrides.veto(op):
         return Explanation.stock(veto)
     if not is_direct and not (op.overrides or op.on_routing):
         return Explanation.stock(Decline(f"{op.name} is served only by its direct function"))

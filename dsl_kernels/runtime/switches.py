@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dsl_kernels.runtime import hooks, layers, native, recording, registry
+from dsl_kernels.runtime import hooks, layers, recording, registry, torch_overrides
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.router import Router
 from dsl_kernels.runtime.settings import Environment, Switch
@@ -65,7 +65,7 @@ def router_of(op: Op) -> Router:
     with _lock:
         if op.name not in _routers:
             _routers[op.name] = Router(op)
-            if current() != Switch() or native.veto(op):
+            if current() != Switch() or torch_overrides.veto(op):
                 _apply()
         return _routers[op.name]
 
@@ -79,9 +79,11 @@ def _apply() -> None:
     with _lock:
         switch, environment, ops = current(), Environment.read(), list(registry.ops.values())
         if switch.state == "disabled":
-            native.bypass({name.removesuffix(".default") for op in ops for name in op.overrides})
+            torch_overrides.bypass(
+                {name.removesuffix(".default") for op in ops for name in op.overrides}
+            )
         else:
-            native.resume()
+            torch_overrides.resume()
         for op in ops:
             router = _routers.get(op.name) or _routers.setdefault(op.name, Router(op))
             if switch.hooks(op.name) or recording.active:
@@ -89,7 +91,7 @@ def _apply() -> None:
             if switch.compile == "background" and (op.name, environment) not in _prepared:
                 _prepared.add((op.name, environment))
                 layers.prepare(op, environment)
-            router.configure(switch, environment, vetoed=native.veto(op) is not None)
+            router.configure(switch, environment, vetoed=torch_overrides.veto(op) is not None)
 
 
 def _restart_after_fork() -> None:
@@ -105,5 +107,5 @@ def _apply_unless_untouched() -> None:
 
 
 registry.listeners.append(_apply_unless_untouched)
-native.after_each_switch(_apply)
+torch_overrides.after_each_switch(_apply)
 os.register_at_fork(after_in_child=_restart_after_fork)
