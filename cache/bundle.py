@@ -18,6 +18,8 @@ from dsl_kernels.cache.files import draft_of, open_regular, write_whole
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+HOOK_PREFIX = "native-hook[torch="
+"""How the name of the native hook starts. No op's name has a hyphen."""
 _FORMAT = "dsl-kernels-bundle"
 _MAX_MANIFEST_BYTES = 64 * 2**20
 _KERNEL_FILE = re.compile(r"[\w.-]+-[0-9a-f]{16}\.so", re.ASCII)
@@ -41,6 +43,8 @@ class Bundle:
 
     folder: Path
     kernels: Mapping[str, BundledKernel]  # by `Key.name`
+    hook: BundledKernel | None = None
+    """The manifest lists it among the kernels, so a release that knows no hook opens it too."""
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Bundle:
@@ -52,11 +56,13 @@ class Bundle:
             raise BundleError(f"{folder / MANIFEST} {error}") from None
         except (ValueError, RecursionError) as error:
             raise BundleError(f"{folder / MANIFEST} is damaged: {error}") from None
-        return cls(folder, {kernel.key.name: kernel for kernel in kernels})
+        hook = next((each for each in kernels if each.key.name.startswith(HOOK_PREFIX)), None)
+        return cls(folder, {each.key.name: each for each in kernels if each is not hook}, hook)
 
     def get(self, key: Key) -> Entry | None:
         """The kernel of this name, if any. Raises if it is damaged or was built for other facts."""
-        kernel = self.kernels.get(key.name)
+        is_hook = self.hook and self.hook.key.name == key.name
+        kernel = self.hook if is_hook else self.kernels.get(key.name)
         if kernel is None:
             return None
         if differences := _differences(kernel.key.facts, key.facts):
@@ -74,7 +80,7 @@ class Bundle:
     def verify(self) -> dict[str, str]:
         """What is wrong with each kernel that cannot be read, by file name."""
         problems = {}
-        for kernel in self.kernels.values():
+        for kernel in filter(None, [*self.kernels.values(), self.hook]):
             try:
                 self.read(kernel)
             except BundleError as error:

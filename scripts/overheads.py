@@ -1,16 +1,21 @@
 #!/usr/bin/env python3
-"""Measures what routing costs on the host: for each eager call, and for a process's first."""
+"""Measures what routing costs on the host, beside a process that never imports dsl-kernels.
 
+Each column is a process of its own. They take turns on one core, so a drift reaches all alike.
+"""
+
+import argparse
+import multiprocessing
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from multiprocessing.connection import Connection
 
-import torch
-
-import dsl_kernels
-from dsl_kernels import cutedsl
-from dsl_kernels.bench.timing import host_us
+COLUMNS = "stock", "routing on", "routing off", "Python hook"
+TURNS = 41
 
 FIRST_CALL = """
 import gc, sys, time, torch
@@ -26,20 +31,66 @@ print(f"{time.perf_counter() - start:.2f} s, compiler imported: {'cutlass' in sy
 """
 
 
-def eager_calls() -> None:
-    calls = {
-        "256 x 4096, k=64": (torch.randn(256, 4096, device="cuda"), 64),
-        "64 x 256, k=8": (torch.randn(64, 256, device="cuda"), 8),
-        "64 x 256, k=8, unsorted": (torch.randn(64, 256, device="cuda"), 8, -1, True, False),
-        "1 x 128256, k=50": (torch.randn(1, 128256, device="cuda"), 50),
-        "64 x 256, k=8, float64 (declined)": (torch.randn(64, 256, device="cuda").double(), 8),
-    }
-    # Stock comes first, since a hook stays in the dispatcher once it is there.
-    stock = {name: host_us(torch.topk, arguments) for name, arguments in calls.items()}
-    with cutedsl.enabled(strict=True):
-        for name, arguments in calls.items():
-            routed, direct = (host_us(each, arguments) for each in (torch.topk, dsl_kernels.topk))
-            print(f"{name}: stock {stock[name]:.1f} us, enabled {routed:.1f}, direct {direct:.1f}")
+def serve(column: str, group: str, requests: Connection) -> None:
+    """Answers each case's name with the microseconds that a call took in one burst."""
+    import host_cases
+    import torch
+
+    if column != "stock":
+        route(column)
+    cases = {case.name: case for case in getattr(host_cases, group)()}
+    for case in cases.values():
+        for _ in range(3):
+            case.run()
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    requests.send(list(cases))
+    while name := requests.recv():
+        _, run, calls = cases[name]
+        run()  # Another process has had the core's caches.
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        seconds = time.perf_counter() - start
+        torch.cuda.synchronize()
+        requests.send(1e6 * seconds / calls)
+
+
+def route(column: str) -> None:
+    from dsl_kernels import cutedsl
+    from dsl_kernels.runtime import settings
+    from dsl_kernels.runtime.native import supply
+
+    if column == "Python hook":
+        os.environ[settings.NO_NATIVE_HOOK] = "1"
+    else:
+        supply.prewarm()
+    if column == "routing off":
+        with cutedsl.enabled():
+            pass
+    else:
+        cutedsl.enable(strict=True)
+    assert (supply.library is None) == (column == "Python hook")
+
+
+def table(group: str) -> None:
+    context, servers = multiprocessing.get_context("spawn"), []
+    for column in COLUMNS:
+        ours, theirs = context.Pipe()
+        context.Process(target=serve, args=(column, group, theirs), daemon=True).start()
+        theirs.close()
+        servers.append(ours)
+    names, *_ = [server.recv() for server in servers]
+    print(f"{'Host microseconds':<34}" + "".join(f"{column:>13}" for column in COLUMNS))
+    for name in names:
+        turns = [[ask(server, name) for server in servers] for _ in range(TURNS)]
+        medians = map(statistics.median, zip(*turns, strict=True))
+        print(f"{name:<34}" + "".join(f"{median:13.1f}" for median in medians), flush=True)
+
+
+def ask(server: Connection, name: str) -> float:
+    server.send(name)
+    return server.recv()
 
 
 def first_calls() -> None:
@@ -51,5 +102,7 @@ def first_calls() -> None:
 
 
 if __name__ == "__main__":
-    eager_calls()
-    first_calls()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", nargs="?", default="calls", choices=["calls", "models", "first"])
+    what = parser.parse_args().what
+    first_calls() if what == "first" else table(what)

@@ -26,6 +26,8 @@ def pytest_configure(config):
         if name.startswith(("DSL_KERNELS_", "TORCH_DISABLE_NATIVE_")) and name != SHARED_CACHE:
             del os.environ[name]
     os.environ["DSL_KERNELS_CACHE_DIR"] = os.environ[SHARED_CACHE]
+    # Or each job with a cold cache would start a C++ compiler. `native` and `each_hook` undo this.
+    os.environ["DSL_KERNELS_DISABLE_NATIVE_HOOK"] = "1"
 
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(PATHS + [os.path.abspath(p) for p in inherited if p])
@@ -49,7 +51,9 @@ def runtime_at_rest():
         switches.set_base(settings.Switch())
         for router in switches._routers.values():
             router.forget()
-            router._environment = None
+            router._environment, router.has_pins = None, False
+    if checkpoints := sys.modules.get("dsl_kernels.runtime.checkpoints"):
+        checkpoints._by_draw.clear()  # The other pins go with their checkpoints.
     if stats := sys.modules.get("dsl_kernels.runtime.stats"):
         stats.reset()
     if log := sys.modules.get("dsl_kernels.runtime.log"):
@@ -78,6 +82,40 @@ def cold(tmp_path, monkeypatch, restart):
     restart()
     yield tmp_path / "cache"
     restart()
+
+
+@pytest.fixture(scope="session")
+def hook_entry():
+    """The native hook, from the cache that the whole run shares."""
+    from dsl_kernels.cache.store import Store
+    from dsl_kernels.runtime.native import build
+
+    return Store(Path(os.environ[SHARED_CACHE])).get_or_build(build.key(), build.compile_entry)
+
+
+@pytest.fixture(scope="session")
+def hook_bundle(hook_entry, tmp_path_factory):
+    from dsl_kernels.cache.bundle import write_bundle
+
+    return write_bundle(tmp_path_factory.mktemp("hook") / "bundle", [hook_entry]).folder
+
+
+@pytest.fixture
+def native(hook_bundle, monkeypatch):
+    """The next switch puts the native hook in, here and in the jobs that the test starts."""
+    import native_hook
+
+    monkeypatch.delenv("DSL_KERNELS_DISABLE_NATIVE_HOOK")
+    monkeypatch.setenv("DSL_KERNELS_AOT_PATH", str(hook_bundle))
+    yield
+    native_hook.remove()
+
+
+@pytest.fixture(params=["python", "native"])
+def each_hook(request):
+    if request.param == "native":
+        request.getfixturevalue("native")
+    return request.param
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ def test_an_installed_copy_compiles_a_kernel_outside_the_checkout(repository, tm
 
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "dsl_kernels"}
     for folder, _, names in os.walk(ROOT / "dsl_kernels", followlinks=True):
-        for name in filter(lambda name: name.endswith((".py", ".typed")), names):
+        for name in filter(lambda name: name.endswith((".py", ".typed", ".cpp", ".h")), names):
             assert (site / Path(folder, name).relative_to(ROOT)).is_file()
 
     variables = {"PYTHONPATH": str(site), "DSL_KERNELS_CACHE_DIR": str(tmp_path / "cache")}

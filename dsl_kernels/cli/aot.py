@@ -58,7 +58,8 @@ def build(
     if result.failures:
         result.report(as_json, bundle=None)
         raise BundleError(f"{out} was not written, since not every kernel compiled")
-    bundle = write_bundle(out, [outcome.entry for outcome in result.outcomes if outcome.entry])
+    entries = [*(outcome.entry for outcome in result.outcomes), result.hook.entry]
+    bundle = write_bundle(out, filter(None, entries))
     result.report(as_json, bundle=bundle.folder)
     if not as_json:
         print(f"Wrote {_summary(bundle)}. To use it:\n  export DSL_KERNELS_AOT_PATH={out}")
@@ -91,7 +92,8 @@ def list_kernels(folder: Folder, as_json: options.Json = False) -> None:
             {"kernel": each.key.name, "file": each.file, "size": each.size, "facts": each.key.facts}
             for each in kernels
         ]
-        print_json({"bundle": bundle.folder, "kernels": listed})
+        hook = bundle.hook and {"name": bundle.hook.key.name, "file": bundle.hook.file}
+        print_json({"bundle": bundle.folder, "kernels": listed, "hook": hook})
         return
     print_table([("KERNEL", "SIZE"), *((each.key.name, size_text(each.size)) for each in kernels)])
     groups = Counter(
@@ -109,5 +111,6 @@ def _open(folder: Path) -> Bundle:
 
 
 def _summary(bundle: Bundle) -> str:
-    size = sum(kernel.size for kernel in bundle.kernels.values())
-    return f"{counted(len(bundle.kernels), 'kernel')} ({size_text(size)}) in {bundle.folder}"
+    size = sum(each.size for each in [*bundle.kernels.values(), bundle.hook] if each)
+    hook = " and the native hook" if bundle.hook else ""
+    return f"{counted(len(bundle.kernels), 'kernel')}{hook} ({size_text(size)}) in {bundle.folder}"

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from dsl_kernels.cli import hook
 from dsl_kernels.cli.output import BadInput, counted, print_json
 from dsl_kernels.cli.selection import Selection
 from dsl_kernels.runtime.prewarm import Outcome, prewarm
@@ -23,6 +24,7 @@ class Build:
     selection: Selection
     outcomes: list[Outcome]
     seconds: float
+    hook: hook.Prewarmed
 
     @property
     def failures(self) -> list[Outcome]:
@@ -36,7 +38,8 @@ class Build:
                 {"kernel": str(outcome.spec), "status": outcome.status, "error": outcome.error}
                 for outcome in sorted(self.outcomes, key=lambda outcome: str(outcome.spec))
             ]
-            details = {"kernels": kernels, "declined": self.selection.declined}
+            native = {"status": self.hook.status, "reason": self.hook.reason}
+            details = {"hook": native, "kernels": kernels, "declined": self.selection.declined}
             print_json(counts | {"seconds": round(self.seconds, 2)} | more | details)
             return
         # One broken helper fails every kernel in the same words.
@@ -46,6 +49,7 @@ class Build:
             print(f"Stock PyTorch serves {counted(count, 'call')} of {reason}")
         summary = ", ".join(f"{count} {status}" for status, count in counts.items())
         print(f"{summary} in {self.seconds:.1f} s")
+        print(self.hook)
 
 
 def build(selection: Selection, jobs: int | None, quiet: bool) -> Build:
@@ -62,4 +66,4 @@ def build(selection: Selection, jobs: int | None, quiet: bool) -> Build:
             # A log has no use for a bar, but needs signs of life.
             if progress.disable and not quiet and outcome.status != "cached":
                 print(f"[{len(outcomes)}/{total}] {outcome.status} {outcome.spec}", file=sys.stderr)
-    return Build(selection, outcomes, time.perf_counter() - start)
+    return Build(selection, outcomes, time.perf_counter() - start, hook.prewarm())

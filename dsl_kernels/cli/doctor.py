@@ -17,7 +17,7 @@ from dsl_kernels import __version__
 from dsl_kernels.cache import Bundle, BundleError, Entry, Key, maintenance
 from dsl_kernels.cache.folder import network_file_system
 from dsl_kernels.cache.store import Store
-from dsl_kernels.cli import options
+from dsl_kernels.cli import hook, options
 from dsl_kernels.cli.output import counted, print_json, print_table, size_text
 from dsl_kernels.policy import arch
 from dsl_kernels.policy.spec import Decline
@@ -75,6 +75,7 @@ def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
             yield Check(layer.lower(), "warning", f"turned off by {variables}")
     if environment.jit:
         yield from _cache()
+    yield Check("hook", *hook.diagnose(environment))
     try:
         tools = toolchain.toolchain()
     except toolchain.Missing as error:

@@ -307,6 +307,8 @@ def _has_storage(tensor: torch.Tensor) -> bool:
     return True
 
 
+# Without this, the native hook cannot reach the kernels beneath it, and the Python hook serves.
+cpp_object_of = _prefer("torch._C._SafeKernelFunction._pybind11_conduit_v1_", None)
 has_storage = _prefer("torch._C._has_storage", _has_storage)
 is_transformed = _prefer(
     "torch._C._functorch.is_functorch_wrapped_tensor", lambda tensor: not _has_storage(tensor)

@@ -3,6 +3,9 @@
 A hook stays once it is in, and passes calls on while routing is off. The dispatcher takes no lock
 to call a kernel, so removing one that another thread is about to enter could crash the job. A hook
 steps out only for the moment in which the kernel beneath it is replaced.
+
+A hook is a Python kernel. Once the native hook is built, one of those stands on top of each, and
+lets through only the calls that need Python.
 """
 
 from __future__ import annotations
@@ -21,6 +24,9 @@ import torch
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import checkpoints, compat, recording, signals, tensors, torch_overrides
 from dsl_kernels.runtime.log import warn_once
+from dsl_kernels.runtime.native import answers, supply
+from dsl_kernels.runtime.native.library import Library
+from dsl_kernels.runtime.native.table import Table
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.router import Router, describe
 
@@ -29,6 +35,7 @@ _REMOVED = "has been invalidated"
 _ABOVE_BACKENDS = "BackendSelect"
 
 _hooks: dict[tuple[str, str], Hook] = {}
+_waiting_for_native: list[Hook] = []
 _lock = threading.RLock()  # held to change what is in the dispatcher
 # A handle keeps a removed kernel in memory, for a thread that was just about to enter it.
 _removed: deque[object] = deque(maxlen=1024)
@@ -51,12 +58,24 @@ def install(router: Router) -> None:
         try:
             with _lock:
                 _hooks[overload, key] = Hook(router, overload, key)
+                _waiting_for_native.append(_hooks[overload, key])
         except Exception as error:  # This release may lack that overload, or register otherwise.
             signals.reraise_if_from_handler(error)
             warn_once((overload, key), f"Cannot override {overload} for {key}: {error}")
     router.has_hooks = True
     if router.op.on_routing:
         router.op.on_routing()
+
+
+def are_waiting_for_native() -> bool:
+    return bool(_waiting_for_native)
+
+
+def go_native() -> None:
+    """Put the native hook on top of each Python hook, if it has been loaded."""
+    with _lock:
+        while supply.library and _waiting_for_native:
+            _waiting_for_native.pop().go_native(supply.library)
 
 
 class Hook:
@@ -69,8 +88,18 @@ class Hook:
         self._router, self._overload, self._key = router, overload, key
         # Below a backend's key there is no other, so its keyset is known and need not be passed.
         self._is_lowest = key == self._backend
+        self._table: Table | None = None
+        self._open_questions: object = 0
+        self._detach_native: Callable[[], object] = lambda: None
         self._function = self._make_function()
         self._attach()
+
+    def go_native(self, library: Library) -> None:
+        self._table = Table(library, self._router)
+        self._open_questions = self._table.open_questions
+        # Another library may have put its own kernel on top of ours, and we must not bury that.
+        if repr(torch.library.get_kernel(self._overload, self._key)) == repr(self._handle):
+            self._attach_native(self._table, is_in_use=True)
 
     @contextmanager
     def detached(self) -> Iterator[None]:
@@ -107,6 +136,8 @@ class Hook:
                     else:
                         key = signature(*args, **kwargs)
                         route = router.routes.get(key) or router.learn(key, args, kwargs)
+                    if self._open_questions and is_on and self._table is not None:
+                        answers.give(self._table, args, kwargs)
                     if route.launch is not None:
                         result = route.launch(*args, **kwargs)
                         route.tally.count += 1
@@ -141,7 +172,8 @@ class Hook:
         return self._below(keyset, *args, **kwargs)
 
     def _attach(self) -> None:
-        self._below = self._kernel_on_top()
+        beneath = self._beneath = self._kernel_on_top()
+        self._below = beneath.call_boxed if beneath else _to_backend(self._overload)
         self._library = torch.library.Library(self._overload.partition("::")[0], "IMPL")
         with _quietly():
             self._library.impl(
@@ -152,16 +184,28 @@ class Hook:
                 allow_override=True,
             )
         self._handle = torch.library.get_kernel(self._overload, self._key)
+        if self._table is not None:
+            self._attach_native(self._table, is_in_use=False)
+
+    def _attach_native(self, table: Table, *, is_in_use: bool) -> None:
+        keys = (0, 0) if self._is_lowest else tensors.plain_keys(self._backend)
+        try:
+            self._detach_native = table.attach(
+                self._handle, self._beneath, self._key, keys, is_in_use=is_in_use
+            )
+        except OSError as error:
+            supply.give_up(error)
+        self._handle = torch.library.get_kernel(self._overload, self._key)
 
     def _detach(self) -> None:
-        _removed.append(self._handle)
+        _removed.append(self._handle)  # A native kernel keeps the Python one in memory too.
+        self._detach_native()
         compat.destroy_library(self._library)
 
-    def _kernel_on_top(self) -> Callable[..., Any]:
+    def _kernel_on_top(self) -> Any:
         if self._key == _ABOVE_BACKENDS and not compat.has_kernel(self._overload, self._key):
-            return _to_backend(self._overload)
-        kernel: Any = torch.library.get_kernel(self._overload, self._key)
-        return kernel.call_boxed
+            return None
+        return torch.library.get_kernel(self._overload, self._key)
 
 
 def _places(op: Op) -> Iterator[tuple[str, str]]:

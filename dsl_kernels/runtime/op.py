@@ -107,6 +107,12 @@ class Op:
     signature: Callable[..., Hashable] | None = None
     """`signature(*args, **kwargs)`: a cheap value that fixes the device and `describe`'s answer."""
 
+    transparent: bool = False
+    """Whether a call's route follows from its arguments and PyTorch's own settings alone.
+
+    The native hook then remembers declined calls, as it does for an op with no `signature`.
+    """
+
     bind: Callable[[Any, Any, Any, torch.device], Launch]
     """`bind(kernel, spec, call, device)`: a function of the call's arguments that serves it."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -34,6 +34,13 @@ class Route:
     spec: Spec | None = None
 
 
+class Mirror(Protocol):
+    """A copy of a router's decisions, which the native hook reads."""
+
+    def follow(self) -> None: ...
+    def forget(self, *, only_stopgaps: bool) -> None: ...
+
+
 class Router:
     """`hooks.py` and `direct.py` look in `routes`, and come here only when that fails."""
 
@@ -44,7 +51,8 @@ class Router:
         self.has_hooks = False  # whether they are all in the dispatcher
         self.hooked = False  # whether calls through the dispatcher are ours
         self.off = False  # whether even direct calls go to stock
-        self.has_pins = False  # whether a checkpoint may need a call served though routing is off
+        self.mirrors: list[Mirror] = []
+        self._has_pins = False
         self.is_random = op.backward.is_random if op.backward else None
         self._environment: Environment | None = None
         # To forget is to replace a memo, never to empty it. A thread that is still deciding then
@@ -54,6 +62,19 @@ class Router:
         self._proven: set[Spec | None] = set()  # kernels that have served a call
         _routers.append(self)
 
+    @property
+    def has_pins(self) -> bool:
+        """Whether a checkpoint may need a call served, whatever the switches and memos say."""
+        return self._has_pins
+
+    @has_pins.setter
+    def has_pins(self, value: bool) -> None:
+        if value != self._has_pins:
+            self._has_pins = value
+            for mirror in self.mirrors:
+                mirror.forget(only_stopgaps=False)
+                mirror.follow()
+
     def configure(self, switch: Switch, environment: Environment, *, vetoed: bool) -> None:
         self.switch = switch
         if environment != self._environment:
@@ -62,10 +83,18 @@ class Router:
         self._forget_stopgaps()
         self.off = vetoed or switch.state == "disabled"
         self.hooked = not vetoed and switch.hooks(self.op.name)
+        for mirror in self.mirrors:
+            mirror.follow()
 
     def forget(self) -> None:
-        self.routes, self._proven = {}, set()
-        self._forget_stopgaps()
+        self.routes, self._stopgaps, self._proven = {}, {}, set()
+        for mirror in self.mirrors:
+            mirror.forget(only_stopgaps=False)
+
+    def recall(self, signature: Hashable) -> tuple[Route | None, bool]:
+        """The remembered route, and whether it only stands in until a kernel is there."""
+        route = self.routes.get(signature)
+        return route or self._stopgaps.get(signature), route is None
 
     def learn(
         self,
@@ -145,6 +174,8 @@ class Router:
 
     def _forget_stopgaps(self) -> None:
         self._stopgaps = {}
+        for mirror in self.mirrors:
+            mirror.forget(only_stopgaps=True)
 
 
 _routers: list[Router] = []

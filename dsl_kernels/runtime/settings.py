@@ -13,6 +13,7 @@ from dsl_kernels.runtime.log import warn_once
 CompileMode = Literal["wait", "background", "never"]
 
 TIMEOUT = "DSL_KERNELS_COMPILE_TIMEOUT"
+NO_NATIVE_HOOK = "DSL_KERNELS_DISABLE_NATIVE_HOOK"
 _DEFAULT_TIMEOUT_SECONDS = 120.0
 
 
@@ -35,6 +36,7 @@ class Environment(NamedTuple):
     aot: bool
     bundles: tuple[str, ...]
     extra_archs: frozenset[str]
+    native_hook: bool
 
     @classmethod
     def read(cls) -> Environment:
@@ -46,6 +48,7 @@ class Environment(NamedTuple):
                 os.path.join(starting_folder(AOT_PATH), os.path.expanduser(p)) for p in paths
             ),
             extra_archs=_extra_archs(),
+            native_hook=not _is_set(NO_NATIVE_HOOK),
         )
 
 

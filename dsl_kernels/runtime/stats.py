@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, TypedDict
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict
 
 RouteName = Literal["aot", "jit", "stock"]
 
@@ -26,6 +26,11 @@ class Tally:
     """A memoised route holds its own, so that counting a call takes no lookup."""
 
     count: int = 0
+    native: list[Any] = field(default_factory=list)
+    """The native hook's counters, which `int` reads."""
+
+    def total(self) -> int:
+        return self.count + sum(map(int, self.native))
 
 
 hits = {"memory": Tally(), "aot": Tally(), "disk": Tally()}
@@ -46,10 +51,10 @@ def snapshot(*, compiled_too_early: int = 0) -> Stats:
     reasons: dict[str, dict[str, int]] = {}
     for op, tallies in _calls.copy().items():
         for (route, reason), counted in tallies.copy().items():
-            if counted.count:
-                calls.setdefault(op, {"aot": 0, "jit": 0, "stock": 0})[route] += counted.count
+            if count := counted.total():
+                calls.setdefault(op, {"aot": 0, "jit": 0, "stock": 0})[route] += count
                 if reason:
-                    reasons.setdefault(op, {})[reason] = counted.count
+                    reasons.setdefault(op, {})[reason] = count
     return Stats(
         calls=calls,
         reasons=reasons,

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dsl_kernels.runtime import hooks, layers, recording, registry, torch_overrides
+from dsl_kernels.runtime.native import supply
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.router import Router
 from dsl_kernels.runtime.settings import Environment, Switch
@@ -57,7 +58,9 @@ def recording_into(calls: recording.Calls) -> Iterator[None]:
             forget_routes()  # Calls are noted when they are first seen.
         yield
     finally:
-        recording.active.pop(token, None)
+        with _lock:
+            recording.active.pop(token, None)
+            _apply()
 
 
 def router_of(op: Op) -> Router:
@@ -92,6 +95,9 @@ def _apply() -> None:
                 _prepared.add((op.name, environment))
                 layers.prepare(op, environment)
             router.configure(switch, environment, vetoed=torch_overrides.veto(op) is not None)
+        if switch.state == "enabled" and hooks.are_waiting_for_native():
+            supply.request(environment, hooks.go_native, may_build=switch.compile != "never")
+            hooks.go_native()
 
 
 def _restart_after_fork() -> None:

@@ -88,8 +88,13 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
     return True
 
 
+def plain_keys(backend: str) -> tuple[int, int]:
+    """The bits of a call's dispatch keys that tell if it is plain, and what they must then be."""
+    wanted = key_bits(backend)
+    return wanted | (_UNUSUAL_TENSOR & _UNUSUAL_THREAD), wanted
+
+
 def plain_dispatch_to(backend: str) -> Callable[[Any], bool]:
     """`are_plain` for a hook, at a tenth of the cost: the dispatcher has merged the keys for it."""
-    wanted = key_bits(backend)
-    telling = wanted | (_UNUSUAL_TENSOR & _UNUSUAL_THREAD)
+    telling, wanted = plain_keys(backend)
     return lambda keyset: keyset.raw_repr() & telling == wanted and not under_transform()

@@ -26,6 +26,7 @@ def test_a_machine_with_no_gpu_is_healthy(cli, cold, no_gpu, only_the_host_op):
     result = cli("doctor --json")
     statuses = {name: status for name, (status, _) in checks(result).items()}
     assert (result.status, result.json["ok"], statuses.pop("gpu")) == (0, True, "warning")
+    assert statuses.pop("hook") == "warning"  # Tests turn the native one off.
     assert {"torch", "cache", "compiler", "compile", "linker"} <= statuses.keys()
     assert set(statuses.values()) == {"ok"}
     assert not cold.exists()

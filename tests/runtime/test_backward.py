@@ -15,6 +15,8 @@ from dsl_kernels.cli.selection import select
 from dsl_kernels.policy.minmax import MinMaxCall
 from dsl_kernels.runtime import background, jit, layers, recording, registry, switches
 
+pytestmark = pytest.mark.usefixtures("each_hook")
+
 FORWARD, BACKWARD = (Spec.of(name, "float32", "host") for name in ("clip", "clip_backward"))
 BOTH_SERVED = {"clip": "jit", "clip_backward": "jit"}
 

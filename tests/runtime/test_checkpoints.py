@@ -16,6 +16,8 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from dsl_kernels import Decline, cutedsl
 from dsl_kernels.runtime import checkpoints, layers, switches
 
+pytestmark = pytest.mark.usefixtures("each_hook")
+
 plain = functools.partial(checkpoint, use_reentrant=False)
 reentrant = functools.partial(checkpoint, use_reentrant=True)
 

@@ -9,6 +9,8 @@ import torch
 from dsl_kernels import cutedsl
 from dsl_kernels.runtime.compat import RELEASE
 
+pytestmark = pytest.mark.usefixtures("each_hook")
+
 needs_switches = pytest.mark.skipif(RELEASE < (2, 12), reason="this torch has no such switches")
 needs_overrides = pytest.mark.skipif(RELEASE < (2, 13), reason="this torch overrides nothing")
 

@@ -15,6 +15,8 @@ import dsl_kernels
 from dsl_kernels import Decline, cutedsl
 from dsl_kernels.runtime import hooks, switches, tensors
 
+pytestmark = pytest.mark.usefixtures("each_hook")
+
 bare = dsl_kernels.direct(hostop.OP)
 
 

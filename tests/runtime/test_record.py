@@ -10,6 +10,8 @@ from dsl_kernels.policy.workload import WorkloadError
 from dsl_kernels.runtime import recording
 from dsl_kernels.runtime.prewarm import prewarm
 
+pytestmark = pytest.mark.usefixtures("each_hook")
+
 
 @pytest.fixture
 def file(tmp_path):

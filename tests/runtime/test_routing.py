@@ -13,6 +13,8 @@ import dsl_kernels
 from dsl_kernels import Decline, Spec, cutedsl
 from dsl_kernels.runtime import devices, router, switches, tensors
 
+pytestmark = pytest.mark.usefixtures("each_hook")
+
 
 def calls():
     return cutedsl.stats()["calls"]["shrink"]

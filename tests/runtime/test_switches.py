@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 import dsl_kernels
 from dsl_kernels import cutedsl
 
+pytestmark = pytest.mark.usefixtures("each_hook")
+
 direct = dsl_kernels.direct(hostop.OP)
 
 

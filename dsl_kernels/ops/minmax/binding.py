@@ -71,6 +71,7 @@ def _forward_op(extremum: str, alias: str, backward_op: Op) -> Op:
         name=f"{extremum}_forward",
         call=MinMaxCall,
         signature=signature,
+        transparent=True,
         describe=describe,
         bind=lambda *_: functools.partial(_launch, RULES[backward_op.name]),
         stock=getattr(torch, extremum),

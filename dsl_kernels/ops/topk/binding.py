@@ -131,6 +131,7 @@ OP = register(
         common=policy.common,
         builder="dsl_kernels.ops.topk.kernels.build:build",
         signature=signature,
+        transparent=True,
         describe=describe,
         bind=bind,
         stock=topk,

@@ -1,0 +1,78 @@
+"""Compiles the native hook against the installed PyTorch, and names the result."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from dsl_kernels.cache import Entry, Key
+from dsl_kernels.cache.bundle import HOOK_PREFIX
+from dsl_kernels.runtime import settings
+from dsl_kernels.runtime.compiler import CompileError
+from dsl_kernels.runtime.scratch import scratch_file
+
+_FOLDER = Path(__file__).parent
+_OPTIONS = "-std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -shared -s -w"
+
+
+class NoCompiler(CompileError):
+    """Nothing is wrong with such a host, so a job does not warn of it."""
+
+
+@functools.cache
+def key() -> Key:
+    """PyTorch's release is in the name, so that another finds no hook in a bundle, and no fault."""
+    digest = hashlib.sha256()
+    for path in sorted([*_FOLDER.glob("*.cpp"), *_FOLDER.glob("*.h")]):
+        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    facts = {
+        "torch": str(torch.version.git_version),
+        "cpu": platform.machine(),
+        "options": _OPTIONS,
+        "sources": digest.hexdigest()[:32],
+    }
+    return Key(f"{HOOK_PREFIX}{torch.__version__}]", facts)
+
+
+def find_compiler() -> str:
+    names = filter(None, (os.environ.get("CXX"), "c++", "g++", "clang++"))
+    if compiler := next(filter(None, map(shutil.which, names)), None):
+        return os.path.abspath(compiler)
+    raise NoCompiler("no C++ compiler is on PATH")
+
+
+def compile_entry() -> Entry:
+    """Raises CompileError, whose first line says what happened."""
+    root, wanted = Path(torch.__file__).parent, key()
+    command = [find_compiler(), *_OPTIONS.split(), str(_FOLDER / "hook.cpp")]
+    command += [f"-I{root / 'include'}", f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10"]
+    watched = [str(_FOLDER / "watch.py"), str(os.getpid()), str(settings.compile_timeout())]
+    # Files and not pipes, which a child that the job forks meanwhile would hold open.
+    with scratch_file() as code, scratch_file() as messages:
+        process = subprocess.Popen(
+            [sys.executable, "-I", "-S", *watched, *command],
+            stdin=subprocess.DEVNULL,
+            stdout=code,
+            stderr=messages,
+            start_new_session=True,
+        )
+        try:
+            process.wait()
+        finally:
+            process.terminate()
+        code.seek(0)
+        messages.seek(0)
+        if process.returncode or not (payload := code.read()):
+            output = messages.read(4000).decode(errors="replace")
+            raise CompileError(f"{command[0]} failed\n{output}".strip())
+    if key.__wrapped__() != wanted:
+        raise CompileError("its sources changed while this job was running")
+    return Entry(wanted, payload, linked=True)

@@ -1,0 +1,186 @@
+// A kernel that stands on top of a Python hook in the dispatcher, and spares it the calls that it
+// has already decided. It knows no op, and decides nothing. `library.py` declares the C functions.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <pthread.h>
+#include <torch/library.h>
+#include <unistd.h>
+
+#include <optional>
+#include <utility>
+
+#include "table.h"
+
+namespace dsl_kernels {
+namespace {
+
+using Kernel = c10::SafeKernelFunction;
+
+struct Asking {
+  Table* table = nullptr;
+  const Question* question = nullptr;
+};
+
+thread_local Asking asking;
+
+// Lets the Python hook see which question this thread has, or that it has none.
+class AskingScope {
+ public:
+  explicit AskingScope(Asking own) : table_(own.table), outer_(std::exchange(asking, own)) {
+    if (table_) ++table_->open_questions;
+  }
+  ~AskingScope() {
+    if (table_) --table_->open_questions;
+    asking = outer_;
+  }
+
+ private:
+  Table* const table_;
+  const Asking outer_;
+};
+
+// A call is the op's to decide if its dispatch keys, under `telling`, are just `wanted`.
+struct Filter {
+  uint64_t telling, wanted;
+};
+
+class Hook final : public c10::OperatorKernel {
+ public:
+  Hook(Table& table, const Kernel& python, const Kernel* below, Filter filter)
+      : table_(table),
+        python_(python),
+        below_(below ? std::optional(*below) : std::nullopt),
+        filter_(filter),
+        arity_(python.opHandle().schema().arguments().size()) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    const Table::Mode mode = table_.mode.load(std::memory_order_acquire);
+    if (mode == Table::kPassOn || (keys.raw_repr() & filter_.telling) != filter_.wanted) {
+      return pass_on(op, keys, stack);
+    }
+    Signature signature;
+    if (mode == Table::kAskPython || !signature.read(torch::jit::last(*stack, arity_))) {
+      return call_python(op, keys, stack);
+    }
+    Question question{signature};
+    const auto answer = table_.find(question);
+    if (!answer) return call_python(op, keys, stack, {&table_, &question});
+    if (!answer->counter) return call_python(op, keys, stack);
+    pass_on(op, keys, stack, answer->counter.get());
+  }
+
+ private:
+  void pass_on(
+      const c10::OperatorHandle& op,
+      c10::DispatchKeySet keys,
+      c10::Stack* stack,
+      std::atomic<int64_t>* counter = nullptr) {
+    if (counter) ++*counter;
+    if (!below_) {  // The op had no kernel at this key, which is then `BackendSelect`.
+      constexpr c10::DispatchKeySet lower(
+          c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+      return op.redispatchBoxed(keys & lower, stack);
+    }
+    if (call_unless_removed(*below_, op, keys, stack)) return;
+    // It was another library's override. The Python hook moves us onto what is there now.
+    if (counter) --*counter;
+    call_python(op, keys, stack);
+  }
+
+  void call_python(
+      const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack, Asking own = {}) {
+    AskingScope scope(own);
+    // We leave the dispatcher before the Python hook does, so this cannot come back here.
+    if (!call_unless_removed(python_, op, keys, stack)) op.redispatchBoxed(keys, stack);
+  }
+
+  // PyTorch has no way to ask beforehand.
+  static bool call_unless_removed(
+      const Kernel& kernel,
+      const c10::OperatorHandle& op,
+      c10::DispatchKeySet keys,
+      c10::Stack* stack) {
+    try {
+      kernel.callBoxed(op, keys, stack);
+    } catch (const c10::Error& error) {
+      if (error.msg().ends_with("has been invalidated " + kernel.debug())) return false;
+      throw;
+    }
+    return true;
+  }
+
+  Table& table_;
+  const Kernel python_;
+  const std::optional<Kernel> below_;
+  const Filter filter_;
+  const size_t arity_;
+};
+
+// Overriding a kernel warns, and users can do nothing about it.
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+[[maybe_unused]] const int fork_handlers = pthread_atfork(
+    [] { tables_lock.lock(); }, [] { tables_lock.unlock(); }, [] { tables_lock.unlock(); });
+
+}  // namespace
+
+// Python holds the GIL through each of these.
+#pragma GCC visibility push(default)
+extern "C" {
+
+const std::type_info* dsl_kernel_type() { return &typeid(Kernel); }
+const char* dsl_name_of_type_info() { return typeid(std::type_info).name(); }
+
+Counter* dsl_new_counter() { return new Counter(std::make_shared<std::atomic<int64_t>>(0)); }
+int64_t dsl_read_counter(const Counter* counter) { return **counter; }
+void dsl_free_counter(Counter* counter) { delete counter; }
+
+// A table is never freed, since a thread may be in its hook at any time.
+Table* dsl_new_table(size_t capacity) { return new Table(capacity); }
+void* dsl_open_questions(Table* table) { return &table->open_questions; }
+void dsl_set_mode(Table* table, int mode) { table->mode = static_cast<Table::Mode>(mode); }
+void dsl_forget(Table* table, bool only_stopgaps) { table->forget(only_stopgaps); }
+size_t dsl_size(const Table* table) { return table->size(); }
+
+bool dsl_is_asking(const Table* table) { return asking.table == table; }
+
+void dsl_answer(Table* table, const Counter* counter, bool is_stopgap) {
+  if (asking.table != table) return;
+  auto answer = std::make_shared<const Answer>(Answer{counter ? *counter : nullptr});
+  table->learn(*std::exchange(asking, {}).question, std::move(answer), is_stopgap);
+}
+
+// Returns null if the dispatcher refuses.
+torch::Library* dsl_attach(
+    Table* table,
+    const Kernel* python,
+    const Kernel* below,
+    const char* key,
+    uint64_t telling,
+    uint64_t wanted,
+    const char* file,
+    unsigned settle_microseconds) try {
+  const c10::OperatorName& name = python->opHandle().operator_name();
+  auto library = std::make_unique<torch::Library>(
+      torch::Library::IMPL, std::string(*name.getNamespace()), c10::parseDispatchKey(key), file, 0);
+  auto hook = std::make_unique<Hook>(*table, *python, below, Filter{telling, wanted});
+  Silence silence;
+  c10::WarningUtils::WarningHandlerGuard quietly(&silence);
+  // The dispatcher takes no lock to read a kernel. But with the GIL held, each thread that calls
+  // this op comes to a stop inside the Python hook, and so is not reading when we write.
+  usleep(settle_microseconds);
+  library->impl(
+      c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(hook)));
+  return library.release();
+} catch (const std::exception&) {
+  return nullptr;
+}
+
+void dsl_detach(torch::Library* library) { delete library; }
+
+}  // extern "C"
+#pragma GCC visibility pop
+
+}  // namespace dsl_kernels

@@ -1,0 +1,64 @@
+"""The C functions of `hook.cpp`, loaded from verified bytes."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import PYFUNCTYPE, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64
+from ctypes import c_void_p as pointer
+from typing import TYPE_CHECKING, Any
+
+from dsl_kernels.cache import Entry
+from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.scratch import path_to, scratch_file
+
+# The type of each function's result, and then those of its arguments.
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "kernel_type": (pointer,),
+    "name_of_type_info": (pointer,),
+    "new_counter": (pointer,),
+    "read_counter": (c_int64, pointer),
+    "free_counter": (None, pointer),
+    "new_table": (pointer, c_size_t),
+    "open_questions": (pointer, pointer),
+    "set_mode": (None, pointer, c_int),
+    "forget": (None, pointer, c_bool),
+    "size": (c_size_t, pointer),
+    "is_asking": (c_bool, pointer),
+    "answer": (None, pointer, pointer, c_bool),
+    "attach": (pointer, pointer, pointer, pointer, c_char_p, c_uint64, c_uint64, c_char_p, c_uint),
+    "detach": (None, pointer),
+}
+# pybind11 hands an object's address only to code that was built for the same C++ library.
+_CPP_ABI = b"system_libstdcpp_gxx_abi_1xxx_use_cxx11_abi_1"
+
+
+class Library:
+    """Its functions keep the GIL. They are quick, and `attach` counts on it."""
+
+    def __init__(self, entry: Entry) -> None:
+        """Raises OSError where the code does not fit this host."""
+        with scratch_file(entry.payload) as file:
+            code = ctypes.PyDLL(path_to(file))
+        for name, types in _FUNCTIONS.items():
+            setattr(self, name, PYFUNCTYPE(*types)((f"dsl_{name}", code)))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def address_of(self, kernel: Any) -> int:
+        """The C++ object inside what `torch.library.get_kernel` returns."""
+        capsule = _python("PyCapsule_New", ctypes.py_object, pointer, pointer, pointer)
+        name_of = _python("PyCapsule_GetName", pointer, ctypes.py_object)
+        content = _python("PyCapsule_GetPointer", pointer, ctypes.py_object, pointer)
+        wanted = capsule(self.kernel_type(), self.name_of_type_info(), None)
+        found = compat.cpp_object_of(kernel, _CPP_ABI, wanted, b"raw_pointer_ephemeral")
+        if found is None:
+            raise OSError("this PyTorch was built for another C++ library")
+        address: int = content(found, name_of(found))
+        return address
+
+
+def _python(name: str, *types: Any) -> Any:
+    """With types of its own, since all users of `ctypes.pythonapi` share its attributes."""
+    return PYFUNCTYPE(*types)((name, ctypes.pythonapi))

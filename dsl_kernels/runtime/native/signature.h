@@ -1,0 +1,140 @@
+// A call, and the settings of PyTorch's that it runs under, as plain numbers.
+#pragma once
+
+#include <ATen/Context.h>
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/SmallVector.h>
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+// Its header would double the time that a build takes.
+namespace at::autocast {
+TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
+}
+
+namespace dsl_kernels {
+
+using Words = c10::SmallVector<int64_t, 48>;
+
+inline uint64_t hash(const Words& words, uint64_t seed = 0) {
+  for (int64_t word : words) {
+    seed = ((seed << 23 | seed >> 41) ^ word) * 0x9E3779B97F4A7C15;
+  }
+  return seed;
+}
+
+// A remembered answer is only as safe as this is complete. It holds all that Python's
+// `default_signature` does, and all that `Op.transparent` lets an op read.
+class Signature {
+ public:
+  Words kind;     // everything but the numbers
+  Words numbers;  // each integer argument, and each tensor's sizes and then its strides
+
+  // False for a call with an argument that cannot be told from others here.
+  bool read(c10::ArrayRef<c10::IValue> arguments) try {
+    read_settings();
+    for (const c10::IValue& argument : arguments) {
+      if (!read_argument(argument)) return false;
+    }
+    return true;
+  } catch (const c10::Error&) {  // Some tensors refuse to give their address.
+    return false;
+  }
+
+ private:
+  enum Tag { kNone, kTensor, kInt, kBool, kDouble, kDevice, kString, kList };
+
+  void add_bytes(std::initializer_list<int> bytes) {
+    uint64_t word = 0;
+    for (int byte : bytes) word = word << 8 | static_cast<uint8_t>(byte);
+    kind.push_back(word);
+  }
+
+  void read_settings() {
+    // These two show inference mode, whether autocast is on, and any mode or transform.
+    const auto keys = c10::impl::tls_local_dispatch_key_set();
+    kind.push_back(keys.included_.raw_repr());
+    kind.push_back(keys.excluded_.raw_repr());
+
+    at::Context& context = at::globalContext();
+    add_bytes({
+        c10::GradMode::is_enabled(),
+        context.deterministicAlgorithms(),
+        static_cast<int>(at::autocast::get_autocast_dtype(at::kCUDA)),
+        static_cast<int>(at::autocast::get_autocast_dtype(at::kCPU)),
+        !at::SavedTensorDefaultHooks::get_tls_state().stack.empty(),
+    });
+    add_bytes({
+        context.userEnabledCuDNNSDP(),
+        context.userEnabledFlashSDP(),
+        context.userEnabledMemEfficientSDP(),
+        context.userEnabledMathSDP(),
+    });
+    uint64_t order = 0;
+    for (auto backend : context.sDPPriorityOrder()) order = order << 4 | static_cast<int>(backend);
+    kind.push_back(order);
+  }
+
+  bool read_argument(const c10::IValue& value) {
+    if (value.isTensor()) return read_tensor(value.toTensor());
+    if (value.isNone()) {
+      add_bytes({kNone});
+    } else if (value.isInt()) {
+      add_bytes({kInt});
+      numbers.push_back(value.toInt());
+    } else if (value.isBool()) {
+      add_bytes({value.toBool(), kBool});
+    } else if (value.isDouble()) {
+      const double number = value.toDouble();
+      add_bytes({kDouble});
+      std::memcpy(&kind.emplace_back(), &number, sizeof number);
+    } else if (value.isDevice()) {
+      add_bytes({static_cast<int>(value.toDevice().type()), value.toDevice().index(), kDevice});
+    } else if (value.isString()) {
+      const std::string& text = value.toStringRef();
+      kind.push_back(text.size() << 8 | kString);
+      kind.append(text.begin(), text.end());
+    } else if (value.isList()) {
+      kind.push_back(value.toListRef().size() << 8 | kList);
+      for (const c10::IValue& item : value.toListRef()) {
+        if (!read_argument(item)) return false;
+      }
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  bool read_tensor(const at::Tensor& tensor) {
+    if (!tensor.defined()) {
+      add_bytes({kNone});
+      return true;
+    }
+    const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    // Python gets a wrapped number's value. A tangent has to reach stock's formulas.
+    if (impl.is_wrapped_number() || !impl.has_storage() || impl.has_symbolic_sizes_strides() ||
+        tensor.is_nested() || (impl.autograd_meta() && tensor._fw_grad(0).defined())) {
+      return false;
+    }
+    add_bytes({
+        static_cast<int>(impl.dim()),
+        static_cast<int>(tensor.scalar_type()),
+        static_cast<int>(impl.device().type()),
+        impl.device().index(),
+        impl.requires_grad(),
+        static_cast<int>(reinterpret_cast<uintptr_t>(impl.data()) % 16),
+        kTensor,
+    });
+    kind.push_back(impl.key_set().raw_repr());
+    for (int64_t size : impl.sizes()) numbers.push_back(size);
+    for (int64_t stride : impl.strides()) numbers.push_back(stride);
+    return true;
+  }
+};
+
+}  // namespace dsl_kernels

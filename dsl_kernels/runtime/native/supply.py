@@ -1,0 +1,109 @@
+"""Finds the native hook in a bundle or the cache, or builds it while the Python hook serves."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from dsl_kernels.cache import BundleError, Entry
+from dsl_kernels.runtime import aot, compat, settings, signals
+from dsl_kernels.runtime.log import logger, warn_once
+from dsl_kernels.runtime.native import build
+from dsl_kernels.runtime.native.library import Library
+from dsl_kernels.runtime.settings import Environment
+
+if TYPE_CHECKING:
+    from dsl_kernels.cache.store import Store
+
+THREAD = "dsl-kernels-hook"
+
+library: Library | None = None
+"""Once it is loaded, it stays."""
+
+_tried: set[tuple[Environment, bool]] = set()
+os.register_at_fork(after_in_child=_tried.clear)  # A build's thread stays in the parent.
+
+
+def obstacle(environment: Environment) -> str | None:
+    if not environment.native_hook:
+        return f"{settings.NO_NATIVE_HOOK} is set"
+    if compat.cpp_object_of is None:
+        return "this PyTorch does not hand its kernels to C++"
+    return None
+
+
+def request(environment: Environment, on_built: Callable[[], None], *, may_build: bool) -> None:
+    """Load the hook if it is built. Otherwise start a build, which calls `on_built` if it works."""
+    if library or (environment, may_build) in _tried or obstacle(environment):
+        return
+    _tried.add((environment, may_build))
+    with _tolerating_faults():
+        # This imports all that a build needs. A thread that imports could hang a forked child.
+        is_loaded = signals.sheltered(lambda: _load_built(environment))
+        if not is_loaded and environment.jit and may_build:
+            build.find_compiler()
+            threading.Thread(
+                target=_build, args=[_store(), on_built], name=THREAD, daemon=True
+            ).start()
+
+
+def built(environment: Environment) -> Iterator[tuple[str, Library]]:
+    """Each place that has a hook which loads on this host, and that hook."""
+    for path in environment.bundles if environment.aot else ():
+        with suppress(BundleError, OSError):  # Looking for a kernel there will name any fault.
+            if (bundle := aot.open_bundle(path)) and (entry := bundle.get(build.key())):
+                yield f"the bundle {path}", Library(entry)
+    if environment.jit and (entry := _store().get(build.key())):
+        try:
+            yield "the cache", Library(entry)
+        except OSError:  # It may come from a host with a newer C++ library.
+            _store().discard(entry.key)
+
+
+def prewarm() -> tuple[Entry, bool]:
+    """The cache's entry, and whether it took a compile. Raises CompileError or OSError."""
+    store = _store()
+    was_cached = store.peek(build.key()) is not None
+    return store.get_or_build(build.key(), build.compile_entry), not was_cached
+
+
+def give_up(error: Exception) -> None:
+    signals.reraise_if_from_handler(error)
+    message = f"Hooks stay in Python, which costs each call some microseconds: {error}"
+    if isinstance(error, build.NoCompiler):
+        logger.info(message)
+    else:
+        warn_once(__name__, message)
+
+
+def _load_built(environment: Environment) -> bool:
+    global library
+    found = next((each for _, each in built(environment)), None)
+    library = library or found
+    return found is not None
+
+
+def _build(store: Store, on_built: Callable[[], None]) -> None:
+    global library
+    with _tolerating_faults():
+        loaded = Library(store.get_or_build(build.key(), build.compile_entry))
+        library = library or loaded
+        on_built()
+
+
+def _store() -> Store:
+    """A job that needs no kernel from the cache should hear nothing of its faults."""
+    from dsl_kernels.cache.store import Store
+
+    return Store.from_environment(warn=logger.info)
+
+
+@contextmanager
+def _tolerating_faults() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        give_up(error)

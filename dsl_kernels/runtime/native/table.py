@@ -1,0 +1,101 @@
+"""One hook's native kernel, and the table in which it looks calls up."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from dsl_kernels.runtime import recording, stats
+from dsl_kernels.runtime.native.library import Library
+from dsl_kernels.runtime.router import MAX_SIGNATURES, Router
+
+_FILE = os.fsencode(__file__)  # where the dispatcher says that our kernel comes from
+_SETTLE_MICROSECONDS = 1000
+
+
+class Mode(enum.IntEnum):
+    PASS_ON = 0
+    LOOK_UP = 1
+    ASK_PYTHON = 2
+
+
+class Table:
+    """It mirrors a router: it follows the same switches, and forgets when the router does."""
+
+    def __init__(self, library: Library, router: Router) -> None:
+        self._library, self.router = library, router
+        self._handle = library.new_table(MAX_SIGNATURES)
+        self.open_questions = ctypes.c_int.from_address(library.open_questions(self._handle))
+        """True while the table lacks the call of some thread that is in the Python hook."""
+        router.mirrors.append(self)
+        self.follow()
+
+    def size(self) -> int:
+        size: int = self._library.size(self._handle)
+        return size
+
+    def attach(
+        self, python: Any, below: Any, key: str, keys: tuple[int, int], *, is_in_use: bool
+    ) -> Callable[[], object]:
+        """Go on top of the Python hook, and return a function that steps out again.
+
+        `python` and `below` are kernels in the dispatcher. `keys` is a `tensors.plain_keys`.
+        """
+        library = self._library
+        kernels = library.address_of(python), below and library.address_of(below)
+        settle = _SETTLE_MICROSECONDS if is_in_use else 0
+        attached = library.attach(self._handle, *kernels, key.encode(), *keys, _FILE, settle)
+        if not attached:
+            raise OSError("the dispatcher refused it")
+        # At exit PyTorch removes the Python hook in the same way, and the later finalizer is first.
+        return weakref.finalize(self, library.detach, attached)
+
+    def follow(self) -> None:
+        """Whichever of several threads writes last looks again, so this needs no lock."""
+        written = None
+        while (mode := self._mode()) != written:
+            self._library.set_mode(self._handle, written := mode)
+
+    def forget(self, *, only_stopgaps: bool) -> None:
+        self._library.forget(self._handle, only_stopgaps)
+
+    def is_asking(self) -> bool:
+        """Whether the table lacks the call that this thread is making."""
+        return bool(self._library.is_asking(self._handle))
+
+    def answer(self, tally: stats.Tally | None, *, is_stopgap: bool = False) -> None:
+        """Have stock serve such calls, counted in `tally`. With no tally, they go to Python."""
+        counter = tally and _Counter.of(tally, self._library).handle
+        self._library.answer(self._handle, counter, is_stopgap)
+
+    def _mode(self) -> Mode:
+        router = self.router
+        if recording.active and not router.off:
+            return Mode.ASK_PYTHON
+        if not router.hooked:
+            return Mode.ASK_PYTHON if router.has_pins else Mode.PASS_ON
+        # A signature of the op's own may depend on anything, such as a variable in its module.
+        is_knowable = router.op.signature is None or router.op.transparent
+        return Mode.LOOK_UP if is_knowable else Mode.ASK_PYTHON
+
+
+class _Counter:
+    """The part of a tally that is counted with no GIL. Answers share its memory."""
+
+    def __init__(self, library: Library) -> None:
+        self._library, self.handle = library, library.new_counter()
+        weakref.finalize(self, library.free_counter, self.handle).atexit = False
+
+    @classmethod
+    def of(cls, tally: stats.Tally, library: Library) -> _Counter:
+        if not tally.native:
+            tally.native.append(cls(library))  # Two threads may each add one, and both are read.
+        counter: _Counter = tally.native[0]
+        return counter
+
+    def __int__(self) -> int:
+        return int(self._library.read_counter(self.handle))
