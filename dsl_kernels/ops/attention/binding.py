@@ -240,6 +240,7 @@ OP = register(
         common=policy.common,
         builder="dsl_kernels.ops.attention.kernels.forward.build:build",
         signature=signature,
+        transparent=True,
         describe=describe,
         bind=bind,
         stock=scaled_dot_product_attention,
