@@ -95,7 +95,9 @@ class Hook:
         self._attach()
 
     def go_native(self, library: Library) -> None:
-        self._table = Table(library, self._router)
+        name, _, variant = self._overload.partition(".")
+        parameters = [each.name for each in compat.schema_of(name, variant).arguments]
+        self._table = Table(library, self._router, parameters)
         self._open_questions = self._table.open_questions
         # Another library may have put its own kernel on top of ours, and we must not bury that.
         if repr(torch.library.get_kernel(self._overload, self._key)) == repr(self._handle):

@@ -110,7 +110,8 @@ class Op:
     transparent: bool = False
     """Whether a call's route follows from its arguments and PyTorch's own settings alone.
 
-    The native hook then remembers declined calls, as it does for an op with no `signature`.
+    The native hook then serves new sizes without Python. To learn which, the runtime also runs
+    `describe` and `decide` on stand-ins for the tensors, whose sizes are traced integers.
     """
 
     bind: Callable[[Any, Any, Any, torch.device], Launch]

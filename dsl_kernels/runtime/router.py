@@ -108,19 +108,19 @@ class Router:
         if route := stopgaps.get(signature):
             return route
         op, switch = self.op, switch or self.switch
-        environment = self._environment = self._environment or Environment.read()
 
         described = describe(op, args, kwargs)
         if isinstance(described, Decline):
             return _remember(routes, signature, self.decline(described))
         call, device = described
         recording.note(op, call)
-        arch = devices.target(device, environment.extra_archs)
-        kernels = arch if isinstance(arch, Decline) else op.kernels(call, arch)
+        kernels = self.kernels(call, device)
         if isinstance(kernels, Decline):
             return _remember(routes, signature, self.decline(kernels))
 
-        found = layers.resolve_all(kernels, environment, switch.compile, _forget_all_stopgaps)
+        found = layers.resolve_all(
+            kernels, self.environment(), switch.compile, _forget_all_stopgaps
+        )
         if isinstance(found, Decline):
             if switch.strict:
                 raise KernelUnavailable(found.reason)
@@ -131,6 +131,14 @@ class Router:
         if spec not in self._proven:
             route.launch = functools.partial(self._prove, route, launch)
         return _remember(routes, signature, route)
+
+    def environment(self) -> Environment:
+        self._environment = self._environment or Environment.read()
+        return self._environment
+
+    def kernels(self, call: Any, device: torch.device) -> list[tuple[Op, Spec]] | Decline:
+        arch = devices.target(device, self.environment().extra_archs)
+        return arch if isinstance(arch, Decline) else self.op.kernels(call, arch)
 
     def _prove(self, route: Route, launch: Launch, /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for a launch until it has worked once."""
@@ -191,6 +199,13 @@ def describe(
     op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any, torch.device] | Decline:
     """A call as plain data, and the device that it runs on."""
+    if isinstance(device := device_of(op, args, kwargs), Decline):
+        return device
+    call = op.describe(*args, **kwargs)
+    return call if isinstance(call, Decline) else (call, device)
+
+
+def device_of(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device | Decline:
     # PyTorch lets a CPU scalar go with tensors on any device.
     found = {t.device for t in tensors.among(args, kwargs) if not (t.is_cpu and t.ndim == 0)}
     if len(found) > 1:
@@ -198,8 +213,7 @@ def describe(
     device = found.pop() if found else torch.device("cpu")
     if device.type != op.device:
         return Decline(f"the tensors are not on a {op.device} device")
-    call = op.describe(*args, **kwargs)
-    return call if isinstance(call, Decline) else (call, device)
+    return device
 
 
 def _remember(memo: dict[Hashable, Route], signature: Hashable, route: Route) -> Route:

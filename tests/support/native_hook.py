@@ -1,12 +1,15 @@
 """Looks into the native hook, and takes it out of this process again, which no job ever does."""
 
+import dataclasses
 import sys
 from contextlib import contextmanager
 
 import torch
 
-from dsl_kernels.runtime import hooks
+from dsl_kernels.runtime import hooks, registry, switches
 from dsl_kernels.runtime.native import supply
+from dsl_kernels.runtime.native.traced_calls import TracedTensor
+from dsl_kernels.runtime.native.tracing import Trace
 
 
 def is_on_top(overload="aten::hardshrink", key="CPU"):
@@ -31,6 +34,27 @@ def python_calls():
         yield entered
     finally:
         sys.setprofile(None)
+
+
+def traced(tensors):
+    """A trace of these tensors' sizes and strides, and their stand-ins."""
+    trace = Trace([n for each in tensors for n in (*each.shape, *each.stride())])
+    inputs = iter(trace.inputs)
+    return trace, [TracedTensor(x, [next(inputs) for _ in range(2 * x.ndim)]) for x in tensors]
+
+
+@contextmanager
+def on_the_cpu(op, **fields):
+    """A copy of a CUDA op that hooks CPU calls, for the length of a block."""
+    op = dataclasses.replace(op, name=f"cpu_{op.name}", device="cpu", **fields)
+    router = switches.router_of(op)
+    try:
+        yield op
+    finally:
+        for place, hook in list(hooks._hooks.items()):
+            if hook._router is router:
+                hooks._hooks.pop(place)._detach()
+        del registry.ops[op.name], switches._routers[op.name]
 
 
 def remove():

@@ -58,11 +58,10 @@ class Hook final : public c10::OperatorKernel {
     if (mode == Table::kPassOn || (keys.raw_repr() & filter_.telling) != filter_.wanted) {
       return pass_on(op, keys, stack);
     }
-    Signature signature;
-    if (mode == Table::kAskPython || !signature.read(torch::jit::last(*stack, arity_))) {
+    Question question;
+    if (mode == Table::kAskPython || !question.signature.read(torch::jit::last(*stack, arity_))) {
       return call_python(op, keys, stack);
     }
-    Question question{signature};
     const auto answer = table_.find(question);
     if (!answer) return call_python(op, keys, stack, {&table_, &question});
     if (!answer->counter) return call_python(op, keys, stack);
@@ -142,14 +141,27 @@ Table* dsl_new_table(size_t capacity) { return new Table(capacity); }
 void* dsl_open_questions(Table* table) { return &table->open_questions; }
 void dsl_set_mode(Table* table, int mode) { table->mode = static_cast<Table::Mode>(mode); }
 void dsl_forget(Table* table, bool only_stopgaps) { table->forget(only_stopgaps); }
-size_t dsl_size(const Table* table) { return table->size(); }
+size_t dsl_size(const Table* table, bool in_rungs) { return table->size(in_rungs); }
 
-bool dsl_is_asking(const Table* table) { return asking.table == table; }
+struct QuestionForPython {  // as in `table.py`
+  const int64_t *numbers, *ends;
+  bool wants_rung;
+};
 
-void dsl_answer(Table* table, const Counter* counter, bool is_stopgap) {
+bool dsl_question(const Table* table, QuestionForPython* result) {
+  if (asking.table != table) return false;
+  const Signature& signature = asking.question->signature;
+  *result = {signature.numbers.data(), signature.ends.data(), asking.question->wants_rung};
+  return true;
+}
+
+void dsl_answer(
+    Table* table, const Counter* counter, bool is_stopgap, const Step* steps, size_t step_count) {
   if (asking.table != table) return;
-  auto answer = std::make_shared<const Answer>(Answer{counter ? *counter : nullptr});
-  table->learn(*std::exchange(asking, {}).question, std::move(answer), is_stopgap);
+  auto rung = std::make_unique<Rung>();
+  rung->steps.assign(steps, steps + step_count);
+  rung->answer = std::make_shared<const Answer>(Answer{counter ? *counter : nullptr});
+  table->learn(*std::exchange(asking, {}).question, std::move(rung), is_stopgap);
 }
 
 // Returns null if the dispatcher refuses.

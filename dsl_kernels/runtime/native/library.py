@@ -22,9 +22,9 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "open_questions": (pointer, pointer),
     "set_mode": (None, pointer, c_int),
     "forget": (None, pointer, c_bool),
-    "size": (c_size_t, pointer),
-    "is_asking": (c_bool, pointer),
-    "answer": (None, pointer, pointer, c_bool),
+    "size": (c_size_t, pointer, c_bool),
+    "question": (c_bool, pointer, pointer),
+    "answer": (None, pointer, pointer, c_bool, c_char_p, c_size_t),
     "attach": (pointer, pointer, pointer, pointer, c_char_p, c_uint64, c_uint64, c_char_p, c_uint),
     "detach": (None, pointer),
 }

@@ -34,12 +34,14 @@ class Signature {
  public:
   Words kind;     // everything but the numbers
   Words numbers;  // each integer argument, and each tensor's sizes and then its strides
+  Words ends;     // where each argument's numbers end
 
   // False for a call with an argument that cannot be told from others here.
   bool read(c10::ArrayRef<c10::IValue> arguments) try {
     read_settings();
     for (const c10::IValue& argument : arguments) {
       if (!read_argument(argument)) return false;
+      ends.push_back(numbers.size());
     }
     return true;
   } catch (const c10::Error&) {  // Some tensors refuse to give their address.

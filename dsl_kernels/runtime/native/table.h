@@ -1,4 +1,4 @@
-// What Python has answered for one hook, by signature.
+// What Python has answered for one hook: for single signatures, and for rungs of sizes.
 #pragma once
 
 #include <atomic>
@@ -6,6 +6,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "rungs.h"
 #include "signature.h"
 
 namespace dsl_kernels {
@@ -17,10 +18,12 @@ struct Answer {
   Counter counter;
 };
 
-// A call that the table has no answer for, on its way through the Python hook.
+// A call that is being looked up, or that is on its way through the Python hook.
 struct Question {
-  const Signature& signature;
+  Signature signature;
   uint64_t epoch = 0;
+  // Tracing takes longer than deciding, so it is only for a kind of call that has come before.
+  bool wants_rung = false;
 };
 
 // One for all tables, so that a fork can take it. Its holder never waits for the GIL.
@@ -40,20 +43,34 @@ class Table {
     const uint64_t key = key_of(signature);
     std::lock_guard held(tables_lock);
     question.epoch = epoch_;
-    const auto found = known_.find(key);
-    if (found == known_.end()) return nullptr;
-    const Known& known = found->second;
-    const bool is_same = known.numbers == signature.numbers && known.kind == signature.kind;
-    return is_same ? known.answer : nullptr;
+    if (const auto found = known_.find(key); found != known_.end() && found->second.is(signature)) {
+      return found->second.answer;
+    }
+    Kind* kind = find_kind(signature);
+    if (!kind) return add_kind(signature), nullptr;
+    const Descent descent(kind->root.get(), signature.numbers, registers_);
+    if (descent.has_arrived()) return note(signature, descent.last->answer);
+    question.wants_rung = rungs_ < kMostRungs && descent.depth < kDeepest;
+    return nullptr;
   }
 
-  void learn(const Question& question, std::shared_ptr<const Answer> answer, bool is_stopgap) {
+  // With no steps, the answer is for this signature alone.
+  void learn(const Question& question, std::unique_ptr<Rung> rung, bool is_stopgap) {
     const Signature& signature = question.signature;
     std::lock_guard held(tables_lock);
     if (question.epoch != epoch_) return;  // Python may have decided under what it has forgotten.
     has_stopgaps_ |= is_stopgap;
-    if (known_.size() >= capacity_) known_.clear();
-    known_[key_of(signature)] = {signature.kind, signature.numbers, std::move(answer)};
+    note(signature, rung->answer);
+    Kind* kind = find_kind(signature);
+    if (!kind || rung->steps.empty()) return;
+    const Descent descent(kind->root.get(), signature.numbers, registers_);
+    if (descent.has_arrived()) return;  // Another thread was first.
+    ++rungs_;
+    if (!kind->root) {
+      kind->root = std::move(rung);
+    } else {
+      descent.extend(std::move(rung));
+    }
   }
 
   // Stopgaps are rare and brief, so they take everything else with them.
@@ -63,25 +80,63 @@ class Table {
     if (only_stopgaps && !has_stopgaps_) return;
     has_stopgaps_ = false;
     known_.clear();
+    forget_kinds();
   }
 
-  size_t size() const {
+  size_t size(bool in_rungs) const {
     std::lock_guard held(tables_lock);
-    return known_.size();
+    return in_rungs ? rungs_ : known_.size();
   }
 
  private:
+  // A policy that puts a size into its answer has a rung for each. At these limits we stop asking
+  // for rungs. Starting again would have such an op traced for ever.
+  static constexpr size_t kMostRungs = 1024, kDeepest = 48;
+
   struct Known {
     Words kind, numbers;
     std::shared_ptr<const Answer> answer;
+
+    bool is(const Signature& other) const { return numbers == other.numbers && kind == other.kind; }
+  };
+
+  struct Kind {
+    Words words;
+    std::unique_ptr<Rung> root;
   };
 
   static uint64_t key_of(const Signature& signature) {
     return hash(signature.numbers, hash(signature.kind));
   }
 
+  const std::shared_ptr<const Answer>& note(
+      const Signature& signature, const std::shared_ptr<const Answer>& answer) {
+    if (known_.size() >= capacity_) known_.clear();
+    known_[key_of(signature)] = {signature.kind, signature.numbers, answer};
+    return answer;
+  }
+
+  Kind* find_kind(const Signature& signature) {
+    const auto found = kinds_.find(hash(signature.kind));
+    return found != kinds_.end() && found->second.words == signature.kind ? &found->second : nullptr;
+  }
+
+  void add_kind(const Signature& signature) {
+    if (kinds_.size() >= capacity_) forget_kinds();
+    kinds_[hash(signature.kind)] = {signature.kind, nullptr};
+  }
+
+  void forget_kinds() {
+    kinds_.clear();
+    rungs_ = 0;
+  }
+
   const size_t capacity_;
-  std::unordered_map<uint64_t, Known> known_;  // Of two signatures with one hash, the later stays.
+  // By hash. Of two that have the same one, the later stays.
+  std::unordered_map<uint64_t, Known> known_;
+  std::unordered_map<uint64_t, Kind> kinds_;
+  std::vector<int64_t> registers_;
+  size_t rungs_ = 0;
   uint64_t epoch_ = 0;
   bool has_stopgaps_ = false;
 };

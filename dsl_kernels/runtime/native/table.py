@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import itertools
 import os
 import weakref
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dsl_kernels.runtime import recording, stats
 from dsl_kernels.runtime.native.library import Library
+from dsl_kernels.runtime.native.tracing import Trace
 from dsl_kernels.runtime.router import MAX_SIGNATURES, Router
 
 _FILE = os.fsencode(__file__)  # where the dispatcher says that our kernel comes from
@@ -23,19 +26,40 @@ class Mode(enum.IntEnum):
     ASK_PYTHON = 2
 
 
+class Question(ctypes.Structure):
+    """A call that the table lacks. It points into the stack of the thread that makes the call."""
+
+    _fields_ = (
+        ("_numbers", ctypes.POINTER(ctypes.c_int64)),
+        ("_ends", ctypes.POINTER(ctypes.c_int64)),
+        ("wants_rung", ctypes.c_bool),
+    )
+    parameters: Sequence[str]
+
+    def numbers(self) -> list[int]:
+        """Each integer argument, and each tensor's sizes and then its strides."""
+        numbers: list[int] = self._numbers[: self._ends[len(self.parameters) - 1]]
+        return numbers
+
+    def places(self) -> dict[str, range]:
+        """Which of those belong to each parameter."""
+        bounds = itertools.pairwise([0, *self._ends[: len(self.parameters)]])
+        return dict(zip(self.parameters, itertools.starmap(range, bounds), strict=True))
+
+
 class Table:
     """It mirrors a router: it follows the same switches, and forgets when the router does."""
 
-    def __init__(self, library: Library, router: Router) -> None:
-        self._library, self.router = library, router
+    def __init__(self, library: Library, router: Router, parameters: Sequence[str]) -> None:
+        self._library, self.router, self._parameters = library, router, parameters
         self._handle = library.new_table(MAX_SIGNATURES)
         self.open_questions = ctypes.c_int.from_address(library.open_questions(self._handle))
         """True while the table lacks the call of some thread that is in the Python hook."""
         router.mirrors.append(self)
         self.follow()
 
-    def size(self) -> int:
-        size: int = self._library.size(self._handle)
+    def size(self, *, in_rungs: bool = False) -> int:
+        size: int = self._library.size(self._handle, in_rungs)
         return size
 
     def attach(
@@ -63,14 +87,23 @@ class Table:
     def forget(self, *, only_stopgaps: bool) -> None:
         self._library.forget(self._handle, only_stopgaps)
 
-    def is_asking(self) -> bool:
-        """Whether the table lacks the call that this thread is making."""
-        return bool(self._library.is_asking(self._handle))
+    def question(self) -> Question | None:
+        """The call that this thread is making, if the table lacks it."""
+        question = Question()
+        question.parameters = self._parameters
+        return question if self._library.question(self._handle, ctypes.byref(question)) else None
 
-    def answer(self, tally: stats.Tally | None, *, is_stopgap: bool = False) -> None:
-        """Have stock serve such calls, counted in `tally`. With no tally, they go to Python."""
+    def answer(
+        self, tally: stats.Tally | None, trace: Trace | None = None, *, is_stopgap: bool
+    ) -> None:
+        """Have stock serve such calls, counted in `tally`. With no tally, they go to Python.
+
+        With a trace of the question's numbers, this holds for all that meet its requirements.
+        """
+        steps = trace.steps if trace else {}
+        words = array("q", itertools.chain.from_iterable(steps)).tobytes()
         counter = tally and _Counter.of(tally, self._library).handle
-        self._library.answer(self._handle, counter, is_stopgap)
+        self._library.answer(self._handle, counter, is_stopgap, words, len(steps))
 
     def _mode(self) -> Mode:
         router = self.router

@@ -1,0 +1,69 @@
+"""A call's arguments with their sizes traced, to hand to an op in the place of the real ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from dsl_kernels.runtime.native.tracing import Trace, TracedInt, exact
+
+
+class TracedTensor:
+    """It has only what a native signature holds, so a rung cannot depend on anything else."""
+
+    def __init__(self, tensor: Tensor, numbers: Sequence[TracedInt]) -> None:
+        self.ndim, self.dtype, self.device = tensor.ndim, tensor.dtype, tensor.device
+        self.requires_grad = tensor.requires_grad
+        self.shape: tuple[Any, ...] = tuple(numbers[: self.ndim])
+        self._strides: tuple[Any, ...] = tuple(numbers[self.ndim :])
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self._strides if dim is None else self._strides[dim]
+
+    def numel(self) -> Any:
+        return math.prod(self.shape)
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def is_contiguous(self) -> bool:
+        dense = 1
+        for size, stride in zip(reversed(self.shape), reversed(self._strides), strict=True):
+            if stride != dense and size != 1:
+                return not self.numel()
+            dense *= size
+        return True
+
+
+def traced_call(
+    trace: Trace,
+    places: Mapping[str, range],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> tuple[list[Any], dict[str, Any]]:
+    """`places` has the trace's inputs that belong to each of the overload's parameters."""
+    given = dict(zip(places, args, strict=False)) | dict(kwargs)
+    for name, place in places.items():
+        numbers, value = [trace.inputs[each] for each in place], given.get(name)
+        if isinstance(value, Tensor):
+            given[name] = TracedTensor(value, numbers)
+        elif type(value) is int:
+            (given[name],) = numbers
+        else:  # The op gets it untraced, or as a default that the dispatcher left out.
+            for number in numbers:
+                exact(number)
+    return [given[name] for name in list(places)[: len(args)]], {
+        name: given[name] for name in kwargs
+    }

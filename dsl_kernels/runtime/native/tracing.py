@@ -1,0 +1,164 @@
+"""Integers that note what is done with them, so that one run of a policy speaks for many sizes.
+
+Arithmetic on a `TracedInt` becomes a step that the native hook can repeat, and a comparison becomes
+a requirement. Any sizes that meet all of a trace's requirements take the same path through the
+policy, and so have the same answer. Every other use of the number requires that exact number.
+"""
+
+from __future__ import annotations
+
+import enum
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+class Operation(enum.IntEnum):
+    """In the order of `rungs.h`."""
+
+    CONSTANT = 0
+    ADD = enum.auto()
+    SUBTRACT = enum.auto()
+    MULTIPLY = enum.auto()
+    DIVIDE = enum.auto()
+    REMAINDER = enum.auto()
+    SHIFT_LEFT = enum.auto()
+    SHIFT_RIGHT = enum.auto()
+    AND = enum.auto()
+    OR = enum.auto()
+    BIT_LENGTH = enum.auto()
+    REQUIRE_EQUAL = enum.auto()
+    REQUIRE_UNEQUAL = enum.auto()
+    REQUIRE_LESS = enum.auto()
+    REQUIRE_AT_MOST = enum.auto()
+
+
+class Trace:
+    def __init__(self, values: Sequence[int]) -> None:
+        self.inputs = [TracedInt(self, place, value) for place, value in enumerate(values)]
+        self.steps: dict[tuple[int, int, int], int] = {}
+        """In order, each with the register that it fills."""
+        self.register(0)  # A trace with no steps would pass for no trace.
+
+    def register(self, number: int | TracedInt) -> int:
+        if isinstance(number, TracedInt):
+            return number.register
+        return self._add((Operation.CONSTANT, int(number), 0))
+
+    def add(self, operation: Operation, left: int | TracedInt, right: int | TracedInt) -> int:
+        return self._add((operation, self.register(left), self.register(right)))
+
+    def _add(self, step: tuple[int, int, int]) -> int:
+        return self.steps.setdefault(step, len(self.inputs) + len(self.steps))
+
+
+Method = Callable[["TracedInt", Any], Any]
+
+
+def _arithmetic(operation: Operation | None, function: Callable[..., Any]) -> tuple[Method, Method]:
+    """An operator's method, and its reflected one."""
+
+    def apply(trace: Trace, left: Any, right: Any) -> Any:
+        if operation is None or not _are_integers(left, right):
+            return _exactly(function, left, right)
+        try:
+            value = function(_value(left), _value(right))
+        except (ArithmeticError, ValueError):  # A policy may catch this, so it needs a trace too.
+            return _exactly(function, left, right)
+        return TracedInt(trace, trace.add(operation, left, right), value)
+
+    return (
+        lambda self, other: apply(self.trace, self, other),
+        lambda self, other: apply(self.trace, other, self),
+    )
+
+
+def _comparison(function: Callable[[Any, Any], bool]) -> Method:
+    is_equality = function in (operator.eq, operator.ne)
+
+    def compare(self: TracedInt, other: Any) -> Any:
+        if not _are_integers(self, other):
+            return _exactly(function, self, other)
+        a, b = self.value, _value(other)
+        if is_equality:
+            step = Operation.REQUIRE_EQUAL if a == b else Operation.REQUIRE_UNEQUAL, self, other
+        else:
+            # However it was spelt, the outcome puts one number below the other, or not above it.
+            low, high = (self, other) if function in (operator.lt, operator.ge) else (other, self)
+            is_less = _value(low) < _value(high)
+            step = (
+                (Operation.REQUIRE_LESS, low, high)
+                if is_less
+                else (Operation.REQUIRE_AT_MOST, high, low)
+            )
+        self.trace.add(*step)
+        return function(a, b)
+
+    return compare
+
+
+class TracedInt:
+    """It is no `int`, since C code would read one of those without a trace."""
+
+    __slots__ = "register", "trace", "value"
+
+    def __init__(self, trace: Trace, register: int, value: int) -> None:
+        self.trace, self.register, self.value = trace, register, value
+
+    __add__, __radd__ = _arithmetic(Operation.ADD, operator.add)
+    __sub__, __rsub__ = _arithmetic(Operation.SUBTRACT, operator.sub)
+    __mul__, __rmul__ = _arithmetic(Operation.MULTIPLY, operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(Operation.DIVIDE, operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(Operation.REMAINDER, operator.mod)
+    __lshift__, __rlshift__ = _arithmetic(Operation.SHIFT_LEFT, operator.lshift)
+    __rshift__, __rrshift__ = _arithmetic(Operation.SHIFT_RIGHT, operator.rshift)
+    __and__, __rand__ = _arithmetic(Operation.AND, operator.and_)
+    __or__, __ror__ = _arithmetic(Operation.OR, operator.or_)
+    __truediv__, __rtruediv__ = _arithmetic(None, operator.truediv)
+    __pow__, __rpow__ = _arithmetic(None, operator.pow)
+
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    # As a key it could outlive its trace, in a cache that later calls read.
+    __hash__ = None  # type: ignore[assignment]
+
+    def __neg__(self) -> Any:
+        return self.__rsub__(0)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def bit_length(self) -> TracedInt:
+        register = self.trace.add(Operation.BIT_LENGTH, self, self)
+        return TracedInt(self.trace, register, self.value.bit_length())
+
+    def __index__(self) -> int:
+        self.trace.add(Operation.REQUIRE_EQUAL, self, self.value)
+        return self.value
+
+    def __repr__(self) -> str:
+        return repr(int(self))
+
+    def __format__(self, how: str) -> str:
+        return format(int(self), how)
+
+
+def exact(value: Any) -> Any:
+    """A plain value for one that may be traced. The trace then holds for no other."""
+    return int(value) if isinstance(value, TracedInt) else value
+
+
+def _are_integers(left: Any, right: Any) -> bool:
+    return isinstance(left, (TracedInt, int)) and isinstance(right, (TracedInt, int))
+
+
+def _value(number: int | TracedInt) -> int:
+    return number.value if isinstance(number, TracedInt) else number
+
+
+def _exactly(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    if not all(isinstance(each, (TracedInt, numbers.Number)) for each in (left, right)):
+        return NotImplemented
+    return function(exact(left), exact(right))
