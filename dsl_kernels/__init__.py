@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from dsl_kernels.cache.environment import note_starting_folders as _note_starting_folders
 from dsl_kernels.installed import registered_ops
 from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.runtime.launch_record import Buffer, LaunchRecord
 from dsl_kernels.runtime.op import Backward, CallerError, Compiled, HigherOrder, Op
 from dsl_kernels.runtime.registry import register
 
@@ -26,10 +27,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Backward",
+    "Buffer",
     "CallerError",
     "Compiled",
     "Decline",
     "HigherOrder",
+    "LaunchRecord",
     "Op",
     "Spec",
     "UnsupportedMod",

@@ -1,8 +1,10 @@
-"""How top-k's block kernel is launched. All of it is decided at run time, and compiles nothing."""
+"""How top-k's block kernel is launched. All of it is decided at run time, and compiles nothing.
+
+It uses only integers, so that the native hook can repeat it for new sizes.
+"""
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from dsl_kernels.policy.gpu import Gpu
@@ -45,20 +47,22 @@ def plan(layout: Layout, item_size: int, gpu: Gpu) -> Plan:
     vectors, k, rows = layout.n * item_size // 16, layout.k, layout.rows
     # A third of the multiprocessors can draw all the bandwidth. With fewer rows than that, a launch
     # that spreads the reading pays for itself once rows are long enough.
-    idle = 1 - 3 * rows / gpu.multiprocessors
-    split = vectors * idle > 5000 + 3 * k or vectors > _MOST_SHARED_GROUPS << _MOST_GROUP_BITS
+    idle = gpu.multiprocessors - 3 * rows
+    pays = vectors * idle > (5000 + 3 * k) * gpu.multiprocessors
+    split = pays or vectors > _MOST_SHARED_GROUPS << _MOST_GROUP_BITS
 
     # Larger groups leave fewer keys to select from, and more elements to read again.
     # Strided elements cost a load each, and small k chooses some spare groups.
-    balanced = math.log2(vectors / (k + 16) / (1 if layout.step == 1 else 16)) / 2
+    # The two costs balance at the square root of this ratio.
+    ratio_bits = (vectors // ((k + 16) * (1 if layout.step == 1 else 16))).bit_length() - 1
     if split:
-        group_bits = min(max(math.floor(balanced), 0), _MOST_GROUP_BITS)
+        group_bits = min(max(ratio_bits // 2, 0), _MOST_GROUP_BITS)
         if rows * _group_bytes(vectors, group_bits) > _FREE_SCRATCH:
             group_bits = max(group_bits, 2)  # Scratch is then a 16th of the input.
         threads = max((vectors >> group_bits) // 4, k << group_bits >> 1)
     else:
         fitting = (ceil_div(vectors, _MOST_SHARED_GROUPS) - 1).bit_length()
-        group_bits = max(min(math.floor(balanced - 0.5), 5), fitting)
+        group_bits = max(min((ratio_bits - 1) // 2, 5), fitting)
         # More threads finish a row sooner, and fewer waste less. Take those that would be idle.
         frugal, quickest = (
             max(vectors // 12, k // (2 if 2 * k > layout.n else 4 if 8 * k > layout.n else 3)),

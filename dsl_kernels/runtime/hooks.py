@@ -96,8 +96,7 @@ class Hook:
 
     def go_native(self, library: Library) -> None:
         name, _, variant = self._overload.partition(".")
-        parameters = [each.name for each in compat.schema_of(name, variant).arguments]
-        self._table = Table(library, self._router, parameters)
+        self._table = Table(library, self._router, compat.schema_of(name, variant))
         self._open_questions = self._table.open_questions
         # Another library may have put its own kernel on top of ours, and we must not bury that.
         if repr(torch.library.get_kernel(self._overload, self._key)) == repr(self._handle):

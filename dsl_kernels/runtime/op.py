@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
     from dsl_kernels.runtime.compat import Feature
+    from dsl_kernels.runtime.launch_record import LaunchRecord
 
 Kernel = Callable[..., Any]
 Launch = Callable[..., Any]
@@ -117,6 +118,13 @@ class Op:
     bind: Callable[[Any, Any, Any, torch.device], Launch]
     """`bind(kernel, spec, call, device)`: a function of the call's arguments that serves it."""
 
+    launch_record: Callable[..., LaunchRecord | None] | None = None
+    """`launch_record(spec, call, device, *args, **kwargs)`: what `bind`'s function does, as data.
+
+    The native hook then launches with no Python. None leaves a call to `bind`'s function. It gets
+    stand-ins, so the op must be `transparent`.
+    """
+
     stock: Callable[..., Any]
     """The PyTorch function that gives the same result. Direct calls fall back to it."""
 
@@ -168,6 +176,8 @@ class Op:
             raise ValueError(f"{self.name}: overrides must be a tuple such as ('aten::relu',)")
         if self.device not in ("cuda", "cpu"):
             raise ValueError(f"{self.name}: device must be 'cuda' or 'cpu', not {self.device!r}")
+        if self.launch_record and not self.transparent:
+            raise ValueError(f"{self.name}: launch_record needs transparent=True")
         if self.backward is not None:
             self._check_backward()
         if self.compiled is not None:

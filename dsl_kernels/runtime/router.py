@@ -12,7 +12,7 @@ import torch
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import devices, layers, recording, signals, stats, tensors
 from dsl_kernels.runtime.log import warn_once
-from dsl_kernels.runtime.op import CallerError, Launch, Op
+from dsl_kernels.runtime.op import CallerError, Kernel, Launch, Op
 from dsl_kernels.runtime.settings import Environment, Switch
 
 MAX_SIGNATURES = 4096
@@ -32,6 +32,7 @@ class Route:
     tally: stats.Tally
     launch: Launch | None = None
     spec: Spec | None = None
+    kernel: Kernel | None = None
 
 
 class Mirror(Protocol):
@@ -127,7 +128,7 @@ class Router:
             return _remember(stopgaps, signature, self.decline(found))
         kernel, spec = (found.kernel, kernels[0][1]) if op.builder else (None, None)
         launch = devices.guarded(op.bind(kernel, spec, call, device), device)
-        route = Route(stats.tally(op.public_name, found.route), launch, spec)
+        route = Route(stats.tally(op.public_name, found.route), launch, spec, kernel)
         if spec not in self._proven:
             route.launch = functools.partial(self._prove, route, launch)
         return _remember(routes, signature, route)

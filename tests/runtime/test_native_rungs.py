@@ -51,7 +51,7 @@ def test_new_sizes_do_not_reach_python_and_take_no_memory(change_op):
             torch.hardshrink(HALVES[:n])
     assert len(entered) == 2
     assert native_hook.table().size(in_rungs=True) == 1
-    assert native_hook.table().size() <= router.MAX_SIGNATURES
+    assert native_hook.table().size() == 1
     assert cutedsl.stats()["calls"]["shrink"]["stock"] == len(HALVES)
 
 
@@ -72,6 +72,13 @@ def test_a_missing_kernel_speaks_only_for_its_own_sizes(entries, cold, shrink, c
     change_op(transparent=True)
     with cutedsl.enabled(compile="never"):
         assert [shrink(n) for n in (9, 10, 11, 8, 12, 7)] == ["stock"] * 3 + ["jit", "stock", "jit"]
+        torch.hardshrink(HALVES[:1]), torch.hardshrink(HALVES[:2])
+    jit.store().put(entries[16])
+    with cutedsl.enabled(compile="never"):
+        assert [shrink(n) for n in (10, 11, 12)] == ["jit"] * 3
+        with python_calls() as entered:
+            torch.hardshrink(HALVES[:3])
+    assert entered == []
 
 
 def test_an_argument_that_was_left_at_its_default_is_part_of_the_rung():

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import Decline, Op, Spec, address, register, stream
+from dsl_kernels import Buffer, Decline, LaunchRecord, Op, Spec, address, register, stream
 from dsl_kernels.ops import aliasing, host
 from dsl_kernels.policy import topk as policy
 from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.policy.topk import TopKCall
-from dsl_kernels.policy.topk_plan import plan
+from dsl_kernels.policy.topk_layout import Layout
+from dsl_kernels.policy.topk_plan import Plan, plan
 from dsl_kernels.runtime.compat import is_deterministic, topk
 
 Pair = tuple[Tensor, Tensor]
@@ -93,17 +94,37 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.d
     return launch
 
 
+def launch_record(
+    spec: Spec, call: TopKCall, device: torch.device, x: Tensor, *_: Any
+) -> LaunchRecord:
+    layout, chosen = _planned(spec, call, device)
+    shape = _result_shape(call)
+    results = [Buffer(shape, dense_strides(shape), dtype) for dtype in (x.dtype, torch.int64)]
+    if chosen is None:
+        return LaunchRecord(arguments=(x, *results, layout, LaunchRecord.STREAM), results=results)
+    scratch = Buffer([layout.rows * chosen.scratch_pitch], [1], torch.uint8) if chosen.splits else 0
+    arguments = x, *results, scratch, layout, chosen, LaunchRecord.STREAM
+    return LaunchRecord(arguments=arguments, results=results)
+
+
+def _planned(spec: Spec, call: TopKCall, device: torch.device) -> tuple[Layout, Plan | None]:
+    """A team's kernel takes no plan."""
+    layout = call.layout()
+    assert layout is not None
+    if dict(spec.rung)["family"] == "team":
+        return layout, None
+    return layout, plan(layout, policy.ITEM_SIZES[call.dtype], host.gpu(device))
+
+
 def _runner(
     kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.device
 ) -> Callable[[int, int, int], None]:
     """A function of the input's and the two outputs' addresses."""
-    layout, index = call.layout(), device.index
-    assert layout is not None
-    packed_layout = host.pack(layout)
-    if dict(spec.rung)["family"] == "team":
+    layout, chosen = _planned(spec, call, device)
+    packed_layout, index = host.pack(layout), device.index
+    if chosen is None:
         return lambda x, values, indices: kernel(x, values, indices, packed_layout, stream(index))
 
-    chosen = plan(layout, policy.ITEM_SIZES[call.dtype], host.gpu(device))
     packed_plan, scratch_bytes = host.pack(chosen), layout.rows * chosen.scratch_pitch
 
     def run(x: int, values: int, indices: int) -> None:
@@ -134,6 +155,7 @@ OP = register(
         transparent=True,
         describe=describe,
         bind=bind,
+        launch_record=launch_record,
         stock=topk,
         overrides=("aten::topk", "aten::topk.values"),
         benchmarks="dsl_kernels.ops.topk.benchmarks:cases",

@@ -3,77 +3,102 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import compat, signals, stats
+from dsl_kernels.runtime import compat, signals
 from dsl_kernels.runtime.log import logger
+from dsl_kernels.runtime.native.launches import NativeLaunch
 from dsl_kernels.runtime.native.table import Question, Table
 from dsl_kernels.runtime.native.traced_calls import traced_call
 from dsl_kernels.runtime.native.tracing import Trace, exact
-from dsl_kernels.runtime.router import Route, Router, device_of
-
-Args = Sequence[Any]
-Kwargs = Mapping[str, Any]
+from dsl_kernels.runtime.router import Route, device_of
 
 
-def give(table: Table, args: Args, kwargs: Kwargs) -> None:
+def give(table: Table, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """For a call that the router has just seen, with routing on."""
     if (question := table.question()) is None:
         return
-    router = table.router
+    router, op = table.router, table.router.op
     # From the memos, since the route that this call takes may be a checkpoint's choice.
     route, is_stopgap = router.recall(router.signature(*args, **kwargs))
     if route is None:
         return
-    device = device_of(router.op, args, kwargs) if question.wants_rung else None
-    if router.op.transparent and isinstance(device, torch.device):
+    if route.launch is not None and op.launch_record and question.is_first:
+        return  # A record comes only with a rung, which the next such call will ask for.
+    answer = _Answer(table, route, is_stopgap)
+    device = op.transparent and question.wants_rung and device_of(op, args, kwargs)
+    if isinstance(device, torch.device):
         try:
-            return _give_rung(table, question, route, is_stopgap, device, args, kwargs)
+            return answer.give_for_rung(question, device, args, kwargs)
         except Exception as error:
             signals.reraise_if_from_handler(error)
-            logger.debug("Cannot trace a call of %s", router.op.name, exc_info=error)
-    table.answer(_tally(router, route, args, kwargs), is_stopgap=is_stopgap)
+            logger.debug("Cannot trace a call of %s", op.name, exc_info=error)
+    answer.give(args, kwargs)
 
 
-def _give_rung(
-    table: Table,
-    question: Question,
-    route: Route,
-    is_stopgap: bool,
-    device: torch.device,
-    args: Args,
-    kwargs: Kwargs,
-) -> None:
-    """Decide again with traced sizes, which gives all the others that have the same route."""
-    router, trace = table.router, Trace(question.numbers())
-    args, kwargs = traced_call(trace, question.places(), args, kwargs)
-    call = router.op.describe(*args, **kwargs)
-    kernels = call if isinstance(call, Decline) else router.kernels(call, device)
-    if isinstance(kernels, Decline):
-        agrees = router.decline(kernels).tally is route.tally
-    else:
+@dataclass
+class _Answer:
+    table: Table
+    route: Route
+    is_stopgap: bool
+
+    def give(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        trace: Trace | None = None,
+        launch: NativeLaunch | None = None,
+    ) -> None:
+        if self.route.launch is None:
+            needs_python = self.table.router.has_pins and self._may_be_pinned(args, kwargs)
+        else:
+            needs_python = launch is None or self._may_be_pinned(args, kwargs)
+        if needs_python:
+            self.table.answer(None, trace, is_stopgap=False)
+        else:
+            self.table.answer(self.route.tally, trace, launch, is_stopgap=self.is_stopgap)
+
+    def give_for_rung(
+        self,
+        question: Question,
+        device: torch.device,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        """Decide again with traced sizes, which finds all the others that have the same route."""
+        router, route, trace = self.table.router, self.route, Trace(question.numbers())
+        args, kwargs = traced_call(trace, question.places(), args, kwargs)
+        op, launch = router.op, None
+        call = op.describe(*args, **kwargs)
+        kernels = call if isinstance(call, Decline) else router.kernels(call, device)
+        if isinstance(kernels, Decline):
+            _agree(router.decline(kernels).tally is route.tally)
+            return self.give(args, kwargs, trace)
         for _, spec in kernels:
             for _, value in spec.rung:
                 exact(value)
-        agrees = is_stopgap or (route.launch is not None and route.spec in (None, kernels[0][1]))
-    if not agrees:
-        raise ValueError("traced sizes took another route")
-    table.answer(_tally(router, route, args, kwargs), trace, is_stopgap=is_stopgap)
+        _agree(
+            self.is_stopgap or (route.launch is not None and route.spec in (None, kernels[0][1]))
+        )
+        # A call that has a backward's kernel too needs an autograd node, which only Python makes.
+        if op.launch_record and route.spec and len(kernels) == 1 and self.table.result_count:
+            record = op.launch_record(route.spec, call, device, *args, **kwargs)
+            launch = NativeLaunch(record, route.kernel, device) if record else None
+        return self.give(args, kwargs, trace, launch)
+
+    def _may_be_pinned(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether `checkpoints.py` has a say in such a call."""
+        router = self.table.router
+        if router.op.backward is None:
+            return False
+        is_random = router.is_random is not None and router.is_random(*args, **kwargs)
+        return bool(is_random) or compat.saved_tensor_hooks(True) is not None
 
 
-def _tally(router: Router, route: Route, args: Args, kwargs: Kwargs) -> stats.Tally | None:
-    """Where the native hook counts such calls, or None if they need Python."""
-    if route.launch is not None or (router.has_pins and _may_be_pinned(router, args, kwargs)):
-        return None
-    return route.tally
-
-
-def _may_be_pinned(router: Router, args: Args, kwargs: Kwargs) -> bool:
-    """Whether `checkpoints.py` has a say in such a call."""
-    if router.op.backward is None:
-        return False
-    is_random = router.is_random is not None and router.is_random(*args, **kwargs)
-    return bool(is_random) or compat.saved_tensor_hooks(True) is not None
+def _agree(does: bool) -> None:
+    if not does:
+        raise ValueError("traced sizes took another route than the real ones")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib.util
 import os
 import platform
 import shutil
@@ -20,6 +21,7 @@ from dsl_kernels.runtime.compiler import CompileError
 from dsl_kernels.runtime.scratch import scratch_file
 
 _FOLDER = Path(__file__).parent
+_FFI_HEADER = "tvm/ffi/c_api.h"
 _OPTIONS = "-std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -shared -s -w"
 
 
@@ -31,7 +33,7 @@ class NoCompiler(CompileError):
 def key() -> Key:
     """PyTorch's release is in the name, so that another finds no hook in a bundle, and no fault."""
     digest = hashlib.sha256()
-    for path in sorted([*_FOLDER.glob("*.cpp"), *_FOLDER.glob("*.h")]):
+    for path in *sorted(_FOLDER.glob("*.h")), _FOLDER / "hook.cpp", _ffi_headers() / _FFI_HEADER:
         digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
     facts = {
         "torch": str(torch.version.git_version),
@@ -53,7 +55,8 @@ def compile_entry() -> Entry:
     """Raises CompileError, whose first line says what happened."""
     root, wanted = Path(torch.__file__).parent, key()
     command = [find_compiler(), *_OPTIONS.split(), str(_FOLDER / "hook.cpp")]
-    command += [f"-I{root / 'include'}", f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10"]
+    command += [f"-I{root / 'include'}", f"-I{_ffi_headers()}"]
+    command += [f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10", "-ldl"]
     watched = [str(_FOLDER / "watch.py"), str(os.getpid()), str(settings.compile_timeout())]
     # Files and not pipes, which a child that the job forks meanwhile would hold open.
     with scratch_file() as code, scratch_file() as messages:
@@ -76,3 +79,11 @@ def compile_entry() -> Entry:
     if key.__wrapped__() != wanted:
         raise CompileError("its sources changed while this job was running")
     return Entry(wanted, payload, linked=True)
+
+
+def _ffi_headers() -> Path:
+    """Found without importing the package, which a job with no kernel to run never does."""
+    package = importlib.util.find_spec("tvm_ffi")
+    if package is None or package.origin is None:
+        raise FileNotFoundError("apache-tvm-ffi is not installed")
+    return Path(package.origin).parent / "include"

@@ -65,7 +65,9 @@ class Hook final : public c10::OperatorKernel {
     const auto answer = table_.find(question);
     if (!answer) return call_python(op, keys, stack, {&table_, &question});
     if (!answer->counter) return call_python(op, keys, stack);
-    pass_on(op, keys, stack, answer->counter.get());
+    if (!answer->launch) return pass_on(op, keys, stack, answer->counter.get());
+    if (!Launching::run(*answer->launch, *stack, arity_)) return call_python(op, keys, stack);
+    ++*answer->counter;
   }
 
  private:
@@ -145,23 +147,52 @@ size_t dsl_size(const Table* table, bool in_rungs) { return table->size(in_rungs
 
 struct QuestionForPython {  // as in `table.py`
   const int64_t *numbers, *ends;
-  bool wants_rung;
+  bool is_first, wants_rung;
 };
 
 bool dsl_question(const Table* table, QuestionForPython* result) {
   if (asking.table != table) return false;
-  const Signature& signature = asking.question->signature;
-  *result = {signature.numbers.data(), signature.ends.data(), asking.question->wants_rung};
+  const auto& [signature, epoch, is_first, wants_rung] = *asking.question;
+  *result = {signature.numbers.data(), signature.ends.data(), is_first, wants_rung};
   return true;
 }
 
-void dsl_answer(
-    Table* table, const Counter* counter, bool is_stopgap, const Step* steps, size_t step_count) {
+struct AnswerFromPython {  // as in `table.py`
+  const Counter* counter;
+  bool is_stopgap;
+  const Step* steps;
+  size_t step_count;
+  TVMFFIObjectHandle kernel;  // null if there is no launch
+  int cuda_device;            // -1 for the CPU
+  size_t result_count;
+  const Move* moves;
+  size_t move_count;
+};
+
+void dsl_answer(Table* table, const AnswerFromPython* given) {
   if (asking.table != table) return;
+  Answer answer{given->counter ? *given->counter : nullptr, given->is_stopgap};
+  if (given->kernel) {
+    const int index = given->cuda_device;
+    const c10::Device device(index < 0 ? c10::kCPU : c10::kCUDA, index);
+    std::vector<Move> moves(given->moves, given->moves + given->move_count);
+    answer.launch = Launch{given->kernel, device, given->result_count, std::move(moves)};
+    if (!ffi().make_array) answer = {};
+  }
   auto rung = std::make_unique<Rung>();
-  rung->steps.assign(steps, steps + step_count);
-  rung->answer = std::make_shared<const Answer>(Answer{counter ? *counter : nullptr});
-  table->learn(*std::exchange(asking, {}).question, std::move(rung), is_stopgap);
+  rung->steps.assign(given->steps, given->steps + given->step_count);
+  rung->answer = std::make_shared<const Answer>(std::move(answer));
+  table->learn(*std::exchange(asking, {}).question, std::move(rung));
+}
+
+// By the name that Python has for it, or -1.
+int dsl_scalar_type(const char* name) try {
+  for (int type = 0; type < static_cast<int>(c10::ScalarType::Undefined); ++type) {
+    if (c10::getDtypeNames(static_cast<c10::ScalarType>(type)).first == name) return type;
+  }
+  return -1;
+} catch (const std::exception&) {
+  return -1;
 }
 
 // Returns null if the dispatcher refuses.

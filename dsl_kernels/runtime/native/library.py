@@ -24,7 +24,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "forget": (None, pointer, c_bool),
     "size": (c_size_t, pointer, c_bool),
     "question": (c_bool, pointer, pointer),
-    "answer": (None, pointer, pointer, c_bool, c_char_p, c_size_t),
+    "answer": (None, pointer, pointer),
+    "scalar_type": (c_int, c_char_p),
     "attach": (pointer, pointer, pointer, pointer, c_char_p, c_uint64, c_uint64, c_char_p, c_uint),
     "detach": (None, pointer),
 }

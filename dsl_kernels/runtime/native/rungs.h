@@ -40,7 +40,8 @@ struct Step {
         result = operation == kDivide ? a / b - rounded_up : a % b + (rounded_up ? b : 0);
         return true;
       }
-      case kShiftLeft: return 0 <= b && b < 63 && !__builtin_mul_overflow(a, int64_t{1} << b, &result);
+      case kShiftLeft:
+        return 0 <= b && b < 63 && !__builtin_mul_overflow(a, int64_t{1} << b, &result);
       case kShiftRight: return result = a >> std::clamp<int64_t>(b, 0, 63), b >= 0;
       case kAnd: return result = a & b, true;
       case kOr: return result = a | b, true;
@@ -88,9 +89,9 @@ class Descent {
 
   // Makes `rung` the next that such numbers try.
   void extend(std::unique_ptr<Rung> rung) const {
-    const auto passed = last->steps.begin() + stopped_at;
-    const auto own = std::mismatch(last->steps.begin(), passed, rung->steps.begin(), rung->steps.end());
-    rung->first_own_step = own.second - rung->steps.begin();
+    const auto theirs = last->steps.begin(), ours = rung->steps.begin();
+    const auto parting = std::mismatch(theirs, theirs + stopped_at, ours, rung->steps.end());
+    rung->first_own_step = parting.second - ours;
     last->otherwise[stopped_at] = std::move(rung);
   }
 };

@@ -1,11 +1,15 @@
 // What Python has answered for one hook: for single signatures, and for rungs of sizes.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
+#include <utility>
 
+#include "launch.h"
 #include "rungs.h"
 #include "signature.h"
 
@@ -13,9 +17,11 @@ namespace dsl_kernels {
 
 using Counter = std::shared_ptr<std::atomic<int64_t>>;
 
-// How calls are served: by stock and counted here, or by the Python hook if there is no counter.
+// Calls are served by the launch, or else by stock. With no counter, they go to the Python hook.
 struct Answer {
   Counter counter;
+  bool is_stopgap = false;  // It holds only until a kernel may have come.
+  std::optional<Launch> launch;
 };
 
 // A call that is being looked up, or that is on its way through the Python hook.
@@ -23,7 +29,7 @@ struct Question {
   Signature signature;
   uint64_t epoch = 0;
   // Tracing takes longer than deciding, so it is only for a kind of call that has come before.
-  bool wants_rung = false;
+  bool is_first = false, wants_rung = false;
 };
 
 // One for all tables, so that a fork can take it. Its holder never waits for the GIL.
@@ -47,25 +53,38 @@ class Table {
       return found->second.answer;
     }
     Kind* kind = find_kind(signature);
-    if (!kind) return add_kind(signature), nullptr;
+    if (!kind) {
+      add_kind(signature);
+      question.is_first = true;
+      return nullptr;
+    }
     const Descent descent(kind->root.get(), signature.numbers, registers_);
-    if (descent.has_arrived()) return note(signature, descent.last->answer);
+    if (descent.has_arrived()) {
+      auto answer = filled_in(descent.last->answer);
+      // Noting a signature costs more than a descent, so it is for those that come again.
+      if (std::exchange(seen_once_[(key >> 32) % seen_once_.size()], key) == key) {
+        note(signature, answer);
+      }
+      return answer;
+    }
     question.wants_rung = rungs_ < kMostRungs && descent.depth < kDeepest;
     return nullptr;
   }
 
-  // With no steps, the answer is for this signature alone.
-  void learn(const Question& question, std::unique_ptr<Rung> rung, bool is_stopgap) {
+  // With no steps, the answer is for this signature alone, and has no launch.
+  void learn(const Question& question, std::unique_ptr<Rung> rung) {
     const Signature& signature = question.signature;
     std::lock_guard held(tables_lock);
     if (question.epoch != epoch_) return;  // Python may have decided under what it has forgotten.
-    has_stopgaps_ |= is_stopgap;
-    note(signature, rung->answer);
+    has_stopgaps_ |= rung->answer->is_stopgap;
+    if (rung->steps.empty()) return note(signature, rung->answer);
     Kind* kind = find_kind(signature);
-    if (!kind || rung->steps.empty()) return;
+    if (!kind) return;
     const Descent descent(kind->root.get(), signature.numbers, registers_);
     if (descent.has_arrived()) return;  // Another thread was first.
     ++rungs_;
+    ++kind->rungs;
+    kind->has_stopgaps |= rung->answer->is_stopgap;
     if (!kind->root) {
       kind->root = std::move(rung);
     } else {
@@ -73,14 +92,21 @@ class Table {
     }
   }
 
-  // Stopgaps are rare and brief, so they take everything else with them.
   void forget(bool only_stopgaps) {
     std::lock_guard held(tables_lock);
     ++epoch_;
-    if (only_stopgaps && !has_stopgaps_) return;
+    if (!only_stopgaps) {
+      known_.clear();
+      forget_kinds();
+    } else if (has_stopgaps_) {
+      std::erase_if(known_, [](const auto& each) { return each.second.answer->is_stopgap; });
+      for (auto& [key, kind] : kinds_) {
+        if (!kind.has_stopgaps) continue;
+        rungs_ -= kind.rungs;
+        kind = {kind.words};
+      }
+    }
     has_stopgaps_ = false;
-    known_.clear();
-    forget_kinds();
   }
 
   size_t size(bool in_rungs) const {
@@ -103,27 +129,38 @@ class Table {
   struct Kind {
     Words words;
     std::unique_ptr<Rung> root;
+    size_t rungs = 0;
+    bool has_stopgaps = false;
   };
 
   static uint64_t key_of(const Signature& signature) {
     return hash(signature.numbers, hash(signature.kind));
   }
 
-  const std::shared_ptr<const Answer>& note(
-      const Signature& signature, const std::shared_ptr<const Answer>& answer) {
+  // A rung's answer for the call whose descent was the last.
+  std::shared_ptr<const Answer> filled_in(std::shared_ptr<const Answer> answer) const {
+    if (!answer->launch) return answer;
+    auto filled = std::make_shared<Answer>(*answer);
+    for (Move& move : filled->launch->moves) {
+      if (move.kind == Move::kInteger) move.operand = registers_[move.operand];
+    }
+    return filled;
+  }
+
+  void note(const Signature& signature, std::shared_ptr<const Answer> answer) {
     if (known_.size() >= capacity_) known_.clear();
-    known_[key_of(signature)] = {signature.kind, signature.numbers, answer};
-    return answer;
+    known_[key_of(signature)] = {signature.kind, signature.numbers, std::move(answer)};
   }
 
   Kind* find_kind(const Signature& signature) {
     const auto found = kinds_.find(hash(signature.kind));
-    return found != kinds_.end() && found->second.words == signature.kind ? &found->second : nullptr;
+    const bool is_there = found != kinds_.end() && found->second.words == signature.kind;
+    return is_there ? &found->second : nullptr;
   }
 
   void add_kind(const Signature& signature) {
     if (kinds_.size() >= capacity_) forget_kinds();
-    kinds_[hash(signature.kind)] = {signature.kind, nullptr};
+    kinds_[hash(signature.kind)] = {signature.kind};
   }
 
   void forget_kinds() {
@@ -135,6 +172,7 @@ class Table {
   // By hash. Of two that have the same one, the later stays.
   std::unordered_map<uint64_t, Known> known_;
   std::unordered_map<uint64_t, Kind> kinds_;
+  std::array<uint64_t, 512> seen_once_{};
   std::vector<int64_t> registers_;
   size_t rungs_ = 0;
   uint64_t epoch_ = 0;

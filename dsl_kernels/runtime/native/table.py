@@ -8,10 +8,13 @@ import itertools
 import os
 import weakref
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
+
 from dsl_kernels.runtime import recording, stats
+from dsl_kernels.runtime.native.launches import NativeLaunch
 from dsl_kernels.runtime.native.library import Library
 from dsl_kernels.runtime.native.tracing import Trace
 from dsl_kernels.runtime.router import MAX_SIGNATURES, Router
@@ -32,6 +35,7 @@ class Question(ctypes.Structure):
     _fields_ = (
         ("_numbers", ctypes.POINTER(ctypes.c_int64)),
         ("_ends", ctypes.POINTER(ctypes.c_int64)),
+        ("is_first", ctypes.c_bool),  # of those that differ only in their numbers
         ("wants_rung", ctypes.c_bool),
     )
     parameters: Sequence[str]
@@ -47,11 +51,29 @@ class Question(ctypes.Structure):
         return dict(zip(self.parameters, itertools.starmap(range, bounds), strict=True))
 
 
+class _Answer(ctypes.Structure):
+    _fields_ = (
+        ("counter", ctypes.c_void_p),
+        ("is_stopgap", ctypes.c_bool),
+        ("steps", ctypes.c_char_p),
+        ("step_count", ctypes.c_size_t),
+        ("kernel", ctypes.c_void_p),
+        ("cuda_device", ctypes.c_int),
+        ("result_count", ctypes.c_size_t),
+        ("moves", ctypes.c_char_p),
+        ("move_count", ctypes.c_size_t),
+    )
+
+
 class Table:
     """It mirrors a router: it follows the same switches, and forgets when the router does."""
 
-    def __init__(self, library: Library, router: Router, parameters: Sequence[str]) -> None:
-        self._library, self.router, self._parameters = library, router, parameters
+    def __init__(self, library: Library, router: Router, schema: Any) -> None:
+        self._library, self.router = library, router
+        self._parameters = [each.name for each in schema.arguments]
+        are_new = all(str(each.type) == "Tensor" and not each.alias_info for each in schema.returns)
+        self.result_count = len(schema.returns) if are_new and not schema.is_mutable else 0
+        """0 unless the overload only returns new tensors, which is all that a record can do."""
         self._handle = library.new_table(MAX_SIGNATURES)
         self.open_questions = ctypes.c_int.from_address(library.open_questions(self._handle))
         """True while the table lacks the call of some thread that is in the Python hook."""
@@ -94,16 +116,34 @@ class Table:
         return question if self._library.question(self._handle, ctypes.byref(question)) else None
 
     def answer(
-        self, tally: stats.Tally | None, trace: Trace | None = None, *, is_stopgap: bool
+        self,
+        tally: stats.Tally | None,
+        trace: Trace | None = None,
+        launch: NativeLaunch | None = None,
+        *,
+        is_stopgap: bool,
     ) -> None:
-        """Have stock serve such calls, counted in `tally`. With no tally, they go to Python.
+        """Have `launch`, or else stock, serve such calls. With no tally, they go to Python.
 
         With a trace of the question's numbers, this holds for all that meet its requirements.
         """
-        steps = trace.steps if trace else {}
-        words = array("q", itertools.chain.from_iterable(steps)).tobytes()
-        counter = tally and _Counter.of(tally, self._library).handle
-        self._library.answer(self._handle, counter, is_stopgap, words, len(steps))
+        answer = _Answer(tally and _Counter.of(tally, self._library).handle, is_stopgap)
+        if trace and launch:
+            if (count := len(launch.record.results)) != self.result_count:
+                raise TypeError(f"a launch record has {count} results, not {self.result_count}")
+            moves = launch.moves(trace, self._scalar_type)
+            answer.moves, answer.move_count, answer.result_count = _words(moves), len(moves), count
+            answer.kernel = launch.kernel.__chandle__()
+            answer.cuda_device = launch.device.index if launch.device.type == "cuda" else -1
+        if trace:
+            answer.steps, answer.step_count = _words(trace.steps), len(trace.steps)
+        self._library.answer(self._handle, ctypes.byref(answer))
+
+    def _scalar_type(self, dtype: torch.dtype) -> int:
+        found: int = self._library.scalar_type(str(dtype).removeprefix("torch.").encode())
+        if found < 0:
+            raise TypeError(f"a launch record cannot allocate {dtype}")
+        return found
 
     def _mode(self) -> Mode:
         router = self.router
@@ -132,3 +172,7 @@ class _Counter:
 
     def __int__(self) -> int:
         return int(self._library.read_counter(self.handle))
+
+
+def _words(rows: Iterable[Sequence[int]]) -> bytes:
+    return array("q", itertools.chain.from_iterable(rows)).tobytes()

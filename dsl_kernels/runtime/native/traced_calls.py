@@ -9,12 +9,17 @@ from typing import Any
 from torch import Tensor
 
 from dsl_kernels.runtime.native.tracing import Trace, TracedInt, exact
+from dsl_kernels.runtime.tensors import address
 
 
 class TracedTensor:
     """It has only what a native signature holds, so a rung cannot depend on anything else."""
 
-    def __init__(self, tensor: Tensor, numbers: Sequence[TracedInt]) -> None:
+    def __init__(self, tensor: Tensor, numbers: Sequence[TracedInt], position: int = 0) -> None:
+        self.position = position
+        """Its place among the overload's arguments."""
+        self.misalignment = address(tensor) % 16
+        """How many bytes past a multiple of 16 its address is."""
         self.ndim, self.dtype, self.device = tensor.ndim, tensor.dtype, tensor.device
         self.requires_grad = tensor.requires_grad
         self.shape: tuple[Any, ...] = tuple(numbers[: self.ndim])
@@ -55,10 +60,10 @@ def traced_call(
 ) -> tuple[list[Any], dict[str, Any]]:
     """`places` has the trace's inputs that belong to each of the overload's parameters."""
     given = dict(zip(places, args, strict=False)) | dict(kwargs)
-    for name, place in places.items():
+    for position, (name, place) in enumerate(places.items()):
         numbers, value = [trace.inputs[each] for each in place], given.get(name)
         if isinstance(value, Tensor):
-            given[name] = TracedTensor(value, numbers)
+            given[name] = TracedTensor(value, numbers, position)
         elif type(value) is int:
             (given[name],) = numbers
         else:  # The op gets it untraced, or as a default that the dispatcher left out.

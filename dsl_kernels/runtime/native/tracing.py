@@ -44,7 +44,7 @@ class Trace:
     def register(self, number: int | TracedInt) -> int:
         if isinstance(number, TracedInt):
             return number.register
-        return self._add((Operation.CONSTANT, int(number), 0))
+        return self._add((Operation.CONSTANT, operator.index(number), 0))
 
     def add(self, operation: Operation, left: int | TracedInt, right: int | TracedInt) -> int:
         return self._add((operation, self.register(left), self.register(right)))

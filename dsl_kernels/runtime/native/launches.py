@@ -1,0 +1,81 @@
+"""Writes a launch record as the moves that `launch.h` makes."""
+
+from __future__ import annotations
+
+import enum
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dsl_kernels.runtime.launch_record import Buffer, LaunchRecord
+from dsl_kernels.runtime.native.traced_calls import TracedTensor
+from dsl_kernels.runtime.native.tracing import Trace, TracedInt
+
+
+class Move(enum.IntEnum):
+    """In the order of `launch.h`, which says what each does."""
+
+    INTEGER = 0
+    BOOL = enum.auto()
+    FLOAT = enum.auto()
+    INPUT = enum.auto()
+    BUFFER = enum.auto()
+    STREAM = enum.auto()
+    TUPLE = enum.auto()
+    ALLOCATE = enum.auto()
+
+
+@dataclass(frozen=True)
+class NativeLaunch:
+    record: LaunchRecord
+    kernel: Any
+    device: torch.device
+
+    def moves(
+        self, trace: Trace, scalar_type: Callable[[torch.dtype], int]
+    ) -> list[tuple[int, int]]:
+        """Raises TypeError for an argument that no move gives. It may add constants to `trace`."""
+        buffers = list(dict.fromkeys([*self.record.results, *_buffers(self.record.arguments)]))
+        if buffers[: len(self.record.results)] != list(self.record.results):
+            raise TypeError("a launch record gives one buffer as two results")
+
+        def allocation(buffer: Buffer) -> Iterator[tuple[int, int]]:
+            if len(buffer.shape) != len(buffer.strides):
+                raise TypeError("a buffer's shape and strides differ in length")
+            for number in *buffer.shape, *buffer.strides, len(buffer.shape):
+                yield Move.INTEGER, trace.register(number)
+            yield Move.ALLOCATE, scalar_type(buffer.dtype)
+
+        def argument(value: Any) -> Iterator[tuple[int, int]]:
+            match value:
+                case bool():
+                    yield Move.BOOL, value
+                case int() | TracedInt():
+                    yield Move.INTEGER, trace.register(value)
+                case float():
+                    yield Move.FLOAT, struct.unpack("q", struct.pack("d", value))[0]
+                case TracedTensor():
+                    yield Move.INPUT, value.position
+                case Buffer():
+                    yield Move.BUFFER, buffers.index(value)
+                case LaunchRecord.STREAM:
+                    yield Move.STREAM, 0
+                case tuple():
+                    yield from (move for item in value for move in argument(item))
+                    yield Move.TUPLE, len(value)
+                case _:
+                    raise TypeError(f"a launch record cannot pass a {type(value).__name__}")
+
+        parts = *map(allocation, buffers), *map(argument, self.record.arguments)
+        return [move for part in parts for move in part]
+
+
+def _buffers(arguments: Any) -> Iterator[Buffer]:
+    for value in arguments:
+        if isinstance(value, Buffer):
+            yield value
+        elif isinstance(value, tuple):
+            yield from _buffers(value)
