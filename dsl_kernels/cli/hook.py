@@ -45,12 +45,12 @@ def diagnose(environment: Environment) -> tuple[Literal["ok", "warning"], str]:
 
     if reason := supply.obstacle(environment):
         return in_python(reason)
-    for place, _ in supply.built(environment):
-        return "ok", f"native, from {place}"
-    if not environment.jit:
-        return in_python("JIT is off and no bundle has a native one for this PyTorch")
     start = time.perf_counter()
     try:
+        for place, _ in supply.built(environment):
+            return "ok", f"native, from {place}"
+        if not environment.jit:
+            return in_python("JIT is off and no bundle has a native one for this PyTorch")
         Library(build.compile_entry())
     except (CompileError, OSError) as error:
         return in_python(" ".join(str(error).splitlines()[:2]))

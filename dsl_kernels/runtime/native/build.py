@@ -26,7 +26,7 @@ _OPTIONS = "-std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -shared -s -w"
 
 
 class NoCompiler(CompileError):
-    """Nothing is wrong with such a host, so a job does not warn of it."""
+    """The host lacks what a build needs. Jobs run well enough there, so they do not warn of it."""
 
 
 @functools.cache
@@ -85,5 +85,5 @@ def _ffi_headers() -> Path:
     """Found without importing the package, which a job with no kernel to run never does."""
     package = importlib.util.find_spec("tvm_ffi")
     if package is None or package.origin is None:
-        raise FileNotFoundError("apache-tvm-ffi is not installed")
+        raise NoCompiler("apache-tvm-ffi is not installed")
     return Path(package.origin).parent / "include"
