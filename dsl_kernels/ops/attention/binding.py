@@ -14,6 +14,7 @@ from dsl_kernels.ops import aliasing, host
 from dsl_kernels.ops.attention import backward, dropout, node, shapes
 from dsl_kernels.ops.attention.formula import Formula
 from dsl_kernels.ops.attention.launcher import Launcher
+from dsl_kernels.ops.attention.record import launch_record
 from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.policy import attention as policy
 from dsl_kernels.policy.attention import AttentionCall
@@ -243,6 +244,7 @@ OP = register(
         transparent=True,
         describe=describe,
         bind=bind,
+        launch_record=launch_record,
         stock=scaled_dot_product_attention,
         backward=Backward(op=backward.OP, call=policy.backward_call, is_random=_has_dropout),
         overrides=("aten::scaled_dot_product_attention",),
