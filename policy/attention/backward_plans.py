@@ -12,6 +12,8 @@ _ITEMS_A_BLOCK = 3
 """With fewer, a mask that makes some key tiles longer than others leaves multiprocessors idle."""
 _LEAST_STEPS = 8
 """A part with fewer query tiles than this spends too long on loading keys and storing results."""
+_LEAST_STEPS_TO_SPLIT = 6
+"""Fewer take less time than the two launches that add up the parts."""
 
 
 def plan(
@@ -49,7 +51,10 @@ def plan(
 
 def _parts(group: int, query_tiles: int, items: int, gpu: Gpu) -> tuple[int, int]:
     """Splits a group's heads, and then its queries, only as far as it takes to fill the GPU."""
-    useful = max(group * query_tiles // _LEAST_STEPS, 1)
+    steps = group * query_tiles
+    # Multiprocessors that would otherwise idle lose nothing by taking short parts.
+    spare = min(gpu.multiprocessors // items, steps) if steps >= _LEAST_STEPS_TO_SPLIT else 0
+    useful = max(steps // _LEAST_STEPS, spare, 1)
     wanted = min(ceil_div(_ITEMS_A_BLOCK * gpu.multiprocessors, items), useful)
     head_parts = next(n for n in range(min(wanted, group), group + 1) if group % n == 0)
     return head_parts, max(wanted // head_parts, 1)

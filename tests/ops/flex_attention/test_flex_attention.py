@@ -81,6 +81,15 @@ def check(q, k, v, score_mod=None, block_mask=None, visible=None):
 
 
 @gpu
+def test_a_nan_among_scores_too_small_to_count_still_reaches_its_rows():
+    q, k, v = operands(LONG, KV_LEN)
+    k[0, 0, 5, 0] = torch.nan
+    with served("flex_attention"):
+        result = dsl_kernels.flex_attention(q, k, v, lambda s, b, h, q, kv: s + (kv - q))
+    assert result[0, 0].isnan().all() and result[0, 1:].isfinite().all()
+
+
+@gpu
 @both_families
 @pytest.mark.parametrize("name", [*NAMES.split(), "dot", "waves"])
 def test_score_mods(name, q_len):

@@ -7,7 +7,7 @@ import torch
 from attention_cases import LONG, SHORT
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 from torch.nn.attention.flex_attention import flex_attention as pytorchs
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from witness import served
 
 import dsl_kernels
@@ -232,7 +232,7 @@ def test_a_checkpoint_is_recomputed_by_our_kernel_after_the_block_has_closed():
     problem = Problem("table", block_size=128)
 
     def checkpointed(*inputs):
-        with served("flex_attention"):
+        with served("flex_attention"), set_checkpoint_early_stop(False):
             return checkpoint(
                 lambda *leaves: problem.ours(*leaves, function=pytorchs),
                 *inputs,

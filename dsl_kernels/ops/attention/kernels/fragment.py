@@ -21,11 +21,6 @@ def copy_of(fragment: cute.Tensor) -> cute.Tensor:
     return copy
 
 
-def part_of(fragment: cute.Tensor, columns: int, number: int) -> cute.Tensor:
-    """A view of the run of so many columns with that number."""
-    return cute.make_tensor(fragment.iterator + number * columns // 2, columns // 2)
-
-
 def row_of(position: int) -> int:
     """0 for the upper of the thread's two rows, and 1 for the lower."""
     return position >> 1 & 1

@@ -5,10 +5,9 @@ the step before, even where that belongs to other queries, so short rows leave n
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment, wgmma
 from dsl_kernels.ops.attention.kernels.call import Query, keys_in_reach
@@ -22,33 +21,14 @@ from dsl_kernels.ops.attention.kernels.forward.pipeline import (
     Pipeline,
     Step,
 )
-from dsl_kernels.ops.attention.kernels.forward.softmax import Shift, Softmax, normaliser
+from dsl_kernels.ops.attention.kernels.forward.softmax import Softmax, normaliser
 from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL
 from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, hide
 from dsl_kernels.ops.device.bits import choose, opaque
 
-_PART_KEYS = 32
 _THREADS = 2 * wgmma.WARPGROUP
 _MAY_EXPONENTIATE = 1
 """The named barrier at which the first warpgroup waits. The second has the next."""
-
-
-class Rows(NamedTuple):
-    """What a thread keeps of its two rows from step to step."""
-
-    softmax: Softmax
-    scores: cute.Tensor
-    p: cute.Tensor
-    acc_o: cute.Tensor
-    normalisers: cute.Tensor
-
-
-class MaskTile(NamedTuple):
-    """What a thread needs of the mask for one step."""
-
-    queries: list[Query]
-    visible: list[list[Uint32]]
-    addends: list[Uint32]
 
 
 @dataclass(frozen=True)
@@ -59,113 +39,62 @@ class Consumer:
     thread: Int32
     """Counted over both warpgroups."""
 
-    @property
-    def looks_ahead(self) -> bool:
-        """Narrow heads leave registers for a second tile of scores, unless the mask takes them."""
-        rung = self.scoring.variant.rung
-        return rung.width == 64 and rung.mask in ("none", "bool") and not rung.dropout
-
     @cute.jit
     def run(self) -> None:
-        variant = self.scoring.variant
+        variant, pipeline = self.scoring.variant, self.pipeline
         scores, acc_o = fragment.empty(variant.key_tile), fragment.empty(variant.width)
         p = cute.make_fragment_like(scores, variant.dtype)
         for registers in cutlass.range_constexpr(3):
             (scores, acc_o, p)[registers].fill(0.0)
-        softmax = Softmax.start(self.scoring.scale_log2)
-        rows = Rows(softmax, scores, p, acc_o, cute.make_rmem_tensor(2, Float32))
+        softmax, normalisers = (
+            Softmax.start(self.scoring.scale_log2),
+            cute.make_rmem_tensor(2, Float32),
+        )
         # The first step completes queries that do not exist, and so are not written.
-        nothing = Step(Int32(0), Int32(0), Int32(0), self.scoring.call.problem.q_len)
+        earlier = Step(Int32(0), Int32(0), Int32(0), self.scoring.call.problem.q_len)
+        count, query_count = Uint32(0), Uint32(0xFFFFFFFF)
+        dropout = Dropout.of(variant, self.scoring.call)
         if self.group == 1:
             self.pass_exponentials()
-        (self.run_steps_ahead if self.looks_ahead else self.run_steps)(rows, nothing)
 
-    @cute.jit
-    def run_steps(self, rows: Rows, earlier: Step) -> None:
-        pipeline, count, query_count = self.pipeline, Uint32(0), Uint32(0xFFFFFFFF)
-        dropout = Dropout.of(self.scoring.variant, self.scoring.call)
         while not earlier.has(END):
             pipeline.keys.await_full(count)
             step = pipeline.read_step(count)
-            query_count = self.await_queries_if(step.has(FIRST), query_count, count)
-            self.start_scores(rows.scores, query_count, count)
-            self.start_output(rows, count)
+            if step.has(FIRST):
+                query_count = self.await_next_queries(query_count, count)
+            self.start_scores(scores, query_count, count)
+            pipeline.values.await_full(count)
+            self.start_output(acc_o, p, count)
 
             if step.has(FIRST):
-                self.conclude(rows, earlier)
-            mask_tile = self.read_mask(step)
-            wgmma.wait(pending=1)
-            pipeline.keys.release(count)
-            self.finish_scores(rows.scores, step, mask_tile)
-            shift = rows.softmax.raise_maxima(rows.scores)
+                self.conclude(softmax, earlier, normalisers)
+            self.await_scores(scores, step, count)
+            shift = softmax.raise_maxima(scores)
             wgmma.wait(pending=0)
             pipeline.values.release(count)
 
-            self.finish_p(rows, shift, earlier, step)
-            self.apply_dropout(dropout, rows.p, step)
+            if step.has(FIRST):
+                self.write(acc_o, normalisers, earlier)
+                acc_o.fill(0.0)
+            is_idle = step.has(END)
+            if cutlass.const_expr(self.scoring.scales_first):
+                # A bias or a score function often leaves whole tiles with no weight.
+                is_idle |= shift.leaves_only_zeros()
+                if is_idle:
+                    p.fill(0.0)
+            self.take_exponentials()
+            if not is_idle:  # The branch also stops the assembler from moving the barriers.
+                softmax.exponentiate(scores, shift, p, acc_o)
+            self.pass_exponentials()
+            self.apply_dropout(dropout, p, step)
             earlier, count = step, count + Uint32(1)
 
     @cute.jit
-    def run_steps_ahead(self, rows: Rows, earlier: Step) -> None:
-        """Both products run beside this warpgroup's own softmax: the next step's S, and P @ V."""
-        pipeline, count, query_count = self.pipeline, Uint32(0), Uint32(0xFFFFFFFF)
-        step, ahead = earlier, fragment.empty(self.scoring.variant.key_tile)
-        while not step.has(END):
-            pipeline.keys.await_full(count)
-            later = pipeline.read_step(count)
-            query_count = self.await_queries_if(later.has(FIRST), query_count, count)
-            self.start_scores(ahead, query_count, count)
-
-            if step.has(FIRST):
-                self.conclude(rows, earlier)
-                self.write(rows, earlier)
-                rows.acc_o.fill(0.0)
-            shift = rows.softmax.raise_maxima(rows.scores)
-            mask_tile = self.read_mask(later)
-            pipeline.values.await_full(count)
-            self.take_exponentials()
-            self.stream_output(rows, shift, count)
-            self.pass_exponentials()
-
-            wgmma.wait(pending=1)
-            pipeline.keys.release(count)
-            rows.scores.store(ahead.load())
-            self.finish_scores(rows.scores, later, mask_tile)
-            wgmma.wait(pending=0)
-            pipeline.values.release(count)
-            earlier, step, count = step, later, count + Uint32(1)
-        self.conclude(rows, earlier)
-        self.write(rows, earlier)
-
-    def stream_output(self, rows: Rows, shift: Shift, count: Uint32) -> None:
-        """O += P @ V, with each part of P sent as soon as it is known."""
-        values = self.pipeline.values.tile(count)
-        fragment.scale_rows(rows.acc_o, shift.corrections)
-        for number in range(self.scoring.variant.key_tile // _PART_KEYS):
-            scores, p = (fragment.part_of(x, _PART_KEYS, number) for x in (rows.scores, rows.p))
-            rows.softmax.to_p(scores, shift, p)
-            part = wgmma.transposed(wgmma.rows_of(values, _PART_KEYS, number))
-            wgmma.start(rows.acc_o, p, part, accumulate=True)
-        rows.softmax.add_to_totals(rows.scores, shift)
-
-    @cute.jit
-    def await_queries_if(self, is_new: Boolean, query_count: Uint32, count: Uint32) -> Uint32:
-        if is_new:
-            if count > 0:
-                self.pipeline.queries.release(query_count)
-            query_count += Uint32(1)
-            self.pipeline.queries.await_full(query_count)
-        return query_count
-
-    @cute.jit
-    def finish_p(self, rows: Rows, shift: Shift, earlier: Step, step: Step) -> None:
-        if step.has(FIRST):
-            self.write(rows, earlier)
-            rows.acc_o.fill(0.0)
-        self.take_exponentials()
-        if not step.has(END):  # The branch also stops the assembler from moving the barriers.
-            rows.softmax.exponentiate(rows.scores, shift, rows.p, rows.acc_o)
-        self.pass_exponentials()
+    def await_next_queries(self, query_count: Uint32, count: Uint32) -> Uint32:
+        if count > 0:
+            self.pipeline.queries.release(query_count)
+        self.pipeline.queries.await_full(query_count + Uint32(1))
+        return query_count + Uint32(1)
 
     def take_exponentials(self) -> None:
         """The warpgroups use the exponential unit one after the other, and stay out of step.
@@ -184,45 +113,38 @@ class Consumer:
         keys = self.pipeline.keys.tile(count)
         wgmma.start(scores, wgmma.plain(queries), wgmma.plain(keys), accumulate=False)
 
-    def start_output(self, rows: Rows, count: Uint32) -> None:
+    def start_output(self, acc_o: cute.Tensor, p: cute.Tensor, count: Uint32) -> None:
         """O += P @ V"""
-        self.pipeline.values.await_full(count)
-        values = wgmma.transposed(self.pipeline.values.tile(count))
-        wgmma.start(rows.acc_o, rows.p, values, accumulate=True)
+        wgmma.start(acc_o, p, wgmma.transposed(self.pipeline.values.tile(count)), accumulate=True)
 
     def apply_dropout(self, dropout: Dropout | None, p: cute.Tensor, step: Step) -> None:
         if dropout is not None:
-            key, columns = self.first_key(step), self.scoring.variant.key_tile
+            columns = self.scoring.variant.key_tile
+            key = (step.word >> FLAG_BITS) * columns + fragment.first_column(self.thread)
             drop(p, dropout.masks(self.queries_of(step)[0], key, columns, transposed=False))
 
-    def hides(self, step: Step) -> Boolean:
-        return step.has(CUT if self.scoring.mask.adds_to_scores else CUT | HIDES)
-
-    def first_key(self, step: Step) -> Int32:
-        tile = step.word >> FLAG_BITS
-        return tile * self.scoring.variant.key_tile + fragment.first_column(self.thread)
-
     @cute.jit
-    def read_mask(self, step: Step) -> MaskTile:
-        """This runs while the step's scores are multiplied."""
-        scoring, queries, key = self.scoring, self.queries_of(step), self.first_key(step)
+    def await_scores(self, scores: cute.Tensor, step: Step, count: Uint32) -> None:
+        """Finishes a step's scores. What they need of the mask is read while they are computed."""
+        scoring, mask, queries = self.scoring, self.scoring.mask, self.queries_of(step)
         state, tile = step.word & PARTIAL, step.word >> FLAG_BITS
+        start, column = tile * scoring.variant.key_tile, fragment.first_column(self.thread)
+        hides = step.has(CUT if mask.adds_to_scores else CUT | HIDES)
         visible = [[Uint32(0)] * (scoring.variant.key_tile // 32) for _ in queries]
-        if self.hides(step):
-            visible = [self.bits_in_reach(query, key, state) for query in queries]
+        if hides:
+            visible = [self.bits_in_reach(query, start + column, state) for query in queries]
             if state == PARTIAL:
-                column = fragment.first_column(self.thread)
-                masked = [scoring.mask.tile_bits(query, tile, column) for query in queries]
+                masked = [mask.tile_bits(query, tile, column) for query in queries]
                 visible = [_both(*pair) for pair in zip(visible, masked, strict=True)]
         scoring.anticipate(queries)
-        return MaskTile(queries, visible, self.addends(queries, key, state))
+        addends = self.addends(queries, start + column, state)
 
-    @cute.jit
-    def finish_scores(self, scores: cute.Tensor, step: Step, mask_tile: MaskTile) -> None:
-        self.scoring.modify(scores, mask_tile.queries, self.first_key(step))
-        self.scoring.mask.add_to(scores, mask_tile.addends)
-        if self.hides(step):
-            hide(scores, mask_tile.visible)
+        wgmma.wait(pending=1)
+        self.pipeline.keys.release(count)
+        scoring.modify(scores, queries, start + column)
+        mask.add_to(scores, addends)
+        if hides:
+            hide(scores, visible)
 
     @cute.jit
     def addends(self, queries: list[Query], key: Int32, state: Int32) -> list[Uint32]:
@@ -238,9 +160,8 @@ class Consumer:
         )
         return [first_bits(reach - key - i) for i in range(0, self.scoring.variant.key_tile, 32)]
 
-    def conclude(self, rows: Rows, step: Step) -> None:
+    def conclude(self, softmax: Softmax, step: Step, normalisers: cute.Tensor) -> None:
         """Ends the softmax of that step's queries, and starts anew."""
-        softmax, normalisers = rows.softmax, rows.normalisers
         for row, query in enumerate(self.queries_of(step)):
             total = softmax.row_total(row)
             normalisers[row] = normaliser(total)
@@ -251,10 +172,10 @@ class Consumer:
             )
         softmax.reset()
 
-    def write(self, rows: Rows, step: Step) -> None:
-        fragment.scale_rows(rows.acc_o, [rows.normalisers[0], rows.normalisers[1]])
-        by_row = fragment.in_runs(rows.acc_o, self.scoring.variant.dtype, self.thread)
-        for query, runs in zip(self.queries_of(step), by_row, strict=True):
+    def write(self, acc_o: cute.Tensor, normalisers: cute.Tensor, step: Step) -> None:
+        fragment.scale_rows(acc_o, [normalisers[0], normalisers[1]])
+        rows = fragment.in_runs(acc_o, self.scoring.variant.dtype, self.thread)
+        for query, runs in zip(self.queries_of(step), rows, strict=True):
             write_columns(self.scoring.call, query, 8 * (self.thread & 3), runs, step=32)
 
     def queries_of(self, step: Step) -> list[Query]:

@@ -4,16 +4,19 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Float32, cute
+from cutlass import Boolean, Float32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import LARGE_EXPONENT, exp2
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose
+
+_LEAST_EXPONENT = -128.0
+"""Below this, `exp2` gives exactly 0."""
 
 
 class Shift(NamedTuple):
@@ -23,6 +26,12 @@ class Shift(NamedTuple):
     """To take from this tile's exponents."""
     corrections: list[Float32]
     """The factors by which earlier tiles' P shrink."""
+    peaks: list[Float32]
+    """The greatest exponent among this thread's own scores, or NaN if one is."""
+
+    def leaves_only_zeros(self) -> Boolean:
+        """Whether all of the warp's P would be 0, which also means that no maximum has risen."""
+        return cute.arch.vote_all_sync(cute.arch.fmax(*self.peaks, nan=True) < _LEAST_EXPONENT)
 
 
 @dataclass(frozen=True)
@@ -49,7 +58,10 @@ class Softmax:
     def raise_maxima(self, scores: cute.Tensor) -> Shift:
         """A tile's first half, which leaves P and O to the product that is still running."""
         earlier = [self.maximum[row] for row in range(2)]
-        bases = [finite_base(self._raise_maximum(scores, row)) for row in range(2)]
+        greatest = partial(cute.arch.fmax, nan=True)
+        own = [_fold(greatest, fragment.values_in(scores, row)) for row in range(2)]
+        bases = [finite_base(self._raise_maximum(own[row], row)) for row in range(2)]
+        peaks = [(own[row] - bases[row]) * self.scale_log2 for row in range(2)]
         corrections = [exp2((earlier[row] - bases[row]) * self.scale_log2) for row in range(2)]
         offsets = [base * self.scale_log2 for base in bases]
         largest = cute.arch.fmax(*map(cute.math.absf, offsets))
@@ -57,24 +69,17 @@ class Softmax:
             for position in cutlass.range_constexpr(cute.size(scores)):
                 scores[position] -= bases[fragment.row_of(position)]
             offsets = [Float32(0), Float32(0)]
-        return Shift(offsets, corrections)
+        return Shift(offsets, corrections, peaks)
 
     def exponentiate(
         self, scores: cute.Tensor, shift: Shift, p: cute.Tensor, acc_o: cute.Tensor
     ) -> None:
         """The second half has no branch, so all else in it fits between the slow exponentials."""
         fragment.scale_rows(acc_o, shift.corrections)
-        self.to_p(scores, shift, p)
-        self.add_to_totals(scores, shift)
-
-    def to_p(self, scores: cute.Tensor, shift: Shift, p: cute.Tensor) -> None:
-        """P = exp(S - m), both in place and rounded."""
         for position in range(cute.size(scores)):
             offset = shift.offsets[fragment.row_of(position)]
             scores[position] = exp2(scores[position] * self.scale_log2 - offset)
         p.store(scores.load().to(p.element_type))
-
-    def add_to_totals(self, scores: cute.Tensor, shift: Shift) -> None:
         for row in range(2):
             own = _fold(operator.add, fragment.values_in(scores, row))
             self.total[row] = self.total[row] * shift.corrections[row] + own
@@ -82,9 +87,8 @@ class Softmax:
     def row_total(self, row: int) -> Float32:
         return _across_quad(operator.add, self.total[row])
 
-    def _raise_maximum(self, scores: cute.Tensor, row: int) -> Float32:
-        own = _fold(cute.arch.fmax, [self.maximum[row], *fragment.values_in(scores, row)])
-        self.maximum[row] = _across_quad(cute.arch.fmax, own)
+    def _raise_maximum(self, own: Float32, row: int) -> Float32:
+        self.maximum[row] = _across_quad(cute.arch.fmax, cute.arch.fmax(self.maximum[row], own))
         return self.maximum[row]
 
 
