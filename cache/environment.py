@@ -6,6 +6,8 @@ import os
 from contextlib import suppress
 
 CACHE_DIR, AOT_PATH = "DSL_KERNELS_CACHE_DIR", "DSL_KERNELS_AOT_PATH"
+REMOTE = "DSL_KERNELS_REMOTE"
+REMOTE_KEY, REMOTE_TIMEOUT = "DSL_KERNELS_REMOTE_KEY", "DSL_KERNELS_REMOTE_TIMEOUT"
 
 _seen: dict[str, tuple[str | None, str]] = {}
 
@@ -22,5 +24,5 @@ def starting_folder(variable: str) -> str:
 
 
 def note_starting_folders() -> None:
-    for variable in CACHE_DIR, AOT_PATH:
+    for variable in CACHE_DIR, AOT_PATH, REMOTE:
         starting_folder(variable)

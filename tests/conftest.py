@@ -61,12 +61,34 @@ def runtime_at_rest():
 
 
 @pytest.fixture
+def remote_folder(cold, tmp_path, monkeypatch):
+    """An empty folder as the remote cache. Its timeout is one that a busy machine never meets."""
+    from remotes import SECRET
+
+    (tmp_path / "remote").mkdir()
+    monkeypatch.setenv("DSL_KERNELS_REMOTE", str(tmp_path / "remote"))
+    monkeypatch.setenv("DSL_KERNELS_REMOTE_KEY", SECRET)
+    monkeypatch.setenv("DSL_KERNELS_REMOTE_TIMEOUT", "120")
+    return tmp_path / "remote"
+
+
+@pytest.fixture
+def remote_server(remote_folder, monkeypatch):
+    """An HTTP server in that folder's place."""
+    from remotes import web_server
+
+    with web_server() as server:
+        monkeypatch.setenv("DSL_KERNELS_REMOTE", server.url)
+        yield server
+
+
+@pytest.fixture
 def restart():
     """A function that makes this process forget its kernels, bundles and sources."""
-    from dsl_kernels.runtime import aot, jit, layers, sources, switches
+    from dsl_kernels.runtime import aot, jit, layers, remote, sources, switches
 
     def forget():
-        for memory in (jit._loaded, jit._stores, aot._loaded, layers.failed):
+        for memory in (jit._loaded, jit._stores, aot._loaded, remote._caches, layers.failed):
             memory.clear()
         for function in (aot.open_bundle, aot._archs, sources.digest):
             function.cache_clear()

@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parent.parent / "dsl_kernels"
 # What each part may import, besides itself and the standard library.
 ALLOWED = {
     "policy": [],
-    "cache": ["diskcache", "filelock"],
+    "cache": ["diskcache", "filelock", "fsspec"],
     "runtime": ["dsl_kernels.policy", "dsl_kernels.cache", "torch", "tvm_ffi", "cutlass"],
     "installed.py": ["dsl_kernels.runtime"],
     "cutedsl.py": ["dsl_kernels.runtime", "dsl_kernels.installed"],

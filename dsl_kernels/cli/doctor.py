@@ -17,7 +17,7 @@ from dsl_kernels import __version__
 from dsl_kernels.cache import Bundle, BundleError, Entry, Key, maintenance
 from dsl_kernels.cache.folder import network_file_system
 from dsl_kernels.cache.store import Store
-from dsl_kernels.cli import hook, options
+from dsl_kernels.cli import hook, options, remote
 from dsl_kernels.cli.output import counted, print_json, print_table, size_text
 from dsl_kernels.policy import arch
 from dsl_kernels.policy.spec import Decline
@@ -37,7 +37,7 @@ class Check:
 def doctor(modules: options.Imports = None, as_json: options.Json = False) -> int:
     """Check that this machine can build and run kernels.
 
-    Compiles one kernel, and checks the GPUs, the cache and the bundles. Exits with 1 on an error.
+    Compiles one kernel, and checks the GPUs, the caches and the bundles. Exits with 1 on an error.
     """
     checks = list(_checks(options.load_ops(modules), Environment.read()))
     healthy = all(check.status != "error" for check in checks)
@@ -75,6 +75,7 @@ def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
             yield Check(layer.lower(), "warning", f"turned off by {variables}")
     if environment.jit:
         yield from _cache()
+        yield from (Check("remote", *finding) for finding in remote.diagnose())
     yield Check("hook", *hook.diagnose(environment))
     try:
         tools = toolchain.toolchain()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from dsl_kernels.cache.store import Store
-from dsl_kernels.cli import options
+from dsl_kernels.cli import options, remote
 from dsl_kernels.cli.building import build
 from dsl_kernels.cli.selection import select
 from dsl_kernels.runtime.prewarm import Outcome
@@ -24,6 +24,7 @@ def prewarm(
 
     Builds every kernel for this machine's GPUs, or with --workload only those that a job needs.
     With --arch it needs no GPU. Kernels that are cached are skipped. Options can be repeated.
+    The remote cache in DSL_KERNELS_REMOTE is drawn from and filled too.
     """
     selection = select(
         modules=modules,
@@ -37,7 +38,10 @@ def prewarm(
     store.create()
     result = build(selection, jobs, quiet=as_json)
     result.outcomes = [_as_kept(outcome, store) for outcome in result.outcomes]
-    result.report(as_json)
+    traffic = remote.traffic()
+    result.report(as_json, remote=traffic and dataclasses.asdict(traffic))
+    if traffic and not as_json:
+        print(traffic)
     return 1 if result.failures else 0
 
 

@@ -100,4 +100,7 @@ def _lines(stats: Stats) -> list[str]:
             lines.append(f"  {count:,} stock: {reason}")
     compiles = f"{counted(stats['compiles'], 'compile')} in {stats['compile_seconds']:.1f} s"
     loaded = f"{stats['hits']['disk']} from the cache, {stats['hits']['aot']} from bundles"
-    return [*lines, f"{compiles}, {loaded}, {stats['failures']} failed"]
+    lines.append(f"{compiles}, {loaded}, {stats['failures']} failed")
+    if any((remote := {"hits": stats["hits"]["remote"], **stats["remote"]}).values()):
+        lines.append(f"remote cache: {', '.join(f'{name} {n:,}' for name, n in remote.items())}")
+    return lines

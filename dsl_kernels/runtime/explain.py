@@ -7,7 +7,7 @@ from typing import Any
 
 from dsl_kernels.policy import arch as archs
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import aot, jit, layers, signals, toolchain
+from dsl_kernels.runtime import layers, signals, toolchain
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.settings import CompileMode, Environment
 from dsl_kernels.runtime.stats import RouteName
@@ -59,15 +59,11 @@ def _explain_kernels(
 def _explain_spec(op: Op, spec: Spec, environment: Environment, mode: CompileMode) -> Explanation:
     if spec in layers.failed:
         return Explanation.stock(layers.failed[spec])
-    for path in environment.bundles if environment.aot else ():
-        if entry := next(aot.entries(op, spec, path), None):
-            return Explanation("aot", entry.key.name, f"the kernel is in the bundle {path}")
-    if not environment.jit:
-        return Explanation.stock(layers.JIT_IS_OFF)
-    if jit.is_built(op, spec):
-        return Explanation("jit", str(spec), "the kernel is cached")
-    if mode == "never":
-        return Explanation.stock(layers.NOT_BUILT)
-    if mode == "background":
-        return Explanation("jit", str(spec), "stock serves it until the kernel has been compiled")
-    return Explanation("jit", str(spec), "the kernel will be compiled on first use")
+    looks = ((layer, layer.look(op, spec)) for layer in layers.ordered(environment, mode))
+    layer, seen = next((layer, seen) for layer, seen in looks if seen is not None)
+    if isinstance(seen, Decline):
+        return Explanation.stock(seen)
+    if mode == "background" and layer.slow_step:
+        reason = f"stock serves it until the kernel has been {layer.slow_step}"
+        return Explanation(seen.route, seen.kernel, reason)
+    return Explanation(seen.route, seen.kernel, seen.reason)

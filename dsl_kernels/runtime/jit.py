@@ -1,4 +1,4 @@
-"""The second layer: kernels from memory, then the disk cache, then one compile."""
+"""Kernels from memory, the disk cache, the remote cache or a compile. `layers.py` orders them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from dsl_kernels.cache import Entry
 from dsl_kernels.policy.spec import Spec
-from dsl_kernels.runtime import keys, linker, loader, stats
+from dsl_kernels.runtime import keys, linker, loader, remote, stats
 from dsl_kernels.runtime.compiler import Compiler
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Kernel, Op
@@ -58,6 +58,21 @@ def built_kernel(op: Op, spec: Spec) -> Kernel | None:
     return loaded
 
 
+def fetched_kernel(op: Op, spec: Spec) -> Kernel | None:
+    """The kernel from the remote cache, which the disk cache then has too."""
+    if (cache := remote.current()) is None or (entry := cache.fetch(keys.key(op, spec))) is None:
+        return None
+    entry = linker.link(entry)
+    try:
+        loaded = _loaded.setdefault(spec, loader.load(entry))
+    except OSError as error:  # It may come from a host with a newer C library.
+        cache.reject(entry.key, f"it does not load on this host: {error}")
+        return None
+    store().put(entry)
+    stats.hits["remote"].count += 1
+    return loaded
+
+
 def turn(spec: Spec) -> threading.RLock:
     """Threads queue here, so that they compile once even when file locks do not work."""
     return _turns.setdefault(spec, threading.RLock())
@@ -73,6 +88,8 @@ def compile_kernel(op: Op, spec: Spec) -> Kernel:
     loaded = _loaded.setdefault(spec, loader.load(entry))
     if not compiled:
         stats.hits["disk"].count += 1
+    elif cache := remote.current():
+        cache.upload_meanwhile(entry)
     return loaded
 
 

@@ -1,15 +1,26 @@
-"""Finds the kernel for a spec: in a bundle, else by JIT, else not at all."""
+"""The places that a kernel can come from, in order, and the search through them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import aot, background, jit, keys, loader, signals, stats, toolchain
+from dsl_kernels.runtime import (
+    aot,
+    background,
+    jit,
+    keys,
+    loader,
+    remote,
+    signals,
+    stats,
+    toolchain,
+)
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Kernel, Op
 from dsl_kernels.runtime.settings import CompileMode, Environment
@@ -29,6 +40,100 @@ failed: dict[Spec, Decline] = {}
 class Found:
     route: Literal["aot", "jit"]
     kernel: Kernel
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Where a kernel would be found, in words."""
+
+    route: Literal["aot", "jit"]
+    kernel: str
+    reason: str
+
+
+class Layer(ABC):
+    """Both methods answer None to pass the question to the next layer."""
+
+    slow_step: ClassVar[str | None] = None
+    """What happens to a kernel here that no call waits for under `compile="background"`."""
+
+    @abstractmethod
+    def find(self, op: Op, spec: Spec) -> Found | Decline | None: ...
+
+    @abstractmethod
+    def look(self, op: Op, spec: Spec) -> Seen | Decline | None:
+        """What `find` would answer. It compiles, loads and stores nothing."""
+
+
+def ordered(environment: Environment, mode: CompileMode) -> list[Layer]:
+    """The layers that routing and `explain` ask in turn. The last one always answers."""
+    bundles = [_Bundles(environment.bundles)] if environment.aot else []
+    if not environment.jit:
+        return [*bundles, _Stock(JIT_IS_OFF)]
+    last = _Stock(NOT_BUILT) if mode == "never" else _Compiler()
+    return [*bundles, _LocalCache(), _RemoteCache(), last]
+
+
+@dataclass(frozen=True)
+class _Bundles(Layer):
+    paths: tuple[str, ...]
+
+    def find(self, op: Op, spec: Spec) -> Found | None:
+        kernel = aot.kernel(op, spec, self.paths)
+        return Found("aot", kernel) if kernel else None
+
+    def look(self, op: Op, spec: Spec) -> Seen | None:
+        for path in self.paths:
+            if entry := next(aot.entries(op, spec, path), None):
+                return Seen("aot", entry.key.name, f"the kernel is in the bundle {path}")
+        return None
+
+
+class _LocalCache(Layer):
+    def find(self, op: Op, spec: Spec) -> Found | None:
+        kernel = jit.built_kernel(op, spec)
+        return Found("jit", kernel) if kernel else None
+
+    def look(self, op: Op, spec: Spec) -> Seen | None:
+        return Seen("jit", str(spec), "the kernel is cached") if jit.is_built(op, spec) else None
+
+
+class _RemoteCache(Layer):
+    slow_step = "fetched from the remote cache"
+
+    def find(self, op: Op, spec: Spec) -> Found | None:
+        kernel = jit.fetched_kernel(op, spec)
+        return Found("jit", kernel) if kernel else None
+
+    def look(self, op: Op, spec: Spec) -> Seen | None:
+        if (cache := remote.current()) and cache.has(keys.key(op, spec)):
+            return Seen("jit", str(spec), f"the kernel is in the remote cache {cache.label}")
+        return None
+
+
+class _Compiler(Layer):
+    slow_step = "compiled"
+
+    def find(self, op: Op, spec: Spec) -> Found | Decline:
+        with jit.turn(spec):
+            try:
+                return failed.get(spec) or Found("jit", jit.compile_kernel(op, spec))
+            except Exception as error:
+                return give_up(spec, error)  # within the turn, so that the next thread knows
+
+    def look(self, op: Op, spec: Spec) -> Seen:
+        return Seen("jit", str(spec), "the kernel will be compiled on first use")
+
+
+@dataclass(frozen=True)
+class _Stock(Layer):
+    why: Decline
+
+    def find(self, op: Op, spec: Spec) -> Decline:
+        return self.why
+
+    def look(self, op: Op, spec: Spec) -> Decline:
+        return self.why
 
 
 def resolve_all(
@@ -58,23 +163,31 @@ def resolve(
 def _search(
     op: Op, spec: Spec, environment: Environment, mode: CompileMode, on_ready: Callable[[], None]
 ) -> Found | Decline:
+    layers = ordered(environment, mode)
+    if mode != "background":
+        return _first_answer(layers, op, spec)
+    is_pending = spec in background.pending
+    # Searching the disk again while the kernel is on its way would slow every new shape.
+    quick = [
+        layer
+        for layer in layers
+        if not layer.slow_step and not (is_pending and isinstance(layer, _LocalCache))
+    ]
+    answer = _first_answer([*quick, _Stock(COMPILING)], op, spec)
+    if answer is COMPILING and not is_pending:
+        slow = [layer for layer in layers if layer.slow_step]
+        try:
+            background.submit(spec, lambda: _first_answer(slow, op, spec), then=on_ready)
+        except Exception as error:
+            return give_up(spec, error)
+    return answer
+
+
+def _first_answer(layers: Sequence[Layer], op: Op, spec: Spec) -> Found | Decline:
     try:
-        if environment.aot and (kernel := aot.kernel(op, spec, environment.bundles)):
-            return Found("aot", kernel)
-        if not environment.jit:
-            return JIT_IS_OFF
-        if mode == "background" and spec in background.pending:
-            return COMPILING
-        if kernel := jit.built_kernel(op, spec):
-            return Found("jit", kernel)
-        if mode == "never":
-            return NOT_BUILT
-        if mode == "background":
-            background.submit(spec, lambda: _compile(op, spec), then=on_ready)
-            return COMPILING
+        return next(answer for layer in layers if (answer := layer.find(op, spec)) is not None)
     except Exception as error:
         return give_up(spec, error)
-    return _compile(op, spec)
 
 
 def prepare(op: Op, environment: Environment) -> None:
@@ -106,11 +219,3 @@ def give_up(spec: Spec, error: Exception) -> Decline:
     else:
         warn_once(spec, f"Stock PyTorch will serve calls to {spec}: {message}")
     return decline
-
-
-def _compile(op: Op, spec: Spec) -> Found | Decline:
-    with jit.turn(spec):
-        try:
-            return failed.get(spec) or Found("jit", jit.compile_kernel(op, spec))
-        except Exception as error:
-            return give_up(spec, error)

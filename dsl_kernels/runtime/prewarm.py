@@ -1,4 +1,4 @@
-"""Fills the disk cache, many kernels at a time. It needs no GPU."""
+"""Fills the disk cache and the remote one, many kernels at a time. It needs no GPU."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from typing import Literal
 
 from dsl_kernels.cache import Entry
 from dsl_kernels.policy.spec import Spec
-from dsl_kernels.runtime import jit, registry
+from dsl_kernels.runtime import jit, keys, linker, registry, remote, stats
 from dsl_kernels.runtime.compiler import Compiler
+from dsl_kernels.runtime.op import Op
 
 _MAX_DEFAULT_JOBS = 16  # A worker takes about half a gigabyte.
 _CANCEL_SECONDS = 2.0
@@ -68,7 +69,24 @@ def prewarm(specs: Iterable[Spec], jobs: int | None = None) -> Generator[Outcome
 def _build(spec: Spec, compiler: Compiler) -> Outcome:
     start = time.perf_counter()
     try:
-        entry, compiled = jit.build(registry.ops[spec.op], spec, compiler)
+        entry, compiled = _fill_caches(registry.ops[spec.op], spec, compiler)
     except Exception as error:
         return Outcome(spec, "failed", None, time.perf_counter() - start, str(error))
     return Outcome(spec, "compiled" if compiled else "cached", entry, time.perf_counter() - start)
+
+
+def _fill_caches(op: Op, spec: Spec, compiler: Compiler) -> tuple[Entry, bool]:
+    """Each cache gets the kernel from the other, and it is compiled only if both lack it."""
+    if (cache := remote.current()) is None:
+        return jit.build(op, spec, compiler)
+    key = keys.key(op, spec)
+    shared = cache.fetch(key)
+    if shared and jit.store().peek(key) is None:
+        shared = linker.link(shared)
+        jit.store().put(shared)
+        stats.hits["remote"].count += 1
+        return shared, False
+    entry, compiled = jit.build(op, spec, compiler)
+    if shared is None:
+        cache.upload(entry)
+    return entry, compiled

@@ -15,6 +15,7 @@ class Stats(TypedDict):
     calls: dict[str, dict[str, int]]
     reasons: dict[str, dict[str, int]]
     hits: dict[str, int]
+    remote: dict[str, int]
     compiles: int
     compile_seconds: float
     failures: int
@@ -33,7 +34,8 @@ class Tally:
         return self.count + sum(map(int, self.native))
 
 
-hits = {"memory": Tally(), "aot": Tally(), "disk": Tally()}
+hits = {"memory": Tally(), "aot": Tally(), "disk": Tally(), "remote": Tally()}
+remote = {"misses": Tally(), "rejected": Tally(), "uploads": Tally(), "faults": Tally()}
 failures = Tally()
 compile_seconds: list[float] = []
 _calls: dict[str, dict[tuple[RouteName, str], Tally]] = {}
@@ -59,6 +61,7 @@ def snapshot(*, compiled_too_early: int = 0) -> Stats:
         calls=calls,
         reasons=reasons,
         hits={source: counted.count for source, counted in hits.items()},
+        remote={event: counted.count for event, counted in remote.items()},
         compiles=len(compile_seconds),
         compile_seconds=float(sum(compile_seconds)),
         failures=failures.count,
@@ -70,5 +73,5 @@ def reset() -> None:
     """Routes that hold a tally must then be forgotten."""
     _calls.clear()
     compile_seconds.clear()
-    for counted in (failures, *hits.values()):
+    for counted in (failures, *hits.values(), *remote.values()):
         counted.count = 0

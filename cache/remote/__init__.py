@@ -1,0 +1,9 @@
+"""Signed entries at an fsspec URL, which many hosts share.
+
+Only `transfers.py` imports fsspec, and it runs in a process of its own.
+"""
+
+from dsl_kernels.cache.remote.client import Remote
+from dsl_kernels.cache.remote.courier import RemoteFault, RemoteSilent
+
+__all__ = ["Remote", "RemoteFault", "RemoteSilent"]

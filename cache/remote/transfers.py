@@ -1,0 +1,89 @@
+"""The process that talks to a remote. `courier.py` starts it, and it never sees the secret."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+from dsl_kernels.cache.files import write_whole
+from dsl_kernels.cache.remote.messages import ABSENT, DONE, FAILED, Request
+from dsl_kernels.cache.remote.url import child
+
+IDLE_SECONDS = 60.0  # Most jobs meet all their kernels early, and can then have the memory back.
+_THREADS = 32
+_LARGEST_FILE = 2**26  # Kernels are far smaller. More is cut off, and so fails its signature.
+
+_opening = threading.Lock()  # Threads that import a client at once can find it half imported.
+
+
+def main(descriptor: int, timeout: float) -> None:
+    threads = ThreadPoolExecutor(_THREADS)
+    line = socket.socket(fileno=descriptor)
+    wait([threads.submit(_serve, each) for each in _connections(line)], timeout)
+    os._exit(0)  # A plain exit would wait for a transfer that is stuck.
+
+
+def _connections(line: socket.socket) -> Iterator[socket.socket]:
+    """One for each request, until the job ends or sends no more."""
+    line.settimeout(IDLE_SECONDS)
+    while True:
+        try:
+            _, descriptors, _, _ = socket.recv_fds(line, 1, 1)
+        except TimeoutError:
+            # What is already sent still arrives, and a later send fails, so no request is lost.
+            line.shutdown(socket.SHUT_RD)
+            continue
+        if not descriptors:
+            return
+        yield socket.socket(fileno=descriptors[0])
+
+
+def _serve(connection: socket.socket) -> None:
+    connection.setblocking(True)
+    with connection, connection.makefile("rb") as incoming:
+        try:
+            answer = _transfer(Request.from_bytes(incoming.read()))
+        except Exception as error:
+            answer = FAILED + _cause(error).encode()
+        connection.sendall(answer)
+        connection.shutdown(socket.SHUT_WR)  # A child that the job forked may hold a copy.
+
+
+def _transfer(request: Request) -> bytes:
+    with _opening:
+        from fsspec.core import url_to_fs
+        from fsspec.implementations.local import LocalFileSystem
+
+        files, root = url_to_fs(request.url)
+    path = child(root, request.name)
+    if request.data is None:
+        try:
+            return DONE + files.cat_file(path)[:_LARGEST_FILE]
+        except FileNotFoundError:
+            return ABSENT
+    if isinstance(files, LocalFileSystem):
+        # An object store shows an upload whole or not at all. In a folder that takes a rename.
+        os.makedirs(root, exist_ok=True)
+        write_whole(Path(path), request.data, mode=0o666)
+    else:
+        files.pipe_file(path, request.data)
+    return DONE
+
+
+def _cause(error: BaseException) -> str:
+    """The error by its kind and code. A client's own words may quote credentials."""
+    if isinstance(error, ImportError):
+        return f"a package is missing: {str(error).rstrip('.')}"
+    if str(error).startswith("Protocol not known"):
+        return "fsspec knows no such protocol"
+    if isinstance(status := getattr(error, "status", None), int):
+        return f"HTTP status {status}"
+    if isinstance(error, OSError) and error.errno in errno.errorcode and not error.__cause__:
+        return os.strerror(error.errno)
+    kind = type(error).__name__
+    return f"{kind}, from {_cause(error.__cause__)}" if error.__cause__ else kind

@@ -1,0 +1,35 @@
+"""A remote's URL, as it is used and as it is shown."""
+
+from __future__ import annotations
+
+import os
+import re
+
+_SCHEME = re.compile(r"(?:\w+::)*[\w+.-]+://")
+
+
+def anchored(url: str, folder: str) -> str:
+    """`url`, with a plain path made to start at `folder`."""
+    if _SCHEME.match(url):
+        return url
+    return os.path.join(folder, os.path.expandvars(os.path.expanduser(url)))
+
+
+def child(root: str, name: str) -> str:
+    """The file `name` under `root`. A query, which may hold an access token, stays at the end."""
+    path, mark, query = root.partition("?") if _SCHEME.match(root) else (root, "", "")
+    return f"{path.rstrip('/')}/{name}{mark}{query}"
+
+
+def redacted(url: str) -> str:
+    """`url` without its user, password, query and fragment.
+
+    A URL parser would take a password with a bare `/`, `?` or `#` for a host or a path, and show
+    it. So all before the last `@` goes, and all after the first `?` or `#`, even if they overlap.
+    """
+    if url.startswith("/") and "://" not in url:
+        return url
+    scheme = match[0] if (match := _SCHEME.match(url)) else ""
+    start = max(len(scheme), url.rfind("@") + 1)
+    end = match.start() if (match := re.search("[?#]", url)) else len(url)
+    return scheme + url[start:end]

@@ -1,0 +1,77 @@
+"""The remote cache in `prewarm`, `explain`, `run` and `doctor`."""
+
+import shutil
+
+import pytest
+import remotes
+
+from dsl_kernels.cli import remote
+from dsl_kernels.cli.run import _lines
+from dsl_kernels.runtime import stats
+
+PREWARM = "prewarm --import hostop --op shrink --dtype fp32 --jobs 1"
+
+
+def test_prewarm_fills_the_remote_and_draws_from_it(cli, cold, remote_server, restart):
+    def prewarm():
+        restart()
+        stats.reset()
+        result = cli(PREWARM, "--json")
+        assert result.status == 0 and result.json["remote"]["url"] == remote_server.url
+        counts = result.json | result.json["remote"]
+        names = "compiled", "cached", "fetched", "uploaded", "fault"
+        return {name: counts[name] for name in names if counts[name]}
+
+    assert prewarm() == {"compiled": 2, "uploaded": 2}
+    assert prewarm() == {"cached": 2}
+    remote_server.files.popitem()
+    assert prewarm() == {"cached": 2, "uploaded": 1}
+
+    shutil.rmtree(cold)
+    explained = cli("explain shrink --import hostop --n 8 --json").json
+    assert explained["reason"] == f"the kernel is in the remote cache {remote_server.url}"
+    assert prewarm() == {"cached": 2, "fetched": 2}
+    assert len(list(cold.rglob("*.kernel"))) == 2
+
+    remote_server.refused = {"GET": 503}
+    assert prewarm() == {"cached": 2, "fault": "HTTP status 503"}
+    assert cli(PREWARM).out.endswith("0 fetched, 0 uploaded, and a fault: HTTP status 503\n")
+
+
+def test_run_reports_the_remote_only_if_it_was_used():
+    stats.tally("shrink", "jit").count += 1
+    assert "remote" not in "".join(_lines(stats.snapshot()))
+    stats.hits["remote"].count += 2
+    line = "remote cache: hits 2, misses 0, rejected 0, uploads 0, faults 0"
+    assert _lines(stats.snapshot())[-1] == line
+
+
+def test_doctor_shows_the_remote_without_its_credentials(cli, remote_server, monkeypatch):
+    monkeypatch.setattr("dsl_kernels.cli.doctor._trial_compile", lambda ops, target: [])
+    monkeypatch.setenv("DSL_KERNELS_REMOTE", remote_server.url.replace("//", "//me:hunter2@"))
+    result = cli("doctor --json")
+    detail = f"{remote_server.url} can be read and written"
+    assert {"name": "remote", "status": "ok", "detail": detail} in result.json["checks"]
+    assert "hunter2" not in result.out + result.err and remotes.SECRET not in result.out
+
+
+@pytest.mark.parametrize(
+    ("refused", "status", "detail"),
+    [({"PUT": 403}, "warning", "takes no uploads"), ({"GET": 401}, "error", "HTTP status 401")],
+)
+def test_doctor_tells_read_only_from_broken(remote_server, refused, status, detail):
+    remote_server.refused = refused
+    (finding,) = remote.diagnose()
+    assert finding[0] == status and detail in finding[1]
+
+
+def test_doctor_finds_a_wrong_short_or_missing_key(remote_folder, monkeypatch):
+    assert [status for status, _ in remote.diagnose()] == ["ok"]
+    (probe,) = remote_folder.iterdir()
+    monkeypatch.setenv("DSL_KERNELS_REMOTE_KEY", "short")
+    short, wrong = remote.diagnose()
+    assert (short[0], wrong[0]) == ("warning", "error")
+    assert "another DSL_KERNELS_REMOTE_KEY" in wrong[1] and probe.name in wrong[1]
+    monkeypatch.delenv("DSL_KERNELS_REMOTE_KEY")
+    (missing,) = remote.diagnose()
+    assert missing[0] == "error" and "DSL_KERNELS_REMOTE_KEY is not set" in missing[1]
