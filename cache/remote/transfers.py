@@ -83,7 +83,7 @@ def _cause(error: BaseException) -> str:
         return "fsspec knows no such protocol"
     if isinstance(status := getattr(error, "status", None), int):
         return f"HTTP status {status}"
-    if isinstance(error, OSError) and error.errno in errno.errorcode and not error.__cause__:
-        return os.strerror(error.errno)
+    if (number := getattr(error, "errno", 0)) in errno.errorcode and not error.__cause__:
+        return os.strerror(number)
     kind = type(error).__name__
     return f"{kind}, from {_cause(error.__cause__)}" if error.__cause__ else kind

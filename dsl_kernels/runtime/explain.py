@@ -59,11 +59,7 @@ def _explain_kernels(
 def _explain_spec(op: Op, spec: Spec, environment: Environment, mode: CompileMode) -> Explanation:
     if spec in layers.failed:
         return Explanation.stock(layers.failed[spec])
-    looks = ((layer, layer.look(op, spec)) for layer in layers.ordered(environment, mode))
-    layer, seen = next((layer, seen) for layer, seen in looks if seen is not None)
+    seen = layers.look(layers.ordered(environment, mode), op, spec)
     if isinstance(seen, Decline):
         return Explanation.stock(seen)
-    if mode == "background" and layer.slow_step:
-        reason = f"stock serves it until the kernel has been {layer.slow_step}"
-        return Explanation(seen.route, seen.kernel, reason)
     return Explanation(seen.route, seen.kernel, seen.reason)

@@ -6,8 +6,8 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import (
@@ -49,13 +49,12 @@ class Seen:
     route: Literal["aot", "jit"]
     kernel: str
     reason: str
+    step: str = "loaded"
+    """What must happen to the kernel before it can run."""
 
 
 class Layer(ABC):
     """Both methods answer None to pass the question to the next layer."""
-
-    slow_step: ClassVar[str | None] = None
-    """What happens to a kernel here that no call waits for under `compile="background"`."""
 
     @abstractmethod
     def find(self, op: Op, spec: Spec) -> Found | Decline | None: ...
@@ -65,13 +64,29 @@ class Layer(ABC):
         """What `find` would answer. It compiles, loads and stores nothing."""
 
 
-def ordered(environment: Environment, mode: CompileMode) -> list[Layer]:
+def ordered(
+    environment: Environment, mode: CompileMode, on_ready: Callable[[], None] = lambda: None
+) -> list[Layer]:
     """The layers that routing and `explain` ask in turn. The last one always answers."""
     bundles = [_Bundles(environment.bundles)] if environment.aot else []
     if not environment.jit:
         return [*bundles, _Stock(JIT_IS_OFF)]
-    last = _Stock(NOT_BUILT) if mode == "never" else _Compiler()
-    return [*bundles, _LocalCache(), _RemoteCache(), last]
+    slow = [_RemoteCache(), _Stock(NOT_BUILT) if mode == "never" else _Compiler()]
+    if mode == "background":
+        return [*bundles, _Pending(), _LocalCache(), _Background(slow, on_ready)]
+    return [*bundles, _LocalCache(), *slow]
+
+
+def find(layers: Sequence[Layer], op: Op, spec: Spec) -> Found | Decline:
+    """The first answer. Raises no fault of ours."""
+    try:
+        return next(filter(None, (layer.find(op, spec) for layer in layers)))
+    except Exception as error:
+        return give_up(spec, error)
+
+
+def look(layers: Sequence[Layer], op: Op, spec: Spec) -> Seen | Decline:
+    return next(filter(None, (layer.look(op, spec) for layer in layers)))
 
 
 @dataclass(frozen=True)
@@ -99,21 +114,18 @@ class _LocalCache(Layer):
 
 
 class _RemoteCache(Layer):
-    slow_step = "fetched from the remote cache"
-
     def find(self, op: Op, spec: Spec) -> Found | None:
         kernel = jit.fetched_kernel(op, spec)
         return Found("jit", kernel) if kernel else None
 
     def look(self, op: Op, spec: Spec) -> Seen | None:
         if (cache := remote.current()) and cache.has(keys.key(op, spec)):
-            return Seen("jit", str(spec), f"the kernel is in the remote cache {cache.label}")
+            reason = f"the kernel is in the remote cache {cache.label}"
+            return Seen("jit", str(spec), reason, step="fetched from the remote cache")
         return None
 
 
 class _Compiler(Layer):
-    slow_step = "compiled"
-
     def find(self, op: Op, spec: Spec) -> Found | Decline:
         with jit.turn(spec):
             try:
@@ -122,7 +134,34 @@ class _Compiler(Layer):
                 return give_up(spec, error)  # within the turn, so that the next thread knows
 
     def look(self, op: Op, spec: Spec) -> Seen:
-        return Seen("jit", str(spec), "the kernel will be compiled on first use")
+        return Seen("jit", str(spec), "the kernel will be compiled on first use", step="compiled")
+
+
+@dataclass(frozen=True)
+class _Background(Layer):
+    """Has another thread ask the layers that no call may wait for."""
+
+    slow: Sequence[Layer]
+    on_ready: Callable[[], None]
+
+    def find(self, op: Op, spec: Spec) -> Decline:
+        background.submit(spec, lambda: find(self.slow, op, spec), then=self.on_ready)
+        return COMPILING
+
+    def look(self, op: Op, spec: Spec) -> Seen | Decline:
+        if isinstance(seen := look(self.slow, op, spec), Decline):
+            return seen
+        return replace(seen, reason=f"stock serves it until the kernel has been {seen.step}")
+
+
+class _Pending(Layer):
+    """Spares each new shape a read of the disk while its kernel is on the way."""
+
+    def find(self, op: Op, spec: Spec) -> Decline | None:
+        return COMPILING if spec in background.pending else None
+
+    def look(self, op: Op, spec: Spec) -> None:
+        return None  # The later layers say where it is coming from.
 
 
 @dataclass(frozen=True)
@@ -153,41 +192,11 @@ def resolve(
     """Raises no fault of ours. Calls `on_ready` when a compile that it left running has ended."""
     if spec in failed:
         return failed[spec]
-    search = functools.partial(_search, op, spec, environment, mode, on_ready)
+    search = functools.partial(find, ordered(environment, mode, on_ready), op, spec)
     is_known = aot.is_loaded(spec, environment.bundles) or jit.is_loaded(spec)
     if is_known or (mode == "background" and spec in background.pending):
         return search()  # A job whose shapes never repeat comes here on every call.
     return signals.sheltered(search)
-
-
-def _search(
-    op: Op, spec: Spec, environment: Environment, mode: CompileMode, on_ready: Callable[[], None]
-) -> Found | Decline:
-    layers = ordered(environment, mode)
-    if mode != "background":
-        return _first_answer(layers, op, spec)
-    is_pending = spec in background.pending
-    # Searching the disk again while the kernel is on its way would slow every new shape.
-    quick = [
-        layer
-        for layer in layers
-        if not layer.slow_step and not (is_pending and isinstance(layer, _LocalCache))
-    ]
-    answer = _first_answer([*quick, _Stock(COMPILING)], op, spec)
-    if answer is COMPILING and not is_pending:
-        slow = [layer for layer in layers if layer.slow_step]
-        try:
-            background.submit(spec, lambda: _first_answer(slow, op, spec), then=on_ready)
-        except Exception as error:
-            return give_up(spec, error)
-    return answer
-
-
-def _first_answer(layers: Sequence[Layer], op: Op, spec: Spec) -> Found | Decline:
-    try:
-        return next(answer for layer in layers if (answer := layer.find(op, spec)) is not None)
-    except Exception as error:
-        return give_up(spec, error)
 
 
 def prepare(op: Op, environment: Environment) -> None:

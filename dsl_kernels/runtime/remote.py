@@ -98,4 +98,4 @@ _caches: dict[Remote, RemoteCache] = {}
 def current() -> RemoteCache | None:
     """The one that the environment names, if any."""
     remote = Remote.from_environment(warn=lambda message: warn_once(message, message))
-    return remote and _caches.setdefault(remote, RemoteCache(remote))
+    return _caches.setdefault(remote, RemoteCache(remote)) if remote else None

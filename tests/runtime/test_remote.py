@@ -157,6 +157,13 @@ def test_in_the_background_no_call_waits_for_a_fetch(remote_server, entries, shr
     assert counters() == {"remote": 1, "memory": 1}
 
 
+def test_a_background_compile_is_uploaded(remote_server, shrink):
+    with cutedsl.enabled(compile="background"):
+        assert shrink() == "stock"
+        jobs.wait_until(lambda: shrink() == "jit")
+    assert counters()["uploads"] == len(remote_server.files) == 1
+
+
 def test_a_remote_that_hangs_costs_one_wait(remote_server, shrink, warned, monkeypatch):
     monkeypatch.setenv("DSL_KERNELS_REMOTE_TIMEOUT", "0.5")
     remote_server.held = {"GET", "PUT"}
@@ -228,7 +235,7 @@ def test_a_fleet_shares_through_s3_and_outlives_the_server(tmp_path):
             for code, cache in zip([FIRST_HOST, *[LATER_HOST] * 3], caches, strict=True)
         ]
         try:
-            assert jobs.finish(first).stderr == ""  # It exits with its upload still under way.
+            assert jobs.finish(first).stderr == ""  # Its exit waits for its upload.
             (tmp_path / "uploaded").touch()
             jobs.wait_until(lambda: all(any(cache.rglob("*.kernel")) for cache in caches))
             server.kill()
