@@ -37,14 +37,17 @@ _MOST_UNROLLED = 160
 _MOST_IN_A_TURN, _LARGEST_GROUP = 1024, 8
 
 
-def check(roots: Iterable[Node], extra: int = 0) -> None:
-    """Raises `ExpressionError` if computing these would take too long to compile."""
+def total(roots: Iterable[Node]) -> int:
     nodes = in_order(roots)
     scalars = sum(len(node.scalars) for node in nodes if node.op in ("number", "tensor"))
-    total = extra + _SCALAR * scalars + sum(_cost(node) for node in nodes if not node.loop)
-    if total > MAX_OPERATIONS:
+    return _SCALAR * scalars + sum(_cost(node) for node in nodes if not node.loop)
+
+
+def check(roots: Iterable[Node], extra: int = 0) -> None:
+    """Raises `ExpressionError` if computing these would take too long to compile."""
+    if (cost := extra + total(roots)) > MAX_OPERATIONS:
         raise ExpressionError(
-            f"the expression costs as much as {total} operations, and the most is {MAX_OPERATIONS}"
+            f"the expression costs as much as {cost} operations, and the most is {MAX_OPERATIONS}"
         )
 
 
@@ -59,11 +62,11 @@ def of_learning(derivatives: Derivatives) -> int:
 def group_size(roots: Iterable[Node], along: str, extra: int = 0) -> int | None:
     """How many values of `along` a loop should take in each turn, or None if no loop is needed."""
     varying = [node for node in in_loop(roots, None) if node.inputs & {"score", along}]
-    total = extra + sum(map(_cost, varying))
+    cost = extra + sum(map(_cost, varying))
     loops = sum(node.op in REDUCTIONS for node in varying)
-    if total <= _MOST_UNROLLED and not loops:
+    if cost <= _MOST_UNROLLED and not loops:
         return None
-    for_each = total - loops * (_LOOP - 1)  # The values of a group share each loop.
+    for_each = cost - loops * (_LOOP - 1)  # The values of a group share each loop.
     fitting = min(max(_MOST_IN_A_TURN // (2 * for_each), 1), _LARGEST_GROUP)
     return 1 << (fitting.bit_length() - 1)
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from dsl_kernels.policy import attention, expression_cost
-from dsl_kernels.policy.expression import ExpressionError
+from dsl_kernels.policy.expression import ExpressionError, Node
 from dsl_kernels.policy.expression_gradient import differentiate, simplified
 from dsl_kernels.policy.expression_text import parse, write
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
@@ -38,7 +38,8 @@ def decide(call: FlexCall, arch: str) -> Spec | Decline:
 
 def decline_compiled(call: FlexCall, is_dynamic: bool) -> Decline | None:
     """Our custom op keeps the host busy for longer than Inductor's own launch does."""
-    if call.batch * call.heads * call.q_len * call.kv_len < FEWEST_COMPILED_SCORES:
+    stays_small = not is_dynamic or call.q_len == 1  # Dynamo gives a length of 1 its own graph.
+    if stays_small and call.batch * call.heads * call.q_len * call.kv_len < FEWEST_COMPILED_SCORES:
         return Decline("the compiled call is small, so Inductor's quicker launch makes it as fast")
     return None
 
@@ -57,7 +58,7 @@ def decide_backward(call: FlexCall, arch: str) -> Spec | Decline:
     if call.learned and (not call.score_mod or list(call.learned) != sorted(set(call.learned))):
         raise ValueError("learned must list some of the score_mod's tensors, in order")
     if call.score_mod:
-        if why := _too_costly(call.score_mod, call.learned):
+        if why := _too_costly(call.score_mod, call.mask_mod, call.learned):
             return why
         rung["score_mod"] = write(parse(call.score_mod))
     if call.learned:
@@ -89,6 +90,8 @@ def _rung(call: FlexCall, arch: str) -> dict[str, RungValue] | Decline:
     rung = attention.rung_of(call, arch)
     if isinstance(rung, Decline):
         return rung
+    if score_mod and mask_mod and (why := _too_costly(score_mod, mask_mod)):
+        return why
     rung["mask"] = "blocks" if mask_mod else "none"
     extras: dict[str, RungValue | None] = {
         "odd_blocks": bool(mask_mod and call.odd_blocks),
@@ -110,10 +113,19 @@ def _canonical(text: str | None, *, is_mask: bool) -> str | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _too_costly(score_mod: str, learned: tuple[int, ...]) -> Decline | None:
-    derivatives = differentiate(parse(score_mod), learned)
+def _too_costly(
+    score_mod: str, mask_mod: str | None, learned: tuple[int, ...] | None = None
+) -> Decline | None:
+    """One kernel holds both functions. `learned` is None for the forward."""
+    extra = expression_cost.total([parse(mask_mod).result]) if mask_mod else 0
+    roots: Iterable[Node] = [parse(score_mod).result]
+    others = ["the mask_mod"] if mask_mod else []
+    if learned is not None:
+        derivatives = differentiate(parse(score_mod), learned)
+        extra += expression_cost.of_learning(derivatives)
+        roots, others = derivatives.outputs, ["its derivatives", *others]
     try:
-        expression_cost.check(derivatives.outputs, expression_cost.of_learning(derivatives))
+        expression_cost.check(roots, extra)
     except ExpressionError as error:
-        return Decline(f"with its derivatives, {error}")
+        return Decline(f"with {' and '.join(others)}, {error}")
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -31,6 +32,7 @@ JIT_IS_OFF = Decline(
 )
 NOT_BUILT = Decline('the kernel is not built and compile="never"; `dsl-kernels prewarm` builds it')
 COMPILING = Decline("the kernel is being compiled in the background")
+EXITING = Decline("Python is exiting, and the kernel is not loaded")
 
 failed: dict[Spec, Decline] = {}
 """Kernels that this process will not try again."""
@@ -196,7 +198,7 @@ def resolve(
     is_known = aot.is_loaded(spec, environment.bundles) or jit.is_loaded(spec)
     if is_known or (mode == "background" and spec in background.pending):
         return search()  # A job whose shapes never repeat comes here on every call.
-    return signals.sheltered(search)
+    return EXITING if sys.is_finalizing() else signals.sheltered(search)
 
 
 def prepare(op: Op, environment: Environment) -> None:

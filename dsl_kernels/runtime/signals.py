@@ -12,6 +12,7 @@ import functools
 import inspect
 import queue
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -45,7 +46,8 @@ class _Shelter(threading.Thread):
 
 def sheltered(work: Callable[[], T]) -> T:
     """`work()`, out of the reach of signal handlers. Their exceptions end the wait for it."""
-    if threading.current_thread() is not threading.main_thread():
+    # Before Python 3.12, starting a thread as the interpreter ends would wait for ever.
+    if sys.is_finalizing() or threading.current_thread() is not threading.main_thread():
         return work()
     shelter = _Shelter(work)
     try:

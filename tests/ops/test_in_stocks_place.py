@@ -12,6 +12,7 @@ SCRIPT = """
         return [
             F.scaled_dot_product_attention(x, x, x, is_causal=True),
             torch.topk(x, 2).values,
+            torch.topk(x, 2, out=(x.new_empty(0), x.new_empty(0, dtype=torch.long))).values,
             x.topk(3, dim=2).indices,
             torch.topk(x.clone().requires_grad_(), 2).values,
             torch.empty_like(x).copy_(x),

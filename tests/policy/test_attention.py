@@ -140,6 +140,18 @@ def test_only_hopper_is_served():
     assert not [*attention.grid("sm_100f"), *flex_attention.grid("sm_100f")]
 
 
+def test_two_functions_share_one_limit():
+    def sines(first):
+        return f"{'sin(' * 25}{first}{')' * 25}"
+
+    score = f"add({sines('score')},{sines('f32(q)')})"
+    mask = f"lt({sines('f32(kv)')},{sines('f32(q)')})"
+    for fields in {"score_mod": score}, {"mask_mod": mask}:
+        assert not isinstance(flex_attention.decide(FlexCall(**SIZES, **fields), ARCH), Decline)
+    both = flex_attention.decide(FlexCall(**SIZES, score_mod=score, mask_mod=mask), ARCH)
+    assert "with the mask_mod" in both.reason
+
+
 def test_spellings_of_one_expression_share_a_spec():
     tidy, loose = (
         flex_attention.decide(FlexCall(**SIZES, score_mod=text), ARCH)

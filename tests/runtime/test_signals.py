@@ -162,3 +162,17 @@ def test_a_process_that_can_start_no_thread_still_gets_its_kernel(
     monkeypatch.setattr(threading.Thread, "start", refuse)
     with cutedsl.enabled():
         assert shrink() == "jit"
+
+
+def test_calls_made_as_python_ends_do_not_hang_it(tmp_path):
+    code = f"""
+        run, x = dsl_kernels.direct(hostop.OP), torch.ones(8)
+
+        class Late:
+            def __del__(self, run=run, x=x, write=os.write):
+                write(1, b'{{"sum": %d}}' % run(x).sum().item())
+
+        late, recording = Late(), cutedsl.record({str(tmp_path / "job.json")!r})
+        recording.__enter__()
+    """
+    assert jobs.run(code).report == {"sum": 8}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,7 @@ from dsl_kernels.ops.flex_attention import block_lists
 from dsl_kernels.ops.flex_attention.blocks import Blocks
 from dsl_kernels.ops.flex_attention.bound import Bound
 from dsl_kernels.ops.flex_attention.evaluate import evaluate, most_turns
+from dsl_kernels.runtime import compat
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -58,10 +60,9 @@ class Formula:
                 )
                 return out, log_total
 
-            with torch.autocast(grad_out.device.type, enabled=False):
-                (out, lse), pull = torch.func.vjp(attend, _widened(self.query[:, :, rows]), *wide)[
-                    :2
-                ]
+            with torch.autocast(grad_out.device.type, enabled=False), _no_saved_tensor_hooks():
+                inputs = _widened(self.query[:, :, rows]), *wide
+                (out, lse), pull, *_ = torch.func.vjp(attend, *inputs)
                 to_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse[:, :, rows]
                 first, *others = pull((grad_out[:, :, rows].to(out.dtype), to_lse.to(lse.dtype)))
             dq.append(first)
@@ -107,6 +108,17 @@ class Formula:
             return at["kv"] >= 0
         allowed = evaluate(self.mask, self.query.device, **at)
         return block_lists.listed(self.blocks, lambda *_: allowed)(*at.values())
+
+
+@contextmanager
+def _no_saved_tensor_hooks() -> Iterator[None]:
+    """`torch.func` refuses to run under them."""
+    with ExitStack() as removed:
+        while innermost := compat.saved_tensor_hooks(True):
+            hooks = torch.autograd.graph.saved_tensors_hooks(*innermost)
+            hooks.__exit__()
+            removed.callback(hooks.__enter__)
+        yield
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -41,12 +41,20 @@ _entry = direct(OP, traced=_custom_op)
 
 
 def topk(
-    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    input: Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> torch.return_types.topk:
     """`torch.topk` on our kernels, with no need for `cutedsl.enabled()`.
 
-    Where no kernel applies, and inside `cutedsl.disabled()`, it is `torch.topk`.
+    Where no kernel applies, with `out=`, and inside `cutedsl.disabled()`, it is `torch.topk`.
     """
+    if out is not None:
+        return OP.stock(input, k, dim, largest, sorted, out=out)
     if not isinstance(k, (int, torch.SymInt)):
         k = operator.index(k)
     result = _entry(input, k, operator.index(dim), bool(largest), bool(sorted))

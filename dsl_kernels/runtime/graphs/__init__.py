@@ -3,6 +3,7 @@
 A traced program has no dispatcher call left for a hook to meet, so its graph is rewritten instead:
 
     sites.py      finds an op's calls in a graph, and asks the op's policy about each
+    inlining.py   opens up those of PyTorch's functions that hold such a call
     stand_ins.py  puts the op's custom ops in the place of a call
     guards.py     ties a compiled graph to the state of the switch that it was compiled for
     inductor.py   does all this to each graph that `torch.compile` hands to Inductor

@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat, layers, recording, registry, signals, switches
-from dsl_kernels.runtime.graphs import guards, sites, stand_ins
+from dsl_kernels.runtime.graphs import guards, inlining, sites, stand_ins
 from dsl_kernels.runtime.graphs.sites import Site
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Op
@@ -80,7 +80,8 @@ class _Graph:
             for op in list(registry.ops.values()):
                 router = switches.router_of(op)
                 if op.compiled and not compat.obstacle(op, compat.HOOKS):
-                    self._replace(router, calls, names)
+                    self._inline(router, calls, names)
+                    self._replace(router, list(sites.calls_in(module)), names)
                 if compat.tracing().uses_cuda_graphs(options):
                     if not names.isdisjoint(op.overridden_names) and not op.compiled:
                         guards.state(router)
@@ -89,6 +90,14 @@ class _Graph:
         finally:
             if before != [(node.target, node.args) for node in sites.calls_in(module)]:
                 sites.regenerate(module)
+
+    def _inline(self, router: Router, calls: list[Node], names: set[str]) -> None:
+        op = router.op
+        found = [n for n in calls if inlining.holds_call_of(op, n) and _is_on(op.device, n)]
+        if found and (guards.state(router, is_random=True) != "off" or recording.active):
+            for node in found:
+                if why := inlining.inline(node, may_autocast=_may_autocast(op, names)):
+                    self._declined[router, why] += 1
 
     def _replace(self, router: Router, calls: list[Node], names: set[str]) -> None:
         op = router.op
@@ -102,13 +111,12 @@ class _Graph:
             is_random(*each[0], **each[1]) for each in read.values() if isinstance(each, tuple)
         )
         state = guards.state(router, is_random=draws)
-        may_autocast = torch.is_autocast_enabled(op.device) or "_enter_autocast" in names
         why_not = functools.cache(lambda site: _why_not(router, state, site, names))
         for node, arguments in read.items():
             if isinstance(arguments, Decline):
                 self._declined[router, arguments] += state != "off"
                 continue
-            site = sites.site_of(op, node, arguments, may_autocast=may_autocast)
+            site = sites.site_of(op, node, arguments, may_autocast=_may_autocast(op, names))
             if state != "off":
                 if (why := site if isinstance(site, Decline) else why_not(site)) is None:
                     stand_in.replace(node, arguments)
@@ -169,6 +177,10 @@ def _describe(op: Op, site: Site, bindings: sites.Bindings) -> Any:
         signals.reraise_if_from_handler(error)
         return None
     return None if isinstance(described, Decline) else described[0]
+
+
+def _may_autocast(op: Op, names: set[str]) -> bool:
+    return torch.is_autocast_enabled(op.device) or "_enter_autocast" in names
 
 
 def _is_on(device_type: str, node: Node) -> bool:

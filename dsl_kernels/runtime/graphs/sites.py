@@ -149,7 +149,7 @@ def results_of(node: Node) -> list[Tensor]:
 def site_of(op: Op, node: Node, arguments: Arguments, *, may_autocast: bool) -> Site | Decline:
     args, kwargs = map_arg(arguments, example_of)
     results = results_of(node)
-    if not results or not all(map(_is_plain, [*results, *tensors.among(args, kwargs)])):
+    if not results or not all(map(is_plain, [*results, *tensors.among(args, kwargs)])):
         return UNUSUAL
     # A hook gets its arguments once autocast has cast them, so `describe` should too.
     is_cast = may_autocast and any(
@@ -181,7 +181,7 @@ def _module_of(node: Node) -> str:
     return getattr(node.target, "__module__", None) or ""
 
 
-def _is_plain(example: Tensor) -> bool:
+def is_plain(example: Tensor) -> bool:
     return (
         type(example) in (compat.FakeTensor, torch.nn.Parameter)
         and example.layout == torch.strided

@@ -125,6 +125,30 @@ def test_what_is_left_to_inductor_says_why(routing, device):
 
 
 @on_each_device
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_call_inside_a_transformer_layer_is_found(routing, device, autocast):
+    torch.manual_seed(0)
+    with torch.device(device):
+        layer = torch.nn.TransformerEncoderLayer(128, 2, 64, dropout=0.0, batch_first=True)
+        x, is_padding = torch.randn(2, 150, 128), torch.arange(150) >= torch.tensor([[150], [70]])
+
+    def run(x):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast and x.dtype == torch.float32):
+            return layer(x, src_key_padding_mask=is_padding)
+
+    def step(function, dtype):
+        out = function(x.to(layer.to(dtype).linear1.weight.dtype))
+        return out, *torch.autograd.grad(out, layer.self_attn.in_proj_weight, x.to(out.dtype))
+
+    found = step(torch.compile(run, fullgraph=True), torch.float32 if autocast else torch.bfloat16)
+    assert (ours(), ours("attention_backward")) == (1, 1)
+    torch.compile(lambda x: run(x), dynamic=True)(x.to(layer.linear1.weight.dtype))
+    assert "inside another" in str(cutedsl.stats()["reasons"])
+    for mine, right in zip(found, step(run, torch.float64), strict=True):
+        assert (mine - right).norm() <= 0.03 * right.norm()
+
+
+@on_each_device
 def test_generation_with_a_static_cache(routing, device):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64, "vocab_size": 64}

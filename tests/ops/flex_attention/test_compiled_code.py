@@ -49,8 +49,10 @@ def documents(length, device):
     return blocks, (number[:, None] == number).tril()
 
 
-def relative(table, length):
-    return lambda score, b, h, q, kv: 0.5 * torch.tanh(score) + table[h, q - kv + length]
+def relative(table):
+    return lambda score, b, h, q, kv: (
+        0.5 * torch.tanh(score) + table[h, q - kv + table.shape[1] // 2]
+    )
 
 
 def assert_close(found, expected):
@@ -62,7 +64,7 @@ def assert_close(found, expected):
 @pytest.mark.parametrize("function", [flex_attention, dsl_kernels.flex_attention])
 def test_both_passes_are_ours_with_one_graph_for_all_lengths(routing, device, function):
     def layer(q, k, v, table, blocks):
-        return function(q, k, v, relative(table, q.shape[2]), blocks, enable_gqa=True)
+        return function(q, k, v, relative(table), blocks, enable_gqa=True)
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     for length in 650, 900:
@@ -70,7 +72,7 @@ def test_both_passes_are_ours_with_one_graph_for_all_lengths(routing, device, fu
         blocks, dense = documents(length, device)
 
         def formula(q, k, v, table, dense=dense):
-            modify = modifying(relative(table, q.shape[2]))
+            modify = modifying(relative(table))
             return attend(q, k, v, lambda scores: masking(dense)(modify(scores)), None)
 
         grad_out = torch.randn_like(inputs[0])
@@ -124,12 +126,25 @@ def test_what_is_left_to_inductor_says_why_and_keeps_its_gradient(routing, devic
 
 
 @on_each_device
+def test_a_cast_to_the_scores_dtype_does_not_round(routing, device):
+    def near(score, b, h, q, kv):
+        return score - (q.to(score.dtype) - kv.to(score.dtype)).abs() / 2
+
+    inputs = operands(device, length=700, batch=1)
+    found = torch.compile(flex_attention, fullgraph=True)(*inputs, near, enable_gqa=True)
+    assert_close([found], [attend(*(each.double() for each in inputs), modifying(near), None)])
+    assert both_passes() == (1, 0)
+
+
+@on_each_device
 def test_a_small_call_is_left_to_inductor(routing, device):
     inputs = operands(device, length=32, batch=1)
     found = torch.compile(flex_attention, fullgraph=True)(*inputs, enable_gqa=True)
     assert_close([found], [attend(*(each.double() for each in inputs), masking(None), None)])
     (reason,) = cutedsl.stats()["reasons"]["flex_attention"]
     assert "is small" in reason
+    torch.compile(lambda *x: flex_attention(*x, enable_gqa=True), dynamic=True)(*inputs)
+    assert both_passes() == (1, 0)  # Its later runs may be large.
 
 
 @on_each_device

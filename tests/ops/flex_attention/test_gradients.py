@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from attention_cases import LONG, SHORT
+from torch.autograd.graph import save_on_cpu
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 from torch.nn.attention.flex_attention import flex_attention as pytorchs
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
@@ -147,6 +148,8 @@ def test_the_node_survives_saved_tensor_hooks_and_has_a_second_derivative():
             return problem.by_formula(*inputs)
 
     problem.check(problem.gradients(offloaded, outputs=[1]), outputs=[1])
+
+    problem.check(problem.gradients(problem.by_formula, between=save_on_cpu()))
 
     def penalty(function):
         def slopes(q, *rest):

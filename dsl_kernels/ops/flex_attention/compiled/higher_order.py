@@ -78,10 +78,9 @@ def _computes_on_learned_alone(score_mod: GraphModule) -> bool:
     """Such a step would run inside our custom op, where autograd does not see it."""
     varying = set(score_mod.graph.find_nodes(op="placeholder")[: len(INPUTS)])
     for step in _steps(score_mod):
-        operands = step.all_input_nodes
-        if not varying.isdisjoint(operands):
+        if not varying.isdisjoint(step.all_input_nodes):
             varying.add(step)
-        elif any(getattr(example_of(each), "requires_grad", False) for each in operands):
+        elif getattr(example_of(step), "requires_grad", False):
             return True
     return False
 

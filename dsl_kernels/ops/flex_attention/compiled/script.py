@@ -53,6 +53,9 @@ def write(given: Mapping[Node, int], count: int, steps: Sequence[Node], result: 
             return ["tuple" if isinstance(value, tuple) else "list", *map(encode, value)]
         if isinstance(value, slice):
             return ["slice", *map(encode, (value.start, value.stop, value.step))]
+        if value is torch.float16 or value is torch.bfloat16:
+            # Dynamo gave the score the query's dtype. Inductor computes those in float32, as we do.
+            value = torch.float32
         if isinstance(value, (torch.device, *_NAMED)):
             return ["device" if isinstance(value, torch.device) else "torch", str(value)]
         if value is None or value is ... or isinstance(value, (bool, int, float, str)):

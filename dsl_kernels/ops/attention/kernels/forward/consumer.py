@@ -80,11 +80,12 @@ class Consumer:
             if cutlass.const_expr(self.scoring.scales_first):
                 # A bias or a score function often leaves whole tiles with no weight.
                 is_idle |= shift.leaves_only_zeros()
-                if is_idle:
-                    p.fill(0.0)
             self.take_exponentials()
             if not is_idle:  # The branch also stops the assembler from moving the barriers.
                 softmax.exponentiate(scores, shift, p, acc_o)
+            elif cutlass.const_expr(self.scoring.scales_first):
+                # A plain 0 would be written ahead of the branch, in every step.
+                cute.recast_tensor(p, Int32).fill(opaque(Int32(0)))
             self.pass_exponentials()
             self.apply_dropout(dropout, p, step)
             earlier, count = step, count + Uint32(1)
