@@ -18,8 +18,6 @@ from dsl_kernels.cache.files import draft_of, open_regular, write_whole
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-HOOK_PREFIX = "native-hook[torch="
-"""How the name of the native hook starts. No op's name has a hyphen."""
 _FORMAT = "dsl-kernels-bundle"
 _MAX_MANIFEST_BYTES = 64 * 2**20
 _KERNEL_FILE = re.compile(r"[\w.-]+-[0-9a-f]{16}\.so", re.ASCII)
@@ -44,20 +42,20 @@ class Bundle:
     folder: Path
     kernels: Mapping[str, BundledKernel]  # by `Key.name`
     hook: BundledKernel | None = None
-    """The manifest lists it among the kernels, so a release that knows no hook opens it too."""
+    """The native hook. A release that knows none ignores this field of the manifest."""
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Bundle:
         folder = Path(os.path.realpath(folder))
         data = _read(folder, MANIFEST, _MAX_MANIFEST_BYTES)
         try:
-            kernels = _parse_manifest(json.loads(data))
+            kernels = _parse_manifest(manifest := json.loads(data))
+            hook = _parse_kernel(manifest["hook"]) if "hook" in manifest else None
         except BundleError as error:
             raise BundleError(f"{folder / MANIFEST} {error}") from None
         except (ValueError, RecursionError) as error:
             raise BundleError(f"{folder / MANIFEST} is damaged: {error}") from None
-        hook = next((each for each in kernels if each.key.name.startswith(HOOK_PREFIX)), None)
-        return cls(folder, {each.key.name: each for each in kernels if each is not hook}, hook)
+        return cls(folder, {kernel.key.name: kernel for kernel in kernels}, hook)
 
     def get(self, key: Key) -> Entry | None:
         """The kernel of this name, if any. Raises if it is damaged or was built for other facts."""
@@ -88,7 +86,7 @@ class Bundle:
         return problems
 
 
-def write_bundle(folder: Path, entries: Iterable[Entry]) -> Bundle:
+def write_bundle(folder: Path, entries: Iterable[Entry], hook: Entry | None = None) -> Bundle:
     """Write a bundle that appears whole or not at all, in place of any earlier one."""
     folder = Path(os.path.realpath(folder))
     require_replaceable(folder)
@@ -98,6 +96,8 @@ def write_bundle(folder: Path, entries: Iterable[Entry]) -> Bundle:
         by_name = {entry.key.name: entry for entry in entries}
         kernels = [_write_kernel(draft, by_name[name]) for name in sorted(by_name)]
         manifest = {"format": _FORMAT, "version": FORMAT_VERSION, "kernels": kernels}
+        if hook:
+            manifest["hook"] = _write_kernel(draft, hook)
         text = json.dumps({**manifest, "sha256": _checksum(kernels)}, indent=2) + "\n"
         write_whole(draft / MANIFEST, text.encode(), mode=0o444)
         require_replaceable(folder)  # again, since producing the entries may have taken minutes

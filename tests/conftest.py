@@ -119,7 +119,7 @@ def hook_entry():
 def hook_bundle(hook_entry, tmp_path_factory):
     from dsl_kernels.cache.bundle import write_bundle
 
-    return write_bundle(tmp_path_factory.mktemp("hook") / "bundle", [hook_entry]).folder
+    return write_bundle(tmp_path_factory.mktemp("hook") / "bundle", [], hook_entry).folder
 
 
 @pytest.fixture

@@ -58,8 +58,8 @@ def build(
     if result.failures:
         result.report(as_json, bundle=None)
         raise BundleError(f"{out} was not written, since not every kernel compiled")
-    entries = [*(outcome.entry for outcome in result.outcomes), result.hook.entry]
-    bundle = write_bundle(out, filter(None, entries))
+    entries = [outcome.entry for outcome in result.outcomes if outcome.entry]
+    bundle = write_bundle(out, entries, result.hook.entry)
     result.report(as_json, bundle=bundle.folder)
     if not as_json:
         print(f"Wrote {_summary(bundle)}. To use it:\n  export DSL_KERNELS_AOT_PATH={out}")

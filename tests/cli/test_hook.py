@@ -1,5 +1,7 @@
 """The native hook in `prewarm`, `aot` and `doctor`."""
 
+import json
+
 import pytest
 
 from dsl_kernels.cache.store import Store
@@ -38,6 +40,9 @@ def test_a_bundle_carries_it_beside_its_kernels(cli, tmp_path, hook_entry, monke
     found = checks(cli)
     assert found["hook"] == ("ok", f"native, from the bundle {bundle}")
     assert found["bundle"] == ("ok", f"{bundle}: 1 kernel for host")
+
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    assert (manifest["version"], len(manifest["kernels"])) == (1, 1)
 
     (bundle / listed["hook"]["file"]).unlink()
     assert cli("aot verify", bundle).status == 1

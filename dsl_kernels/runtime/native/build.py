@@ -15,7 +15,6 @@ from pathlib import Path
 import torch
 
 from dsl_kernels.cache import Entry, Key
-from dsl_kernels.cache.bundle import HOOK_PREFIX
 from dsl_kernels.runtime import settings
 from dsl_kernels.runtime.compiler import CompileError
 from dsl_kernels.runtime.scratch import scratch_file
@@ -41,7 +40,7 @@ def key() -> Key:
         "options": _OPTIONS,
         "sources": digest.hexdigest()[:32],
     }
-    return Key(f"{HOOK_PREFIX}{torch.__version__}]", facts)
+    return Key(f"native-hook[torch={torch.__version__}]", facts)
 
 
 def find_compiler() -> str:
