@@ -5,6 +5,7 @@ Each column is a process of its own. They take turns on one core, so a drift rea
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import statistics
@@ -15,7 +16,9 @@ import time
 from multiprocessing.connection import Connection
 
 COLUMNS = "stock", "routing on", "routing off", "Python hook"
-TURNS = 41
+FEWEST_TURNS, MOST_TURNS = 7, 101
+SECONDS_A_CASE = {"calls": 4, "models": 10}
+LONGEST_BURST = 0.05  # seconds; cuDNN may take that long to plan a single new shape
 
 FIRST_CALL = """
 import gc, sys, time, torch
@@ -46,7 +49,9 @@ def serve(column: str, group: str, requests: Connection) -> None:
     requests.send(list(cases))
     while name := requests.recv():
         _, run, calls = cases[name]
+        start = time.perf_counter()
         run()  # Another process has had the core's caches.
+        calls = min(calls, math.ceil(LONGEST_BURST / (time.perf_counter() - start)))
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
@@ -83,7 +88,9 @@ def table(group: str) -> None:
     names, *_ = [server.recv() for server in servers]
     print(f"{'Host microseconds':<34}" + "".join(f"{column:>13}" for column in COLUMNS))
     for name in names:
-        turns = [[ask(server, name) for server in servers] for _ in range(TURNS)]
+        turns, deadline = [], time.monotonic() + SECONDS_A_CASE[group]
+        while len(turns) < (MOST_TURNS if time.monotonic() < deadline else FEWEST_TURNS):
+            turns.append([ask(server, name) for server in servers])
         medians = map(statistics.median, zip(*turns, strict=True))
         print(f"{name:<34}" + "".join(f"{median:13.1f}" for median in medians), flush=True)
 
