@@ -21,7 +21,7 @@ from dsl_kernels.runtime.scratch import scratch_file
 
 _FOLDER = Path(__file__).parent
 _FFI_HEADER = "tvm/ffi/c_api.h"
-_OPTIONS = "-std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -shared -s -w"
+_OPTIONS = "-std=c++20 -O2 -DNDEBUG -fPIC -fno-plt -fvisibility=hidden -shared -s -w"
 
 
 class NoCompiler(CompileError):

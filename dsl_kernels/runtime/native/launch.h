@@ -67,7 +67,7 @@ class Launching {
  public:
   // Replaces the call's arguments with its results. If anything fails it leaves them as they were,
   // for Python to launch again and to deal with the fault.
-  static bool run(const Launch& launch, c10::Stack& stack, size_t arity) try {
+  static bool run(const Launch& launch, torch::jit::Stack& stack, size_t arity) try {
     Launching self(launch);
     for (const Move& move : launch.moves) {
       if (!self.make(move, torch::jit::last(stack, arity))) return false;

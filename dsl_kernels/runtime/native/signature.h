@@ -5,12 +5,13 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/SmallVector.h>
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
-#include <initializer_list>
 
 // Its header would double the time that a build takes.
 namespace at::autocast {
@@ -22,9 +23,8 @@ namespace dsl_kernels {
 using Words = c10::SmallVector<int64_t, 48>;
 
 inline uint64_t hash(const Words& words, uint64_t seed = 0) {
-  for (int64_t word : words) {
-    seed = ((seed << 23 | seed >> 41) ^ word) * 0x9E3779B97F4A7C15;
-  }
+  // No product waits for the one before it.
+  for (uint64_t word : words) seed = std::rotl(seed, 23) + (word ^ word >> 32) * 0x9E3779B97F4A7C15;
   return seed;
 }
 
@@ -51,9 +51,11 @@ class Signature {
  private:
   enum Tag { kNone, kTensor, kInt, kBool, kDouble, kDevice, kString, kList };
 
-  void add_bytes(std::initializer_list<int> bytes) {
+  template <typename... Bytes>
+  void add_bytes(Bytes... bytes) {
+    static_assert(sizeof...(bytes) <= 8);
     uint64_t word = 0;
-    for (int byte : bytes) word = word << 8 | static_cast<uint8_t>(byte);
+    ((word = word << 8 | static_cast<uint8_t>(bytes)), ...);
     kind.push_back(word);
   }
 
@@ -62,21 +64,20 @@ class Signature {
     const auto keys = c10::impl::tls_local_dispatch_key_set();
     kind.push_back(keys.included_.raw_repr());
     kind.push_back(keys.excluded_.raw_repr());
+    if (!keys.excluded_.has_all(c10::autocast_dispatch_keyset)) {
+      using at::autocast::get_autocast_dtype;
+      add_bytes(get_autocast_dtype(at::kCUDA), get_autocast_dtype(at::kCPU));
+    }
 
     at::Context& context = at::globalContext();
-    add_bytes({
+    add_bytes(
         c10::GradMode::is_enabled(),
         context.deterministicAlgorithms(),
-        static_cast<int>(at::autocast::get_autocast_dtype(at::kCUDA)),
-        static_cast<int>(at::autocast::get_autocast_dtype(at::kCPU)),
         !at::SavedTensorDefaultHooks::get_tls_state().stack.empty(),
-    });
-    add_bytes({
         context.userEnabledCuDNNSDP(),
         context.userEnabledFlashSDP(),
         context.userEnabledMemEfficientSDP(),
-        context.userEnabledMathSDP(),
-    });
+        context.userEnabledMathSDP());
     uint64_t order = 0;
     for (auto backend : context.sDPPriorityOrder()) order = order << 4 | static_cast<int>(backend);
     kind.push_back(order);
@@ -85,18 +86,18 @@ class Signature {
   bool read_argument(const c10::IValue& value) {
     if (value.isTensor()) return read_tensor(value.toTensor());
     if (value.isNone()) {
-      add_bytes({kNone});
+      add_bytes(kNone);
     } else if (value.isInt()) {
-      add_bytes({kInt});
+      add_bytes(kInt);
       numbers.push_back(value.toInt());
     } else if (value.isBool()) {
-      add_bytes({value.toBool(), kBool});
+      add_bytes(value.toBool(), kBool);
     } else if (value.isDouble()) {
       const double number = value.toDouble();
-      add_bytes({kDouble});
+      add_bytes(kDouble);
       std::memcpy(&kind.emplace_back(), &number, sizeof number);
     } else if (value.isDevice()) {
-      add_bytes({static_cast<int>(value.toDevice().type()), value.toDevice().index(), kDevice});
+      add_bytes(value.toDevice().type(), value.toDevice().index(), kDevice);
     } else if (value.isString()) {
       const std::string& text = value.toStringRef();
       kind.push_back(text.size() << 8 | kString);
@@ -114,7 +115,7 @@ class Signature {
 
   bool read_tensor(const at::Tensor& tensor) {
     if (!tensor.defined()) {
-      add_bytes({kNone});
+      add_bytes(kNone);
       return true;
     }
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
@@ -123,15 +124,15 @@ class Signature {
         tensor.is_nested() || (impl.autograd_meta() && tensor._fw_grad(0).defined())) {
       return false;
     }
-    add_bytes({
-        static_cast<int>(impl.dim()),
-        static_cast<int>(tensor.scalar_type()),
-        static_cast<int>(impl.device().type()),
-        impl.device().index(),
-        impl.requires_grad(),
-        static_cast<int>(reinterpret_cast<uintptr_t>(impl.data()) % 16),
-        kTensor,
-    });
+    const c10::Device device = impl.device();
+    add_bytes(
+        impl.dim(),
+        tensor.scalar_type(),
+        device.type(),
+        device.index(),
+        impl.autograd_meta() && impl.requires_grad(),
+        reinterpret_cast<uintptr_t>(impl.data()) % 16,
+        kTensor);
     kind.push_back(impl.key_set().raw_repr());
     for (int64_t size : impl.sizes()) numbers.push_back(size);
     for (int64_t stride : impl.strides()) numbers.push_back(stride);
