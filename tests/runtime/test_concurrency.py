@@ -122,6 +122,7 @@ def test_a_stopped_holder_is_waited_for_only_so_long(holder, shrink, warned, mon
     assert "DSL_KERNELS_LOCK_TIMEOUT" in warning
 
 
+@pytest.mark.usefixtures("each_hook")
 def test_data_loader_workers_forked_after_use_and_during_a_compile(entries, cold, workers, gate):
     jit.store().put(entries[8])
     code = """

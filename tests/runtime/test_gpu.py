@@ -38,6 +38,7 @@ def test_a_host_with_no_linker_runs_the_kernel(cold, tmp_path):
     assert any("dsl_kernels" in name for name in report["names"]), report["names"]
 
 
+@pytest.mark.usefixtures("each_hook")
 def test_a_background_compile_then_a_new_thread_then_forked_data_loaders(cold):
     code = """
         from concurrent.futures import ThreadPoolExecutor

@@ -5,6 +5,7 @@ import operator
 import random
 
 import hostop
+import jobs
 import native_hook
 import pytest
 import torch
@@ -53,6 +54,21 @@ def test_new_sizes_do_not_reach_python_and_take_no_memory(change_op):
     assert native_hook.table().size(in_rungs=True) == 1
     assert native_hook.table().size() == 1
     assert cutedsl.stats()["calls"]["shrink"]["stock"] == len(HALVES)
+
+
+def test_memory_is_bounded_over_a_million_shapes():
+    code = """
+        import hostscan
+        x, pages = torch.zeros(2), []
+        cutedsl.enable(strict=True)
+        for stride in range(1_000_000):
+            torch.cummax(x.as_strided((1, 2), (stride, 1)), 1)
+            if stride in (10_000, 999_999):
+                pages.append(int(open("/proc/self/statm").read().split()[1]))
+        report(grown=(pages[1] - pages[0]) * os.sysconf("SC_PAGE_SIZE"))
+    """
+    report = jobs.run(code, OMP_NUM_THREADS=1).report
+    assert report["calls"]["scan"]["jit"] == 1_000_000 and report["grown"] < 8 << 20
 
 
 def test_a_rung_ends_where_the_policy_says(shrink, change_op):

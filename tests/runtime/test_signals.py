@@ -65,6 +65,7 @@ def interrupted():
     return pytest.raises(TimeoutError, match="the step took too long")
 
 
+@pytest.mark.usefixtures("each_hook")
 @pytest.mark.parametrize("function", [torch.hardshrink, dsl_kernels.direct(hostop.OP)])
 @pytest.mark.parametrize("kind", [watchdog, only_once, Watchdog(), functools.partial(watchdog)])
 def test_during_a_launch(shrink, change_op, warned, kind, function):
@@ -77,6 +78,7 @@ def test_during_a_launch(shrink, change_op, warned, kind, function):
     assert warned() == []
 
 
+@pytest.mark.usefixtures("each_hook")
 @pytest.mark.parametrize("field", ["describe", "decide", "bind"])
 def test_while_a_call_is_decided(shrink, change_op, warned, field):
     change_op(**{field: signalling(getattr(hostop.OP, field))})
@@ -87,6 +89,7 @@ def test_while_a_call_is_decided(shrink, change_op, warned, field):
     assert warned() == []
 
 
+@pytest.mark.usefixtures("each_hook")
 def test_while_a_call_is_only_recorded(shrink, change_op, tmp_path):
     change_op(describe=signalling(hostop.describe))
     with cutedsl.record(tmp_path / "job.json"), interrupted():
@@ -138,6 +141,7 @@ def test_while_another_process_holds_the_lock(entries, cold, shrink, warned, mon
     assert warned() == []
 
 
+@pytest.mark.usefixtures("each_hook")
 def test_every_one_of_many_alarms_arrives(shrink, warned):
     previous, x = signal.signal(signal.SIGVTALRM, watchdog), torch.ones(8)
     with cutedsl.enabled():
