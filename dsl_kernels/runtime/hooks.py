@@ -100,7 +100,7 @@ class Hook:
         self._open_questions = self._table.open_questions
         # Another library may have put its own kernel on top of ours, and we must not bury that.
         if repr(torch.library.get_kernel(self._overload, self._key)) == repr(self._handle):
-            self._attach_native(self._table, is_in_use=True)
+            self._attach_native(self._table)
 
     @contextmanager
     def detached(self) -> Iterator[None]:
@@ -186,15 +186,13 @@ class Hook:
             )
         self._handle = torch.library.get_kernel(self._overload, self._key)
         if self._table is not None:
-            self._attach_native(self._table, is_in_use=False)
+            self._attach_native(self._table)
 
-    def _attach_native(self, table: Table, *, is_in_use: bool) -> None:
+    def _attach_native(self, table: Table) -> None:
         keys = (0, 0) if self._is_lowest else tensors.plain_keys(self._backend)
         try:
-            self._detach_native = table.attach(
-                self._handle, self._beneath, self._key, keys, is_in_use=is_in_use
-            )
-        except OSError as error:
+            self._detach_native = table.attach(self._handle, self._beneath, self._key, keys)
+        except Exception as error:  # The Python hook is in, and serves as it did.
             supply.give_up(error)
         self._handle = torch.library.get_kernel(self._overload, self._key)
 

@@ -85,7 +85,7 @@ class Table:
         return size
 
     def attach(
-        self, python: Any, below: Any, key: str, keys: tuple[int, int], *, is_in_use: bool
+        self, python: Any, below: Any, key: str, keys: tuple[int, int]
     ) -> Callable[[], object]:
         """Go on top of the Python hook, and return a function that steps out again.
 
@@ -93,8 +93,9 @@ class Table:
         """
         library = self._library
         kernels = library.address_of(python), below and library.address_of(below)
-        settle = _SETTLE_MICROSECONDS if is_in_use else 0
-        attached = library.attach(self._handle, *kernels, key.encode(), *keys, _FILE, settle)
+        attached = library.attach(
+            self._handle, *kernels, key.encode(), *keys, _FILE, _SETTLE_MICROSECONDS
+        )
         if not attached:
             raise OSError("the dispatcher refused it")
         # At exit PyTorch removes the Python hook in the same way, and the later finalizer is first.
