@@ -52,8 +52,9 @@ def plan(
 def _parts(group: int, query_tiles: int, items: int, gpu: Gpu) -> tuple[int, int]:
     """Splits a group's heads, and then its queries, only as far as it takes to fill the GPU."""
     steps = group * query_tiles
-    # Multiprocessors that would otherwise idle lose nothing by taking short parts.
-    spare = min(gpu.multiprocessors // items, steps) if steps >= _LEAST_STEPS_TO_SPLIT else 0
+    # A group's heads go one after another, where stock gives each a multiprocessor that is idle.
+    is_split = group > 1 and steps >= _LEAST_STEPS_TO_SPLIT
+    spare = min(gpu.multiprocessors // items, steps) if is_split else 0
     useful = max(steps // _LEAST_STEPS, spare, 1)
     wanted = min(ceil_div(_ITEMS_A_BLOCK * gpu.multiprocessors, items), useful)
     head_parts = next(n for n in range(min(wanted, group), group + 1) if group % n == 0)
