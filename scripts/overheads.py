@@ -93,6 +93,8 @@ def table(group: str) -> None:
             turns.append([ask(server, name) for server in servers])
         medians = map(statistics.median, zip(*turns, strict=True))
         print(f"{name:<34}" + "".join(f"{median:13.1f}" for median in medians), flush=True)
+    for server in servers:
+        server.send(None)
 
 
 def ask(server: Connection, name: str) -> float:
