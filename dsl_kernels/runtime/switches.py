@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -87,15 +88,18 @@ def _apply() -> None:
             )
         else:
             torch_overrides.resume()
+        # Before Python 3.12, starting a thread as the interpreter ends would wait for ever.
+        has_threads = not sys.is_finalizing()
+        prepares = has_threads and switch.compile == "background"
         for op in ops:
             router = _routers.get(op.name) or _routers.setdefault(op.name, Router(op))
             if switch.hooks(op.name) or recording.active:
                 hooks.install(router)
-            if switch.compile == "background" and (op.name, environment) not in _prepared:
+            if prepares and (op.name, environment) not in _prepared:
                 _prepared.add((op.name, environment))
                 layers.prepare(op, environment)
             router.configure(switch, environment, vetoed=torch_overrides.veto(op) is not None)
-        if switch.state == "enabled" and hooks.are_waiting_for_native():
+        if has_threads and switch.state == "enabled" and hooks.are_waiting_for_native():
             supply.request(environment, hooks.go_native, may_build=switch.compile != "never")
             hooks.go_native()
 

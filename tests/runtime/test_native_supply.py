@@ -139,3 +139,21 @@ def test_a_bundle_serves_it_with_no_compiler_and_no_cache(cold):
     result = jobs.run(code, PATH=os.devnull)
     assert result.report["is_native"] and not result.report["imported_store"]
     assert result.stderr == "" and not cold.exists()
+
+
+def test_a_switch_that_moves_as_python_exits_starts_no_thread(compiler):
+    code = """
+        import gc
+
+        class Late:
+            def __del__(self):
+                with cutedsl.enabled(compile="background"):
+                    report(is_exiting=sys.is_finalizing())
+
+        with cutedsl.enabled(compile="never"):
+            gc.set_threshold(10**9)  # Only the collection at exit finds this cycle.
+            late = Late()
+            late.cycle = late
+            del late
+    """
+    assert jobs.run(code).report["is_exiting"] and not compiler()
