@@ -90,7 +90,6 @@ class Hook:
         self._is_lowest = key == self._backend
         self._table: Table | None = None
         self._open_questions: object = 0
-        self._detach_native: Callable[[], object] = lambda: None
         self._function = self._make_function()
         self._attach()
 
@@ -191,14 +190,15 @@ class Hook:
     def _attach_native(self, table: Table) -> None:
         keys = (0, 0) if self._is_lowest else tensors.plain_keys(self._backend)
         try:
-            self._detach_native = table.attach(self._handle, self._beneath, self._key, keys)
+            table.attach(self._handle, self._beneath, self._key, keys)
         except Exception as error:  # The Python hook is in, and serves as it did.
             supply.give_up(error)
         self._handle = torch.library.get_kernel(self._overload, self._key)
 
     def _detach(self) -> None:
         _removed.append(self._handle)  # A native kernel keeps the Python one in memory too.
-        self._detach_native()
+        if self._table is not None:
+            self._table.detach()
         compat.destroy_library(self._library)
 
     def _kernel_on_top(self) -> Any:

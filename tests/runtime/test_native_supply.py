@@ -157,3 +157,29 @@ def test_a_switch_that_moves_as_python_exits_starts_no_thread(compiler):
             del late
     """
     assert jobs.run(code).report["is_exiting"] and not compiler()
+
+
+def test_ctrl_c_while_it_goes_in_does_not_leave_it_behind_at_exit():
+    code = """
+        import atexit
+        atexit.register(lambda: shrink())  # Before PyTorch's handler, so that it runs afterwards.
+        import signal, torch, hostop
+        from dsl_kernels import cutedsl
+        from dsl_kernels.runtime.native import table
+
+        def shrink():
+            torch.hardshrink(torch.ones(8), out=torch.hardshrink(torch.ones(8)))
+            print("{}")
+
+        def attach(self, *arguments, attach=table.Table.attach):
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            attach(self, *arguments)
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        table.Table.attach, table._SETTLE_MICROSECONDS = attach, 5_000_000
+        try:
+            cutedsl.enable(ops=["shrink"])
+        except KeyboardInterrupt:
+            print("{}")
+    """
+    assert jobs.finish(jobs.start("-c", jobs.script(code, preamble=""))).reports == [{}, {}]

@@ -60,7 +60,7 @@ def on_the_cpu(op, **fields):
 def remove():
     for hook in hooks._hooks.values():
         if hook._table is not None:
-            hook._detach_native()
+            hook._table.detach()
             hook._router.mirrors.clear()
             hook._table, hook._open_questions = None, 0
             hook._handle = torch.library.get_kernel(hook._overload, hook._key)

@@ -77,6 +77,7 @@ class Table:
         self._handle = library.new_table(MAX_SIGNATURES)
         self.open_questions = ctypes.c_int.from_address(library.open_questions(self._handle))
         """True while the table lacks the call of some thread that is in the Python hook."""
+        self.detach: Callable[[], object] = lambda: None
         router.mirrors.append(self)
         self.follow()
 
@@ -84,22 +85,22 @@ class Table:
         size: int = self._library.size(self._handle, in_rungs)
         return size
 
-    def attach(
-        self, python: Any, below: Any, key: str, keys: tuple[int, int]
-    ) -> Callable[[], object]:
-        """Go on top of the Python hook, and return a function that steps out again.
+    def attach(self, python: Any, below: Any, key: str, keys: tuple[int, int]) -> None:
+        """Go on top of the Python hook, until `detach` or the end of the process.
 
         `python` and `below` are kernels in the dispatcher. `keys` is a `tensors.plain_keys`.
         """
         library = self._library
         kernels = library.address_of(python), below and library.address_of(below)
-        attached = library.attach(
-            self._handle, *kernels, key.encode(), *keys, _FILE, _SETTLE_MICROSECONDS
-        )
-        if not attached:
-            raise OSError("the dispatcher refused it")
+        arguments = self._handle, *kernels, key.encode(), *keys, _FILE, _SETTLE_MICROSECONDS
+        attached: list[int | None] = []
         # At exit PyTorch removes the Python hook in the same way, and the later finalizer is first.
-        return weakref.finalize(self, library.detach, attached)
+        self.detach = weakref.finalize(self, lambda: [library.detach(each) for each in attached])
+        # No signal handler can run between this call and the noting of its result. A native hook
+        # that outlived its Python hook would call itself without end.
+        attached.extend(itertools.starmap(library.attach, [arguments]))
+        if not all(attached):
+            raise OSError("the dispatcher refused it")
 
     def follow(self) -> None:
         """Whichever of several threads writes last looks again, so this needs no lock."""
