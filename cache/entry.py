@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 FORMAT_VERSION = 1
+HOOK_NAME = "native-hook"
+"""How the native hook's key starts. No kernel's can, since an op's name is an identifier."""
 _MAGIC = b"dsl-kernels-entry"
 
 

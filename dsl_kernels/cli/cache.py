@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from dsl_kernels.cache import maintenance
+from dsl_kernels.cache.entry import HOOK_NAME
 from dsl_kernels.cache.store import Store
 from dsl_kernels.cache.units import parse_duration, parse_size
 from dsl_kernels.cli import options
@@ -23,21 +24,16 @@ def list_entries(as_json: options.Json = False) -> None:
     store = Store.from_environment()
     entries = maintenance.contents(store)
     size = sum(entry.size for entry in entries)
+    kernels = [entry for entry in entries if not _is_hook(entry)]
     if as_json:
-        listed = [
-            {
-                "kernel": entry.key and entry.key.name,
-                "file": store.path(entry.digest),
-                "size": entry.size,
-                "last_used": _time(entry).isoformat(timespec="seconds"),
-                "linked": entry.linked,
-                "facts": entry.key and entry.key.facts,
-                "damage": entry.damage,
-            }
-            for entry in entries
-        ]
         print_json(
-            {"folder": store.root, "size": size, "size_limit": store.size_limit, "kernels": listed}
+            {
+                "folder": store.root,
+                "size": size,
+                "size_limit": store.size_limit,
+                "kernels": [_fields(store, entry) for entry in kernels],
+                "hooks": [_fields(store, entry) for entry in entries if _is_hook(entry)],
+            }
         )
         return
     rows = [
@@ -47,7 +43,9 @@ def list_entries(as_json: options.Json = False) -> None:
     if rows:
         print_table([("KERNEL", "SIZE", "LAST USED"), *rows])
     usage = f"{size_text(size)} of {size_text(store.size_limit)}"
-    print(f"{counted(len(entries), 'kernel')} ({usage}) in {store.root}")
+    hooks = len(entries) - len(kernels)
+    others = f" and {counted(hooks, 'native hook')}" if hooks else ""
+    print(f"{counted(len(kernels), 'kernel')}{others} ({usage}) in {store.root}")
 
 
 @app.command()
@@ -90,6 +88,23 @@ def prune(
 def clear(as_json: options.Json = False) -> None:
     """Remove every cached kernel. Running jobs carry on."""
     _report(maintenance.clear(Store.from_environment()), as_json)
+
+
+def _is_hook(entry: maintenance.Stored) -> bool:
+    """It lacks the facts that a reader of `kernels` counts on, such as `op` and `arch`."""
+    return entry.key is not None and entry.key.name.startswith(HOOK_NAME)
+
+
+def _fields(store: Store, entry: maintenance.Stored) -> dict[str, object]:
+    return {
+        "kernel": entry.key and entry.key.name,
+        "file": store.path(entry.digest),
+        "size": entry.size,
+        "last_used": _time(entry).isoformat(timespec="seconds"),
+        "linked": entry.linked,
+        "facts": entry.key and entry.key.facts,
+        "damage": entry.damage,
+    }
 
 
 def _time(entry: maintenance.Stored) -> datetime:

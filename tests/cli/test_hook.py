@@ -57,3 +57,11 @@ def test_a_host_with_no_cpp_compiler_is_told_and_nothing_fails(cli, cold, worklo
     assert result.out.endswith("Native hook: skipped, since no C++ compiler is on PATH\n")
     status, detail = checks(cli)["hook"]
     assert status == "warning" and detail.startswith("Python") and "no C++ compiler" in detail
+
+
+def test_the_cache_lists_it_apart_from_the_kernels(cli, cold, hook_entry):
+    Store.from_environment().put(hook_entry)
+    listed = cli("cache list --json").json
+    assert listed["kernels"] == []
+    assert [each["kernel"] for each in listed["hooks"]] == [hook_entry.key.name]
+    assert "0 kernels and 1 native hook (" in cli("cache list").out

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 from dsl_kernels.cache import Entry, Key
+from dsl_kernels.cache.entry import HOOK_NAME
 from dsl_kernels.runtime import settings
 from dsl_kernels.runtime.compiler import CompileError
 from dsl_kernels.runtime.scratch import scratch_file
@@ -40,7 +41,7 @@ def key() -> Key:
         "options": _OPTIONS,
         "sources": digest.hexdigest()[:32],
     }
-    return Key(f"native-hook[torch={torch.__version__}]", facts)
+    return Key(f"{HOOK_NAME}[torch={torch.__version__}]", facts)
 
 
 def find_compiler() -> str:
