@@ -119,6 +119,7 @@ class Hook:
         is_differentiable = router.op.backward is not None
 
         def hook(*args: Any, **kwargs: Any) -> Any:
+            question = self._table.take_question() if self._open_questions and self._table else None
             keyset, args = (lowest, args) if is_lowest else (args[0], args[1:])
             is_on = router.hooked
             if (
@@ -136,8 +137,8 @@ class Hook:
                     else:
                         key = signature(*args, **kwargs)
                         route = router.routes.get(key) or router.learn(key, args, kwargs)
-                    if self._open_questions and is_on and self._table is not None:
-                        answers.give(self._table, args, kwargs)
+                    if question is not None and is_on and self._table is not None:
+                        answers.give(self._table, question, args, kwargs)
                     if route.launch is not None:
                         result = route.launch(*args, **kwargs)
                         route.tally.count += 1

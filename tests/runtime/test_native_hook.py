@@ -212,3 +212,27 @@ def test_the_built_in_ops_are_declined_natively(mode):
     assert [type(each.grad_fn) for each in actual] == [type(each.grad_fn) for each in expected]
     counted = cutedsl.stats()["calls"]
     assert counted["attention"] == counted["topk"] == {"aot": 0, "jit": 0, "stock": 3}
+
+
+def test_calls_that_take_turns_on_one_thread_each_answer_their_own_question(change_op):
+    """Under gevent, a call that waits for a compile lets another into the hook."""
+    greenlet = pytest.importorskip("greenlet")
+    main = greenlet.getcurrent()
+
+    def describe(x, *_):
+        if greenlet.getcurrent() is not main:
+            main.switch()
+        return Decline(f"{x.numel()} elements")
+
+    def call(depth):
+        """Each level goes through C, so that each question has another place on the stack."""
+        return next(map(call, [depth - 1])) if depth else torch.hardshrink(inputs.pop())
+
+    change_op(describe=describe)
+    inputs = [torch.ones(3), torch.ones(4)]
+    with cutedsl.enabled():
+        calls = [greenlet.greenlet(functools.partial(call, depth)) for depth in (0, 5)]
+        for each in calls * 2:
+            each.switch()
+        assert not any(reaches_python(torch.hardshrink, torch.ones(n)) for n in (3, 4))
+    assert cutedsl.stats()["reasons"] == {"shrink": {"3 elements": 2, "4 elements": 2}}

@@ -18,10 +18,8 @@ from dsl_kernels.runtime.native.tracing import Trace, exact
 from dsl_kernels.runtime.router import Route, device_of
 
 
-def give(table: Table, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def give(table: Table, question: Question, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """For a call that the router has just seen, with routing on."""
-    if (question := table.question()) is None:
-        return
     router, op = table.router, table.router.op
     # From the memos, since the route that this call takes may be a checkpoint's choice.
     route, is_stopgap = router.recall(router.signature(*args, **kwargs))
@@ -29,11 +27,11 @@ def give(table: Table, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         return
     if route.launch is not None and op.launch_record and question.is_first:
         return  # A record comes only with a rung, which the next such call will ask for.
-    answer = _Answer(table, route, is_stopgap)
+    answer = _Answer(table, question, route, is_stopgap)
     device = op.transparent and question.wants_rung and device_of(op, args, kwargs)
     if isinstance(device, torch.device):
         try:
-            return answer.give_for_rung(question, device, args, kwargs)
+            return answer.give_for_rung(device, args, kwargs)
         except Exception as error:
             signals.reraise_if_from_handler(error)
             logger.debug("Cannot trace a call of %s", op.name, exc_info=error)
@@ -43,6 +41,7 @@ def give(table: Table, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
 @dataclass
 class _Answer:
     table: Table
+    question: Question
     route: Route
     is_stopgap: bool
 
@@ -58,20 +57,21 @@ class _Answer:
         else:
             needs_python = launch is None or self._may_be_pinned(args, kwargs)
         if needs_python:
-            self.table.answer(None, trace, is_stopgap=False)
+            self.table.answer(self.question, None, trace, is_stopgap=False)
         else:
-            self.table.answer(self.route.tally, trace, launch, is_stopgap=self.is_stopgap)
+            self.table.answer(
+                self.question, self.route.tally, trace, launch, is_stopgap=self.is_stopgap
+            )
 
     def give_for_rung(
         self,
-        question: Question,
         device: torch.device,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> None:
         """Decide again with traced sizes, which finds all the others that have the same route."""
-        router, route, trace = self.table.router, self.route, Trace(question.numbers())
-        args, kwargs = traced_call(trace, question.places(), args, kwargs)
+        router, route, trace = self.table.router, self.route, Trace(self.question.numbers())
+        args, kwargs = traced_call(trace, self.question.places(), args, kwargs)
         op, launch = router.op, None
         call = op.describe(*args, **kwargs)
         kernels = call if isinstance(call, Decline) else router.kernels(call, device)

@@ -146,14 +146,16 @@ void dsl_forget(Table* table, bool only_stopgaps) { table->forget(only_stopgaps)
 size_t dsl_size(const Table* table, bool in_rungs) { return table->size(in_rungs); }
 
 struct QuestionForPython {  // as in `table.py`
+  const Question* handle;
   const int64_t *numbers, *ends;
   bool is_first, wants_rung;
 };
 
-bool dsl_question(const Table* table, QuestionForPython* result) {
+bool dsl_take_question(const Table* table, QuestionForPython* result) {
   if (asking.table != table) return false;
-  const auto& [signature, epoch, is_first, wants_rung] = *asking.question;
-  *result = {signature.numbers.data(), signature.ends.data(), is_first, wants_rung};
+  const Question* question = std::exchange(asking, {}).question;
+  const auto& [signature, epoch, is_first, wants_rung] = *question;
+  *result = {question, signature.numbers.data(), signature.ends.data(), is_first, wants_rung};
   return true;
 }
 
@@ -169,8 +171,7 @@ struct AnswerFromPython {  // as in `table.py`
   size_t move_count;
 };
 
-void dsl_answer(Table* table, const AnswerFromPython* given) {
-  if (asking.table != table) return;
+void dsl_answer(Table* table, const Question* question, const AnswerFromPython* given) {
   Answer answer{given->counter ? *given->counter : nullptr, given->is_stopgap};
   if (given->kernel) {
     const int index = given->cuda_device;
@@ -182,7 +183,7 @@ void dsl_answer(Table* table, const AnswerFromPython* given) {
   auto rung = std::make_unique<Rung>();
   rung->steps.assign(given->steps, given->steps + given->step_count);
   rung->answer = std::make_shared<const Answer>(std::move(answer));
-  table->learn(*std::exchange(asking, {}).question, std::move(rung));
+  table->learn(*question, std::move(rung));
 }
 
 // By the name that Python has for it, or -1.

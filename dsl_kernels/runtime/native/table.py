@@ -33,6 +33,7 @@ class Question(ctypes.Structure):
     """A call that the table lacks. It points into the stack of the thread that makes the call."""
 
     _fields_ = (
+        ("handle", ctypes.c_void_p),
         ("_numbers", ctypes.POINTER(ctypes.c_int64)),
         ("_ends", ctypes.POINTER(ctypes.c_int64)),
         ("is_first", ctypes.c_bool),  # of those that differ only in their numbers
@@ -111,14 +112,19 @@ class Table:
     def forget(self, *, only_stopgaps: bool) -> None:
         self._library.forget(self._handle, only_stopgaps)
 
-    def question(self) -> Question | None:
-        """The call that this thread is making, if the table lacks it."""
+    def take_question(self) -> Question | None:
+        """The call that this thread has just begun, if the table lacks it.
+
+        Ask before anything can wait. Under gevent, other calls then run on the same thread.
+        """
         question = Question()
         question.parameters = self._parameters
-        return question if self._library.question(self._handle, ctypes.byref(question)) else None
+        is_open = self._library.take_question(self._handle, ctypes.byref(question))
+        return question if is_open else None
 
     def answer(
         self,
+        question: Question,
         tally: stats.Tally | None,
         trace: Trace | None = None,
         launch: NativeLaunch | None = None,
@@ -139,7 +145,7 @@ class Table:
             answer.cuda_device = launch.device.index if launch.device.type == "cuda" else -1
         if trace:
             answer.steps, answer.step_count = _words(trace.steps), len(trace.steps)
-        self._library.answer(self._handle, ctypes.byref(answer))
+        self._library.answer(self._handle, question.handle, ctypes.byref(answer))
 
     def _scalar_type(self, dtype: torch.dtype) -> int:
         found: int = self._library.scalar_type(str(dtype).removeprefix("torch.").encode())
