@@ -90,7 +90,7 @@ def test_a_block_masks_bits_in_every_layout(size, text):
         place = Place(query, Int32(key + 19), None, None, None)
         results = [
             BlockMask(forward, call).run_bits(query, Int32(key + 16)),
-            BlockMask(backward, call).transposed_bits(place),
+            BlockMask(backward, call).transposed_bits(place, Uint32(0)),
             BlockMask(forward, call).tile_state(first, tile),
             *BlockMask(forward, call).tile_bits(query, tile, Int32(6)),
         ]
