@@ -134,7 +134,7 @@ def under_transform() -> bool:
 HOOKS = Feature("to override PyTorch's ops")
 has_kernel = HOOKS.need("torch._C._dispatch_has_kernel_for_dispatch_key")
 keys_after = HOOKS.need("torch._C._dispatch_keyset_full_after")
-schema_of = HOOKS.need("torch._C._get_schema")
+_get_schema = HOOKS.need("torch._C._get_schema")
 destroy_library = HOOKS.need("torch.library.Library._destroy")
 HOOKS.need("torch.library.get_kernel")
 HOOKS.need("torch._C._SafeKernelFunction.call_boxed")
@@ -293,6 +293,17 @@ push_function_mode = FUNCTION_MODES.need("torch._C._push_on_torch_function_stack
 pop_function_mode = FUNCTION_MODES.need("torch._C._pop_torch_function_stack")
 DisableTorchFunction = FUNCTION_MODES.need("torch._C.DisableTorchFunction")
 is_alias_of = FUNCTION_MODES.need("torch._C._is_alias_of")
+
+
+def schema_of(overload: str) -> Any:
+    """For a name such as `"aten::add.Tensor"`, with or without `.default`."""
+    name, _, variant = overload.partition(".")
+    return _get_schema(name, variant.removeprefix("default"))
+
+
+def overload_named(overload: str) -> Any:
+    name, _, variant = overload.partition(".")
+    return operator.attrgetter(f"{name.replace('::', '.')}.{variant or 'default'}")(torch.ops)
 
 
 def _aten(name: str) -> Callable[..., Any]:

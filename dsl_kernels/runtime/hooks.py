@@ -94,8 +94,7 @@ class Hook:
         self._attach()
 
     def go_native(self, library: Library) -> None:
-        name, _, variant = self._overload.partition(".")
-        self._table = Table(library, self._router, compat.schema_of(name, variant))
+        self._table = Table(library, self._router, compat.schema_of(self._overload))
         self._open_questions = self._table.open_questions
         # Another library may have put its own kernel on top of ours, and we must not bury that.
         if repr(torch.library.get_kernel(self._overload, self._key)) == repr(self._handle):
@@ -222,9 +221,7 @@ def _is_composite(overload: str, backend: str) -> bool:
 
 def _to_backend(overload: str) -> Callable[..., Any]:
     """What the dispatcher does at `_ABOVE_BACKENDS` for an op that has no kernel there."""
-    namespace, _, name = overload.partition("::")
-    name, _, variant = name.partition(".")
-    target = getattr(getattr(getattr(torch.ops, namespace), name), variant or "default")
+    target = compat.overload_named(overload)
     lower = compat.keys_after(compat.DispatchKey.BackendSelect)
     return lambda keyset, *args, **kwargs: target.redispatch(keyset & lower, *args, **kwargs)
 

@@ -85,8 +85,7 @@ def as_parameters(
     overload: str, args: tuple[Any, ...], kwargs: dict[str, Any], tensor_type: type = torch.Tensor
 ) -> Arguments | None:
     """The arguments as that overload would get them, or None if it does not accept them."""
-    name, _, variant = overload.partition(".")
-    parameters = compat.schema_of(name, variant.removeprefix("default")).arguments
+    parameters = compat.schema_of(overload).arguments
     if len(args) > len(parameters):
         return None
     for parameter, value in zip(parameters, args, strict=False):

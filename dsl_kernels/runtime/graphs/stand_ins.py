@@ -6,7 +6,6 @@ PyTorch's disk caches key on the graph, and accept such an op where they refuse 
 
 from __future__ import annotations
 
-import operator
 import pkgutil
 from collections.abc import Callable, Container
 from typing import Any
@@ -42,7 +41,8 @@ class StandIn:
         # The caches do not look inside an op, so the graph has to name the code behind it.
         self._version = f"{_VERSION}-{sources.digest(op.compiled)}"
         higher_order = self.declared.higher_order
-        parameters = (higher_order.schema if higher_order else _schema_of(op)).partition("(")[2]
+        schema = higher_order.schema if higher_order else compat.schema_of(op.overrides[0])
+        parameters = str(schema).partition("(")[2]
         _library.define(f"{op.name}(str version, int[][] dim_orders, {parameters}")
         _library.impl(op.name, self.trace, "CompositeImplicitAutograd")
         self.overload = getattr(getattr(torch.ops, _NAMESPACE), op.name).default
@@ -99,7 +99,7 @@ class StandIn:
             if not self.op.overrides:  # No op of stock's takes these arguments.
                 raise
             warn_once(("trace", self.op.name), f"Cannot compile {self.op.name} in: {error!r}")
-            return _overload_of(self.op)(*args, **kwargs)
+            return compat.overload_named(self.op.overrides[0])(*args, **kwargs)
         return laid_out[0] if isinstance(result, Tensor) else tuple(laid_out)
 
 
@@ -107,16 +107,6 @@ def of(op: Op) -> StandIn:
     if op.name not in _stand_ins:
         _stand_ins[op.name] = StandIn(op)
     return _stand_ins[op.name]
-
-
-def _schema_of(op: Op) -> str:
-    name, _, variant = op.overrides[0].partition(".")
-    return str(compat.schema_of(name, variant.removeprefix("default")))
-
-
-def _overload_of(op: Op) -> Any:
-    name, _, variant = op.overrides[0].partition(".")
-    return operator.attrgetter(f"{name.replace('::', '.')}.{variant or 'default'}")(torch.ops)
 
 
 def _dim_order(example: Tensor) -> list[int]:
