@@ -48,11 +48,11 @@ class Formula:
             for rows in self._chunks():
                 p = self._softmax(key, rows)[0]
                 # Unlike slicing and `unflatten`, `narrow` and `reshape` take batched gradients.
-                do = _widened(grad_out.narrow(2, rows.start, rows.stop - rows.start))
+                do = widened(grad_out.narrow(2, rows.start, rows.stop - rows.start))
                 dp = self._dropped(do @ value.mT, rows)
                 ds = p * (dp - (p * dp).sum(-1, keepdim=True))
                 dv = dv + self._dropped(p, rows).mT @ do
-                dk = dk + ds.mT @ _widened(self.query[:, :, rows]) * self._scale
+                dk = dk + ds.mT @ widened(self.query[:, :, rows]) * self._scale
                 dq.append(ds @ key * self._scale)
                 if of_mask:
                     dmask.append(ds.sum_to_size(self._mask_rows(rows).shape))
@@ -73,11 +73,10 @@ class Formula:
 
     def _chunks(self) -> Iterator[slice]:
         batch, heads, q_len, kv_len = self._scores_shape
-        step = max(_SCORES_AT_ONCE // max(batch * heads * kv_len, 1), 1)
-        return (slice(start, min(start + step, q_len)) for start in range(0, max(q_len, 1), step))
+        return query_chunks(q_len, batch * heads * kv_len, _SCORES_AT_ONCE)
 
     def _repeated(self, tensor: Tensor) -> Tensor:
-        return _widened(tensor).repeat_interleave(self.query.shape[1] // tensor.shape[1], 1)
+        return widened(tensor).repeat_interleave(self.query.shape[1] // tensor.shape[1], 1)
 
     def _mask_rows(self, rows: slice) -> Tensor:
         assert self.mask is not None
@@ -85,7 +84,7 @@ class Formula:
 
     def _softmax(self, key: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
         """P, each row's maximum, and its sum before normalising. A hidden row has a P of zeros."""
-        scores = _widened(self.query[:, :, rows]) @ key.mT * self._scale
+        scores = widened(self.query[:, :, rows]) @ key.mT * self._scale
         if self.is_causal:
             visible = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril(rows.start)
             scores = scores.masked_fill(~visible, -torch.inf)
@@ -105,5 +104,10 @@ class Formula:
         return values * kept / (1 - self.dropout_p)
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def query_chunks(q_len: int, scores_a_query: int, most_scores: int) -> Iterator[slice]:
+    step = max(most_scores // max(scores_a_query, 1), 1)
+    return (slice(start, min(start + step, q_len)) for start in range(0, max(q_len, 1), step))
+
+
+def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

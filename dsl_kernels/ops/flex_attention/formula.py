@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dsl_kernels.ops.attention.formula import query_chunks, widened
 from dsl_kernels.ops.flex_attention import block_lists
 from dsl_kernels.ops.flex_attention.blocks import Blocks
 from dsl_kernels.ops.flex_attention.bound import Bound
@@ -35,10 +36,10 @@ class Formula:
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The output, and the statistics that the backward kernel takes."""
-        key, value = _widened(self.key), _widened(self.value)
+        key, value = widened(self.key), widened(self.value)
         with torch.autocast(key.device.type, enabled=False):
             parts = [
-                self._attend(rows, {}, _widened(self.query[:, :, rows]), key, value)
+                self._attend(rows, {}, widened(self.query[:, :, rows]), key, value)
                 for rows in self._chunks()
             ]
         out, maximum, log_total = (torch.cat(each, 2) for each in zip(*parts, strict=True))
@@ -50,7 +51,7 @@ class Formula:
         """The gradients of q, k, v and the learned tensors."""
         captured = self.score.tensors if self.score else ()
         shared = [self.key, self.value, *(captured[number] for number in learned)]
-        wide = [_widened(each) for each in shared]
+        wide = [widened(each) for each in shared]
         dq, totals = [], [torch.zeros_like(each) for each in wide]
         for rows in self._chunks():
 
@@ -61,7 +62,7 @@ class Formula:
                 return out, log_total
 
             with torch.autocast(grad_out.device.type, enabled=False), _no_saved_tensor_hooks():
-                inputs = _widened(self.query[:, :, rows]), *wide
+                inputs = widened(self.query[:, :, rows]), *wide
                 (out, lse), pull, *_ = torch.func.vjp(attend, *inputs)
                 to_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse[:, :, rows]
                 first, *others = pull((grad_out[:, :, rows].to(out.dtype), to_lse.to(lse.dtype)))
@@ -73,8 +74,7 @@ class Formula:
     def _chunks(self) -> Iterator[slice]:
         batch, heads, q_len, _ = self.query.shape
         terms = max((most_turns(each) for each in (self.score, self.mask) if each), default=1)
-        step = max(_SCORES_AT_ONCE // max(batch * heads * self.key.shape[2] * terms, 1), 1)
-        return (slice(start, min(start + step, q_len)) for start in range(0, max(q_len, 1), step))
+        return query_chunks(q_len, batch * heads * self.key.shape[2] * terms, _SCORES_AT_ONCE)
 
     def _attend(
         self, rows: slice, learned: dict[int, Tensor], query: Tensor, key: Tensor, value: Tensor
@@ -119,7 +119,3 @@ def _no_saved_tensor_hooks() -> Iterator[None]:
             hooks.__exit__()
             removed.callback(hooks.__enter__)
         yield
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
