@@ -6,6 +6,7 @@ import os
 from contextlib import suppress
 
 CACHE_DIR, AOT_PATH = "DSL_KERNELS_CACHE_DIR", "DSL_KERNELS_AOT_PATH"
+PROFILE = "DSL_KERNELS_PROFILE"
 REMOTE = "DSL_KERNELS_REMOTE"
 REMOTE_KEY, REMOTE_TIMEOUT = "DSL_KERNELS_REMOTE_KEY", "DSL_KERNELS_REMOTE_TIMEOUT"
 
@@ -24,5 +25,5 @@ def starting_folder(variable: str) -> str:
 
 
 def note_starting_folders() -> None:
-    for variable in CACHE_DIR, AOT_PATH, REMOTE:
+    for variable in CACHE_DIR, AOT_PATH, PROFILE, REMOTE:
         starting_folder(variable)

@@ -1,5 +1,6 @@
 """What every test gets: a cache of its run's own, switches at rest, and `tests/support`."""
 
+import json
 import os
 import shutil
 import sys
@@ -28,6 +29,8 @@ def pytest_configure(config):
     os.environ["DSL_KERNELS_CACHE_DIR"] = os.environ[SHARED_CACHE]
     # Or each job with a cold cache would start a C++ compiler. `native` and `each_hook` undo this.
     os.environ["DSL_KERNELS_DISABLE_NATIVE_HOOK"] = "1"
+    # Whether a kernel runs must not depend on what was measured. See the `profile` fixture.
+    os.environ["DSL_KERNELS_PROFILE"] = "none"
 
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(PATHS + [os.path.abspath(p) for p in inherited if p])
@@ -61,6 +64,23 @@ def runtime_at_rest():
 
 
 @pytest.fixture
+def profile(tmp_path, monkeypatch):
+    """`profile(topk=["k > 8"])` leaves those calls to stock from the next switch on.
+
+    Other ops follow the shipped profiles, so `profile()` is what a user has.
+    """
+
+    def use(**rules):
+        ops = {op: {"stock_where": each} for op, each in rules.items()}
+        path = tmp_path / f"profile-{len(list(tmp_path.glob('profile-*')))}.json"
+        path.write_text(json.dumps({"version": 1, "card": "a test", "ops": ops}))
+        monkeypatch.setenv("DSL_KERNELS_PROFILE", str(path))
+        return path
+
+    return use
+
+
+@pytest.fixture
 def remote_folder(cold, tmp_path, monkeypatch):
     """An empty folder as the remote cache. Its timeout is one that a busy machine never meets."""
     from remotes import SECRET
@@ -84,13 +104,13 @@ def remote_server(remote_folder, monkeypatch):
 
 @pytest.fixture
 def restart():
-    """A function that makes this process forget its kernels, bundles and sources."""
-    from dsl_kernels.runtime import aot, jit, layers, remote, sources, switches
+    """A function that makes this process forget its kernels, bundles, profiles and sources."""
+    from dsl_kernels.runtime import aot, jit, layers, profiles, remote, sources, switches
 
     def forget():
         for memory in (jit._loaded, jit._stores, aot._loaded, remote._caches, layers.failed):
             memory.clear()
-        for function in (aot.open_bundle, aot._archs, sources.digest):
+        for function in (aot.open_bundle, aot._archs, profiles.sources, sources.digest):
             function.cache_clear()
         switches.forget_routes()
 

@@ -12,6 +12,7 @@ from dsl_kernels.policy import arch
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.op import Launch
+from dsl_kernels.runtime.profiles import Card
 
 
 def target(device: torch.device, opted_in: Collection[str]) -> str | Decline:
@@ -22,11 +23,23 @@ def target(device: torch.device, opted_in: Collection[str]) -> str | Decline:
     return arch.target(_capability(device.index), opted_in)
 
 
-def local_targets() -> list[str]:
-    """The compile targets of the visible GPUs, routed or not."""
+def card(device: torch.device) -> Card | Decline:
+    """For any device that kernels compile for, routed or not."""
+    found = target(device, arch.OPT_IN)
+    if isinstance(found, Decline):
+        return found
+    return Card(found, arch.HOST if device.type == "cpu" else _name(device.index))
+
+
+def local_cards() -> list[Card]:
+    """The kinds of GPU that are visible."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    targets = (target(torch.device("cuda", index), arch.OPT_IN) for index in range(count))
-    return list(dict.fromkeys(each for each in targets if isinstance(each, str)))
+    cards = (card(torch.device("cuda", index)) for index in range(count))
+    return list(dict.fromkeys(each for each in cards if isinstance(each, Card)))
+
+
+def local_targets() -> list[str]:
+    return list(dict.fromkeys(each.arch for each in local_cards()))
 
 
 def guarded(launch: Launch, device: torch.device) -> Launch:
@@ -42,6 +55,12 @@ def guarded(launch: Launch, device: torch.device) -> Launch:
             return launch(*args, **kwargs)
 
     return launch_on_device
+
+
+@functools.cache
+def _name(index: int) -> str | None:
+    """A fake tensor may be on a device that is not there."""
+    return torch.cuda.get_device_name(index) if torch.cuda.is_available() else None
 
 
 @functools.cache

@@ -15,16 +15,22 @@ from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.router import KernelUnavailable, Route, Router
 
 NOT_PLAIN = Decline("the call is traced or transformed, needs gradients, or has unusual tensors")
+_AT_ANY_SPEED = object()
 _TRACEABLE_TYPES = (torch.Tensor, torch.nn.Parameter, compat.FakeTensor, compat.FunctionalTensor)
 
 
-def direct(op: Op, *, traced: Callable[..., Any] | None = None) -> Callable[..., Any]:
+def direct(
+    op: Op, *, traced: Callable[..., Any] | None = None, use_profile: bool = True
+) -> Callable[..., Any]:
     """A function that runs `op`'s kernel where one applies, and `op.stock` elsewhere.
 
     It needs no `enabled()` block, and obeys `disabled()`. A kernel is invisible to autograd and
     to tracers, so calls that involve either go to `traced` if it is given: a custom op whose body
     is `direct(op)`. Eager calls do not pay for that custom op. An op that declares a backward
     serves eager calls that need gradients itself.
+
+    With `use_profile=False`, no rule of the card's profile leaves a call to `op.stock`. That is for
+    a custom op whose graph was judged as it was compiled, and whose fallback is slow.
     """
     router = switches.router_of(op)
     if obstacle := compat.obstacle(op):
@@ -59,6 +65,11 @@ def direct(op: Op, *, traced: Callable[..., Any] | None = None) -> Callable[...,
                 else:
                     key = signature(*args, **kwargs)
                     route = router.routes.get(key) or router.learn(key, args, kwargs)
+                if route.launch is None and not (use_profile or router.off):
+                    key = signature(*args, **kwargs), _AT_ANY_SPEED
+                    route = router.routes.get(key) or router.learn(
+                        key, args, kwargs, use_rules=False
+                    )
                 if route.launch is not None:
                     result = route.launch(*args, **kwargs)
                     route.tally.count += 1

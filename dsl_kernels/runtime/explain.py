@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dsl_kernels.policy import arch as archs
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import layers, signals, toolchain
+from dsl_kernels.runtime import layers, profiles, signals, toolchain
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.settings import CompileMode, Environment
 from dsl_kernels.runtime.stats import RouteName
@@ -30,11 +29,12 @@ class Explanation:
         return f"{text}; backward: {self.backward}" if self.backward else text
 
 
-def explain_call(op: Op, call: Any, arch: str, mode: CompileMode = "wait") -> Explanation:
-    """For a call as plain data on a compile target, so it needs neither torch nor a GPU."""
+def explain_call(
+    op: Op, call: Any, arch: str, mode: CompileMode = "wait", *, card: str | None = None
+) -> Explanation:
+    """For a call as plain data, and a card by name, so it needs neither torch nor a GPU."""
     environment = Environment.read()
-    target = archs.routed(op.target(arch), environment.extra_archs)
-    kernels = target if isinstance(target, Decline) else op.kernels(call, target)
+    kernels = profiles.kernels(op, call, profiles.Card(op.target(arch), card), environment)
     if isinstance(kernels, Decline):
         return Explanation.stock(kernels)
     return signals.sheltered(lambda: _explain_kernels(kernels, environment, mode))

@@ -12,7 +12,6 @@ from dsl_kernels.runtime import compat, devices, switches, tensors, torch_overri
 from dsl_kernels.runtime.explain import Explanation, explain_call
 from dsl_kernels.runtime.op import CallerError, Op
 from dsl_kernels.runtime.router import describe
-from dsl_kernels.runtime.settings import Environment
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -55,10 +54,9 @@ def explain(
     if isinstance(described, Decline):
         return Explanation.stock(described)
     call, device = described
-    arch = devices.target(device, Environment.read().extra_archs)
-    if isinstance(arch, Decline):
-        return Explanation.stock(arch)
-    return explain_call(op, call, arch, switch.compile)
+    if isinstance(card := devices.card(device), Decline):
+        return Explanation.stock(card)
+    return explain_call(op, call, card.arch, switch.compile, card=card.name)
 
 
 def _answers_to(op: Op, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -14,6 +14,7 @@ from dsl_kernels.policy.spec import Decline, Spec
 if TYPE_CHECKING:
     import torch
 
+    from dsl_kernels.policy.profile import Features
     from dsl_kernels.runtime.compat import Feature
     from dsl_kernels.runtime.launch_record import LaunchRecord
 
@@ -89,6 +90,16 @@ class Op:
 
     decide: Callable[[Any, str], Spec | Decline] | None = None
     """`decide(call, arch)`: the kernel that serves a call on a compile target."""
+
+    features: Callable[[Any], Features | None] | None = None
+    """`features(call)`: named integers, bools and strings, which a card's profile tests.
+
+    It gets calls that `decide` accepts. None means that no rule may leave this one to stock. An op
+    that has this field is off, with its backward, on any card whose profiles do not list it.
+    """
+
+    trials: str | None = None
+    """`"module:NAME"` of the `dsl_kernels.bench.Trials` that `dsl-kernels tune` measures."""
 
     grid: Callable[[str], Iterable[Spec]] | None = None
     """`grid(arch)`: every spec that `prewarm` builds."""
@@ -180,6 +191,10 @@ class Op:
             raise ValueError(f"{self.name}: launch_record needs transparent=True")
         if self.backward is not None:
             self._check_backward()
+        if self.trials is not None:
+            self._check_path("trials", self.trials)
+            if not self.features:
+                raise TypeError(f"{self.name}: an op with trials needs features")
         if self.compiled is not None:
             self._check_path("compiled", self.compiled)
             if not (self.overrides or self.on_routing):
@@ -205,6 +220,8 @@ class Op:
             raise TypeError(f"{self.name}: backward must be a Backward(op=..., call=...)")
         if self.backward.op.device != self.device:
             raise ValueError(f"{self.name}: its backward must have the same device")
+        if self.backward.op.features:
+            raise TypeError(f"{self.name}: features belong to the forward op, not to its backward")
         key = f"Autograd{self.device.upper()}"
         if self.overrides and key not in self.dispatch_keys:
             raise ValueError(f"{self.name}: an op with a backward needs {key!r} in dispatch_keys")

@@ -32,6 +32,12 @@ def register(op: Op) -> Op:
     return op
 
 
+def forward_of(op: Op) -> Op:
+    """The op that declares this one as its backward, or else the op itself."""
+    forwards = (each for each in list(ops.values()) if each.backward and each.backward.op is op)
+    return next(map(forward_of, forwards), op)
+
+
 def paired(names: Collection[str]) -> frozenset[str]:
     """These ops, with the backward of each and the forward that each is the backward of."""
     families = ({each.name for each in op.with_backward()} for op in list(ops.values()))

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import devices, layers, recording, signals, stats, tensors
+from dsl_kernels.runtime import devices, layers, profiles, recording, signals, stats, tensors
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import CallerError, Kernel, Launch, Op
 from dsl_kernels.runtime.settings import Environment, Switch
@@ -103,6 +103,8 @@ class Router:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         switch: Switch | None = None,
+        *,
+        use_rules: bool = True,
     ) -> Route:
         """The route for a signature that `routes` lacks, under `switch` or the current one."""
         routes, stopgaps = self.routes, {} if switch else self._stopgaps
@@ -115,7 +117,7 @@ class Router:
             return _remember(routes, signature, self.decline(described))
         call, device = described
         recording.note(op, call)
-        kernels = self.kernels(call, device)
+        kernels = self.kernels(call, device, use_rules=use_rules)
         if isinstance(kernels, Decline):
             return _remember(routes, signature, self.decline(kernels))
 
@@ -137,9 +139,12 @@ class Router:
         self._environment = self._environment or Environment.read()
         return self._environment
 
-    def kernels(self, call: Any, device: torch.device) -> list[tuple[Op, Spec]] | Decline:
-        arch = devices.target(device, self.environment().extra_archs)
-        return arch if isinstance(arch, Decline) else self.op.kernels(call, arch)
+    def kernels(
+        self, call: Any, device: torch.device, *, use_rules: bool = True
+    ) -> list[tuple[Op, Spec]] | Decline:
+        if isinstance(card := devices.card(device), Decline):
+            return card
+        return profiles.kernels(self.op, call, card, self.environment(), use_rules=use_rules)
 
     def _prove(self, route: Route, launch: Launch, /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for a launch until it has worked once."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Literal, NamedTuple
 
-from dsl_kernels.cache.environment import AOT_PATH, starting_folder
+from dsl_kernels.cache.environment import AOT_PATH, PROFILE, starting_folder
+from dsl_kernels.cache.folder import default_folder
 from dsl_kernels.cache.units import parse_duration
 from dsl_kernels.policy import arch
 from dsl_kernels.runtime.log import warn_once
@@ -14,6 +16,7 @@ CompileMode = Literal["wait", "background", "never"]
 
 TIMEOUT = "DSL_KERNELS_COMPILE_TIMEOUT"
 NO_NATIVE_HOOK = "DSL_KERNELS_DISABLE_NATIVE_HOOK"
+NO_PROFILE = "none"
 _DEFAULT_TIMEOUT_SECONDS = 120.0
 
 
@@ -30,25 +33,29 @@ class Switch(NamedTuple):
 
 
 class Environment(NamedTuple):
-    """The variables that decide which layer serves a call."""
+    """The variables that decide whether a call is routed, and which layer serves it."""
 
     jit: bool
     aot: bool
     bundles: tuple[str, ...]
     extra_archs: frozenset[str]
     native_hook: bool
+    profile: str
+    """The path of one that goes before all others, `NO_PROFILE`, or empty."""
+    cache: Path | None
 
     @classmethod
     def read(cls) -> Environment:
         paths = filter(None, os.environ.get(AOT_PATH, "").split(os.pathsep))
+        profile = os.environ.get(PROFILE, "")
         return cls(
             jit=not (_is_set("DSL_KERNELS_DISABLE_JIT") or _is_set("TORCH_DISABLE_NATIVE_JIT")),
             aot=not (_is_set("DSL_KERNELS_DISABLE_AOT") or _is_set("TORCH_DISABLE_NATIVE_AOT")),
-            bundles=tuple(
-                os.path.join(starting_folder(AOT_PATH), os.path.expanduser(p)) for p in paths
-            ),
+            bundles=tuple(_absolute(AOT_PATH, path) for path in paths),
             extra_archs=_extra_archs(),
             native_hook=not _is_set(NO_NATIVE_HOOK),
+            profile=profile if profile in ("", NO_PROFILE) else _absolute(PROFILE, profile),
+            cache=default_folder(),
         )
 
 
@@ -59,6 +66,10 @@ def compile_timeout() -> float:
     except ValueError as error:
         warn_once(TIMEOUT, f"Ignoring {TIMEOUT}: {error}.")
     return _DEFAULT_TIMEOUT_SECONDS
+
+
+def _absolute(variable: str, path: str) -> str:
+    return os.path.join(starting_folder(variable), os.path.expanduser(path))
 
 
 def _is_set(variable: str) -> bool:

@@ -12,8 +12,9 @@ from typing import Any, Literal, cast
 
 import torch
 
-from dsl_kernels.runtime import checkpoints, compat
+from dsl_kernels.runtime import checkpoints, compat, profiles
 from dsl_kernels.runtime.router import Router
+from dsl_kernels.runtime.settings import Environment
 
 State = Literal["off", "on", "built kernels only"]
 
@@ -28,6 +29,11 @@ class _Reader:
     @property
     def state(self) -> State:
         return self._state(draws_on=None)
+
+    @property
+    def profiles(self) -> str:
+        """A process reads each profile once, so the places where it looks stand for the rules."""
+        return _places(self.router.environment())
 
     @property
     def state_of_random_call(self) -> State:
@@ -47,12 +53,19 @@ class _Reader:
 def state(router: Router, *, is_random: bool = False) -> State:
     """Whether PyTorch's own calls of the op are routed in the graph that is being compiled."""
     result: State = _guarded(router, "state_of_random_call" if is_random else "state")
+    if result != "off" and router.op.features:
+        _guarded(router, "profiles")
     return result
 
 
 def direct_calls(router: Router) -> None:
     """Tie the graph to whether the op's direct calls run kernels."""
     _guarded(router, "router", "off")
+
+
+@functools.cache
+def _places(environment: Environment) -> str:
+    return repr((environment.profile, profiles.folders(environment)))
 
 
 def _guarded(router: Router, *attributes: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -34,6 +35,7 @@ _PLAIN_BODIES = {
     "wrap_with_set_grad_enabled",
 }
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_GROWTH = (2, 4)
 
 Bindings = Mapping[Any, int]
 """The value of each size symbol in one run of a graph."""
@@ -68,7 +70,15 @@ class Site:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     needs_gradients: bool
+    symbols: tuple[tuple[Any, int], ...]
+    """Those of its dynamic sizes, each with its value in the run that was traced."""
     is_dynamic: bool
+
+    def likely_sizes(self) -> Iterator[Bindings]:
+        """The traced sizes, and then each dynamic one as it grows."""
+        yield {}
+        for (symbol, size), factor in itertools.product(self.symbols, _GROWTH):
+            yield dict(self.symbols) | {symbol: size * factor}
 
     def replay(self, function: Callable[..., T], device_type: str, bindings: Bindings) -> T:
         """`function` of the call's arguments, as fake tensors of the sizes that one run has."""
@@ -174,7 +184,10 @@ def site_of(op: Op, node: Node, arguments: Arguments, *, may_autocast: bool) -> 
         return UNKNOWN_SIZE
     needs_gradients = any(result.requires_grad for result in results)
     is_dynamic = any(type(each.hint) is int and each.expression.free_symbols for each in numbers)
-    return Site(args, kwargs, needs_gradients, is_dynamic)
+    symbols = {
+        n.expression: n.hint for n in numbers if type(n.hint) is int and n.expression.is_Symbol
+    }
+    return Site(args, kwargs, needs_gradients, tuple(symbols.items()), is_dynamic)
 
 
 def _module_of(node: Node) -> str:

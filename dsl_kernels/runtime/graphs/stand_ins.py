@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import compat, devices, router, signals, sources, tensors
+from dsl_kernels.runtime import compat, devices, profiles, router, signals, sources, tensors
 from dsl_kernels.runtime.graphs import sites
 from dsl_kernels.runtime.graphs.sites import Bindings, Site
 from dsl_kernels.runtime.inspection import Arguments
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Compiled, Op
+from dsl_kernels.runtime.profiles import Card
 from dsl_kernels.runtime.settings import Environment
 
 _NAMESPACE = "dsl_kernels_stand_ins"
@@ -76,11 +77,33 @@ class StandIn:
             if name in names:
                 return Decline(reason)
         call, device = described
-        arch = devices.target(device, Environment.read().extra_archs)
-        kernels = arch if isinstance(arch, Decline) else op.kernels(call, arch)
+        if isinstance(card := devices.card(device), Decline):
+            return card
+        environment = Environment.read()
+        kernels = profiles.kernels(op, call, card, environment, use_rules=False)
         if isinstance(kernels, Decline):
             return kernels
-        return self.declared.decline(call, site.is_dynamic) or kernels
+        declined = self.declared.decline(call, site.is_dynamic)
+        return declined or self._objection(site, card, environment) or kernels
+
+    def _objection(self, site: Site, card: Card, environment: Environment) -> Decline | None:
+        """A guard at each of a profile's edges would recompile the model in the middle of a job.
+
+        So dynamic sizes are judged once: as they were traced, and as they may grow.
+        """
+        op, found = self.op, profiles.sources(card, environment)
+        if not (op.features and found):
+            return None
+        for bindings in site.likely_sizes():
+            described = self.describe(site, bindings)
+            if isinstance(described, Decline):
+                continue
+            if isinstance(op.kernels(described[0], card.arch), Decline):
+                continue
+            features = profiles.features_of(op, described[0], compiled=True)
+            if why := profiles.objection(op.public_name, features, found):
+                return Decline(f"the sizes are dynamic, and {why.reason}") if bindings else why
+        return None
 
     def replace(self, node: Node, arguments: Arguments) -> None:
         """The rest of the graph was traced with stock's layout, and may `view` the result."""

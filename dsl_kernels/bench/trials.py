@@ -1,0 +1,31 @@
+"""The calls that `dsl-kernels tune` tries an op on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from dsl_kernels.bench.case import Case
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trials:
+    """An op's `trials` field names one of these."""
+
+    draw: Callable[[Random], Any]
+    """`draw(rng)`: a random call, as plain data. One that no kernel can serve is passed over."""
+
+    case: Callable[[Any, Random], Case]
+    """`case(call, rng)`: how to make, run and check a call, which may come from a workload file.
+
+    `rng` chooses what the call leaves open, such as the kind of data. If the call needs gradients,
+    the case runs the backward too.
+    """
+
+
+def log_uniform(rng: Random, low: int, high: int) -> int:
+    """A size from `low` to `high`, as likely to lie in one octave as in another."""
+    return round(math.exp(rng.uniform(math.log(low), math.log(high))))

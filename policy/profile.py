@@ -1,0 +1,169 @@
+"""A card's profile: for each op, the calls that our kernels can serve and stock serves as fast.
+
+It is JSON that people can read and edit. A rule is text, such as `k > 512 and sorted = false`.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+FORMAT_VERSION = 1
+MAX_BYTES = 4 * 2**20
+
+Features = Mapping[str, int | bool | str]
+"""What an op says of a call, for rules to test. An integer may be a traced one."""
+
+_BOUND = re.compile(r"(\w+) *(<=|>) *([0-9][0-9,]{0,30})", re.ASCII)
+_CHOICE = re.compile(r"(\w+) *(=|!=) *([\w.+-]+(?:\|[\w.+-]+)*)", re.ASCII)
+
+
+class ProfileError(ValueError):
+    """A profile cannot be used."""
+
+
+class Bound(NamedTuple):
+    """A test of an integer."""
+
+    feature: str
+    relation: Literal["<=", ">"]
+    limit: int
+
+    def holds(self, features: Features) -> bool:
+        value: Any = features[self.feature]
+        return (value <= self.limit) == (self.relation == "<=")
+
+    def __str__(self) -> str:
+        return f"{self.feature} {self.relation} {self.limit:,}"
+
+
+class Choice(NamedTuple):
+    """A test of a bool or a string."""
+
+    feature: str
+    relation: Literal["=", "!="]
+    words: tuple[str, ...]
+
+    def holds(self, features: Features) -> bool:
+        return (word_for(features[self.feature]) in self.words) == (self.relation == "=")
+
+    def __str__(self) -> str:
+        return f"{self.feature} {self.relation} {'|'.join(self.words)}"
+
+
+Condition = Bound | Choice
+
+
+@dataclass(frozen=True)
+class Rule:
+    """With no condition, it holds for every call, and is written `always`."""
+
+    conditions: tuple[Condition, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> Rule:
+        parts = [] if text.strip() == "always" else re.split(r"\s+and\s+", text.strip())
+        return cls(tuple(map(_condition, parts)))
+
+    def holds(self, features: Features) -> bool:
+        return all(condition.holds(features) for condition in self.conditions)
+
+    def __str__(self) -> str:
+        return " and ".join(map(str, self.conditions)) or "always"
+
+
+@dataclass(frozen=True)
+class Edges:
+    """What a profile says of one op."""
+
+    stock_where: tuple[Rule, ...] = ()
+    off: str | None = None
+    """Why no call may use the op's kernels on this card."""
+    calls: int = 0
+    """How many were measured."""
+
+    def check(self, features: Features) -> None:
+        """Raises `ProfileError` if the rules were written for other features than the op has."""
+        for condition in (each for rule in self.stock_where for each in rule.conditions):
+            value = features.get(condition.feature)
+            if value is None or is_category(value) != isinstance(condition, Choice):
+                raise ProfileError(
+                    f"`{condition}` does not fit its features, {', '.join(features)}"
+                )
+
+    def rule_for(self, features: Features) -> Rule | None:
+        """The first rule that leaves such a call to stock."""
+        return next((rule for rule in self.stock_where if rule.holds(features)), None)
+
+
+@dataclass(frozen=True)
+class Profile:
+    card: str
+    """The name that the driver gives it."""
+    ops: Mapping[str, Edges]
+    made_with: Mapping[str, str] = field(default_factory=dict)
+    """Versions, for people to read."""
+
+    @classmethod
+    def parse(cls, data: bytes) -> Profile:
+        if len(data) > MAX_BYTES:
+            raise ProfileError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+        try:
+            document = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise ProfileError(f"it is not valid JSON: {error}") from None
+        match document:
+            case {"version": version} if version != FORMAT_VERSION:
+                raise ProfileError(f"it has version {version}; this release reads {FORMAT_VERSION}")
+            case {"version": _, "card": str(card), "ops": dict(ops)}:
+                made_with = document.get("made_with")
+                edges = {name: _edges(name, each) for name, each in ops.items()}
+                return cls(card, edges, made_with if isinstance(made_with, dict) else {})
+        raise ProfileError('it must read {"version": 1, "card": "...", "ops": {...}}')
+
+    def render(self) -> bytes:
+        ops = {name: _as_json(self.ops[name]) for name in sorted(self.ops)}
+        head = {"version": FORMAT_VERSION, "card": self.card, "made_with": dict(self.made_with)}
+        return (json.dumps({**head, "ops": ops}, indent=2) + "\n").encode()
+
+
+def file_name(card: str) -> str:
+    return f"{re.sub(r'[^a-z0-9]+', '-', card.lower()).strip('-')}.json"
+
+
+def is_category(value: object) -> bool:
+    return isinstance(value, (bool, str))
+
+
+def word_for(category: object) -> str:
+    return json.dumps(category) if isinstance(category, bool) else str(category)
+
+
+def _condition(text: str) -> Condition:
+    found: Any
+    if found := _BOUND.fullmatch(text):
+        return Bound(found[1], found[2], int(found[3].replace(",", "")))
+    if found := _CHOICE.fullmatch(text):
+        return Choice(found[1], found[2], tuple(found[3].split("|")))
+    raise ProfileError(f"{text!r} is not a condition such as `n <= 8`, `n > 8` or `mask = a|b`")
+
+
+def _edges(op: str, fields: Any) -> Edges:
+    match fields:
+        case {"off": str(reason)} if reason:
+            return Edges(off=reason)
+        case {"stock_where": list(rules)} if "off" not in fields and all(
+            isinstance(rule, str) for rule in rules
+        ):
+            calls = fields.get("calls")
+            return Edges(tuple(map(Rule.parse, rules)), calls=calls if type(calls) is int else 0)
+    raise ProfileError(f'{op} must have either a list of rules in "stock_where", or "off": "why"')
+
+
+def _as_json(edges: Edges) -> dict[str, Any]:
+    if edges.off:
+        return {"off": edges.off}
+    return {"calls": edges.calls, "stock_where": list(map(str, edges.stock_where))}

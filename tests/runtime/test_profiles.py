@@ -1,0 +1,142 @@
+"""Which profile speaks for a card, and what that does to a call."""
+
+import dataclasses
+import json
+import os
+
+import hostop
+import pytest
+import torch
+
+import dsl_kernels
+from dsl_kernels import cutedsl, installed
+from dsl_kernels.runtime import profiles
+from dsl_kernels.runtime.explain import explain_call
+
+
+def features(call):
+    return {"n": call.n, "dtype": call.dtype}
+
+
+@pytest.fixture(autouse=True)
+def profiled(change_op, monkeypatch):
+    change_op(features=features)
+    monkeypatch.delenv("DSL_KERNELS_PROFILE")
+    profiles.sources.cache_clear()
+
+
+def write(root, ops, card="host"):
+    path = root / "profiles" / f"{card}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"version": 1, "card": card, "ops": ops}))
+    return path
+
+
+def reason(call=hostop.ShrinkCall(8), arch="host", card="host"):  # noqa: B008
+    op = dataclasses.replace(hostop.OP, features=features, device="cuda")
+    explanation = explain_call(op, call, arch, card=card)
+    return explanation.reason if explanation.route == "stock" else None
+
+
+@pytest.mark.parametrize("function", [torch.hardshrink, dsl_kernels.direct(hostop.OP)])
+def test_a_rule_leaves_its_calls_to_stock_and_is_their_reason(profile, shrink, each_hook, function):
+    profile(shrink=["n <= 10 and dtype != float64"])
+    with cutedsl.enabled():
+        routes = [shrink(n, function=function) for n in (9, 10, 11, 12, 10, 11)]
+    assert routes == ["stock", "stock", "jit", "jit", "stock", "jit"]
+    why = "stock can be as fast where n <= 10 and dtype != float64, by the profile for a test"
+    assert cutedsl.stats()["reasons"] == {"shrink": {why: 3}}
+
+
+def test_an_op_that_no_profile_lists_waits_for_tune(shrink, monkeypatch):
+    assert "`dsl-kernels tune`" in reason()
+    with cutedsl.enabled(strict=True):
+        assert shrink() == "stock"
+    monkeypatch.setenv("DSL_KERNELS_PROFILE", "none")
+    with cutedsl.enabled():
+        assert shrink() == "jit"
+
+
+def test_an_op_without_features_needs_no_profile(change_op, profile, shrink):
+    change_op()
+    profile(shrink=["always"])
+    with cutedsl.enabled():
+        assert shrink() == "jit"
+
+
+def test_no_rule_takes_a_call_that_has_no_features(change_op, profile, shrink):
+    change_op(features=lambda call: None if call.n == 8 else features(call))
+    profile(shrink=["always"])
+    with cutedsl.enabled():
+        assert (shrink(8), shrink(7)) == ("jit", "stock")
+
+
+def test_a_new_profile_compiles_nothing(profile, shrink, entries, restart):
+    for rules, route in ([], "jit"), (["n > 4"], "stock"), (["n > 8"], "jit"):
+        profile(shrink=rules)
+        restart()
+        with cutedsl.enabled(compile="never"):
+            assert shrink(8) == route
+
+
+def test_the_variable_goes_before_the_cache_and_that_before_bundles(
+    cold, tmp_path, monkeypatch, profile, restart
+):
+    monkeypatch.setenv("DSL_KERNELS_AOT_PATH", str(tmp_path / "bundle"))
+    write(tmp_path / "bundle", {"shrink": {"stock_where": ["n > 1"]}})
+    assert "n > 1" in reason()
+    write(cold, {"shrink": {"off": "2 results were wrong"}})
+    assert "n > 1" in reason()  # A process keeps what it first read.
+    restart()
+    assert reason() == "the profile for host turns shrink off: 2 results were wrong"
+    profile(other=[])
+    assert "turns shrink off" in reason()
+    profile(shrink=["n > 3"])
+    assert "n > 3" in reason()
+
+
+def test_tuning_an_op_opts_it_in_on_that_card_alone(cold):
+    write(cold, {"shrink": {"stock_where": []}}, card="a100")
+    write(cold, {"other": {"stock_where": []}}, card="a30")
+    assert reason(arch="sm_80", card="A100") is None
+    assert "DSL_KERNELS_EXTRA_ARCHS" in reason(arch="sm_80", card="A30")
+
+
+def shrink_is(fields):
+    return json.dumps({"version": 1, "card": "host", "ops": {"shrink": fields}})
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "not valid JSON"),
+        ("[" * 100_000, "not valid JSON"),
+        (" " * 5_000_000, "larger than"),
+        ("[]", "must read"),
+        ('{"version": 2}', "version 2"),
+        (shrink_is({}), "must have either"),
+        (shrink_is({"stock_where": [3]}), "must have either"),
+        (shrink_is({"stock_where": ["n < 3"]}), "not a condition"),
+        (shrink_is({"stock_where": ["n > 99 and rows > 3"]}), "`rows > 3` does not fit"),
+        (shrink_is({"stock_where": ["dtype > 3"]}), "does not fit"),
+        (shrink_is({"stock_where": ["n = 8"]}), "does not fit"),
+        (None, "cannot be read"),
+    ],
+    ids=range(12),
+)
+def test_a_damaged_profile_gets_one_warning_and_the_next_one_speaks(
+    cold, tmp_path, monkeypatch, warned, text, cause
+):
+    monkeypatch.setenv("DSL_KERNELS_AOT_PATH", str(tmp_path / "bundle"))
+    write(tmp_path / "bundle", {"shrink": {"stock_where": ["n > 1"]}})
+    (path := write(cold, {})).unlink()
+    os.mkfifo(path) if text is None else path.write_text(text)
+    assert "n > 1" in reason() and "n > 1" in reason(hostop.ShrinkCall(9))
+    (warning,) = warned()
+    assert str(path) in warning and cause in warning
+
+
+def test_the_shipped_profiles_are_sound_and_list_only_ops_with_features():
+    ops = {op.public_name for op in installed.load_all_ops() if op.features}
+    for path in profiles.SHIPPED.iterdir():
+        assert profiles.read(path).ops.keys() <= ops
