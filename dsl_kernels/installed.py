@@ -13,6 +13,7 @@ _BUILT_IN_OPS = {
     "maximum_forward": "dsl_kernels.ops.minmax.binding:MAXIMUM_FORWARD",
     "topk": "dsl_kernels.ops.topk.binding:OP",
     "attention": "dsl_kernels.ops.attention.binding:OP",
+    "multi_head_attention": "dsl_kernels.ops.attention.multi_head:OP",
     "flex_attention": "dsl_kernels.ops.flex_attention.binding:OP",
 }
 # These override nothing, so a switch need not import them. Their functions do.

@@ -5,7 +5,7 @@
         --kernel-name kns=dsl_kernels python scripts/sanitize.py
 
 Without PyTorch's cache each tensor has an allocation of its own, so a read past its end is seen.
-Arguments choose among topk, attention, backward and elementwise.
+Arguments choose among topk, attention, backward, biases and elementwise.
 """
 
 import functools
@@ -77,6 +77,19 @@ def backward() -> None:
     step(relative, *operands(LONG, 203, batch=1), torch.randn(LONG + 203, device="cuda"))
 
 
+def biases() -> None:
+    def step(*inputs: torch.Tensor, mask: torch.Tensor | None = None) -> None:
+        rest = [] if mask is None else [mask]
+        gradients(lambda *given: dsl_kernels.attention(*given, *rest), inputs, inputs[0])
+
+    faint = additive(patchy(LONG, 2184), torch.bfloat16, -1e4)
+    step(*operands(LONG, 2184, 56, batch=1), mask=faint)
+    strided = torch.randn(LONG, 203, 4, device="cuda").bfloat16().permute(2, 0, 1)
+    step(*operands(LONG, 203, 56, batch=1), mask=strided)
+    step(*operands(49, 47, 24, batch=300), torch.randn(4, 49, 47, device="cuda").bfloat16())
+    dsl_kernels.attention(*operands(1, 7, 56), patchy(1, 7))
+
+
 def elementwise() -> None:
     a, b, grad = (torch.randn(1027, 1031, device="cuda") for _ in range(3))
     dsl_kernels.minimum_backward(grad, a, b)
@@ -88,7 +101,7 @@ def elementwise() -> None:
 
 if __name__ == "__main__":
     with cutedsl.enabled(strict=True), whatever_the_speed(topk_policy):
-        parts = {part.__name__: part for part in (topk, attention, backward, elementwise)}
+        parts = {part.__name__: part for part in (topk, attention, backward, biases, elementwise)}
         for name in sys.argv[1:] or parts:
             parts[name]()
     torch.cuda.synchronize()

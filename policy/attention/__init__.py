@@ -7,13 +7,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dsl_kernels.policy.attention.arguments import QUERY_TILE, SHORT_ROWS, Rung
+from dsl_kernels.policy.attention.arguments import QUERY_TILE, SHORT_ROWS, WINDOW, Rung
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
 
 ARCH = "sm_90a"
 DTYPES = ("bfloat16", "float16")
-WIDTHS = {"long": (64, 96, 128, 192, 256), "short": (64, 128, 256)}
+WIDTHS = {"long": (64, 96, 128, 192, 256), "short": (64, 128, 256), "window": (32, 64)}
 """The sizes that each family pads heads to."""
 
 # An H100 does this many of the short-query kernel's row tiles in the time of one long-query tile on
@@ -48,6 +48,8 @@ class AttentionCall(Shape):
     """The letters of those among q, k and v that need one, such as "qkv"."""
     mask_gradient: str | None = None
     """For an additive mask that needs one: "full" if it has the scores' shape, else "summed"."""
+    dims: int = 4
+    """Those of the query. If they are not four, the sizes are those that they are folded into."""
 
 
 def decide(call: AttentionCall, arch: str) -> Spec | Decline:
@@ -85,11 +87,13 @@ def decide_backward(call: AttentionCall, arch: str) -> Spec | Decline:
 def backward_rung(
     shape: Shape, forward: dict[str, RungValue], gradients: str
 ) -> dict[str, RungValue]:
-    """One family serves every backward. Raises ValueError for miswritten `gradients`."""
+    """One kernel follows both "long" and "short". Raises ValueError for miswritten `gradients`."""
     if not set(gradients) <= set("qkv"):
         raise ValueError(f'gradients must be letters of "qkv", not {gradients!r}')
-    rung = {name: value for name, value in forward.items() if name != "family"}
     letters = "".join(name for name in "qkv" if name in gradients)
+    if forward["family"] == "window":
+        return forward | {"gradients": letters}
+    rung = {name: value for name, value in forward.items() if name != "family"}
     return rung | {"width": _width(shape, "long"), "gradients": letters}
 
 
@@ -104,7 +108,16 @@ def _servable_rung(call: AttentionCall, arch: str) -> dict[str, RungValue] | Dec
     rung["mask"] = call.mask_dtype or "none"
     if call.dropout:  # Only the long-query kernel has it.
         rung |= {"family": "long", "width": _width(call, "long"), "dropout": True}
+    elif _fits_a_window(call):
+        rung |= {"family": "window", "width": _width(call, "window")}
     return rung
+
+
+def _fits_a_window(call: AttentionCall) -> bool:
+    """A single query is left out, since decoding would soon outgrow the kernel."""
+    is_narrow = max(call.head_dim, call.value_dim or 0) <= WIDTHS["window"][-1]
+    is_grouped = call.kv_heads not in (None, call.heads)
+    return is_narrow and not is_grouped and 1 < call.q_len <= WINDOW and call.kv_len <= WINDOW
 
 
 def is_ours_at_any_length(call: AttentionCall) -> bool:
@@ -203,7 +216,10 @@ def grid(arch: str) -> Iterator[Spec]:
 def backward_grid(arch: str) -> Iterator[Spec]:
     """For all of q, k and v, and no mask's gradient. A workload file lists any others."""
     for spec in grid(arch):
-        if (rung := dict(spec.rung)).pop("family") == "long":
+        rung = dict(spec.rung)
+        if rung["family"] == "long":
+            del rung["family"]
+        if rung.get("family") != "short":
             yield Spec.of("attention_backward", spec.dtype, arch, **rung, gradients="qkv")
 
 

@@ -32,8 +32,14 @@ SHORT_MOST_TILES = 32
 PART_EXTRA = 4
 """Floats after a partial result's values: its maximum, its sum, and padding."""
 
+WINDOW = 64
+"""The most queries, and the most keys, that the window kernels take."""
+
+WINDOW_BLOCKS = {32: 4, 64: 3}
+"""By width, the blocks of the forward window kernel that share a multiprocessor."""
+
 COUNTER_BYTES = 16
-"""Scratch starts with the work counters. The states of the mask's tiles follow them."""
+"""Scratch starts with two work counters and two norms. The states of the mask's tiles follow."""
 
 DROPOUT_LEVELS = 1 << 15
 """Each score draws one of this many numbers, and is dropped if that is under a threshold."""
@@ -45,7 +51,7 @@ class Rung(NamedTuple):
     """What a spec fixes, apart from the dtype and FlexAttention's functions."""
 
     family: str
-    """"long" or "short" for the forward pass, or "backward"."""
+    """"long" or "short" for the forward pass, "backward" after either, or "window" for both."""
     width: int
     """Head sizes are padded with zeros to this."""
     mask: str
@@ -66,6 +72,10 @@ class Rung(NamedTuple):
     @property
     def is_backward(self) -> bool:
         return self.family == "backward"
+
+    @property
+    def is_additive(self) -> bool:
+        return self.mask not in ("none", "bool", "blocks")
 
     @property
     def query_tile(self) -> int:
@@ -128,6 +138,34 @@ class DenseArguments(NamedTuple):
     layout: DenseLayout
 
 
+class GatherAxis(NamedTuple):
+    size: int
+    source_stride: Wide
+    copy_stride: Wide
+
+
+class Gather(NamedTuple):
+    """How to copy a mask whose keys lie apart. The axes are sorted by their `source_stride`."""
+
+    source: Wide
+    """Its address, or 0 if there is nothing to copy."""
+    key_stride: Wide
+    inner: GatherAxis
+    middle: GatherAxis
+    outer: GatherAxis
+
+
+NO_GATHER = Gather(0, 0, *[GatherAxis(0, 0, 0)] * 3)
+
+
+class AdditiveArguments(NamedTuple):
+    """If there is a gather, the first two describe its copy."""
+
+    address: Wide
+    layout: DenseLayout
+    gather: Gather
+
+
 class ListLayout(NamedTuple):
     """One of a `BlockMask`'s two pairs of tensors: counts, and indices."""
 
@@ -187,8 +225,10 @@ class Plan(NamedTuple):
     """Short queries: blocks that share a row's keys."""
     tile_bits: int
     """Short queries: 2 to this power covers a warp's tiles."""
+    warps: int
+    """Short queries: those of a block, which share its keys."""
     data_offset: Wide
-    """Where in scratch the mask's bits, or the partial results, start."""
+    """Where in scratch the mask's data, or the partial results, start."""
     scratch_bytes: Wide
 
 

@@ -15,6 +15,9 @@ from dsl_kernels.policy.sizes import Wide
 ROW_TERM_FLOATS = 3 * BACKWARD_QUERY_TILE + 4
 """What the first launch leaves for each query tile: three terms for each row, and flags."""
 
+BACKWARD_WINDOW_BLOCKS = {32: 3, 64: 2}
+"""By width, the blocks of the backward window kernel that share a multiprocessor."""
+
 
 def dq_shares(width: int) -> int:
     """Into how many runs of columns a tile of dQ is cut. One warpgroup computes each."""
@@ -77,7 +80,7 @@ class BackwardPlan(NamedTuple):
     row_terms_offset: Wide
     progress_offset: Wide
     accumulator_offset: Wide
-    """Where in scratch these start: the mask's bits, the rows' terms, dQ's counters, and dQ."""
+    """Where in scratch these start: the mask's data, the rows' terms, dQ's counters, and dQ."""
     scratch_bytes: Wide
 
 

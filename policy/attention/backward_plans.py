@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 from dsl_kernels.policy.attention.arguments import Problem, Rung
-from dsl_kernels.policy.attention.backward_arguments import ROW_TERM_FLOATS, BackwardPlan, dq_shares
-from dsl_kernels.policy.attention.plans import MaskSummary, heads_in_l2
+from dsl_kernels.policy.attention.backward_arguments import (
+    BACKWARD_WINDOW_BLOCKS,
+    ROW_TERM_FLOATS,
+    BackwardPlan,
+    dq_shares,
+)
+from dsl_kernels.policy.attention.plans import MaskSummary, heads_in_l2, window_blocks
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.sizes import ceil_div, round_up
 
@@ -19,6 +24,10 @@ _LEAST_STEPS_TO_SPLIT = 6
 def plan(
     problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu, *, deterministic: bool
 ) -> BackwardPlan:
+    if rung.family == "window":
+        unused = BackwardPlan._make([0] * len(BackwardPlan._fields))
+        blocks = window_blocks(problem, BACKWARD_WINDOW_BLOCKS[rung.width], gpu)
+        return unused._replace(blocks=blocks, head_parts=1, query_parts=1)
     query_tiles = ceil_div(problem.q_len, rung.query_tile)
     key_tiles = ceil_div(problem.kv_len, rung.key_tile)
     key_heads = problem.batch * problem.heads // problem.group
@@ -31,7 +40,7 @@ def plan(
 
     all_tiles = problem.batch * problem.heads * query_tiles
     dq_tiles = all_tiles if "q" in rung.gradients else 0
-    row_terms = summary.bits_offset + summary.bit_bytes
+    row_terms = summary.data_offset + summary.data_bytes
     progress = row_terms + 4 * ROW_TERM_FLOATS * all_tiles
     accumulator = round_up(progress + 4 * dq_shares(rung.width) * dq_tiles, 128)
     return BackwardPlan(
@@ -41,7 +50,7 @@ def plan(
         head_parts=head_parts,
         query_parts=query_parts,
         deterministic=int(deterministic),
-        data_offset=summary.bits_offset,
+        data_offset=summary.data_offset,
         row_terms_offset=row_terms,
         progress_offset=progress,
         accumulator_offset=accumulator,

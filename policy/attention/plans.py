@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from dsl_kernels.policy.attention.arguments import (
-    BACKWARD_BIT_BYTES,
     COUNTER_BYTES,
     PART_EXTRA,
     QUERY_TILE,
@@ -14,11 +12,9 @@ from dsl_kernels.policy.attention.arguments import (
     SHORT_MOST_TILES,
     SHORT_ROWS,
     SHORT_WARPS,
-    DenseLayout,
-    Grid,
+    WINDOW_BLOCKS,
     Plan,
     Problem,
-    RowStrides,
     Rung,
 )
 from dsl_kernels.policy.gpu import Gpu
@@ -30,43 +26,29 @@ _FEW_STEPS = 16
 
 
 class MaskSummary(NamedTuple):
-    """The scratch that a mask takes: a byte of state for each tile, and a bit for each boolean."""
+    """The scratch that a mask takes: a byte of state for each tile, and data about partial ones."""
 
     state_bytes: int = 0
-    bit_bytes: int = 0
+    data_bytes: int = 0
 
     @property
-    def bits_offset(self) -> int:
+    def data_offset(self) -> int:
         return COUNTER_BYTES + round_up(self.state_bytes, 16)
 
 
 NO_SUMMARY = MaskSummary()
 
 
-def dense_layout(scores: Sequence[int], strides: Sequence[int], rung: Rung) -> DenseLayout:
-    """For a mask that has been expanded to the scores' shape."""
-    strides = [stride if size > 1 else 0 for size, stride in zip(scores, strides, strict=True)]
-    batches, heads, queries = (scores[i] if strides[i] else 1 for i in range(3))
-    rows, columns = ceil_div(queries, rung.query_tile), ceil_div(scores[3], rung.key_tile)
-    grid = Grid(batches, heads, rows, columns)
-    return DenseLayout(grid, queries, RowStrides(*strides[:3]), strides[3])
-
-
-def dense_summary(layout: DenseLayout, rung: Rung) -> MaskSummary:
-    grid = layout.grid
-    # Every element of a full gradient is written, so there are no tiles to skip.
-    if rung.family == "short" or rung.mask_gradient == "full":
-        return NO_SUMMARY
-    if rung.mask != "bool":
-        return MaskSummary(grid.size)
-    if rung.is_backward:
-        return MaskSummary(grid.size, grid.size * BACKWARD_BIT_BYTES)
-    rows = grid.batches * grid.heads * layout.queries
-    return MaskSummary(grid.size, rows * grid.columns * rung.key_tile // 8)
-
-
 def plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:
+    if rung.family == "window":
+        return Plan(window_blocks(problem, WINDOW_BLOCKS[rung.width], gpu), 0, 0, 1, 0, 0, 0, 0)
     return (_long_plan if rung.family == "long" else _short_plan)(problem, rung, summary, gpu)
+
+
+def window_blocks(problem: Problem, resident: int, gpu: Gpu) -> int:
+    """A multiple of the heads, since a block keeps to one. `resident` fit on a multiprocessor."""
+    room = max(resident * gpu.multiprocessors // problem.heads, 1)
+    return problem.heads * ceil_div(problem.batch, ceil_div(problem.batch, room))
 
 
 def heads_in_l2(heads: int, bytes_a_head: int) -> int:
@@ -85,15 +67,19 @@ def _long_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> 
     if rung.mask == "none":
         prepares = problem.causal and query_tiles > blocks and steps > _FEW_STEPS
     else:
-        prepares = rung.mask in ("bool", "blocks") or steps > _FEW_STEPS
-    scratch_bytes = summary.bits_offset + summary.bit_bytes if prepares else 0
-    return Plan(blocks, int(prepares), section, 1, 0, summary.bits_offset, scratch_bytes)
+        prepares = not rung.is_additive or (summary.state_bytes > 0 and steps > _FEW_STEPS)
+    scratch_bytes = summary.data_offset + summary.data_bytes if prepares else 0
+    return Plan(blocks, int(prepares), section, 1, 0, 0, summary.data_offset, scratch_bytes)
 
 
 def _short_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:
     rows = problem.group * problem.q_len
     teams = problem.batch * (problem.heads // problem.group) * ceil_div(rows, SHORT_ROWS)
-    steps = ceil_div(problem.kv_len, SHORT_KEYS * SHORT_WARPS)
+    # A single warp needs a quarter of the shared memory, so four times as many teams run at once.
+    is_crowded = teams >= 4 * SHORT_WARPS * gpu.multiprocessors
+    most_alone = SHORT_KEYS * (SHORT_MOST_TILES if is_crowded else 1)
+    warps = 1 if problem.kv_len <= most_alone else SHORT_WARPS
+    steps = ceil_div(problem.kv_len, SHORT_KEYS * warps)
     # Two blocks fill a multiprocessor, and a second wave evens out a batch's different lengths.
     uneven = problem.batch > 1 and rung.mask != "none"
     filling = min(gpu.multiprocessors * (4 if uneven else 2) // teams, steps // 4)
@@ -103,6 +89,6 @@ def _short_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) ->
 
     tile_bits = (ceil_div(steps, splits) - 1).bit_length()
     parts = problem.batch * problem.heads * problem.q_len * splits if splits > 1 else 0
-    offset = summary.bits_offset if summary.state_bytes else 0
+    offset = summary.data_offset if summary.state_bytes else 0
     scratch_bytes = offset + parts * 4 * (rung.width + PART_EXTRA)
-    return Plan(teams * splits, 0, 0, splits, tile_bits, offset, scratch_bytes)
+    return Plan(teams * splits, 0, 0, splits, tile_bits, warps, offset, scratch_bytes)

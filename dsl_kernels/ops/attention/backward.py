@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from dsl_kernels import Decline, Op, Spec, address
-from dsl_kernels.ops import host
 from dsl_kernels.ops.attention import dropout, shapes
 from dsl_kernels.ops.attention.backward_launcher import BackwardLauncher
+from dsl_kernels.ops.attention.dense_mask import DenseMask
 from dsl_kernels.ops.attention.formula import Formula
 from dsl_kernels.ops.attention.mask_gradient import MaskGradientBuffer
 from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.policy import attention as policy
 from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention.arguments import Rung
-from dsl_kernels.policy.attention.plans import dense_summary
 from dsl_kernels.runtime import compat
 
 # Each function below takes these, and the op returns a gradient or None for each of q, k, v, mask:
@@ -69,7 +68,7 @@ def describe(
 
 
 def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: torch.device) -> Any:
-    planned: tuple[BackwardLauncher, Any] | None = None
+    planned: tuple[BackwardLauncher, DenseMask | None] | None = None
 
     def launch(
         inputs: Inputs,
@@ -84,7 +83,8 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
     ) -> Gradients:
         nonlocal planned
         planned = planned or _plan(kernel, spec, inputs, mask, is_causal)
-        launcher, layout = planned
+        launcher, dense = planned
+        arguments, _copy = dense.arguments(mask) if dense and mask is not None else (None, None)
         buffer = None
         if mask is not None and call.mask_gradient:
             buffer = MaskGradientBuffer(mask, inputs, dropout_p)
@@ -92,7 +92,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
             inputs,
             statistics,
             scale,
-            mask=None if mask is None else (address(mask), layout),
+            mask=arguments,
             dropout=dropout.arguments(seed, dropout_p),
             forward_states=0 if tile_states is None else address(tile_states),
             mask_gradient=buffer.argument if buffer else None,
@@ -104,14 +104,11 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
 
 def _plan(
     kernel: Callable[..., Any], spec: Spec, inputs: Inputs, mask: Tensor | None, causal: bool
-) -> tuple[BackwardLauncher, Any]:
-    """The launcher, and the mask's layout as the kernel takes it."""
+) -> tuple[BackwardLauncher, DenseMask | None]:
     if mask is None:
         return BackwardLauncher(kernel, spec, inputs, causal=causal), None
-    rung = Rung.of(spec)
-    layout = shapes.mask_layout(mask, inputs[0], inputs[1], rung)
-    launcher = BackwardLauncher(kernel, spec, inputs, summary=dense_summary(layout, rung))
-    return launcher, host.pack(layout)
+    dense = DenseMask(mask, inputs[0], inputs[1], Rung.of(spec))
+    return BackwardLauncher(kernel, spec, inputs, summary=dense.summary), dense
 
 
 def stock(

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from dsl_kernels.bench import Case
+from dsl_kernels.ops.attention import bias_benchmarks
 from dsl_kernels.ops.attention.accuracy import is_accurate
 
 Visible = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -51,6 +52,7 @@ CALLS: dict[str, tuple[tuple[int, int, int, int, int, int], Visible]] = {
 def cases() -> Iterator[Case]:
     for name, (sizes, visible) in CALLS.items():
         yield case(name, sizes, visible)
+    yield from bias_benchmarks.cases(trains=False)
 
 
 def case(name: str, sizes: tuple[int, ...], visible: Visible) -> Case:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from dsl_kernels import Backward, CallerError, Decline, Op, Spec, address, register
+from dsl_kernels import Backward, CallerError, Decline, Op, Spec, register
 from dsl_kernels.ops import aliasing, host
 from dsl_kernels.ops.attention import backward, dropout, node, shapes
+from dsl_kernels.ops.attention.dense_mask import DenseMask
+from dsl_kernels.ops.attention.folding import Folding
 from dsl_kernels.ops.attention.formula import Formula
 from dsl_kernels.ops.attention.launcher import Launcher
 from dsl_kernels.ops.attention.record import launch_record
@@ -19,7 +22,6 @@ from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.policy import attention as policy
 from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention.arguments import Rung
-from dsl_kernels.policy.attention.plans import dense_summary
 from dsl_kernels.runtime import compat
 
 
@@ -102,9 +104,13 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
         nonlocal planned
         operands = query, key, value
         in_place = None if wanted else out
-        planned = planned or _plan(
-            kernel, spec, operands, attn_mask, dropout_p, is_causal, enable_gqa, in_place
-        )
+        if planned is None:
+            backend = SDPBackend.MATH  # Stock has no other for inputs that we have folded.
+            if call.dims == 4 and in_place is None:
+                options = attn_mask, dropout_p, is_causal
+                choice = compat.fused_sdp_choice(*operands, *options, enable_gqa=enable_gqa)
+                backend = SDPBackend(choice)
+            planned = _plan(kernel, spec, operands, attn_mask, is_causal, backend, in_place)
         if in_place is not None and in_graph is None:
             read = operands if attn_mask is None else (*operands, attn_mask)
             if _is_tracked(in_place) or any(aliasing.overlaps(in_place, each) for each in read):
@@ -118,12 +124,13 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
             statistics = host.allocate(statistics_shape, statistics_strides, torch.float32)
             if planned.launcher.sorts_tiles and shares_key_tiles:
                 tile_states = planned.launcher.new_scratch()
+        mask, _copy = planned.mask.arguments(attn_mask) if planned.mask else (None, None)
         result = planned.launcher(
             query,
             key,
             value,
             scale,
-            mask=None if attn_mask is None else (address(attn_mask), planned.mask_layout),
+            mask=mask,
             dropout=dropout.arguments(seed, dropout_p),
             statistics=0 if statistics is None else statistics.data_ptr(),
             scratch=tile_states,
@@ -136,15 +143,34 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
                 result = node.record(query, key, value, attn_mask, done)
             except Exception as error:  # from a saved-tensor hook, as when a checkpoint stops
                 raise CallerError from error
+            if planned.stock_uses_math:  # That keeps no output, so the caller may change it.
+                result = result.clone()
         return result if out is in_place else deliver(result, out)
 
-    return launch
+    return launch if call.dims == 4 else functools.partial(_launch_folded, launch)
+
+
+def _launch_folded(
+    launch: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    folding = Folding.of((query, key, value), attn_mask)
+    assert isinstance(folding, Folding)
+    result = launch(*folding.fold(query, key, value, attn_mask), dropout_p, is_causal, scale)
+    return deliver(folding.unfold(result), out)
 
 
 class _Planned(NamedTuple):
     launcher: Launcher
-    mask_layout: Any
-    """As the kernel takes it."""
+    mask: DenseMask | None
     stock_uses_math: bool
 
 
@@ -153,23 +179,17 @@ def _plan(
     spec: Spec,
     operands: tuple[Tensor, Tensor, Tensor],
     mask: Tensor | None,
-    dropout_p: float,
     causal: bool,
-    enable_gqa: bool,
+    backend: SDPBackend,
     out: Tensor | None,
 ) -> _Planned:
-    (query, key, value), uses_math = operands, False
-    if out is None:
-        choice = compat.fused_sdp_choice(*operands, mask, dropout_p, causal, enable_gqa=enable_gqa)
-        strides = shapes.stock_strides(query, value, SDPBackend(choice))
-        uses_math = SDPBackend(choice) == SDPBackend.MATH
-    else:
-        strides = out.stride()
+    (query, key, value), uses_math = operands, backend == SDPBackend.MATH
+    strides = shapes.stock_strides(query, value, backend) if out is None else out.stride()
     if mask is None:
         return _Planned(Launcher(kernel, spec, operands, strides, causal=causal), None, uses_math)
-    layout = shapes.mask_layout(mask, query, key, rung := Rung.of(spec))
-    launcher = Launcher(kernel, spec, operands, strides, summary=dense_summary(layout, rung))
-    return _Planned(launcher, host.pack(layout), uses_math)
+    dense = DenseMask(mask, query, key, Rung.of(spec))
+    launcher = Launcher(kernel, spec, operands, strides, summary=dense.summary)
+    return _Planned(launcher, dense, uses_math)
 
 
 def scaled_dot_product_attention(

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from dsl_kernels import Compiled, Decline
 from dsl_kernels.ops.attention import shapes
+from dsl_kernels.ops.attention.folding import Folding
 from dsl_kernels.ops.attention.function import through_custom_ops
 from dsl_kernels.policy.attention import AttentionCall, is_ours_at_any_length
 
@@ -26,7 +27,13 @@ def attention(
         query, key, value = (each.to(dtype) for each in (query, key, value))
         if attn_mask is not None and attn_mask.is_floating_point():
             attn_mask = attn_mask.to(dtype)
-    return through_custom_ops(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    options = dropout_p, is_causal, scale
+    if query.dim() == 4:
+        return through_custom_ops(query, key, value, attn_mask, *options, enable_gqa)
+    folding = Folding.of((query, key, value), attn_mask)
+    assert isinstance(folding, Folding)
+    query, key, value, attn_mask = folding.fold(query, key, value, attn_mask)
+    return folding.unfold(through_custom_ops(query, key, value, attn_mask, *options, True))
 
 
 def decline(call: AttentionCall, is_dynamic: bool) -> Decline | None:

@@ -13,7 +13,7 @@ from dsl_kernels.ops.attention import layouts
 from dsl_kernels.ops.attention.layouts import layout_of, usable_copy
 from dsl_kernels.ops.attention.shapes import result_shape
 from dsl_kernels.policy.attention import plans
-from dsl_kernels.policy.attention.arguments import NO_DROPOUT, Call, DropoutArguments, Problem, Rung
+from dsl_kernels.policy.attention.arguments import NO_DROPOUT, Call, DropoutArguments, Rung
 from dsl_kernels.policy.attention.plans import NO_SUMMARY, MaskSummary
 
 
@@ -36,8 +36,9 @@ class Launcher:
         self._usable = all(map(layouts.is_usable, given))
         self._default_scale = query.shape[3] ** -0.5
 
-        problem = self._problem_of(given)
+        problem = layouts.forward_problem(given, causal)
         plan = plans.plan(problem, Rung.of(spec), summary, host.gpu(query.device))
+        self._group = problem.group
         self._problem, self._plan = host.pack(problem), host.pack(plan)
         self._nothing, self._no_dropout = host.pack((0,)), host.pack(NO_DROPOUT)
         self._scratch_bytes = plan.scratch_bytes
@@ -68,7 +69,8 @@ class Launcher:
             query, key, value = map(usable_copy, (query, key, value))
             written = layouts.usable_or_new(out)
             q, k, v, o = address(query), address(key), address(value), written.data_ptr()
-            problem = self._problem_of([*map(layout_of, (query, key, value, written))])
+            given = [*map(layout_of, (query, key, value, written))]
+            problem = layouts.forward_problem(given, self._causal)._replace(group=self._group)
         scratch = self.new_scratch() if scratch is None else scratch
         call = Call(
             query=q,
@@ -90,10 +92,3 @@ class Launcher:
 
     def new_scratch(self) -> Tensor | None:
         return host.scratch(self._scratch_bytes)[0]
-
-    def _problem_of(self, given: Sequence[layouts.Layout]) -> Problem:
-        """Under `is_causal`, no query sees a key past the number of queries."""
-        problem = layouts.problem_of(given, self._causal)
-        return (
-            problem._replace(kv_len=min(problem.kv_len, problem.q_len)) if self._causal else problem
-        )

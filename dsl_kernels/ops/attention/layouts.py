@@ -27,6 +27,16 @@ def problem_of(layouts: Sequence[Layout], causal: bool) -> Problem:
     return Problem(*sizes, *map(row_strides, layouts))
 
 
+def forward_problem(layouts: Sequence[Layout], causal: bool) -> Problem:
+    """Without the keys that the forward need not read."""
+    problem = problem_of(layouts, causal)
+    if problem.key.head == 0 and problem.value.head == 0:  # One head has been expanded.
+        problem = problem._replace(group=problem.heads)
+    if causal:
+        problem = problem._replace(kv_len=min(problem.kv_len, problem.q_len))
+    return problem
+
+
 def row_strides(layout: Layout) -> RowStrides:
     """A dimension of size 1 may have any stride, and TMA would refuse some."""
     shape, strides = layout

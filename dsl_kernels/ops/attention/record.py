@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend
 
 from dsl_kernels import Buffer, LaunchRecord, Spec
 from dsl_kernels.ops import host
-from dsl_kernels.ops.attention import layouts, shapes
+from dsl_kernels.ops.attention import dense_mask, layouts, shapes
 from dsl_kernels.policy.attention import AttentionCall, plans
 from dsl_kernels.policy.attention.arguments import NO_DROPOUT, Call, Rung
 
@@ -35,7 +35,7 @@ def launch_record(
     They differ only in the strides of dimensions of size 1.
     """
     operands = query, key, value
-    if call.q_len != 1 or is_causal or not 1 < query.stride(1) <= query.stride(0):
+    if call.q_len != 1 or call.dims != 4 or is_causal or not 1 < query.stride(1) <= query.stride(0):
         return None
     strides = shapes.stock_strides(query, value, SDPBackend.EFFICIENT_ATTENTION)
     shape = shapes.result_shape(query, value)
@@ -43,14 +43,12 @@ def launch_record(
     if any(each.misalignment for each in operands) or not all(map(layouts.is_usable, given)):
         return None
 
-    rung, problem = Rung.of(spec), layouts.problem_of(given, causal=False)
+    rung, problem = Rung.of(spec), layouts.forward_problem(given, causal=False)
     mask: tuple[Any, ...] = _NOTHING
     summary = plans.NO_SUMMARY
     if attn_mask is not None:
-        own = zip(attn_mask.shape, attn_mask.stride(), strict=True)
-        expanded = [0] * (4 - attn_mask.ndim) + [step if size > 1 else 0 for size, step in own]
-        layout = plans.dense_layout((*shape[:3], call.kv_len), expanded, rung)
-        mask, summary = (attn_mask, layout), plans.dense_summary(layout, rung)
+        layout, summary, gather, _ = dense_mask.plan_for(attn_mask, query, key, rung)
+        mask = (attn_mask, layout, gather) if rung.is_additive else (attn_mask, layout)
     plan = plans.plan(problem, rung, summary, host.gpu(device))
 
     out: Any = Buffer(shape, strides, query.dtype)

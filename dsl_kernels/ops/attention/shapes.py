@@ -12,9 +12,8 @@ from torch.nn.attention import SDPBackend
 
 from dsl_kernels import Decline
 from dsl_kernels.ops import host
+from dsl_kernels.ops.attention.folding import Folding, broadcasts
 from dsl_kernels.policy.attention import DTYPES, AttentionCall
-from dsl_kernels.policy.attention.arguments import DenseLayout, Rung
-from dsl_kernels.policy.attention.plans import dense_layout
 from dsl_kernels.policy.strided import dense_strides
 
 HALF = tuple(getattr(torch, name) for name in DTYPES)
@@ -53,8 +52,8 @@ def awaited_cast(tensors: Sequence[Tensor | None]) -> Decline | None:
 
 
 def call_of(
-    operands: list[Tensor],
-    mask: Tensor | None,
+    operands: list[Any],
+    mask: Any,
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
@@ -62,16 +61,25 @@ def call_of(
     wanted: str,
 ) -> AttentionCall | Decline:
     """For either pass. `operands` are q, k and v."""
+    if (dims := operands[0].ndim) != 4:
+        if isinstance(folding := Folding.of(operands, mask), Decline):
+            return folding
+        operands = [folding.outline(each) for each in operands]
+        mask = None if mask is None else folding.mask_outline(mask)
+        # Stock broadcasts a single key head, which then stands for a group.
+        enable_gqa = enable_gqa or math.prod(operands[1].shape[:2]) == math.prod(
+            folding.leading[:-1]
+        )
     sizes = sizes_of(operands, scale, enable_gqa)
     if isinstance(sizes, Decline):
         return sizes
     if not 0 <= dropout_p < 1:
         return Decline("dropout_p is not from 0 to under 1")
     mask_gradient, scores = None, (*operands[0].shape[:3], operands[1].shape[2])
-    if mask is not None and not _broadcasts(mask, scores):
+    if mask is not None and not broadcasts(mask, scores):
         return Decline("attn_mask does not broadcast to the scores")
     if mask is not None and "m" in wanted:
-        mask_gradient = "full" if mask.numel() == math.prod(scores) else "summed"
+        mask_gradient = "full" if math.prod(mask.shape) == math.prod(scores) else "summed"
     return AttentionCall(
         **sizes,
         mask_dtype=None if mask is None else host.dtype_name(mask.dtype),
@@ -79,27 +87,18 @@ def call_of(
         dropout=dropout_p > 0,
         gradients=wanted.removesuffix("m"),
         mask_gradient=mask_gradient,
+        dims=dims,
     )
 
 
-def mask_layout(mask: Tensor, query: Tensor, key: Tensor, rung: Rung) -> DenseLayout:
-    scores = (*query.shape[:3], key.shape[2])
-    return dense_layout(scores, mask.detach().expand(scores).stride(), rung)
-
-
-def _broadcasts(mask: Tensor, scores: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    return 2 <= mask.dim() <= len(scores) and all(size in (1, full) for size, full in pairs)
-
-
 def sizes_of(
-    operands: list[Tensor], scale: float | None, enable_gqa: bool
+    operands: list[Any], scale: float | None, enable_gqa: bool
 ) -> dict[str, Any] | Decline:
     """The fields of a `policy.attention.Shape`, from q, k and v."""
     query, key, value = operands
     if not is_served_scale(scale):
         return Decline("scale is not a positive number within float32's normal range")
-    if not query.dim() == key.dim() == value.dim() == 4:
+    if not all(len(each.shape) == 4 for each in operands):
         return Decline("query, key and value must each have four dimensions")
     if not query.dtype == key.dtype == value.dtype:
         return Decline("query, key and value differ in dtype")

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from dsl_kernels.bench import Case
+from dsl_kernels.ops.attention import bias_benchmarks
 from dsl_kernels.ops.attention.accuracy import attend, gradient_errors, gradients, masking
 from dsl_kernels.ops.attention.benchmarks import Visible, lengths, mask_of
 
@@ -117,3 +118,4 @@ def cases() -> Iterator[Case]:
             bytes=step.bytes,
             flops=step.flops,
         )
+    yield from bias_benchmarks.cases(trains=True)

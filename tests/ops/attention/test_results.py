@@ -275,3 +275,15 @@ def test_any_lengths(q_len, kv_len, size, heads, dtype, batch):
     torch.manual_seed(q_len)
     tensors = operands(q_len, kv_len, size, dtype, batch, *heads)
     check(*tensors, patchy(batch, 1, q_len, kv_len))
+
+
+@pytest.mark.parametrize("kv_len", [2, 16, 17, 300, 512])
+def test_thousands_of_sequences_with_few_keys(kv_len):
+    tensors = operands(1, kv_len, 160, batch=200, heads=24, kv_heads=12)
+    check(*tensors, torch.rand(200, 1, 1, kv_len, device="cuda") < 0.7)
+
+
+@both_families
+def test_one_key_head_expanded_over_several(q_len):
+    q, k, v = operands(q_len, 900, heads=8, kv_heads=1)
+    check(q, k.expand(-1, 4, -1, -1), v.expand(-1, 4, -1, -1), patchy(2, 8, q_len, 900))

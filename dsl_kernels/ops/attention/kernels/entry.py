@@ -7,6 +7,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 
 from dsl_kernels.ops.attention.kernels.call import Variant
+from dsl_kernels.ops.attention.kernels.masks.faint import MeasureGaps
+from dsl_kernels.ops.attention.kernels.masks.gather import GatherMask
 from dsl_kernels.ops.attention.kernels.scores import mask_class
 from dsl_kernels.ops.device.launch import name_kernel, placeholder
 from dsl_kernels.policy.attention.backward_arguments import CaptureBuffer
@@ -17,8 +19,8 @@ def entry(
     spec: Spec, variant: Variant, launch: Callable[..., None], kind: type, kernels: dict[str, Any]
 ) -> tuple[Any, tuple[Any, ...]]:
     """`launch` takes a call of that `kind`, and starts some of the `kernels`."""
-    for name, kernel in kernels.items():
-        name_kernel(kernel, "Attention", name, spec.dtype, variant.width, variant.rung.mask)
+    for name, each in (kernels | {"gather": GatherMask, "gaps": MeasureGaps}).items():
+        name_kernel(each.kernel, "Attention", name, spec.dtype, variant.width, variant.rung.mask)
 
     @cute.jit
     def function(call: tuple, stream: CUstream) -> None:

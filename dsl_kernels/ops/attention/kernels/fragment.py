@@ -15,6 +15,12 @@ def empty(columns: int) -> cute.Tensor:
     return cute.make_rmem_tensor(columns // 2, Float32)
 
 
+def zeros(columns: int) -> cute.Tensor:
+    fragment = empty(columns)
+    fragment.fill(0.0)
+    return fragment
+
+
 def copy_of(fragment: cute.Tensor) -> cute.Tensor:
     copy = cute.make_fragment_like(fragment)
     copy.store(fragment.load())
@@ -71,10 +77,14 @@ def store_matrices(
     start = Int32(tile.iterator.toint()) + (row + (lane & 15)) * 128
     first = ((column >> 3) + (lane >> 4)) ^ (lane & 7)
     for i in range(0, len(words), 4):
-        cute.arch.inline_ptx(
-            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{$r0}], { {$r1}, {$r2}, {$r3}, {$r4} };",
-            read_only_args=[start + ((first ^ (i // 2)) << 4), *words[i : i + 4]],
-        )
+        store_four_matrices(start + ((first ^ (i // 2)) << 4), words[i : i + 4])
+
+
+def store_four_matrices(address: Int32, words: list[Uint32]) -> None:
+    cute.arch.inline_ptx(
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{$r0}], { {$r1}, {$r2}, {$r3}, {$r4} };",
+        read_only_args=[address, *words],
+    )
 
 
 def words_of(narrow: cute.Tensor) -> list[Uint32]:

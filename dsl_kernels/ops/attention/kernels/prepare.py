@@ -1,4 +1,4 @@
-"""The launch before the main one: it sorts the mask's tiles and zeroes the work counter."""
+"""The launch before the main one: it sorts the mask's tiles and zeroes the start of scratch."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,8 @@ from dsl_kernels.ops.attention.kernels.call import Variant
 from dsl_kernels.ops.attention.kernels.masks.base import PREPARE_THREADS
 from dsl_kernels.ops.attention.kernels.scores import Scoring
 from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
-from dsl_kernels.ops.device.memory import as_array, global_pointer
+from dsl_kernels.ops.device.memory import global_pointer, store_vector
+from dsl_kernels.policy.attention.arguments import COUNTER_BYTES
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,16 @@ class Prepare:
 
     @cute.jit
     def launch(self, call: Any, stream: CUstream) -> None:
-        blocks = Scoring(self.variant, call).mask.prepare_blocks()
+        mask = Scoring(self.variant, call).mask
+        blocks = mask.prepare_blocks()
         self.kernel(call).launch(grid=blocks, block=PREPARE_THREADS, stream=stream, use_pdl=True)
+        mask.launch_after_prepare(stream)
 
     @cute.kernel
     def kernel(self, call: Any) -> None:
         block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
         await_previous_kernel()
         release_next_kernel()
-        counter = as_array(global_pointer(Int32, call.scratch))
         if (block == 0) & (thread == 0):
-            counter[0] = 0
+            store_vector(global_pointer(Int32, call.scratch), [Int32(0)] * (COUNTER_BYTES // 4))
         Scoring(self.variant, call).mask.prepare(block, thread)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Uint32, cute
 from cutlass._mlir.dialects import arith
 
 from dsl_kernels.ops.attention.kernels import fragment, rolled
@@ -35,7 +35,8 @@ class Scoring:
     @property
     def scales_first(self) -> bool:
         """Where nothing else changes a score, the scale rides in the exponent for free."""
-        return self.mask.adds_to_scores or self.variant.score_function is not None
+        is_biased = self.mask.adds_to_scores or self.variant.rung.family == "window"
+        return is_biased or self.variant.score_function is not None
 
     @property
     def scale_log2(self) -> Float32:
@@ -51,14 +52,28 @@ class Scoring:
             for batch, head, row in queries:
                 function.hoist(self.call.captured, b=batch, h=head, q=row)
 
+    @cute.jit
+    def add_mask(self, scores: cute.Tensor, addends: list[Uint32], is_partial: Boolean) -> Float32:
+        """For an additive mask. Returns what the scores have yet to be multiplied by.
+
+        A tile of zeros is left as it is, so that it costs no more than a boolean mask's full tile.
+        """
+        if is_partial:
+            self.scale(scores)
+            self.mask.add_to(scores, addends)
+        return choose(is_partial, Float32(1), self.call.scale)
+
+    def scale(self, scores: cute.Tensor) -> None:
+        for position in range(cute.size(scores)):
+            scores[position] = product(scores[position], self.call.scale)
+
     def modify(self, scores: cute.Tensor, queries: list[Query], key: Int32) -> None:
         """Applies the scale and the score function. `key` is that of the first column."""
         if not self.scales_first:
             return
         function, call, row = self.variant.score_function, self.call, queries[0].row
         if function is None:
-            for position in range(cute.size(scores)):
-                scores[position] = product(scores[position], call.scale)
+            self.scale(scores)
             return
         # With keys as distances from a query, the compiler sees which scores share `kv - q`.
         distance = opaque(key - row)
@@ -82,6 +97,17 @@ class Scoring:
 def product(a: Float32, b: Float32) -> Float32:
     """One that may fuse with a bias. The bias is then computed apart, before the scores arrive."""
     return Float32(arith.mulf(a.ir_value(), b.ir_value(), fastmath=arith.FastMathFlags.contract))
+
+
+def rounded_product(a: Float32, b: Float32) -> Float32:
+    """One that never fuses, so that a row's greatest score less its maximum is exactly 0."""
+    return cute.arch.inline_ptx(
+        "mul.rn.f32 {$w0}, {$r0}, {$r1};", write_only_types=[Float32], read_only_args=[a, b]
+    )
+
+
+def times(score: Float32, factor: Float32 | None) -> Float32:
+    return score if factor is None else rounded_product(score, factor)
 
 
 def hide(scores: cute.Tensor, visible: list[list[Uint32]]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment, wgmma
+from dsl_kernels.ops.attention.kernels import fragment, rows, wgmma
 from dsl_kernels.ops.attention.kernels.backward import dq
 from dsl_kernels.ops.attention.kernels.backward.capture_gradients import CaptureGradients
 from dsl_kernels.ops.attention.kernels.backward.mask_gradient import MaskGradientWriter
@@ -21,14 +21,13 @@ from dsl_kernels.ops.attention.kernels.backward.pipeline import (
 )
 from dsl_kernels.ops.attention.kernels.backward.scores import StepScores
 from dsl_kernels.ops.attention.kernels.backward.tiling import CONSUMER_THREADS, Tiling
-from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, offset_of
+from dsl_kernels.ops.attention.kernels.call import Query
 from dsl_kernels.ops.attention.kernels.dropout import Dropout, drop
 from dsl_kernels.ops.attention.kernels.masks.base import PARTIAL, Place
 from dsl_kernels.ops.attention.kernels.ring import Ring
 from dsl_kernels.ops.attention.kernels.scores import Scoring
 from dsl_kernels.ops.attention.kernels.wgmma import Left
 from dsl_kernels.ops.device.bits import choose
-from dsl_kernels.ops.device.memory import global_pointer, store_vector
 from dsl_kernels.policy.attention.arguments import RowStrides
 
 _DS_READY = 1
@@ -135,10 +134,10 @@ class Consumer:
         addends, kept = own.addends(), self.dropout_masks(own.place)
         wgmma.wait(pending=int(overlaps))
         products = fragment.copy_of(s) if variant.learns else None
-        slopes = own.modify(s, addends)
+        factor, slopes = own.modify(s, addends)
         if self.needs_ds and not overlaps and not slopes:
             self.start_dp(dp, counts)
-        own.to_probabilities(s, visible)
+        own.to_probabilities(s, factor, visible)
         p = fragment.narrowed(s, variant.dtype)
         drop(p, kept)
         for position, slope in enumerate(slopes):
@@ -332,18 +331,13 @@ class Consumer:
             fragment.scale_rows(dk, [call.scale] * 2)
             self.write(item, dk, call.grad_key, strides.key, call.problem.head_dim)
 
-    @cute.jit
     def write(
         self, item: Item, gradient: cute.Tensor, tensor: Int64, strides: RowStrides, size: Int32
     ) -> None:
         variant, tiling = self.scoring.variant, self.tiling
         first = item.key_tile * variant.key_tile + tiling.corner(self.thread).key
         column = 8 * (self.thread & 3) + self.group * (tiling.gradient_columns * tiling.is_wide)
-        rows = fragment.in_runs(gradient, variant.dtype, self.thread)
-        for row in cutlass.range_constexpr(2):
-            key = first + 8 * row
-            offset = offset_of(strides, item.batch, item.gradient_head, key) + Int64(column)
-            start = global_pointer(Uint32, tensor + offset * ITEM_SIZE)
-            for i in cutlass.range_constexpr(len(rows[row])):
-                if (key < self.scoring.call.problem.kv_len) & (column + 32 * i < size):
-                    store_vector(start + 16 * i, rows[row][i])
+        shape = self.scoring.call.problem.kv_len, size
+        for row, runs in enumerate(fragment.in_runs(gradient, variant.dtype, self.thread)):
+            at = Query(item.batch, item.gradient_head, first + 8 * row)
+            rows.write(tensor, strides, at, shape, column, runs)

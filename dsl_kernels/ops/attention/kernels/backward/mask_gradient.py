@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass
@@ -9,7 +10,6 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, offset_of
-from dsl_kernels.ops.attention.kernels.masks.base import Place
 from dsl_kernels.ops.attention.kernels.scores import Scoring
 from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.memory import add_to_global, as_array, global_pointer, store_vector
@@ -18,25 +18,31 @@ from dsl_kernels.ops.device.memory import add_to_global, as_array, global_pointe
 @dataclass(frozen=True)
 class MaskGradientWriter:
     scoring: Scoring
-    place: Place
+    place: Any
+    """Where the fragment lies. It has a `query`, and `elements`."""
 
     @cute.jit
     def write(self, ds: cute.Tensor) -> None:
-        rung, target = self.scoring.variant.rung, self.scoring.call.mask_gradient
-        terms = [Float32(ds[position]) for position in range(cute.size(ds))]
-        if cutlass.const_expr(rung.mask_gradient == "full" and rung.mask == "float32"):
-            self._send(terms, _store)
-        elif cutlass.const_expr(rung.mask_gradient == "full"):
-            if (self.scoring.call.problem.kv_len & 7) == 0:
-                self._store_runs(fragment.rounded(ds, FLOATS[rung.mask]))
+        """For a transposed fragment, whose `Place` allows two short cuts."""
+        rung, call = self.scoring.variant.rung, self.scoring.call
+        if cutlass.const_expr(rung.mask_gradient == "summed"):
+            if call.mask_gradient.strides.row == 0:
+                self._add(ds, self._send_totals)
             else:
-                self._send([FLOATS[rung.mask](term) for term in terms], _store)
-        elif target.fixed_point != 0:
-            # Integers give the same sum in any order.
-            factor = as_array(global_pointer(Float32, target.fixed_point))[0]
-            self._add([Int64(term * factor) for term in terms])
+                self.write_each(ds)
+        elif cutlass.const_expr(rung.mask == "float32"):
+            self.write_each(ds)
+        elif (call.problem.kv_len & 7) == 0:
+            self._store_runs(fragment.rounded(ds, FLOATS[rung.mask]))
         else:
-            self._add(terms)
+            self.write_each(ds)
+
+    def write_each(self, ds: cute.Tensor) -> None:
+        rung = self.scoring.variant.rung
+        if rung.mask_gradient == "full":
+            self._send([FLOATS[rung.mask](ds[i]) for i in range(cute.size(ds))], _store)
+        else:
+            self._add(ds, partial(self._send, send=add_to_global))
 
     @cute.jit
     def _store_runs(self, words: list[Uint32]) -> None:
@@ -50,18 +56,22 @@ class MaskGradientWriter:
                 store_vector(global_pointer(Uint32, address), run)
 
     @cute.jit
-    def _add(self, terms: list[Any]) -> None:
-        """Where all queries share the mask, the sums of a thread's two keys stand for the rest."""
-        if self.scoring.call.mask_gradient.strides.row == 0:
-            self._send_totals(terms)
+    def _add(self, ds: cute.Tensor, add: cutlass.Constexpr[Callable[..., None]]) -> None:
+        fixed_point = self.scoring.call.mask_gradient.fixed_point
+        terms = [Float32(ds[position]) for position in range(cute.size(ds))]
+        if fixed_point != 0:
+            # Integers give the same sum in any order.
+            factor = as_array(global_pointer(Float32, fixed_point))[0]
+            add([Int64(term * factor) for term in terms])
         else:
-            self._send(terms, add_to_global)
+            add(terms)
 
     def _send(self, terms: list[Any], send: Callable[..., None]) -> None:
         for term, (query, key) in zip(terms, self.place.elements(len(terms)), strict=True):
             self._send_one(term, query, key, send)
 
     def _send_totals(self, terms: list[Any]) -> None:
+        """Where all queries share the mask, the sums of a thread's two keys stand for the rest."""
         for row in range(2):
             total = sum(term for i, term in enumerate(terms) if fragment.row_of(i) == row)
             self._send_one(total, *self.place.element(2 * row), add_to_global)

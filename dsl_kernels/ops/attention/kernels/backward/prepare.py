@@ -12,35 +12,31 @@ from dataclasses import dataclass
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, Uint8, Uint32, cute
+from cutlass import Float32, Int32, Int64, Uint8, cute
 
+from dsl_kernels.ops.attention.kernels import rows
 from dsl_kernels.ops.attention.kernels.backward.dq import DqBuffer
 from dsl_kernels.ops.attention.kernels.backward.schedule import Schedule
 from dsl_kernels.ops.attention.kernels.call import (
-    ITEM_SIZE,
     LARGE_EXPONENT,
     LOG2_E,
     Query,
     Variant,
-    offset_of,
     row_number,
 )
 from dsl_kernels.ops.attention.kernels.masks.base import PREPARE_THREADS
 from dsl_kernels.ops.attention.kernels.scores import Scoring
-from dsl_kernels.ops.device import elements, warp
+from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose, split_index, tile_count
 from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, store_vector
-from dsl_kernels.policy.attention.arguments import BACKWARD_QUERY_TILE, RowStrides
+from dsl_kernels.policy.attention.arguments import BACKWARD_QUERY_TILE, COUNTER_BYTES
 from dsl_kernels.policy.attention.backward_arguments import ROW_TERM_FLOATS, BackwardCall
 
 # Where each term starts. The flags are a byte for each warp, set if one of its rows has a base.
 OFFSETS, DELTAS, BASES, FLAGS = range(0, ROW_TERM_FLOATS, BACKWARD_QUERY_TILE)
 
 _MASK_TILES_A_BLOCK = 4
-_LANES_A_ROW = PREPARE_THREADS // BACKWARD_QUERY_TILE
-_RUN = 8
-"""Elements in one load."""
 
 
 def row_terms_at(call: BackwardCall, tile_number: Int64) -> cute.Pointer:
@@ -55,10 +51,13 @@ class PrepareBackward:
     @cute.jit
     def launch(self, call: BackwardCall, stream: CUstream) -> None:
         mask = Scoring(self.variant, call).mask
+        mask.launch_first(stream)
         blocks = Schedule(mask).all_query_tiles
         if call.plan.prepares != 0:
             blocks = cutlass.max(blocks, tile_count(mask.prepare_blocks(), _MASK_TILES_A_BLOCK))
         self.kernel(call).launch(grid=blocks, block=PREPARE_THREADS, stream=stream, use_pdl=True)
+        if call.plan.prepares != 0:
+            mask.launch_after_prepare(stream)
 
     @cute.kernel
     def kernel(self, call: BackwardCall) -> None:
@@ -67,7 +66,7 @@ class PrepareBackward:
         await_previous_kernel()
         release_next_kernel()
         if (block == 0) & (thread == 0):
-            store_vector(global_pointer(Int32, call.scratch), [Int32(0), Int32(0)])
+            store_vector(global_pointer(Int32, call.scratch), [Int32(0)] * (COUNTER_BYTES // 4))
         if block < schedule.all_query_tiles:
             self.write_row_terms(call, schedule, block, thread)
             if cutlass.const_expr("q" in self.variant.rung.gradients):
@@ -83,7 +82,7 @@ class PrepareBackward:
         self, call: BackwardCall, schedule: Schedule, tile_number: Int32, thread: Int32
     ) -> None:
         tile, head, batch = split_index(tile_number, schedule.query_tiles, call.problem.heads)
-        lane, own = split_index(thread, _LANES_A_ROW)
+        lane, own = split_index(thread, rows.LANES)
         row = tile * BACKWARD_QUERY_TILE + own
         query = Query(batch, head, cutlass.min(row, call.problem.q_len - 1))
         number = row_number(call.problem, query)
@@ -108,21 +107,7 @@ class PrepareBackward:
 
     def delta(self, call: BackwardCall, query: Query, lane: Int32) -> Float32:
         """D = rowsum(dO * O)"""
-        columns = [lane * _RUN + i for i in range(0, self.variant.width, _LANES_A_ROW * _RUN)]
-        inside = [column < call.problem.value_dim for column in columns]
-        columns = [choose(*pair, 0) for pair in zip(inside, columns, strict=True)]
-        outs = self._runs(call.out, call.problem.out, query, columns)
-        grads = self._runs(call.grad_out, call.gradient_strides.out, query, columns)
-        total = Float32(0)
-        for counts, out, grad in zip(inside, outs, grads, strict=True):
-            total += choose(counts, sum(a * b for a, b in zip(out, grad, strict=True)), 0)
-        for level in range(_LANES_A_ROW.bit_length() - 1):
-            total += warp.from_partner(total, 1 << level)
-        return total
-
-    def _runs(
-        self, tensor: Int64, strides: RowStrides, query: Query, columns: list[Int32]
-    ) -> list[list[Float32]]:
-        row = global_pointer(Uint32, tensor + offset_of(strides, *query) * ITEM_SIZE)
-        runs = [load_vector(row + (column >> 1), _RUN // 2) for column in columns]
-        return [elements.to_float32(words, self.variant.dtype) for words in runs]
+        size = call.problem.value_dim
+        out = rows.read(self.variant, call.out, call.problem.out, query, size, lane)
+        grad = rows.read(self.variant, call.grad_out, call.gradient_strides.out, query, size, lane)
+        return rows.dot(out, grad)

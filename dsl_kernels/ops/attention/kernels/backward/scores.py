@@ -13,7 +13,7 @@ from dsl_kernels.ops.attention.kernels.backward.prepare import BASES, DELTAS, FL
 from dsl_kernels.ops.attention.kernels.backward.tiling import Corner, Tiling
 from dsl_kernels.ops.attention.kernels.call import LOG2_E, exp2
 from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL, Place
-from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, product
+from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, product, times
 from dsl_kernels.ops.device.bits import choose, permute_bytes
 from dsl_kernels.ops.device.memory import load_vector
 
@@ -37,6 +37,10 @@ class StepScores:
     def hides(self) -> cutlass.Boolean:
         return self.step.has(CUT if self.scoring.mask.adds_to_scores else CUT | HIDES)
 
+    @property
+    def is_partial(self) -> cutlass.Boolean:
+        return (self.step.word & PARTIAL) == PARTIAL
+
     @cute.jit
     def visible_bits(self, ahead: Uint32) -> Uint32:
         bits = Uint32(_EVERYTHING)
@@ -50,18 +54,22 @@ class StepScores:
     def addends(self) -> list[Uint32]:
         mask = self.scoring.mask
         addends = [Uint32(0)] * mask.addend_words(self.tiling.score_columns)
-        if (self.step.word & PARTIAL) == PARTIAL:
+        if self.is_partial:
             addends = mask.transposed_addends(self.place)
         return addends
 
-    def modify(self, scores: cute.Tensor, addends: list[Uint32]) -> list[Float32]:
-        """Does to S what the forward did. Returns any slopes that P is to be multiplied by."""
+    def modify(
+        self, scores: cute.Tensor, addends: list[Uint32]
+    ) -> tuple[Float32 | None, list[Float32]]:
+        """Does to S what the forward did.
+
+        Returns any factor that S has yet to be multiplied by, and any slopes for P.
+        """
         if self.scoring.variant.score_function:
-            return self._apply_function(scores)
-        for position in range(cute.size(scores) if self.scoring.scales_first else 0):
-            scores[position] = product(scores[position], self.scoring.call.scale)
-        self.scoring.mask.add_to(scores, addends)
-        return []
+            return None, self._apply_function(scores)
+        if self.scoring.mask.adds_to_scores:
+            return self.scoring.add_mask(scores, addends, self.is_partial), []
+        return self.scoring.call.scale, []
 
     def _apply_function(self, scores: cute.Tensor) -> list[Float32]:
         """With learned tensors the slopes wait for `CaptureGradients`, which needs dS without."""
@@ -82,18 +90,20 @@ class StepScores:
         return [slopes[position] for position in range(cute.size(slopes) * has_slopes)]
 
     @cute.jit
-    def to_probabilities(self, scores: cute.Tensor, visible: Uint32) -> None:
+    def to_probabilities(
+        self, scores: cute.Tensor, factor: Float32 | None, visible: Uint32
+    ) -> None:
         """P = exp(S - LSE)"""
         if self.hides:
             for position in cutlass.range_constexpr(cute.size(scores)):
                 shown = (visible & Uint32(1 << self.tiling.bit_of(position))) != 0
                 scores[position] = choose(shown, scores[position], -math.inf)
-        scale_log2 = self.scoring.scale_log2
+        scale_log2 = times(Float32(LOG2_E), factor)
         flags = load_vector(cute.recast_ptr(self.row_terms + FLAGS, dtype=Uint32), 2)
         if (flags[0] | flags[1]) != 0:
             bases, scale_log2 = self._row_term(BASES), Float32(LOG2_E)
             for position in cutlass.range_constexpr(cute.size(scores)):
-                scores[position] = self.scoring.scaled(scores[position]) - bases[position]
+                scores[position] = times(scores[position], factor) - bases[position]
         offsets = self._row_term(OFFSETS)
         for position in cutlass.range_constexpr(cute.size(scores)):
             scores[position] = exp2(scores[position] * scale_log2 - offsets[position])

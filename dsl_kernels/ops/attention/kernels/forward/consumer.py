@@ -68,8 +68,7 @@ class Consumer:
 
             if step.has(FIRST):
                 self.conclude(softmax, earlier, normalisers)
-            self.await_scores(scores, step, count)
-            shift = softmax.raise_maxima(scores)
+            shift = softmax.raise_maxima(scores, self.await_scores(scores, step, count))
             wgmma.wait(pending=0)
             pipeline.values.release(count)
 
@@ -125,8 +124,11 @@ class Consumer:
             drop(p, dropout.masks(self.queries_of(step)[0], key, columns, transposed=False))
 
     @cute.jit
-    def await_scores(self, scores: cute.Tensor, step: Step, count: Uint32) -> None:
-        """Finishes a step's scores. What they need of the mask is read while they are computed."""
+    def await_scores(self, scores: cute.Tensor, step: Step, count: Uint32) -> Float32 | None:
+        """Finishes a step's scores, but for any factor that it returns.
+
+        What they need of the mask is read while they are computed.
+        """
         scoring, mask, queries = self.scoring, self.scoring.mask, self.queries_of(step)
         state, tile = step.word & PARTIAL, step.word >> FLAG_BITS
         start, column = tile * scoring.variant.key_tile, fragment.first_column(self.thread)
@@ -142,10 +144,14 @@ class Consumer:
 
         wgmma.wait(pending=1)
         self.pipeline.keys.release(count)
-        scoring.modify(scores, queries, start + column)
-        mask.add_to(scores, addends)
+        factor = None
+        if cutlass.const_expr(mask.adds_to_scores):
+            factor = scoring.add_mask(scores, addends, state == PARTIAL)
+        else:
+            scoring.modify(scores, queries, start + column)
         if hides:
             hide(scores, visible)
+        return factor
 
     @cute.jit
     def addends(self, queries: list[Query], key: Int32, state: Int32) -> list[Uint32]:
@@ -177,7 +183,7 @@ class Consumer:
         fragment.scale_rows(acc_o, [normalisers[0], normalisers[1]])
         rows = fragment.in_runs(acc_o, self.scoring.variant.dtype, self.thread)
         for query, runs in zip(self.queries_of(step), rows, strict=True):
-            write_columns(self.scoring.call, query, 8 * (self.thread & 3), runs, step=32)
+            write_columns(self.scoring.call, query, 8 * (self.thread & 3), runs)
 
     def queries_of(self, step: Step) -> list[Query]:
         upper = opaque(step.first_row + fragment.first_row(self.thread))

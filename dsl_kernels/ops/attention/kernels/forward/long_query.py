@@ -39,6 +39,7 @@ class LongQuery:
 
     @cute.jit
     def launch(self, call: Call, stream: CUstream) -> None:
+        Scoring(self.variant, call).mask.launch_first(stream)
         if call.plan.prepares != 0:
             Prepare(self.variant).launch(call, stream)
         self.kernel(call, *operand_maps(self.variant, call)).launch(

@@ -1,23 +1,17 @@
 """Stores results. Rows and columns that are only padding are dropped here."""
 
-import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, offset_of, row_number
+from dsl_kernels.ops.attention.kernels import rows
+from dsl_kernels.ops.attention.kernels.call import Query, row_number
 from dsl_kernels.ops.attention.kernels.scores import Scoring
 from dsl_kernels.ops.device.memory import global_pointer, store_vector
 from dsl_kernels.policy.attention.arguments import Call
 
 
-@cute.jit
-def write_columns(
-    call: Call, query: Query, column: Int32, runs: list[list[Uint32]], step: cutlass.Constexpr[int]
-) -> None:
-    """Each run is eight columns, and starts `step` columns after the one before."""
-    start = call.out + (offset_of(call.problem.out, *query) + Int64(column)) * ITEM_SIZE
-    for i in cutlass.range_constexpr(len(runs)):
-        if (query.row < call.problem.q_len) & (column + i * step < call.problem.value_dim):
-            store_vector(global_pointer(Uint32, start + i * step * ITEM_SIZE), runs[i])
+def write_columns(call: Call, query: Query, column: Int32, runs: list[list[Uint32]]) -> None:
+    shape = call.problem.q_len, call.problem.value_dim
+    rows.write(call.out, call.problem.out, query, shape, column, runs)
 
 
 @cute.jit

@@ -73,7 +73,7 @@ def write_result(scoring: Scoring, query: Query, column: Int32, part: Part) -> N
     values, factor = cute.make_rmem_tensor(COLUMNS, Float32), normaliser(part.total)
     for i, value in enumerate(part.values):
         values[i] = value * factor
-    write_columns(scoring.call, query, column, [fragment.rounded(values, scoring.variant.dtype)], 0)
+    write_columns(scoring.call, query, column, [fragment.rounded(values, scoring.variant.dtype)])
     write_statistics(scoring, query, part.maximum, part.total, column == 0)
 
 

@@ -15,7 +15,7 @@ from dsl_kernels.ops.attention.kernels.forward.pipeline import (
     Pipeline,
     Step,
 )
-from dsl_kernels.ops.attention.kernels.masks.base import HIDES, SHOWS, Mask
+from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL, SHOWS, Mask
 from dsl_kernels.ops.attention.kernels.ring import TensorMap
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose, lowest_bit, split_index, tile_count
@@ -89,6 +89,8 @@ class Producer:
             while live != 0:
                 chosen = warp.from_lane(word, lowest_bit(live))
                 live &= live - Uint32(1)
+                if (chosen & PARTIAL) == PARTIAL:
+                    self.mask.prefetch_tile(first, chosen >> FLAG_BITS)
                 progress = self.send(first, key_head, chosen | flags, progress)
                 flags = Int32(0)
         return progress

@@ -6,7 +6,6 @@ reads its part of the mask first, and then loads only the tiles that show someth
 """
 
 from dataclasses import dataclass
-from functools import partial, reduce
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -37,8 +36,6 @@ from dsl_kernels.policy.attention.arguments import (
     Call,
 )
 
-_THREADS = SHORT_WARPS * WARP
-
 
 @dataclass(frozen=True)
 class ShortQuery:
@@ -50,8 +47,8 @@ class ShortQuery:
             Prepare(self.variant).launch(call, stream)
         self.kernel(call).launch(
             grid=call.plan.blocks,
-            block=_THREADS,
-            smem=SHORT_WARPS * warp_bytes(self.variant),
+            block=call.plan.warps * WARP,
+            smem=call.plan.warps * warp_bytes(self.variant),
             stream=stream,
             use_pdl=self.variant.uses_pdl,
         )
@@ -127,7 +124,7 @@ class Block:
     def key_of(self, tile: Int32) -> Int32:
         """The first key of one of this warp's tiles."""
         number = tile * self.scoring.call.plan.splits + self.split
-        return (number * SHORT_WARPS + self.warp) * SHORT_KEYS
+        return (number * self.scoring.call.plan.warps + self.warp) * SHORT_KEYS
 
     def load_queries(self) -> list[Uint32]:
         """In the order that `mma.sync` takes its first operand."""
@@ -220,11 +217,15 @@ class Block:
     def merge_warps(self) -> None:
         scoring, variant = self.scoring, self.scoring.variant
         runs = variant.width // parts.COLUMNS
-        for item in cutlass.range(cute.arch.thread_idx()[0], self.rows * runs, _THREADS, unroll=1):
+        thread, threads = cute.arch.thread_idx()[0], scoring.call.plan.warps * WARP
+        for item in cutlass.range(thread, self.rows * runs, threads, unroll=1):
             run, row = split_index(item, runs)
             column, query = run * parts.COLUMNS, self.query_of(row)
-            own = [parts.read_part(variant, self._part(row, i), column) for i in range(SHORT_WARPS)]
-            part = reduce(partial(parts.merged, scale_log2=scoring.scale_log2), own)
+            part = parts.read_part(variant, self._part(row, 0), column)
+            if scoring.call.plan.warps == SHORT_WARPS:
+                for other in cutlass.range_constexpr(1, SHORT_WARPS):
+                    later = parts.read_part(variant, self._part(row, other), column)
+                    part = parts.merged(part, later, scoring.scale_log2)
             if scoring.call.plan.splits == 1:
                 parts.write_result(scoring, query, column, part)
             else:

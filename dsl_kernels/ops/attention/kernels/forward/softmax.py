@@ -11,7 +11,8 @@ import cutlass
 from cutlass import Boolean, Float32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
-from dsl_kernels.ops.attention.kernels.call import LARGE_EXPONENT, exp2
+from dsl_kernels.ops.attention.kernels.call import LARGE_EXPONENT, LOG2_E, exp2
+from dsl_kernels.ops.attention.kernels.scores import times
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose
 
@@ -22,6 +23,8 @@ _LEAST_EXPONENT = -128.0
 class Shift(NamedTuple):
     """What a tile's maxima mean for each of a thread's two rows."""
 
+    scale_log2: Float32
+    """What turns this tile's scores into exponents of 2."""
     offsets: list[Float32]
     """To take from this tile's exponents."""
     corrections: list[Float32]
@@ -55,21 +58,26 @@ class Softmax:
         self.total.fill(0.0)
 
     @cute.jit
-    def raise_maxima(self, scores: cute.Tensor) -> Shift:
-        """A tile's first half, which leaves P and O to the product that is still running."""
+    def raise_maxima(self, scores: cute.Tensor, factor: Float32 | None = None) -> Shift:
+        """A tile's first half, which leaves P and O to the product that is still running.
+
+        `factor` is what the scores have yet to be multiplied by, if anything.
+        """
         earlier = [self.maximum[row] for row in range(2)]
         greatest = partial(cute.arch.fmax, nan=True)
-        own = [_fold(greatest, fragment.values_in(scores, row)) for row in range(2)]
+        own = [times(_fold(greatest, fragment.values_in(scores, row)), factor) for row in range(2)]
         bases = [finite_base(self._raise_maximum(own[row], row)) for row in range(2)]
         peaks = [(own[row] - bases[row]) * self.scale_log2 for row in range(2)]
         corrections = [exp2((earlier[row] - bases[row]) * self.scale_log2) for row in range(2)]
         offsets = [base * self.scale_log2 for base in bases]
+        scale_log2 = times(self.scale_log2, factor)
         largest = cute.arch.fmax(*map(cute.math.absf, offsets))
         if cute.arch.vote_any_sync(largest > LARGE_EXPONENT):
             for position in cutlass.range_constexpr(cute.size(scores)):
-                scores[position] -= bases[fragment.row_of(position)]
-            offsets = [Float32(0), Float32(0)]
-        return Shift(offsets, corrections, peaks)
+                base = bases[fragment.row_of(position)]
+                scores[position] = times(scores[position], factor) - base
+            scale_log2, offsets = self.scale_log2, [Float32(0), Float32(0)]
+        return Shift(scale_log2, offsets, corrections, peaks)
 
     def exponentiate(
         self, scores: cute.Tensor, shift: Shift, p: cute.Tensor, acc_o: cute.Tensor
@@ -78,7 +86,7 @@ class Softmax:
         fragment.scale_rows(acc_o, shift.corrections)
         for position in range(cute.size(scores)):
             offset = shift.offsets[fragment.row_of(position)]
-            scores[position] = exp2(scores[position] * self.scale_log2 - offset)
+            scores[position] = exp2(scores[position] * shift.scale_log2 - offset)
         p.store(scores.load().to(p.element_type))
         for row in range(2):
             own = _fold(operator.add, fragment.values_in(scores, row))
@@ -90,6 +98,23 @@ class Softmax:
     def _raise_maximum(self, own: Float32, row: int) -> Float32:
         self.maximum[row] = _across_quad(cute.arch.fmax, cute.arch.fmax(self.maximum[row], own))
         return self.maximum[row]
+
+
+def exponentiate_whole_rows(scores: cute.Tensor) -> tuple[list[Float32], list[Float32]]:
+    """In place, for scaled scores with no further tile. Returns the rows' maxima and sums."""
+    greatest = cute.arch.fmax
+    own = [_fold(greatest, fragment.values_in(scores, row)) for row in range(2)]
+    maxima = [_across_quad(greatest, each) for each in own]
+    bases, positions = [finite_base(each) for each in maxima], range(cute.size(scores))
+    for position in positions:
+        scores[position] = exp2((scores[position] - bases[fragment.row_of(position)]) * LOG2_E)
+    return maxima, row_sums([scores[position] for position in positions])
+
+
+def row_sums(values: list[Float32]) -> list[Float32]:
+    """Given a value for each position of a fragment."""
+    rows = [[x for i, x in enumerate(values) if fragment.row_of(i) == row] for row in range(2)]
+    return [_across_quad(operator.add, _fold(operator.add, row)) for row in rows]
 
 
 def finite_base(maximum: Float32) -> Float32:

@@ -2,26 +2,39 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import cutlass
+from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Uint16, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
-from dsl_kernels.ops.attention.kernels.call import Query
+from dsl_kernels.ops.attention.kernels.call import Query, Variant
+from dsl_kernels.ops.attention.kernels.masks import faint
 from dsl_kernels.ops.attention.kernels.masks.base import PARTIAL, Place
 from dsl_kernels.ops.attention.kernels.masks.dense import DenseMask
+from dsl_kernels.ops.attention.kernels.masks.faint import FaintTiles, MeasureGaps
+from dsl_kernels.ops.attention.kernels.masks.gather import GatherMask
 from dsl_kernels.ops.device import elements
 from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.launch import placeholder
 from dsl_kernels.ops.device.memory import global_pointer, load_vector, prefetch
+from dsl_kernels.ops.device.warp import WARP
+from dsl_kernels.policy.attention.arguments import AdditiveArguments
+
+_LINE_BITS = 1024
 
 
 @dataclass(frozen=True)
 class AdditiveMask(DenseMask):
-    """Only -inf hides a key. A large finite value cannot: it is all that some rows have."""
+    """-inf hides a key. `faint.py` decides whether large finite values hide a whole tile."""
 
     adds_to_scores: ClassVar[bool] = True
+
+    @classmethod
+    def placeholder(cls, variant: Variant) -> Any:
+        return placeholder(AdditiveArguments)
 
     @property
     def addend(self) -> type[cutlass.Numeric]:
@@ -37,6 +50,35 @@ class AdditiveMask(DenseMask):
             visible |= choose(value == -math.inf, Uint32(0), 1 << i)
             plain |= choose(value == 0, Uint32(1 << i), 0)
         return visible, plain
+
+    @cute.jit
+    def launch_first(self, stream: CUstream) -> None:
+        if self.call.mask.gather.source != 0:
+            GatherMask(type(self), self.variant).launch(self.call, stream)
+
+    def launch_after_prepare(self, stream: CUstream) -> None:
+        MeasureGaps(type(self), self.variant).launch(self.call, stream)
+
+    def flags(self, words: list[Uint32]) -> Int32:
+        return faint.flags(self._values(words))
+
+    def keep(
+        self, queries: list[Query], key: Int32, runs: list[list[Uint32]], thread: Int32
+    ) -> None:
+        for query, words in zip(queries, runs, strict=True):
+            FaintTiles(self).keep_peak(query, key, self._values(words), thread)
+
+    def bias(self, query: Query, key: Int32) -> Float32:
+        return Float32(self.element(self.row_pointer(query), key).bitcast(self.addend))
+
+    @cute.jit
+    def prefetch_tile(self, first: Query, tile: Int32) -> None:
+        height, width = self.variant.query_tile, self.variant.key_tile
+        rows = cutlass.min(self.layout.queries, height)
+        for down in cutlass.range(cute.arch.lane_idx(), rows, WARP, unroll=1):
+            row = self.row_pointer(first._replace(row=first.row + down))
+            for across in cutlass.range_constexpr(0, width, _LINE_BITS // self.addend.width):
+                prefetch(self.element_pointer(row, tile * width + across))
 
     def addend_words(self, columns: int) -> int:
         return columns // 2 * self.addend.width // 32
@@ -119,10 +161,10 @@ class AdditiveMask(DenseMask):
 
     @cute.jit
     def tile_state(self, first: Query, tile: Int32) -> Int32:
-        """A small call is not worth a launch to find tiles to skip."""
+        """Some calls are not worth the launches that find tiles to skip."""
         state = Int32(PARTIAL)
         if self.call.plan.prepares != 0:
-            state = DenseMask.tile_state(self, first, tile)
+            state = FaintTiles(self).state(self.number_at(first, tile))
         return state
 
     def _read_pair(self, start: cute.Pointer) -> list[Uint32]:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, Uint8, Uint32, cute
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, Uint8, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import Query, Variant
@@ -59,6 +60,12 @@ class Mask:
         """Stands for `Call.mask` at compile time."""
         return (Int32(0),)
 
+    def launch_first(self, stream: CUstream) -> None:
+        """Starts any launch that must come before the mask is read."""
+
+    def launch_after_prepare(self, stream: CUstream) -> None:
+        """Starts any launch that needs the states of all tiles."""
+
     def prepare_blocks(self) -> Int32:
         return Int32(1)
 
@@ -79,6 +86,16 @@ class Mask:
     def run_bits(self, query: Query, key: Int32) -> Uint32:
         """A bit for each of a run's keys that is visible."""
         return Uint32(0xFFFF)
+
+    def is_shared_by_batch(self) -> cutlass.Boolean:
+        return cutlass.Boolean(True)
+
+    def bias(self, query: Query, key: Int32) -> Float32:
+        """What the mask adds to one score. That is -inf for a hidden key."""
+        return Float32(0)
+
+    def prefetch_tile(self, first: Query, tile: Int32) -> None:
+        """A warp asks L2 for what `addends` will read of a partial tile."""
 
     def addends(self, queries: list[Query], key: Int32, columns: int) -> list[Uint32]:
         """Reads what `add_to` adds to a fragment of scores whose first column is `key`."""

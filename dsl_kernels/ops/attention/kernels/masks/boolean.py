@@ -1,15 +1,17 @@
 """A tensor of booleans, which are true for the keys that a query sees."""
 
+import math
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Int32, Int64, Uint8, Uint16, Uint32, cute
+from cutlass import Float32, Int32, Int64, Uint8, Uint16, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
 from dsl_kernels.ops.attention.kernels.call import Query
 from dsl_kernels.ops.attention.kernels.masks.base import PREPARE_THREADS, Place, plane_of
 from dsl_kernels.ops.attention.kernels.masks.dense import DenseMask
+from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
 from dsl_kernels.policy.attention.arguments import BACKWARD_BIT_BYTES, RUN
 
@@ -31,7 +33,13 @@ class BooleanMask(DenseMask):
             visible |= (nonzero * Uint32(0x00204081)) >> Uint32(28) << Uint32(4 * i)
         return visible, visible
 
-    def keep(self, queries: list[Query], key: Int32, visible: list[Uint32], thread: Int32) -> None:
+    def bias(self, query: Query, key: Int32) -> Float32:
+        return choose(self.element(self.row_pointer(query), key) != 0, Float32(0), -math.inf)
+
+    def keep(
+        self, queries: list[Query], key: Int32, runs: list[list[Uint32]], thread: Int32
+    ) -> None:
+        visible = [self.classify(words)[0] for words in runs]
         if self.variant.rung.is_backward:
             self._keep_transposed(queries[0], key, visible, thread)
         else:

@@ -43,8 +43,15 @@ class DenseMask(Mask):
         """For a run, the bits of the keys that show, and of those that keep their score."""
         raise NotImplementedError
 
-    def keep(self, queries: list[Query], key: Int32, visible: list[Uint32], thread: Int32) -> None:
-        """Stores what the main launch will need of a partial tile, given each thread's runs."""
+    def flags(self, words: list[Uint32]) -> Int32:
+        """For a run, any bits of its tile's state above `PARTIAL`."""
+        return Int32(0)
+
+    def keep(
+        self, queries: list[Query], key: Int32, runs: list[list[Uint32]], thread: Int32
+    ) -> None:
+        """Stores what later launches will need of a partial tile, given each thread's runs."""
+        raise NotImplementedError
 
     def prepare_blocks(self) -> Int32:
         return self.layout.grid.size
@@ -59,7 +66,7 @@ class DenseMask(Mask):
             state = self._forward_state(plane, row, column)
         if state == PARTIAL:
             state = self._read_tile(plane, row, column, thread)
-        slot = self._state_at(plane, row, column)
+        slot = self.state_of(self.tile_number(plane, row, column))
         if thread == 0:
             slot[0] = Uint8(state)
 
@@ -70,30 +77,34 @@ class DenseMask(Mask):
         if self.call.forward_states != 0:
             grid = grid._replace(rows=(grid.rows + 1) >> 1)
             pointer = state_at(self.call.forward_states, grid, plane, row >> 1, column)
-            state = Int32(as_array(pointer)[0])
+            state = Int32(as_array(pointer)[0]) & PARTIAL
         return state
 
     @cute.jit
     def _read_tile(self, plane: Query, row: Int32, column: Int32, thread: Int32) -> Int32:
-        runs = self.variant.key_tile // RUN
-        key = (column * runs + (thread & (runs - 1))) * RUN
-        height, step = self.variant.query_tile, PREPARE_THREADS // runs
-        first = row * height + Int32(Uint32(thread) // runs)
+        lanes = self.variant.key_tile // RUN
+        key = (column * lanes + (thread & (lanes - 1))) * RUN
+        height, step = self.variant.query_tile, PREPARE_THREADS // lanes
+        first = row * height + Int32(Uint32(thread) // lanes)
         queries = [plane._replace(row=first + i) for i in range(0, height, step)]
-        found = [self.classify(words) for words in self.read_runs(queries, key)]
+        runs = self.read_runs(queries, key)
 
         state = Int32(0)
-        for i in cutlass.range_constexpr(len(found)):
-            state |= choose(found[i][0] != 0, Int32(SHOWS), 0)
-            state |= choose(found[i][1] != 0xFFFF, Int32(HIDES), 0)
-        state = _or_across_block(state, thread)
-        if state == PARTIAL:
-            self.keep(queries, key, [visible for visible, _ in found], thread)
+        for i in cutlass.range_constexpr(len(runs)):
+            visible, plain = self.classify(runs[i])
+            state |= choose(visible != 0, Int32(SHOWS), 0) | self.flags(runs[i])
+            state |= choose(plain != 0xFFFF, Int32(HIDES), 0)
+        state = or_across_block(state, thread)
+        if (state & PARTIAL) == PARTIAL:
+            self.keep(queries, key, runs, thread)
         return state
 
     def tile_state(self, first: Query, tile: Int32) -> Int32:
-        row = Int32(Uint32(first.row) // self.variant.query_tile)
-        return Int32(self._state_at(first, row, tile)[0])
+        return Int32(self.state_of(self.number_at(first, tile))[0])
+
+    def number_at(self, query: Query, tile: Int32) -> Int64:
+        """That of the tile which holds a query's row and the key tile with that number."""
+        return self.tile_number(query, Int32(Uint32(query.row) // self.variant.query_tile), tile)
 
     def tile_number(self, query: Query, row: Int32, column: Int32) -> Int64:
         """A place in the table for a query's batch and head. Each pass reads along its own axis."""
@@ -103,9 +114,11 @@ class DenseMask(Mask):
             return (plane * Int64(grid.columns) + Int64(column)) * Int64(grid.rows) + Int64(row)
         return (plane * Int64(grid.rows) + Int64(row)) * Int64(grid.columns) + Int64(column)
 
-    def _state_at(self, query: Query, row: Int32, column: Int32) -> cute.Tensor:
-        index = self.tile_number(query, row, column)
-        return as_array(global_pointer(Uint8, self.call.scratch + COUNTER_BYTES + index))
+    def state_of(self, number: Int64) -> cute.Tensor:
+        return as_array(global_pointer(Uint8, self.call.scratch + COUNTER_BYTES + number))
+
+    def is_shared_by_batch(self) -> cutlass.Boolean:
+        return self.layout.strides.batch == 0
 
     def run_bits(self, query: Query, key: Int32) -> Uint32:
         return self.classify(self.read_runs([query], key)[0])[0]
@@ -154,7 +167,7 @@ class DenseMask(Mask):
 
 
 @cute.jit
-def _or_across_block(value: Int32, thread: Int32) -> Int32:
+def or_across_block(value: Int32, thread: Int32) -> Int32:
     warps = PREPARE_THREADS // WARP
     posted = as_array(cute.arch.alloc_smem(Int32, warps))
     value = cute.arch.warp_redux_sync(value, "or")

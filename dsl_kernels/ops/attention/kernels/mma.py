@@ -1,0 +1,121 @@
+"""One warp's matrix products by `mma.sync`, and the tiles in shared memory that feed them."""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Float32, Int32, Int64, Uint32, cute
+
+from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE
+from dsl_kernels.ops.device.bits import choose
+
+STEP = 16
+"""The rows, columns and depth of one product."""
+
+
+def row_bytes(columns: int) -> int:
+    """The padding puts the eight rows that `ldmatrix` reads in different banks."""
+    return columns * ITEM_SIZE + 16
+
+
+class Tile(NamedTuple):
+    """Rows of 16-bit values in shared memory."""
+
+    address: Int32
+    columns: int
+
+    def at(self, row: Int32 | int, column: Int32 | int) -> Int32:
+        return self.address + row * row_bytes(self.columns) + column * ITEM_SIZE
+
+    def from_row(self, row: Int32 | int) -> "Tile":
+        return Tile(self.at(row, 0), self.columns)
+
+    def down(self, lane: Int32, row: int, column: Int32 | int, *, transposed: bool) -> list[Uint32]:
+        """The four 8 x 8 matrices from that corner, going down before going across."""
+        start = self.at(lane & 15, 8 * (lane >> 4))
+        return _load_matrices(Tile(start, self.columns).at(row, column), transposed)
+
+    def across(
+        self, lane: Int32, row: int, column: Int32 | int, *, transposed: bool
+    ) -> list[Uint32]:
+        start = self.at((lane & 7) + 8 * (lane >> 4), lane & 8)
+        return _load_matrices(Tile(start, self.columns).at(row, column), transposed)
+
+    def store(self, lane: Int32, words: list[Uint32]) -> None:
+        """Writes a warp's 16-bit fragment to the first 16 rows."""
+        start = self.at(lane & 15, 8 * (lane >> 4))
+        for i in range(0, len(words), 4):
+            fragment.store_four_matrices(start + 4 * i * ITEM_SIZE, words[i : i + 4])
+
+
+def rows_of(tile: Tile, lane: Int32) -> list[Uint32]:
+    """A tile's first 16 rows, as the left factor of a product."""
+    columns = range(0, tile.columns, STEP)
+    return [word for i in columns for word in tile.down(lane, 0, i, transposed=False)]
+
+
+def columns_of(tile: Tile, lane: Int32, first: Int32, rows: int) -> list[Uint32]:
+    """16 of a tile's columns, transposed, as the left factor of a product."""
+    steps = range(0, rows, STEP)
+    return [word for i in steps for word in tile.across(lane, i, first, transposed=True)]
+
+
+def add_product(
+    dtype: type[cutlass.Numeric], into: cute.Tensor, left: list[Uint32], right: Tile, lane: Int32
+) -> None:
+    """into += left @ right"""
+    for depth in range(0, 4 * len(left), STEP):
+        for column in range(0, 2 * cute.size(into), STEP):
+            factor = right.down(lane, depth, column, transposed=True)
+            _multiply(dtype, into, column // 2, left[depth // 4 :][:4], factor)
+
+
+def add_product_with_transpose(
+    dtype: type[cutlass.Numeric], into: cute.Tensor, left: list[Uint32], right: Tile, lane: Int32
+) -> None:
+    """into += left @ right.T"""
+    for depth in range(0, 4 * len(left), STEP):
+        for column in range(0, 2 * cute.size(into), STEP):
+            factor = right.across(lane, column, depth, transposed=False)
+            _multiply(dtype, into, column // 2, left[depth // 4 :][:4], factor)
+
+
+def start_copy(into: Int32, row: Int64, column: Int32, is_inside: cutlass.Boolean) -> None:
+    """Copies eight elements from that column of a row, or else zeros, by `cp.async`."""
+    cute.arch.inline_ptx(
+        "cp.async.cg.shared.global.L2::128B [{$r0}], [{$r1}], 16, {$r2};",
+        read_only_args=[
+            into,
+            row + Int64(Uint32(choose(is_inside, column * ITEM_SIZE, 0))),
+            choose(is_inside, Int32(16), 0),
+        ],
+    )
+
+
+def _multiply(
+    dtype: type[cutlass.Numeric], into: cute.Tensor, first: int, a: list[Uint32], b: list[Uint32]
+) -> None:
+    """Adds the product of two 16 x 16 matrices to eight positions of a fragment."""
+    kind = "bf16" if dtype is cutlass.BFloat16 else "f16"
+    for half in range(2):
+        positions = range(first + 4 * half, first + 4 * half + 4)
+        results = cute.arch.inline_ptx(
+            f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
+            "{ {$w0}, {$w1}, {$w2}, {$w3} }, { {$r0}, {$r1}, {$r2}, {$r3} }, "
+            "{ {$r4}, {$r5} }, { {$r6}, {$r7}, {$r8}, {$r9} };",
+            write_only_types=[Float32] * 4,
+            read_only_args=[*a, *b[2 * half : 2 * half + 2], *(into[i] for i in positions)],
+        )
+        for position, result in zip(positions, results, strict=True):
+            into[position] = result
+
+
+def _load_matrices(address: Int32, transposed: bool) -> list[Uint32]:
+    return list(
+        cute.arch.inline_ptx(
+            f"ldmatrix.sync.aligned.m8n8.x4{'.trans' if transposed else ''}.shared.b16 "
+            "{ {$w0}, {$w1}, {$w2}, {$w3} }, [{$r0}];",
+            write_only_types=[Uint32] * 4,
+            read_only_args=[address],
+        )
+    )

@@ -1,0 +1,140 @@
+"""The fused layer that `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` run in eval mode.
+
+Given a mask, stock's keeps every score in memory. Ours is two linear layers round our attention.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from dsl_kernels import Decline, Op, Spec, register
+from dsl_kernels.ops import host
+from dsl_kernels.ops.attention.dense_mask import DenseMask
+from dsl_kernels.ops.attention.launcher import Launcher
+from dsl_kernels.policy.attention import multi_head as policy
+from dsl_kernels.policy.attention.arguments import Rung
+from dsl_kernels.policy.attention.multi_head import MultiHeadCall
+
+# Stock's `mask_type`.
+_BY_POSITION, _BY_KEY, _BY_SCORE = range(3)
+
+
+def describe(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    embed_dim: int,
+    num_head: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    proj_weight: Tensor,
+    proj_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> MultiHeadCall | Decline:
+    if need_weights:
+        return Decline("need_weights is set, and our kernels never hold the weights")
+    if mask is None:
+        return Decline("without a mask, stock calls scaled_dot_product_attention itself")
+    if query.dim() != 3 or num_head <= 0 or embed_dim % num_head:
+        return Decline("the query must have three dimensions, and the heads must divide its width")
+    (batch, length, _), width = query.shape, embed_dim
+    tensors = query, key, value, qkv_weight, qkv_bias, proj_weight, proj_bias
+    shapes = [
+        *[(batch, length, width)] * 3,
+        (3 * width, width),
+        (3 * width,),
+        (width, width),
+        (width,),
+    ]
+    if [(each.shape, each.dtype) for each in tensors] != [(each, query.dtype) for each in shapes]:
+        return Decline("the inputs and parameters do not match in shape or dtype")
+    mask_shapes = {
+        _BY_POSITION: (length, length),
+        _BY_KEY: (batch, length),
+        _BY_SCORE: (batch, num_head, length, length),
+    }
+    if mask_type is None or mask.shape != mask_shapes.get(mask_type):
+        return Decline("the mask does not have the shape that mask_type calls for")
+    dtype = host.dtype_name(query.dtype)
+    return MultiHeadCall(
+        batch=batch, heads=num_head, length=length, head_dim=width // num_head, dtype=dtype
+    )
+
+
+def bind(kernel: Callable[..., Any], spec: Spec, call: MultiHeadCall, device: torch.device) -> Any:
+    planned: tuple[Launcher, DenseMask] | None = None
+    by_head = call.batch, call.length, -1, call.head_dim
+    width = call.heads * call.head_dim
+    out_strides = call.length * width, call.head_dim, width, 1
+
+    def launch(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        embed_dim: int,
+        num_head: int,
+        qkv_weight: Tensor,
+        qkv_bias: Tensor,
+        proj_weight: Tensor,
+        proj_bias: Tensor,
+        mask: Tensor,
+        need_weights: bool,
+        average_attn_weights: bool,
+        mask_type: int,
+    ) -> tuple[Tensor, None]:
+        nonlocal planned
+        projected = _project(query, key, value, qkv_weight, qkv_bias)
+        q, k, v = projected.view(by_head).transpose(1, 2).chunk(3, 1)
+        visible = _visible(mask, mask_type)
+        if planned is None:
+            dense = DenseMask(visible, q, k, Rung.of(spec))
+            planned = Launcher(kernel, spec, (q, k, v), out_strides, summary=dense.summary), dense
+        launcher, dense = planned
+        out = launcher(q, k, v, None, mask=dense.arguments(visible)[0])
+        return linear(out.transpose(1, 2).flatten(2), proj_weight, proj_bias), None
+
+    return launch
+
+
+def _project(query: Tensor, key: Tensor, value: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Each token's query, key and value, side by side."""
+    if query is key is value:
+        return linear(query, weight, bias)
+    return torch.cat([*map(linear, (query, key, value), weight.chunk(3), bias.chunk(3))], dim=2)
+
+
+def _visible(mask: Tensor, mask_type: int) -> Tensor:
+    """To stock's fused layer, whatever is not zero hides a key."""
+    if mask_type == _BY_KEY:
+        mask = mask[:, None, None]
+    if 0 in mask.stride():
+        mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+    return mask.logical_not()
+
+
+OP = register(
+    Op(
+        name=policy.NAME,
+        call=MultiHeadCall,
+        decide=policy.decide,
+        features=policy.features,
+        trials="dsl_kernels.ops.attention.multi_head_benchmarks:TRIALS",
+        grid=policy.grid,
+        common=policy.common,
+        builder="dsl_kernels.ops.attention.kernels.forward.build:build",
+        transparent=True,
+        describe=describe,
+        bind=bind,
+        stock=torch.ops.aten._native_multi_head_attention,
+        overrides=("aten::_native_multi_head_attention",),
+        benchmarks="dsl_kernels.ops.attention.multi_head_benchmarks:cases",
+    )
+)
