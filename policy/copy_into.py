@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dsl_kernels.policy import copy_tiles, dtypes, strided
-from dsl_kernels.policy.copy_tiles import SRC, Cell, Tiling
+from dsl_kernels.policy.copy_tiles import DST, SRC, Cell, Tiling
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES, Dimension, Sweep
 
@@ -51,6 +51,21 @@ def decide(call: CopyCall, arch: str) -> Spec | Decline:
     if isinstance(chosen, Decline):
         return chosen
     return _rows(chosen.item_size, arch) if isinstance(chosen, Rows) else _tiles(chosen.cell, arch)
+
+
+def features(call: CopyCall) -> dict[str, int | bool | str]:
+    dimensions, item_size = _elements(call)
+    first = copy_tiles.source_order(dimensions)[0]
+    return {
+        "bytes": math.prod(size for size, _ in dimensions) * item_size,
+        "item_size": item_size,
+        "kernel": "rows" if isinstance(plan(call), Rows) else "tiles",
+        "dst_run": dimensions[0].size,
+        "dst_step": dimensions[0].strides[DST],
+        "src_run": dimensions[first].size,
+        "src_step": dimensions[first].strides[SRC],
+        "dense": len(dimensions) == 1 and dimensions[0].strides == (1, 1),
+    }
 
 
 def grid(arch: str) -> Iterator[Spec]:

@@ -13,8 +13,6 @@ from dsl_kernels.policy.expression_gradient import differentiate, simplified
 from dsl_kernels.policy.expression_text import parse, write
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
 
-FEWEST_COMPILED_SCORES = 1 << 24
-
 
 @dataclass(frozen=True, kw_only=True)
 class FlexCall(attention.Shape):
@@ -36,12 +34,10 @@ def decide(call: FlexCall, arch: str) -> Spec | Decline:
     )
 
 
-def decline_compiled(call: FlexCall, is_dynamic: bool) -> Decline | None:
+def features(call: FlexCall) -> dict[str, int | bool]:
     """Our custom op keeps the host busy for longer than Inductor's own launch does."""
-    stays_small = not is_dynamic or call.q_len == 1  # Dynamo gives a length of 1 its own graph.
-    if stays_small and call.batch * call.heads * call.q_len * call.kv_len < FEWEST_COMPILED_SCORES:
-        return Decline("the compiled call is small, so Inductor's quicker launch makes it as fast")
-    return None
+    scores = call.batch * call.heads * call.q_len * call.kv_len
+    return {"scores": scores, "training": backward_call(call) is not None}
 
 
 def backward_call(call: FlexCall) -> FlexCall | None:

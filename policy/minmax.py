@@ -13,9 +13,6 @@ from dsl_kernels.policy.strided import Strides, Sweep
 
 ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
-LEAST_GRADIENT_BYTES = 64 << 20
-"""From here on, stock's launches take the GPU longer than our node takes the host."""
-
 
 @dataclass(frozen=True)
 class MinMaxCall:
@@ -47,15 +44,17 @@ def decide(op: str, call: MinMaxCall, arch: str) -> Spec | Decline:
         return Decline(problem)
     if 0 in call.shape:
         return Decline("the tensors are empty")
-    gradient_bytes = call.awaited_gradients * math.prod(call.shape) * ITEM_SIZES[call.dtype]
-    if 0 < gradient_bytes < LEAST_GRADIENT_BYTES:
-        return Decline(
-            f"under {LEAST_GRADIENT_BYTES >> 20} MiB of gradients, a Python autograd node costs "
-            f"more than it saves; dsl_kernels.{op} serves every size"
-        )
     if plan(call) is None:
         return Decline(strided.OUT_OF_REACH)
     return Spec.of(op, call.dtype, arch)
+
+
+def features(call: MinMaxCall) -> dict[str, int] | None:
+    """Only a forward call has a choice: our autograd node costs the host more than stock's does."""
+    if not (gradients := call.awaited_gradients):
+        return None
+    size = math.prod(call.shape) * ITEM_SIZES[call.dtype]
+    return {"gradient_bytes": gradients * size, "gradients": gradients}
 
 
 def grid(op: str, arch: str) -> Iterator[Spec]:

@@ -36,19 +36,29 @@ class Bound(NamedTuple):
         value: Any = features[self.feature]
         return (value <= self.limit) == (self.relation == "<=")
 
+    def fits(self, value: object) -> bool:
+        return not is_category(value)
+
     def __str__(self) -> str:
         return f"{self.feature} {self.relation} {self.limit:,}"
 
 
 class Choice(NamedTuple):
-    """A test of a bool or a string."""
+    """A test for exact values, which is the only kind for a bool or a string."""
 
     feature: str
     relation: Literal["=", "!="]
     words: tuple[str, ...]
 
     def holds(self, features: Features) -> bool:
-        return (word_for(features[self.feature]) in self.words) == (self.relation == "=")
+        value = features[self.feature]
+        found = (
+            word_for(value) in self.words if is_category(value) else value in map(int, self.words)
+        )
+        return found == (self.relation == "=")
+
+    def fits(self, value: object) -> bool:
+        return is_category(value) or all(word.isdigit() and len(word) < 30 for word in self.words)
 
     def __str__(self) -> str:
         return f"{self.feature} {self.relation} {'|'.join(self.words)}"
@@ -68,6 +78,10 @@ class Rule:
         parts = [] if text.strip() == "always" else re.split(r"\s+and\s+", text.strip())
         return cls(tuple(map(_condition, parts)))
 
+    @classmethod
+    def exactly(cls, features: Features) -> Rule:
+        return cls(tuple(Choice(name, "=", (word_for(value),)) for name, value in features.items()))
+
     def holds(self, features: Features) -> bool:
         return all(condition.holds(features) for condition in self.conditions)
 
@@ -80,6 +94,8 @@ class Edges:
     """What a profile says of one op."""
 
     stock_where: tuple[Rule, ...] = ()
+    ours_where: tuple[Rule, ...] = ()
+    """Exceptions to those rules."""
     off: str | None = None
     """Why no call may use the op's kernels on this card."""
     calls: int = 0
@@ -87,15 +103,19 @@ class Edges:
 
     def check(self, features: Features) -> None:
         """Raises `ProfileError` if the rules were written for other features than the op has."""
-        for condition in (each for rule in self.stock_where for each in rule.conditions):
+        for condition in (
+            each for rule in self.stock_where + self.ours_where for each in rule.conditions
+        ):
             value = features.get(condition.feature)
-            if value is None or is_category(value) != isinstance(condition, Choice):
+            if value is None or not condition.fits(value):
                 raise ProfileError(
                     f"`{condition}` does not fit its features, {', '.join(features)}"
                 )
 
     def rule_for(self, features: Features) -> Rule | None:
         """The first rule that leaves such a call to stock."""
+        if any(rule.holds(features) for rule in self.ours_where):
+            return None
         return next((rule for rule in self.stock_where if rule.holds(features)), None)
 
 
@@ -155,15 +175,16 @@ def _edges(op: str, fields: Any) -> Edges:
     match fields:
         case {"off": str(reason)} if reason:
             return Edges(off=reason)
-        case {"stock_where": list(rules)} if "off" not in fields and all(
-            isinstance(rule, str) for rule in rules
-        ):
-            calls = fields.get("calls")
-            return Edges(tuple(map(Rule.parse, rules)), calls=calls if type(calls) is int else 0)
+        case {"stock_where": stock_where} if "off" not in fields:
+            lists, calls = (stock_where, fields.get("ours_where", [])), fields.get("calls")
+            if all(type(each) is list and set(map(type, each)) <= {str} for each in lists):
+                stock, ours = (tuple(map(Rule.parse, each)) for each in lists)
+                return Edges(stock, ours, calls=calls if type(calls) is int else 0)
     raise ProfileError(f'{op} must have either a list of rules in "stock_where", or "off": "why"')
 
 
 def _as_json(edges: Edges) -> dict[str, Any]:
     if edges.off:
         return {"off": edges.off}
-    return {"calls": edges.calls, "stock_where": list(map(str, edges.stock_where))}
+    fields = {"calls": edges.calls, "stock_where": list(map(str, edges.stock_where))}
+    return fields | {"ours_where": list(map(str, edges.ours_where))} if edges.ours_where else fields

@@ -45,32 +45,26 @@ def decide(call: TopKCall, arch: str) -> Spec | Decline:
         return Decline("the input's other dimensions do not merge into four; make it contiguous")
     if layout.n > MOST_N or layout.rows > MOST_ROWS:
         return Decline(f"top-k serves up to {MOST_ROWS:,} rows of up to {MOST_N:,} elements")
-    if reason := where_stock_wins(call, layout):
-        return Decline(f"stock can be faster {reason}")
     # As k nears the number of lanes a team's bound loosens, and a long row then takes many merges.
     if layout.k <= 32 and layout.n <= (_TEAM_REACH[32] if layout.k <= 24 else 512):
         return _team(call.dtype, arch, call.largest, layout.n, layout.k)
     return _block(call.dtype, arch, call.largest, strided=layout.step != 1)
 
 
-def where_stock_wins(call: TopKCall, layout: Layout) -> str | None:
-    """Set from sweeps on an H100 over normal and hard data, since a policy cannot see the data.
-
-    Our cost grows with k, most of all with ties, while stock's grows with N, halves for 16-bit
-    types, and includes no sort for `sorted=False`.
-    """
-    n, k, narrow = layout.n, layout.k, ITEM_SIZES[call.dtype] == 2
-    if layout.step != 1 and (k > 512 or (narrow and k > 16 and n > 512 and layout.rows < 128)):
-        return "for this k along a strided dimension; make that dimension contiguous"
-    if k > 32 and n < max(4 * k, 2048 if narrow else 512) and not call.sorted:
-        return "for sorted=False and k above 32, on short rows"
-    if n < 4 * k and (k > 512 if narrow else k > 2048):
-        return "where k is over a quarter of the row and above 2048, or 512 in 16-bit types"
-    if k > 2048 and (narrow or not call.sorted) and (n < 8 * k or layout.rows < 16):
-        return "for k above 2048, unsorted or in 16-bit types, on few or short rows"
-    if k > 1024 and narrow and layout.rows < 16 and n > 1 << 21:
-        return "for k above 1024 in 16-bit types, on a few rows of millions"
-    return None
+def features(call: TopKCall) -> dict[str, int | bool]:
+    """Our cost grows with k. Stock's grows with the row, and includes a sort only if asked."""
+    layout = call.layout()
+    assert layout is not None
+    return {
+        "k": layout.k,
+        "n": layout.n,
+        "rows": layout.rows,
+        "elements": layout.rows * layout.n,
+        "n_over_k": layout.n // layout.k,
+        "item_size": ITEM_SIZES[call.dtype],
+        "sorted": bool(call.sorted),
+        "strided": layout.step != 1,
+    }
 
 
 def grid(arch: str) -> Iterator[Spec]:

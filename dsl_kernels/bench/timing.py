@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from dsl_kernels.bench.tuning.measurements import Times
 from dsl_kernels.runtime import compat
 
 Arguments = tuple[Any, ...]
@@ -19,14 +20,16 @@ Arguments = tuple[Any, ...]
 _FEWEST_CALLS, _MOST_CALLS = 8, 16
 _LONGEST_REST = 0.3
 _CYCLES_TO_QUEUE = 150_000
+_CYCLES_PER_US = 2000
+_LONGEST_HOLD_US = 2000  # A call that waits for the GPU outlasts any hold.
 
 
-def rotation(make: Callable[[], Arguments]) -> list[Arguments]:
-    """Enough sets of arguments to overflow the L2 cache, and at most 16."""
+def rotation(make: Callable[[], Arguments], most: int = _MOST_CALLS) -> list[Arguments]:
+    """Enough sets of arguments to overflow the L2 cache, if `most` are enough."""
     sets = [make()]
     size = sum(each.nbytes for each in sets[0] if isinstance(each, torch.Tensor))
     cache = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-    count = min(math.ceil(3 * cache / max(size, 1)), _MOST_CALLS)
+    count = min(math.ceil(3 * cache / max(size, 1)), most)
     return sets + [make() for _ in range(count - 1)]
 
 
@@ -67,6 +70,34 @@ def host_us(function: Callable[..., Any], arguments: Arguments, calls: int = 50)
         bursts.append(time.perf_counter() - start)
     torch.cuda.synchronize()
     return 1e6 * statistics.median(bursts) / calls
+
+
+def burst(
+    function: Callable[..., Any], sets: Sequence[Arguments], calls: int, host_guess_us: float
+) -> Times:
+    """Both times of an eager call at once, for a tenth of what `device_us` and `host_us` cost.
+
+    The GPU is held back while the host queues the calls, so neither waits for the other.
+    """
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    compat.cuda_sleep(int(_CYCLES_PER_US * (1.5 * calls * host_guess_us + 50)))
+    start.record()
+    host = on_host(function, sets, calls)
+    end.record()
+    was_held_back = not start.query()
+    end.synchronize()
+    if not was_held_back and host_guess_us < _LONGEST_HOLD_US:
+        return burst(function, sets, calls, 2 * max(host, host_guess_us))
+    return Times(1000 * start.elapsed_time(end) / calls, host)
+
+
+def on_host(function: Callable[..., Any], sets: Sequence[Arguments], calls: int) -> float:
+    """Microseconds that the median call takes to return."""
+    moments = [time.perf_counter()]
+    for arguments in itertools.islice(itertools.cycle(sets), calls):
+        function(*arguments)
+        moments.append(time.perf_counter())
+    return 1e6 * statistics.median_low(b - a for a, b in itertools.pairwise(moments))
 
 
 _side_stream = functools.cache(torch.cuda.Stream)

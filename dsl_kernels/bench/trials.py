@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -18,12 +18,18 @@ class Trials:
     draw: Callable[[Random], Any]
     """`draw(rng)`: a random call, as plain data. One that no kernel can serve is passed over."""
 
-    case: Callable[[Any, Random], Case]
+    case: Callable[[Any, Random], Case | Sequence[Case]]
     """`case(call, rng)`: how to make, run and check a call, which may come from a workload file.
 
-    `rng` chooses what the call leaves open, such as the kind of data. If the call needs gradients,
-    the case runs the backward too.
+    If the call needs gradients, the case runs the backward too. Where speed depends on the data,
+    give a case for each kind. The one that suits our kernel least then counts.
     """
+
+    calls: int = 1000
+    """How many to measure, unless the user says otherwise."""
+
+    compiled: bool = False
+    """Whether the cases run under `torch.compile`. The rules then hold for compiled code only."""
 
 
 def log_uniform(rng: Random, low: int, high: int) -> int:

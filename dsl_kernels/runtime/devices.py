@@ -28,7 +28,7 @@ def card(device: torch.device) -> Card | Decline:
     found = target(device, arch.OPT_IN)
     if isinstance(found, Decline):
         return found
-    return Card(found, arch.HOST if device.type == "cpu" else _name(device.index))
+    return Card(found, arch.HOST if device.type == "cpu" else name(device.index))
 
 
 def local_cards() -> list[Card]:
@@ -58,7 +58,7 @@ def guarded(launch: Launch, device: torch.device) -> Launch:
 
 
 @functools.cache
-def _name(index: int) -> str | None:
+def name(index: int) -> str | None:
     """A fake tensor may be on a device that is not there."""
     return torch.cuda.get_device_name(index) if torch.cuda.is_available() else None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import layers, profiles, signals, toolchain
+from dsl_kernels.runtime import layers, profiles, registry, signals, toolchain
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.settings import CompileMode, Environment
 from dsl_kernels.runtime.stats import RouteName
@@ -33,7 +33,7 @@ def explain_call(
     op: Op, call: Any, arch: str, mode: CompileMode = "wait", *, card: str | None = None
 ) -> Explanation:
     """For a call as plain data, and a card by name, so it needs neither torch nor a GPU."""
-    environment = Environment.read()
+    op, environment = registry.as_called(op, call), Environment.read()
     kernels = profiles.kernels(op, call, profiles.Card(op.target(arch), card), environment)
     if isinstance(kernels, Decline):
         return Explanation.stock(kernels)

@@ -99,15 +99,27 @@ def _sources(card: Card, environment: Environment) -> Iterator[Source]:
 
 
 def objection(op: str, features: Features | None, found: Iterable[Source]) -> Decline | None:
-    """What the first profile that lists the op has against such a call."""
+    """What the profiles have against such a call."""
+    if not (spoken := speaker(op, features, found)):
+        return Decline(
+            f"{op} has not been run on this card; `dsl-kernels tune` checks and enables it"
+        )
+    source, edges = spoken
+    whose = f"the profile for {source.profile.card}"
+    if edges.off:
+        return Decline(f"{whose} turns {op} off: {edges.off}")
+    rule = None if features is None else edges.rule_for(features)
+    return rule and Decline(f"stock can be as fast where {rule}, by {whose}")
+
+
+def speaker(
+    op: str, features: Features | None, found: Iterable[Source]
+) -> tuple[Source, Edges] | None:
+    """The first profile that lists the op, with rules that suit its features."""
     for source in found:
         if (edges := source.profile.ops.get(op)) and _fits(op, edges, features, source):
-            whose = f"the profile for {source.profile.card}"
-            if edges.off:
-                return Decline(f"{whose} turns {op} off: {edges.off}")
-            rule = None if features is None else edges.rule_for(features)
-            return rule and Decline(f"stock can be as fast where {rule}, by {whose}")
-    return Decline(f"{op} has not been run on this card; `dsl-kernels tune` checks and enables it")
+            return source, edges
+    return None
 
 
 def _fits(op: str, edges: Edges, features: Features | None, source: Source) -> bool:

@@ -38,6 +38,12 @@ def forward_of(op: Op) -> Op:
     return next(map(forward_of, forwards), op)
 
 
+def as_called(op: Op, call: object) -> Op:
+    """The op that a workload's call is of. One with no kernel goes by its backward's name there."""
+    forward = forward_of(op)
+    return forward if not forward.builder and isinstance(call, forward.call) else op
+
+
 def paired(names: Collection[str]) -> frozenset[str]:
     """These ops, with the backward of each and the forward that each is the backward of."""
     families = ({each.name for each in op.with_backward()} for op in list(ops.values()))

@@ -42,6 +42,10 @@ class Shape:
 @dataclass(frozen=True, kw_only=True)
 class AttentionCall(Shape):
     mask_dtype: str | None = None
+    mask_layout: str = "shared"
+    """One mask for all heads. Or "keys" for one row, "heads", or "strided" along the keys."""
+    expanded_keys: bool = False
+    """Whether the key heads are views of a single one."""
     causal: bool = False
     dropout: bool = False
     gradients: str = ""
@@ -51,12 +55,10 @@ class AttentionCall(Shape):
 
 
 def decide(call: AttentionCall, arch: str) -> Spec | Decline:
-    """Gradients play no part, so a call gives the same bits with and without them."""
+    """Gradients play no part, so our kernels give the same bits with and without them."""
     rung = _servable_rung(call, arch)
     if isinstance(rung, Decline):
         return rung
-    if reason := where_stock_wins(call, rung):
-        return Decline(f"stock is as fast {reason}")
     return Spec.of("attention", call.dtype, arch, **rung)
 
 
@@ -68,7 +70,6 @@ def backward_call(call: AttentionCall) -> AttentionCall | None:
 
 
 def decide_backward(call: AttentionCall, arch: str) -> Spec | Decline:
-    """It has no speed edges, because only this kernel can follow our forward."""
     rung = _servable_rung(call, arch)
     if isinstance(rung, Decline):
         return rung
@@ -107,48 +108,35 @@ def _servable_rung(call: AttentionCall, arch: str) -> dict[str, RungValue] | Dec
     return rung
 
 
-def is_ours_at_any_length(call: AttentionCall) -> bool:
-    """Stock first converts a boolean mask, and may misread a float32 one."""
-    return call.mask_dtype in ("bool", "float32")
-
-
-def where_stock_wins(call: AttentionCall, rung: dict[str, RungValue]) -> str | None:
-    """Set from sweeps on an H100, with masks that leave nothing to skip."""
-    if is_ours_at_any_length(call):
+def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
+    """A float32 mask has none, since stock may misread it."""
+    if call.mask_dtype == "float32":
         return None
-    mask = "an additive mask" if call.mask_dtype else "is_causal" if call.causal else "no mask"
-    edge = _short_edge if rung["family"] == "short" else _long_edge
-    where = edge(call, int(rung["width"]))
-    return where and f"with {mask}, for {where}"
-
-
-def _short_edge(call: AttentionCall, width: int) -> str | None:
-    if call.causal:
-        return None
-    key_heads = call.batch * (call.kv_heads or call.heads)
-    keys = key_heads * call.kv_len
-    if key_heads > 64:
-        return "few queries and over 64 key heads in all"
-    if call.mask_dtype and keys > 1 << 18:
-        return "few queries and over 262,144 keys in all"
-    if call.head_dim < width and keys > 1 << 15:
-        return "few queries, over 32,768 keys in all, and head sizes other than 64, 128 and 256"
-    return None
-
-
-def _long_edge(call: AttentionCall, width: int) -> str | None:
-    if not (call.mask_dtype or call.causal):
-        return "long queries"
-    if call.head_dim <= 32:
-        return "long queries and head sizes up to 32"
-    if call.mask_dtype:
-        if width == 64 and call.kv_len > 1024:
-            return "over 1024 keys and head sizes up to 64"
-        return "many heads of up to 64 queries" if call.q_len <= 64 else None
-    if not 768 <= call.q_len <= call.kv_len:
-        return "under 768 queries, or more queries than keys"
-    few = call.batch * call.heads * call.q_len <= 1 << 14
-    return "long queries and up to 16,384 rows in all" if few else None
+    rung = _servable_rung(call, ARCH)
+    assert not isinstance(rung, Decline)
+    kv_heads = call.kv_heads or call.heads
+    rows = call.batch * call.heads * call.q_len
+    mask = "bool" if call.mask_dtype == "bool" else "additive"
+    return {
+        "training": backward_call(call) is not None,
+        "mask": mask if call.mask_dtype else "causal" if call.causal else "none",
+        "mask_layout": call.mask_layout if call.mask_dtype else "none",
+        "learned_mask": call.mask_gradient is not None,
+        "dropout": call.dropout,
+        "kernel": rung["family"],
+        "head_dim": call.head_dim,
+        "padded_heads": call.head_dim < rung["width"],  # type: ignore[operator]
+        "q_len": call.q_len,
+        "kv_len": call.kv_len,
+        "group": call.heads // kv_heads,
+        "key_heads": call.batch * kv_heads,
+        "keys": call.batch * kv_heads * call.kv_len,
+        "rows": rows,
+        "scores": rows * call.kv_len,
+        "more_queries_than_keys": call.q_len > call.kv_len,
+        "expanded_keys": call.expanded_keys,
+        "four_dims": getattr(call, "dims", 4) == 4,
+    }
 
 
 def rung_of(shape: Shape, arch: str) -> dict[str, RungValue] | Decline:

@@ -119,7 +119,7 @@ def shrink_is(fields):
         (shrink_is({"stock_where": ["n < 3"]}), "not a condition"),
         (shrink_is({"stock_where": ["n > 99 and rows > 3"]}), "`rows > 3` does not fit"),
         (shrink_is({"stock_where": ["dtype > 3"]}), "does not fit"),
-        (shrink_is({"stock_where": ["n = 8"]}), "does not fit"),
+        (shrink_is({"stock_where": ["n = eight"]}), "does not fit"),
         (None, "cannot be read"),
     ],
     ids=range(12),

@@ -76,6 +76,15 @@ def is_accurate(
     return ours <= 2 * plain
 
 
+def agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    """Whether two kernels' results differ by no more than their roundings can explain."""
+    pairs = [(a.float(), b.float()) for a, b in zip(ours, theirs, strict=True)]
+    # A gradient that should be zero is all rounding, in proportion to the others.
+    floor = max(float(b.square().mean()) for _, b in pairs) / 16
+    errors = ((float((a - b).square().mean()), float(b.square().mean())) for a, b in pairs)
+    return all(error <= 0.03**2 * max(size, floor) for error, size in errors)
+
+
 def gradients(
     function: Callable[..., Tensor], inputs: Sequence[Tensor], grad_out: Tensor
 ) -> tuple[Tensor, ...]:

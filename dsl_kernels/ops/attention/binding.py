@@ -75,7 +75,7 @@ def describe(
         return Decline("sdpa_kernel or a torch.backends switch has chosen among stock's backends")
     if out is not None and not _can_hold_result(out, query, value):
         return Decline("out= has the wrong shape or dtype, or elements that share memory")
-    return call
+    return shapes.with_layouts(call, key, attn_mask)
 
 
 def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: torch.device) -> Any:
@@ -237,6 +237,8 @@ OP = register(
         name="attention",
         call=AttentionCall,
         decide=policy.decide,
+        features=policy.features,
+        trials="dsl_kernels.ops.attention.trials:TRIALS",
         grid=policy.grid,
         common=policy.common,
         builder="dsl_kernels.ops.attention.kernels.forward.build:build",

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from dsl_kernels import Compiled, Decline
+from dsl_kernels import Compiled
 from dsl_kernels.ops.attention import shapes
 from dsl_kernels.ops.attention.function import through_custom_ops
-from dsl_kernels.policy.attention import AttentionCall, is_ours_at_any_length
 
 
 def attention(
@@ -29,18 +28,7 @@ def attention(
     return through_custom_ops(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
-def decline(call: AttentionCall, is_dynamic: bool) -> Decline | None:
-    """A custom op that is declined at run time is slower than Inductor's own call would be."""
-    if is_dynamic and not is_ours_at_any_length(call):
-        return Decline(
-            "the compiled sizes are dynamic, and at some sizes stock is as fast "
-            "unless the mask is boolean or float32"
-        )
-    return None
-
-
 COMPILED = Compiled(
     function=attention,
-    decline=decline,
     unless={"_sdpa_kernel": "the compiled code chooses among stock's backends with sdpa_kernel"},
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,8 +18,12 @@ from dsl_kernels.ops.attention.node import run_backward
 from dsl_kernels.ops.attention.shapes import HALF
 from dsl_kernels.policy import attention as policy
 from dsl_kernels.policy.attention import AttentionCall
+from dsl_kernels.runtime import devices, profiles
+from dsl_kernels.runtime.settings import Environment
 
-_run = direct(OP)
+_TYPICAL_SIZES = {"batch": 8, "q_len": 1024, "kv_len": 1024}
+
+_run, _run_for_training = direct(OP), direct(OP, use_profile=False)
 
 
 @torch.library.custom_op("dsl_kernels::attention", mutates_args=())
@@ -55,7 +60,9 @@ def _forward_op(
     out, statistics = _new_results(query, key, value)
     kept = InGraph(statistics, seed)
     with torch.no_grad():
-        _run(query, key, value, attn_mask, dropout_p, is_causal, scale, True, out, kept)
+        _run_for_training(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, True, out, kept
+        )
     return out, statistics
 
 
@@ -149,20 +156,28 @@ def _traced(
     wanted = shapes.wanted_gradients(query, key, value, attn_mask)
     if dropout_p or wanted:
         call = shapes.call_of([query, key, value], *arguments[3:], wanted)
-        if isinstance(call, Decline) or not _is_always_served(call):
+        if isinstance(call, Decline) or not _is_served(call, query.device):
             return OP.stock(*arguments, out)  # It is far quicker than these ops' own fallback.
     return deliver(through_custom_ops(*arguments), out)
 
 
-def _is_always_served(call: AttentionCall) -> bool:
-    """Comparing a symbolic length with one of the policy's edges would cause recompiles."""
+def _is_served(call: AttentionCall, device: torch.device) -> bool:
+    """A typical size stands for a symbolic one, since comparing that would cause recompiles."""
     from torch.fx.experimental.symbolic_shapes import has_static_value  # It imports SymPy.
 
-    if not all(has_static_value(size) for size in (call.batch, call.q_len, call.kv_len)):
-        if not policy.is_ours_at_any_length(call):
-            return False
-        call = dataclasses.replace(call, batch=1, q_len=1, kv_len=1)
-    return not isinstance(policy.decide(call, policy.ARCH), Decline)
+    fields = {each.name: getattr(call, each.name) for each in dataclasses.fields(call)}
+    for name, size in _TYPICAL_SIZES.items():
+        fields[name] = int(fields[name]) if has_static_value(fields[name]) else size
+    for name in "heads", "kv_heads", "head_dim", "value_dim":
+        fields[name] = fields[name] and operator.index(fields[name])
+    return _is_routed(device.index, **fields)
+
+
+@torch.compiler.assume_constant_result
+def _is_routed(index: int, **fields: Any) -> bool:
+    card = profiles.Card(policy.ARCH, devices.name(index))
+    answer = profiles.kernels(OP, AttentionCall(**fields), card, Environment.read())
+    return not isinstance(answer, Decline)
 
 
 _entry = direct(OP, traced=_traced)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -118,6 +119,24 @@ def sizes_of(
         "kv_heads": None if kv_heads == heads else kv_heads,
         "value_dim": None if value_dim == head_dim else value_dim,
     }
+
+
+def with_layouts(call: AttentionCall, key: Tensor, mask: Tensor | None) -> AttentionCall:
+    """Adds what a profile asks of strides. No kernel depends on it."""
+
+    def varies(tensor: Tensor, dim: int) -> bool:
+        return tensor.ndim >= -dim and tensor.shape[dim] != 1 and tensor.stride()[dim] != 0
+
+    layout = call.mask_layout
+    if mask is not None:
+        if varies(mask, -1) and mask.stride()[-1] != 1:
+            layout = "strided"
+        elif not varies(mask, -2):
+            layout = "keys"
+        elif varies(mask, -3):
+            layout = "heads"
+    expanded = key.shape[-3] != 1 and not varies(key, -3)
+    return dataclasses.replace(call, mask_layout=layout, expanded_keys=expanded)
 
 
 def new_result(query: Tensor, value: Tensor) -> Tensor:

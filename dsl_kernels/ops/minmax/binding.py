@@ -70,6 +70,8 @@ def _forward_op(extremum: str, alias: str, backward_op: Op) -> Op:
     return Op(
         name=f"{extremum}_forward",
         call=MinMaxCall,
+        features=policy.features,
+        trials=f"dsl_kernels.ops.minmax.trials:{extremum.upper()}",
         signature=signature,
         transparent=True,
         describe=describe,

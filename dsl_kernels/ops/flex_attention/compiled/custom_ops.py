@@ -16,7 +16,7 @@ from dsl_kernels.ops.flex_attention.backward import Scores
 from dsl_kernels.ops.flex_attention.compiled.script import Script
 from dsl_kernels.ops.flex_attention.mods import Mods
 
-_run = direct(binding.OP)
+_run = direct(binding.OP, use_profile=False)
 
 
 class Mask(NamedTuple):

@@ -16,7 +16,6 @@ from dsl_kernels.ops.flex_attention.compiled import custom_ops, script
 from dsl_kernels.ops.flex_attention.compiled.custom_ops import Functions
 from dsl_kernels.ops.flex_attention.mods import Mods
 from dsl_kernels.policy.expression import INPUTS
-from dsl_kernels.policy.flex_attention import decline_compiled
 from dsl_kernels.runtime.graphs.sites import example_of
 
 
@@ -110,7 +109,6 @@ def _example(value: Any) -> Any:
 
 COMPILED = Compiled(
     function=attend,
-    decline=decline_compiled,
     higher_order=HigherOrder(
         schema="(Tensor query, Tensor key, Tensor value, ScalarType dtype, "
         f"{custom_ops.FUNCTIONS}) -> (Tensor, Tensor, Tensor)",

@@ -1,0 +1,60 @@
+"""Which calls to measure."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections import Counter
+from collections.abc import Iterable
+from random import Random
+from typing import Any, NamedTuple
+
+from dsl_kernels.bench.trials import Trials
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.runtime.op import Op
+
+MOST_KERNELS = 64
+"""For each op. Compiling would otherwise take far longer than measuring."""
+
+_DRAWS_A_CALL = 4
+
+
+class Trial(NamedTuple):
+    op: str
+    call: Any
+    specs: tuple[Spec, ...]
+    seed: int
+    """For what the call leaves open, such as its data."""
+
+
+def trials_of(op: Op) -> Trials:
+    assert op.trials
+    trials: Trials = pkgutil.resolve_name(op.trials)
+    return trials
+
+
+def drawn(op: Op, arch: str, seed: int, count: int | None) -> list[Trial]:
+    """Random calls, leaving out those that need one of the op's rarest kernels."""
+    trials, rng = trials_of(op), Random(f"{op.name} {seed}")
+    count = count or trials.calls
+    found = servable(op, [trials.draw(rng) for _ in range(_DRAWS_A_CALL * count)], arch, seed)
+    uses = Counter(spec for trial in found for spec in trial.specs)
+    common = {spec for spec, _ in uses.most_common(MOST_KERNELS)}
+    return [trial for trial in found if common.issuperset(trial.specs)][:count]
+
+
+def servable(op: Op, calls: Iterable[Any], arch: str, seed: int) -> list[Trial]:
+    """The distinct calls that a kernel can serve, and that a rule could leave to stock."""
+    assert op.features
+    rng, found = Random(seed), []
+    for call in dict.fromkeys(calls):
+        kernels = op.kernels(call, op.target(arch))
+        if not isinstance(kernels, Decline) and op.features(call) is not None:
+            specs = tuple(spec for _, spec in kernels)
+            found.append(Trial(op.name, call, specs, rng.getrandbits(32)))
+    return found
+
+
+def interleaved(lists: Iterable[list[Trial]]) -> list[Trial]:
+    """So that a run which is cut short has the same share of each."""
+    placed = [(i / len(each), trial) for each in lists for i, trial in enumerate(each)]
+    return [trial for _, trial in sorted(placed, key=lambda pair: pair[0])]

@@ -1,0 +1,107 @@
+"""From one op's measurements to its part of a profile, and how well a profile does on them."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dsl_kernels.bench.tuning import fitting
+from dsl_kernels.bench.tuning.choosing import trials_of
+from dsl_kernels.bench.tuning.fitting import CLEAR_GAIN as CLEAR_GAIN
+from dsl_kernels.bench.tuning.fitting import Sample
+from dsl_kernels.bench.tuning.measurements import Measurement, Timing
+from dsl_kernels.policy.profile import Choice, Edges, Features, Rule
+from dsl_kernels.runtime import profiles
+from dsl_kernels.runtime.profiles import Source
+
+SLOWER = 0.97
+MOST_MISSED = 0.05
+
+_ALWAYS = Rule(())
+_IF_COMPILED = Choice(profiles.COMPILED, "=", ("true",))
+
+
+@dataclass(frozen=True)
+class Summary:
+    op: str
+    routed: int
+    least: float | None
+    mean: float | None
+    slower: int
+    saved_us: float
+    declined: int
+    missed: int
+    fault: str | None
+
+    @property
+    def meets_the_standard(self) -> bool:
+        return not self.slower and self.missed <= MOST_MISSED * self.declined
+
+
+def fitted(found: Sequence[Measurement], margin: float) -> Edges:
+    if fault := _fault(found):
+        return Edges(off=fault)
+    samples = [Sample(features, timing.speed_up) for features, timing in _timed(found)]
+    rules = fitting.fit(samples, margin)
+    if trials_of(found[0].op).compiled:
+        rules = tuple(Rule((_IF_COMPILED, *rule.conditions)) for rule in rules)
+    return Edges(rules, calls=len(samples))
+
+
+def amended(found: Sequence[Measurement], sources: Sequence[Source], margin: float) -> Edges:
+    """The rules in use, with an exception for each measured call that they get wrong.
+
+    A job's calls are too few to say anything of others.
+    """
+    if fault := _fault(found):
+        return Edges(off=fault)
+    timed = list(_timed(found))
+    _, edges = profiles.speaker(found[0].op.public_name, timed[0][0], sources) or (None, None)
+    if edges is None or edges.off:
+        edges = Edges((_ALWAYS,))
+    slow = {Rule.exactly(features) for features, timing in timed if timing.speed_up < margin}
+    for features, _ in timed:
+        rule, stock, ours = Rule.exactly(features), edges.stock_where, edges.ours_where
+        if rule in slow:
+            ours = tuple(each for each in ours if not each.holds(features))
+            stock += () if Edges(stock).rule_for(features) else (rule,)
+        elif edges.rule_for(features):
+            ours += (rule,)
+        edges = dataclasses.replace(edges, stock_where=stock, ours_where=ours)
+    return edges
+
+
+def summary(found: Sequence[Measurement], sources: Sequence[Source]) -> Summary:
+    name = found[0].op.public_name
+    routed: list[Timing] = []
+    declined: list[Timing] = []
+    for features, timing in _timed(found):
+        is_declined = sources and profiles.objection(name, features, sources)
+        (declined if is_declined else routed).append(timing)
+    gains = [timing.speed_up for timing in routed]
+    return Summary(
+        op=name,
+        routed=len(routed),
+        least=min(gains, default=None),
+        mean=statistics.geometric_mean(gains) if gains else None,
+        slower=sum(gain < SLOWER for gain in gains),
+        saved_us=sum(stock.end_to_end - ours.end_to_end for ours, stock in routed),
+        declined=len(declined),
+        missed=sum(timing.speed_up >= CLEAR_GAIN for timing in declined),
+        fault=_fault(found),
+    )
+
+
+def _timed(found: Sequence[Measurement]) -> Iterator[tuple[Features, Timing]]:
+    compiled = trials_of(found[0].op).compiled
+    for each in found:
+        if each.timing and (
+            features := profiles.features_of(each.op, each.call, compiled=compiled)
+        ):
+            yield features, each.timing
+
+
+def _fault(found: Sequence[Measurement]) -> str | None:
+    return next((f"{each.fault}, for {each.call}" for each in found if each.fault), None)

@@ -1,0 +1,112 @@
+"""Checks and times one trial. This runs in a worker, where no profile applies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any
+
+import torch
+
+from dsl_kernels import Op, cutedsl
+from dsl_kernels.bench import Case, timing
+from dsl_kernels.bench.timing import Arguments
+from dsl_kernels.bench.tuning.choosing import Trial, trials_of
+from dsl_kernels.bench.tuning.measurements import Times, Timing
+from dsl_kernels.runtime import registry
+
+_WARM_UP_CALLS = 4  # The native hook takes over a launch at the third.
+_BURST_US, _FEWEST_CALLS, _MOST_CALLS = 800, 2, 6
+_SETS = 4
+_KEPT_BYTES = 2 << 30
+# A first timing within these speed-ups is near enough to an edge to be worth repeating.
+_CLOSE, _ROUNDS = (0.6, 1.4), 3
+
+
+class Fault(Exception):
+    """Our kernel is not to be trusted on this card. Any other error only spoils one trial."""
+
+
+def check(trial: Trial) -> None:
+    """This also lets both sides plan for the call, which can take stock far longer than a timing."""
+    op = registry.ops[trial.op]
+    for case in _cases(op, trial):
+        with cutedsl.disabled():
+            (case.stock or case.run)(*case.inputs())
+        arguments, served = case.inputs(), _served(op)
+        try:
+            with cutedsl.enabled(strict=True):
+                result = case.run(*arguments)
+            _synchronize(op)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise Fault(f"a call raised {type(error).__name__}: {error}".splitlines()[0]) from None
+        if _served(op) == served:
+            raise LookupError("no kernel served the case's call")
+        with cutedsl.disabled():
+            if not case.check(result, *arguments):
+                raise Fault("a result was wrong")
+
+
+def time(trial: Trial) -> Timing:
+    op = registry.ops[trial.op]
+    return min((_time(op, case) for case in _cases(op, trial)), key=lambda each: each.speed_up)
+
+
+def release_memory() -> None:
+    """Other workers need it too, and freeing takes as long as a timing, so some is kept."""
+    if torch.cuda.memory_reserved() > _KEPT_BYTES:
+        torch.cuda.empty_cache()
+
+
+def _time(op: Op, case: Case) -> Timing:
+    """Each time is the least of its rounds, since noise only ever adds to one."""
+    sets = timing.rotation(case.inputs, _SETS) if op.device == "cuda" else [case.inputs()]
+    ours: list[Times] = []
+    stock: list[Times] = []
+    for _ in range(_ROUNDS):
+        with cutedsl.enabled(strict=True):
+            ours.append(_burst(op, case.run, sets, ours))
+        with cutedsl.disabled():
+            stock.append(_burst(op, case.stock or case.run, sets, stock))
+        found = Timing(*(Times(*map(min, zip(*side, strict=True))) for side in (ours, stock)))
+        if not _CLOSE[0] < found.speed_up < _CLOSE[1]:
+            break
+    return found
+
+
+def _burst(
+    op: Op, function: Callable[..., Any], sets: Sequence[Arguments], earlier: list[Times]
+) -> Times:
+    if op.device == "cpu":
+        host = timing.on_host(function, sets, _WARM_UP_CALLS + _MOST_CALLS)
+        return Times(host, host)
+    if earlier:
+        guess = earlier[-1]
+    else:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        function(*sets[0])
+        start.record()
+        host = timing.on_host(function, sets[:1], _WARM_UP_CALLS - 1)
+        end.record()
+        end.synchronize()
+        guess = Times(1000 * start.elapsed_time(end) / (_WARM_UP_CALLS - 1), host)
+    calls = min(max(round(_BURST_US / guess.end_to_end), _FEWEST_CALLS), _MOST_CALLS)
+    return timing.burst(function, sets, calls, guess.host)
+
+
+def _cases(op: Op, trial: Trial) -> Sequence[Case]:
+    torch.manual_seed(trial.seed)
+    cases = trials_of(op).case(trial.call, Random(trial.seed))
+    return [cases] if isinstance(cases, Case) else cases
+
+
+def _served(op: Op) -> int:
+    calls = cutedsl.stats()["calls"].get(op.public_name, {})
+    return calls.get("aot", 0) + calls.get("jit", 0)
+
+
+def _synchronize(op: Op) -> None:
+    if op.device == "cuda":
+        torch.cuda.synchronize()

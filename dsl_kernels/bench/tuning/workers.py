@@ -1,0 +1,117 @@
+"""The processes that trials run in.
+
+Several check trials at once, since most of that is stock planning on the host. They then take turns
+to time them. A kernel that crashes or hangs costs one process, and not the run.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple
+
+from dsl_kernels.bench.tuning.choosing import Trial
+from dsl_kernels.bench.tuning.measurements import Timing
+from dsl_kernels.policy import arch
+from dsl_kernels.runtime.settings import NO_PROFILE, PROFILE
+
+TIMEOUT = 300.0
+_TURNS = 16
+
+
+class Outcome(NamedTuple):
+    trial: Trial
+    timing: Timing | None = None
+    fault: str | None = None
+    """What our kernel did wrong."""
+    error: str | None = None
+    """Why the trial says nothing, such as a lack of memory."""
+
+
+class Worker:
+    def __init__(self, load_ops: Callable[[], object]) -> None:
+        self._load_ops = load_ops
+        self.checked: list[Trial] = []
+        self._start()
+
+    def ask(self, action: str, trial: Trial) -> None:
+        self._trial = trial
+        self.connection.send((action, trial))
+
+    def answer(self, timeout: float) -> Outcome:
+        try:
+            answered = self.connection.poll(timeout)
+            fields = self.connection.recv() if answered else {"fault": "a call never returned"}
+        except (EOFError, OSError):
+            fields = {"fault": "a call crashed its process"}
+        if "fault" in fields:  # Its CUDA context may be beyond use.
+            self.close()
+            self._start()
+        return Outcome(self._trial, **fields)
+
+    def close(self) -> None:
+        self._process.kill()
+        self.connection.close()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, self._load_ops), daemon=True)
+        self._process.start()
+        theirs.close()
+
+
+def check(workers: Sequence[Worker], trials: Sequence[Trial], deadline: float) -> Iterator[Outcome]:
+    """Each worker keeps the trials that pass. None starts after the deadline."""
+    pending, idle = list(reversed(trials)), list(workers)
+    busy: dict[Any, Worker] = {}
+    while True:
+        while idle and pending and time.monotonic() < deadline:
+            (worker := idle.pop()).ask("check", pending.pop())
+            busy[worker.connection] = worker
+        if not busy:
+            return
+        for connection in wait(list(busy), TIMEOUT) or list(busy):
+            idle.append(worker := busy.pop(connection))
+            outcome = worker.answer(timeout=0)
+            if not (outcome.fault or outcome.error):
+                worker.checked.append(outcome.trial)
+            yield outcome
+
+
+def time_checked(workers: Sequence[Worker], deadline: float) -> Iterator[Outcome]:
+    """One trial at a time. Workers take short turns, so a deadline leaves no op out."""
+    for turn in range(_TURNS):
+        for worker in workers:
+            count = len(worker.checked)
+            for trial in worker.checked[count * turn // _TURNS : count * (turn + 1) // _TURNS]:
+                if time.monotonic() > deadline:
+                    return
+                worker.ask("time", trial)
+                yield worker.answer(TIMEOUT)
+
+
+def _serve(connection: Connection, load_ops: Callable[[], object]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends us.
+    os.dup2(2, 1)  # What an op prints must not spoil a JSON report.
+    os.environ.update({PROFILE: NO_PROFILE, arch.OPT_IN_VARIABLE: ",".join(arch.OPT_IN)})
+    from dsl_kernels.bench.tuning import measuring
+
+    load_ops()
+    while True:
+        try:
+            action, trial = connection.recv()
+        except EOFError:
+            return
+        try:
+            fields = {"timing": getattr(measuring, action)(trial)}
+        except measuring.Fault as fault:
+            fields = {"fault": str(fault)}
+        except Exception as error:
+            fields = {"error": f"{type(error).__name__}: {error}".splitlines()[0]}
+        measuring.release_memory()
+        connection.send(fields)

@@ -1,0 +1,72 @@
+"""The top-k calls that `dsl-kernels tune` measures."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from random import Random
+
+import torch
+from torch import Tensor
+
+from dsl_kernels.bench import Case, Trials, log_uniform
+from dsl_kernels.policy.strided import dense_strides
+from dsl_kernels.policy.topk import MOST_K, TopKCall
+
+_MOST_ELEMENTS = 1 << 24
+
+# A policy cannot see the data, and ties slow our kernels more than they slow stock's.
+KINDS: dict[str, Callable[[Tensor], Tensor]] = {
+    "normal": lambda x: x.normal_(),
+    "small-integers": lambda x: x.random_(50),
+    "near-one": lambda x: x.uniform_(0.99, 1.01),
+    "mostly-zero": lambda x: x.normal_(-2.3).relu_(),
+}
+
+
+def draw(rng: Random) -> TopKCall:
+    """Half have a large k, which is where the edges lie."""
+    k = log_uniform(rng, rng.choice([1, 32]), MOST_K)
+    n = log_uniform(rng, max(k, 2), rng.choice([16 * k, 1 << 22]))
+    rows = log_uniform(rng, 1, min(_MOST_ELEMENTS // n, 1 << 18))
+    strides = rng.choice([None, None, (n + 3, 1), (1, rows)])
+    dtype, is_sorted = rng.choice(["float32", "bfloat16"]), rng.random() < 0.5
+    largest = k <= 32 or rng.random() < 0.7  # A small k has many kernels.
+    return TopKCall((rows, n), k, dtype, -1, largest, is_sorted, strides)
+
+
+def cases(call: TopKCall, rng: Random) -> list[Case]:
+    strides = call.strides or dense_strides(call.shape)
+    span = 1 + sum((size - 1) * step for size, step in zip(call.shape, strides, strict=True))
+
+    def inputs(fill: Callable[[Tensor], Tensor]) -> tuple[Tensor]:
+        memory = torch.empty(span, dtype=getattr(torch, call.dtype), device="cuda")
+        return (fill(memory).as_strided(call.shape, strides),)
+
+    def run(x: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.topk(x, call.k, call.dim, call.largest, call.sorted)
+
+    def check(result: tuple[Tensor, Tensor], x: Tensor) -> bool:
+        (values, indices), stock = result, run(x)[0]
+        is_distinct = bool(indices.sort(call.dim).values.diff(dim=call.dim).all())
+        pair = (each if call.sorted else each.sort(call.dim).values for each in (values, stock))
+        return (
+            is_distinct and torch.equal(*pair) and torch.equal(values, x.gather(call.dim, indices))
+        )
+
+    return [
+        Case(
+            name=kind,
+            dtype=call.dtype,
+            shape=str(call.shape),
+            inputs=functools.partial(inputs, fill),
+            run=run,
+            check=check,
+            bytes=math.prod(call.shape) * getattr(torch, call.dtype).itemsize,
+        )
+        for kind, fill in KINDS.items()
+    ]
+
+
+TRIALS = Trials(draw=draw, case=cases, calls=1500)
