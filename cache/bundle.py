@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dsl_kernels.cache.entry import Entry, Key
-from dsl_kernels.cache.files import draft_of, open_regular, write_whole
+from dsl_kernels.cache.files import PROFILES, draft_of, open_regular, write_whole
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -86,7 +86,12 @@ class Bundle:
         return problems
 
 
-def write_bundle(folder: Path, entries: Iterable[Entry], hook: Entry | None = None) -> Bundle:
+def write_bundle(
+    folder: Path,
+    entries: Iterable[Entry],
+    hook: Entry | None = None,
+    profiles: Mapping[str, bytes] | None = None,
+) -> Bundle:
     """Write a bundle that appears whole or not at all, in place of any earlier one."""
     folder = Path(os.path.realpath(folder))
     require_replaceable(folder)
@@ -98,6 +103,9 @@ def write_bundle(folder: Path, entries: Iterable[Entry], hook: Entry | None = No
         manifest = {"format": _FORMAT, "version": FORMAT_VERSION, "kernels": kernels}
         if hook:
             manifest["hook"] = _write_kernel(draft, hook)
+        for name, data in (profiles or {}).items():
+            (draft / PROFILES).mkdir(exist_ok=True)
+            write_whole(draft / PROFILES / name, data, mode=0o444)
         text = json.dumps({**manifest, "sha256": _checksum(kernels)}, indent=2) + "\n"
         write_whole(draft / MANIFEST, text.encode(), mode=0o444)
         require_replaceable(folder)  # again, since producing the entries may have taken minutes
@@ -127,7 +135,11 @@ def require_replaceable(folder: Path) -> None:
         raise BundleError(f"{folder} is in use and cannot be replaced: name a folder inside it")
     names = set(os.listdir(folder))
     kernels = set(filter(_KERNEL_FILE.fullmatch, names))
-    if strangers := sorted(names - kernels - ({MANIFEST} if kernels else set())):
+    own = {MANIFEST} if kernels else set()
+    profiles = list((folder / PROFILES).glob("*"))
+    if kernels and profiles and all(path.suffix == ".json" for path in profiles):
+        own.add(PROFILES)
+    if strangers := sorted(names - kernels - own):
         raise BundleError(f"{folder} holds {strangers[0]}, which is no part of a bundle")
 
 

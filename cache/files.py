@@ -9,6 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+PROFILES = "profiles"
+"""The folder of card profiles: in the cache, in a bundle and in the package."""
+
 
 def open_regular(path: Path) -> BinaryIO:
     """Open a file to read. A pipe in its place is an error, where `open` would wait for ever."""

@@ -17,6 +17,7 @@ from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.strided import Dimension, Divisor, Walk
 
+WEIGHT = 4
 DST, SRC = 0, 1
 """Places in a dimension's strides."""
 
@@ -78,6 +79,7 @@ class Tiling(NamedTuple):
     """From one row of a cell to the next."""
     skew: Divisor
     """Shared memory has a gap after every so many slots, which spreads writing over its banks."""
+    dst_has_gaps: int
 
 
 def source_order(dimensions: Sequence[Dimension]) -> list[int]:
@@ -111,6 +113,7 @@ def tiling(dimensions: Sequence[Dimension], cell: Cell) -> Tiling | None:
         pitches[DST] // cell.side,
         pitches[SRC] // cell.side,
         Divisor.of(math.lcm(jump, cell.banks)),
+        int(dimensions[0].strides[DST] > 1),
     )
 
 
@@ -146,7 +149,7 @@ def _box(sizes: Sequence[int], src_order: Sequence[int], cell: Cell) -> list[int
     """A tile's extents. It grows in whichever tensor its runs are shorter, until it is full."""
     extents = [1] * len(sizes)
     # Runs of narrow rows end inside sectors, which costs more when writing than when reading.
-    src_weight = 4 if cell.row_bytes < strided.VECTOR_BYTES else 1
+    src_weight = WEIGHT if cell.row_bytes < strided.VECTOR_BYTES else 1
 
     def run(order: Sequence[int], length: int) -> tuple[int, int]:
         """The weighted length of a run, and the dimension that cuts it short."""

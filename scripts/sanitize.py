@@ -9,6 +9,7 @@ Arguments choose among topk, attention, backward and elementwise.
 """
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,12 +20,10 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.ops.attention.accuracy import gradients
-from dsl_kernels.policy import topk as topk_policy
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from attention_cases import LONG, SHORT, additive, deterministic, operands, patchy
 from topk_cases import make
-from witness import whatever_the_speed
 
 
 def topk() -> None:
@@ -87,7 +86,8 @@ def elementwise() -> None:
 
 
 if __name__ == "__main__":
-    with cutedsl.enabled(strict=True), whatever_the_speed(topk_policy):
+    os.environ["DSL_KERNELS_PROFILE"] = "none"
+    with cutedsl.enabled(strict=True):
         parts = {part.__name__: part for part in (topk, attention, backward, elementwise)}
         for name in sys.argv[1:] or parts:
             parts[name]()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -11,10 +12,13 @@ import typer
 
 from dsl_kernels.cache import Bundle, BundleError
 from dsl_kernels.cache.bundle import MANIFEST, require_replaceable, write_bundle
+from dsl_kernels.cache.files import PROFILES
 from dsl_kernels.cli import building, options
 from dsl_kernels.cli.output import BadInput, counted, print_json, print_table, size_text
 from dsl_kernels.cli.selection import select
-from dsl_kernels.runtime import linker
+from dsl_kernels.policy.profile import ProfileError, file_name
+from dsl_kernels.runtime import linker, profiles
+from dsl_kernels.runtime.settings import Environment
 
 app = typer.Typer(help="Build and check bundles of precompiled kernels.", rich_markup_mode=None)
 
@@ -28,6 +32,10 @@ def build(
     dtype: options.Dtypes = None,
     arch: options.Archs = None,
     workload: options.Workloads = None,
+    profile: Annotated[
+        list[Path] | None,
+        typer.Option("--profile", metavar="FILE", help="Carry this profile, besides the cache's."),
+    ] = None,
     jobs: options.Jobs = None,
     modules: options.Imports = None,
     as_json: options.Json = False,
@@ -42,6 +50,7 @@ def build(
         require_replaceable(out)
     except BundleError as error:
         raise BadInput(str(error)) from None
+    carried = _carried_profiles(profile or [])
     selection = select(
         modules=modules,
         op_names=op,
@@ -59,7 +68,7 @@ def build(
         result.report(as_json, bundle=None)
         raise BundleError(f"{out} was not written, since not every kernel compiled")
     entries = [outcome.entry for outcome in result.outcomes if outcome.entry]
-    bundle = write_bundle(out, entries, result.hook.entry)
+    bundle = write_bundle(out, entries, result.hook.entry, carried)
     result.report(as_json, bundle=bundle.folder)
     if not as_json:
         print(f"Wrote {_summary(bundle)}. To use it:\n  export DSL_KERNELS_AOT_PATH={out}")
@@ -71,7 +80,7 @@ def verify(folder: Folder, as_json: options.Json = False) -> int:
     """Check every file of a bundle against its checksum."""
     try:
         bundle = _open(folder)
-        count, problems = len(bundle.kernels), bundle.verify()
+        count, problems = len(bundle.kernels), bundle.verify() | _damaged_profiles(bundle)
     except BundleError as error:
         count, problems = 0, {MANIFEST: str(error)}
     if as_json:
@@ -93,7 +102,14 @@ def list_kernels(folder: Folder, as_json: options.Json = False) -> None:
             for each in kernels
         ]
         hook = bundle.hook and {"name": bundle.hook.key.name, "file": bundle.hook.file}
-        print_json({"bundle": bundle.folder, "kernels": listed, "hook": hook})
+        print_json(
+            {
+                "bundle": bundle.folder,
+                "kernels": listed,
+                "hook": hook,
+                "profiles": [path.name for path in _profiles_in(bundle.folder)],
+            }
+        )
         return
     print_table([("KERNEL", "SIZE"), *((each.key.name, size_text(each.size)) for each in kernels)])
     groups = Counter(
@@ -102,6 +118,36 @@ def list_kernels(folder: Folder, as_json: options.Json = False) -> None:
     print()
     print_table([("OP", "ARCH", "DTYPE", "KERNELS"), *((*g, n) for g, n in sorted(groups.items()))])
     print(f"\n{_summary(bundle)}")
+
+
+def _profiles_in(root: Path | None) -> list[Path]:
+    return sorted((root / PROFILES).glob("*.json")) if root else []
+
+
+def _carried_profiles(named: list[Path]) -> dict[str, bytes]:
+    """Under the names by which jobs look for them. One that is named replaces the cache's."""
+    carried = {}
+    for path in *_profiles_in(Environment.read().cache), *named:
+        try:
+            profile = profiles.read(path)
+        except ProfileError as error:
+            if path in named:
+                raise BadInput(f"{path} is not a profile: {error}") from None
+            print(f"Leaving out the profile {path}: {error}.", file=sys.stderr)
+        else:
+            carried[file_name(profile.card)] = profile.render()
+    return carried
+
+
+def _damaged_profiles(bundle: Bundle) -> dict[str, str]:
+    """People may edit them, so they have no checksums."""
+    problems = {}
+    for path in _profiles_in(bundle.folder):
+        try:
+            profiles.read(path)
+        except ProfileError as error:
+            problems[f"{PROFILES}/{path.name}"] = f"{path} is damaged: {error}"
+    return problems
 
 
 def _open(folder: Path) -> Bundle:
@@ -113,4 +159,7 @@ def _open(folder: Path) -> Bundle:
 def _summary(bundle: Bundle) -> str:
     size = sum(each.size for each in [*bundle.kernels.values(), bundle.hook] if each)
     hook = " and the native hook" if bundle.hook else ""
-    return f"{counted(len(bundle.kernels), 'kernel')}{hook} ({size_text(size)}) in {bundle.folder}"
+    kernels = f"{counted(len(bundle.kernels), 'kernel')}{hook} ({size_text(size)})"
+    if carried := _profiles_in(bundle.folder):
+        kernels += f" with {counted(len(carried), 'profile')}"
+    return f"{kernels} in {bundle.folder}"

@@ -21,7 +21,7 @@ from dsl_kernels.cli import hook, options, remote
 from dsl_kernels.cli.output import counted, print_json, print_table, size_text
 from dsl_kernels.policy import arch
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import keys, linker, loader, toolchain
+from dsl_kernels.runtime import keys, linker, loader, profiles, registry, toolchain
 from dsl_kernels.runtime.compiler import CompileError, Compiler
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.settings import Environment
@@ -55,19 +55,19 @@ def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
     except (ImportError, OSError) as error:
         yield Check("torch", "error", str(error))
         return
-    from dsl_kernels.runtime.devices import local_targets, target
+    from dsl_kernels.runtime.devices import card, local_targets
 
     yield Check("torch", "ok", f"{torch.__version__}, CUDA {torch.version.cuda or 'not built in'}")
     yield from _compatibility(has_cuda=bool(torch.version.cuda))
     if not torch.cuda.is_available():
         yield Check("gpu", "warning", "none is visible; kernels can be built here but not run")
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        routed = target(torch.device("cuda", index), environment.extra_archs)
+        found = card(torch.device("cuda", index))
         name = f"cuda:{index} {torch.cuda.get_device_name(index)}"
-        if isinstance(routed, Decline):
-            yield Check("gpu", "warning", f"{name}: {routed.reason}")
+        if isinstance(found, Decline):
+            yield Check("gpu", "warning", f"{name}: {found.reason}")
         else:
-            yield Check("gpu", "ok", f"{name} runs {routed} kernels")
+            yield from _card(name, found, ops, environment)
     yield Check("ops", "ok" if ops else "error", ", ".join(ops) or "none could be loaded")
     for layer, is_on in ("JIT", environment.jit), ("AOT", environment.aot):
         if not is_on:
@@ -88,6 +88,26 @@ def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
         yield from _trial_compile(ops, (archs or arch.ROUTED)[0])
     for path in environment.bundles if environment.aot else ():
         yield _bundle(path, ops, archs)
+
+
+def _card(
+    name: str, card: profiles.Card, ops: Mapping[str, Op], environment: Environment
+) -> Iterator[Check]:
+    found = profiles.sources(card, environment)
+    routed = arch.routed(card.arch, environment.extra_archs)
+    if isinstance(routed, Decline) and not any(source.is_own for source in found):
+        yield Check("gpu", "warning", f"{name}: {routed.reason}")
+        return
+    yield Check("gpu", "ok", f"{name} runs {card.arch} kernels")
+    if not found:
+        yield Check("profile", "warning", "none applies, so calls that lose to stock are routed")
+        return
+    yield Check("profile", "ok", ", then ".join(str(source.path) for source in found))
+    for op in ops.values():
+        forward = registry.forward_of(op)
+        is_listed = forward.features and forward.public_name == op.name
+        if is_listed and (why := profiles.objection(op.name, None, found)):
+            yield Check("profile", "warning", why.reason)
 
 
 def _compatibility(has_cuda: bool) -> Iterator[Check]:

@@ -14,7 +14,7 @@ from dsl_kernels.cli import options
 from dsl_kernels.cli.output import BadInput, print_json, print_table
 from dsl_kernels.cli.selection import Call, read_workloads
 from dsl_kernels.policy import workload_fields as fields
-from dsl_kernels.policy.arch import ROUTED
+from dsl_kernels.policy.arch import HOST, ROUTED
 from dsl_kernels.runtime.explain import Explanation, explain_call
 from dsl_kernels.runtime.op import Op
 
@@ -30,6 +30,10 @@ def explain(
         typer.Option(
             "--arch", metavar="ARCH", help="The GPU. Default: this machine's, or else sm_90."
         ),
+    ] = None,
+    card: Annotated[
+        str | None,
+        typer.Option("--card", metavar="NAME", help="Whose profile to use. Default: this GPU's."),
     ] = None,
     workload: options.Workloads = None,
     modules: options.Imports = None,
@@ -61,7 +65,7 @@ def explain(
     targets = options.targets(None if arch is None else [arch], [call.op for call in calls])
     if arch and len(targets) > 1:
         raise BadInput("explain takes one --arch")
-    answers = [_answer(call, (targets or ROUTED)[0]) for call in calls]
+    answers = [_answer(call, (targets or ROUTED)[0], card) for call in calls]
     if as_json:
         print_json(answers[0] if name else answers)
         return
@@ -91,9 +95,18 @@ def _print_help(context: typer.Context, op: Op | None) -> None:
     print_table(rows)
 
 
-def _answer(call: Call, arch: str) -> dict[str, Any]:
+def _local_card(target: str) -> str | None:
+    if target == HOST:
+        return HOST
+    from dsl_kernels.runtime.devices import local_cards
+
+    return next((card.name for card in local_cards() if card.arch == target), None)
+
+
+def _answer(call: Call, arch: str, card: str | None) -> dict[str, Any]:
+    card = card or _local_card(call.op.target(arch))
     with call.blamed():
-        explanation = explain_call(call.op, call.fields, arch)
+        explanation = explain_call(call.op, call.fields, arch, card=card)
     record = {"op": call.op.name, **fields.to_json(call.fields)}
     answer = {"call": record, "arch": call.op.target(arch), **dataclasses.asdict(explanation)}
     if explanation.backward is None:

@@ -16,7 +16,7 @@ from dsl_kernels.bench.tuning import choosing, judging, measurements
 from dsl_kernels.bench.tuning.choosing import Trial
 from dsl_kernels.bench.tuning.judging import Summary
 from dsl_kernels.bench.tuning.measurements import Measurement, Origin
-from dsl_kernels.cache.files import write_whole
+from dsl_kernels.cache.files import PROFILES, write_whole
 from dsl_kernels.cli import measuring, options
 from dsl_kernels.cli.output import BadInput, complain, print_json, print_table
 from dsl_kernels.cli.selection import read_workloads
@@ -150,7 +150,7 @@ def _destination(out: Path | None, origin: Origin, environment: Environment) -> 
         if environment.cache is None:
             raise BadInput("there is no cache folder; set DSL_KERNELS_CACHE_DIR or give --out")
         environment.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        out = environment.cache / profiles.FOLDER / file_name(origin.card)
+        out = environment.cache / PROFILES / file_name(origin.card)
     elif out.exists():
         try:
             profiles.read(out)
@@ -185,9 +185,9 @@ def _report(summaries: list[Summary], origin: Origin, path: Path | None, as_json
     header = "op", "routed", "least", "mean", "slower", "us saved", "declined", "missed", "results"
     print_table([header, *rows])
     print(
-        f"\nOn {origin.card}. Slower calls are routed and under {judging.SLOWER}x stock. Missed ones"
-        f" are declined\nand would have gained {judging.CLEAR_GAIN}x. The time saved counts each"
-        " routed call once."
+        f"\nOn {origin.card}. The time saved counts each routed call once.\n"
+        f"Slower: routed, and under {judging.SLOWER}x stock. "
+        f"Missed: declined, and would have gained {judging.CLEAR_GAIN}x."
     )
     if path:
         print(f"Wrote {path}")

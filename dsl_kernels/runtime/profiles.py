@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsl_kernels import policy
-from dsl_kernels.cache.files import open_regular
+from dsl_kernels.cache.files import PROFILES, open_regular
 from dsl_kernels.policy import arch as archs
 from dsl_kernels.policy.profile import MAX_BYTES, Edges, Features, Profile, ProfileError, file_name
 from dsl_kernels.policy.spec import Decline, Spec
@@ -18,10 +18,7 @@ from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.settings import NO_PROFILE, Environment
 
-FOLDER = "profiles"
-"""In the package, in the cache and in a bundle."""
-
-SHIPPED = Path(policy.__file__).with_name(FOLDER)
+SHIPPED = Path(policy.__file__).with_name(PROFILES)
 HOPPER = "sm_90a"
 COMPILED = "compiled"
 
@@ -72,7 +69,7 @@ def sources(card: Card, environment: Environment) -> tuple[Source, ...]:
 def folders(environment: Environment) -> list[Path]:
     """Where a card's own profile is looked for, in order."""
     roots = [environment.cache, *(environment.bundles if environment.aot else ())]
-    return [*(Path(root, FOLDER) for root in roots if root), SHIPPED]
+    return [*(Path(root, PROFILES) for root in roots if root), SHIPPED]
 
 
 def read(path: Path) -> Profile:

@@ -112,16 +112,6 @@ def test_families():
         ({"mask_dtype": "float16"}, "attn_mask must be"),
         ({"mask_dtype": "bool", "causal": True}, "both given"),
         ({"q_len": 1 << 25}, "too large"),
-        ({"q_len": 4096}, "as fast with no mask, for long"),
-        ({"batch": 64}, "as fast with no mask, for few"),
-        ({"batch": 64, "mask_dtype": "bfloat16"}, "as fast with an additive mask, for few"),
-        ({"q_len": 4096, "head_dim": 32, "mask_dtype": "bfloat16"}, "as fast with an additive"),
-        ({"kv_len": 100_000, "mask_dtype": "bfloat16"}, "keys in all"),
-        ({"kv_len": 25_000, "head_dim": 80}, "head sizes other than"),
-        ({"q_len": 4096, "mask_dtype": "bfloat16"}, "over 1024 keys"),
-        ({"q_len": 4096, "causal": True}, "as fast with is_causal"),
-        ({"q_len": 1500, "causal": True}, "rows in all"),
-        ({"batch": 32, "q_len": 256, "causal": True}, "as fast with is_causal"),
     ],
 )
 def test_reasons(fields, words):

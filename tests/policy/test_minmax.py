@@ -32,14 +32,11 @@ def test_broadcast_inputs_keep_the_vector_path(strides):
     assert policy.plan(MinMaxCall((100, 64), "bfloat16", **strides)).by_vectors
 
 
-@pytest.mark.parametrize("dtype", policy.ITEM_SIZES)
-@pytest.mark.parametrize("gradients", [1, 2])
-def test_only_a_forward_call_has_a_size_edge(dtype, gradients):
-    edge = policy.LEAST_GRADIENT_BYTES // policy.ITEM_SIZES[dtype] // gradients
-    served = policy.decide(OP, MinMaxCall((edge,), dtype, awaited_gradients=gradients), ARCH)
-    assert served == policy.decide(OP, MinMaxCall((1,), dtype), ARCH)
-    declined = policy.decide(OP, MinMaxCall((edge - 1,), dtype, awaited_gradients=gradients), ARCH)
-    assert "costs more than it saves" in declined.reason
+def test_only_a_forward_call_can_be_left_to_stock_for_speed():
+    assert policy.features(MinMaxCall((10,), "float16")) is None
+    assert (
+        policy.features(MinMaxCall((10,), "float16", awaited_gradients=2))["gradient_bytes"] == 40
+    )
 
 
 def test_results_have_the_layout_that_stock_gives():

@@ -215,6 +215,8 @@ def test_the_built_in_policies_put_many_sizes_on_one_rung(op, shapes, rest):
         trace, traced = native_hook.traced(tensors)
         ours, real = (op.kernels(op.describe(*each, *rest), "sm_90a") for each in (traced, tensors))
         assert ours == real
+        ours, real = (op.features(op.describe(*each, *rest)) for each in (traced, tensors))
+        assert ours.keys() == real.keys()
         return list(trace.steps)
 
     assert steps(800) == steps(999)

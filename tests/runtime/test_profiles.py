@@ -5,12 +5,14 @@ import json
 import os
 
 import hostop
+import native_hook
 import pytest
 import torch
 
 import dsl_kernels
-from dsl_kernels import cutedsl, installed
-from dsl_kernels.runtime import profiles
+from dsl_kernels import cutedsl
+from dsl_kernels.policy.profile import Rule
+from dsl_kernels.runtime import compat, profiles
 from dsl_kernels.runtime.explain import explain_call
 
 
@@ -69,6 +71,39 @@ def test_no_rule_takes_a_call_that_has_no_features(change_op, profile, shrink):
     profile(shrink=["always"])
     with cutedsl.enabled():
         assert (shrink(8), shrink(7)) == ("jit", "stock")
+
+
+def test_an_exception_goes_before_the_rules(cold):
+    write(cold, {"shrink": {"stock_where": ["always"], "ours_where": ["n = 8|10"]}})
+    assert [reason(hostop.ShrinkCall(n)) is None for n in (8, 9, 10)] == [True, False, True]
+
+
+def test_a_custom_op_can_be_exempt_from_the_rules(profile, shrink):
+    profile(shrink=["always"])
+    exempt = dsl_kernels.direct(hostop.OP, use_profile=False)
+    with cutedsl.enabled():
+        routes = [shrink(function=each) for each in (exempt, torch.hardshrink, exempt)]
+    assert routes == ["jit", "stock", "jit"]
+
+
+def test_one_native_rung_has_all_the_sizes_of_a_rule(native, profile, shrink):
+    profile(shrink=["n > 20 and n <= 30"])
+    with cutedsl.enabled():
+        assert [shrink(n) for n in (21, 22, 23)] == ["stock"] * 3
+        with native_hook.python_calls() as entered:
+            assert [shrink(n) for n in range(24, 31)] == ["stock"] * 7
+        assert not entered
+        assert (shrink(20), shrink(31)) == ("jit", "jit")
+
+
+def test_a_rule_can_test_a_symbolic_size():
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = compat.tracing().FakeTensorMode(shape_env=ShapeEnv())
+    (n,) = mode.from_tensor(torch.ones(12), static_shapes=False).shape
+    assert isinstance(n, torch.SymInt)
+    rules = "n > 8 and n <= 12", "n <= 8", "n = 12"
+    assert [Rule.parse(text).holds({"n": n}) for text in rules] == [True, False, True]
 
 
 def test_a_new_profile_compiles_nothing(profile, shrink, entries, restart):
@@ -134,9 +169,3 @@ def test_a_damaged_profile_gets_one_warning_and_the_next_one_speaks(
     assert "n > 1" in reason() and "n > 1" in reason(hostop.ShrinkCall(9))
     (warning,) = warned()
     assert str(path) in warning and cause in warning
-
-
-def test_the_shipped_profiles_are_sound_and_list_only_ops_with_features():
-    ops = {op.public_name for op in installed.load_all_ops() if op.features}
-    for path in profiles.SHIPPED.iterdir():
-        assert profiles.read(path).ops.keys() <= ops

@@ -1,7 +1,6 @@
 """Proof that calls were served by our kernels, since a silent fallback gives right values too."""
 
 from contextlib import contextmanager
-from unittest import mock
 
 from dsl_kernels import cutedsl
 
@@ -16,10 +15,3 @@ def served(op, **options):
     calls = stats["calls"].get(op, {})
     assert not calls.get("stock"), stats["reasons"]
     assert calls.get("jit") or calls.get("aot")
-
-
-@contextmanager
-def whatever_the_speed(policy):
-    """Routes the calls that a policy leaves to stock only for speed, so kernels meet those too."""
-    with mock.patch.object(policy, "where_stock_wins", lambda *_: None):
-        yield

@@ -28,7 +28,7 @@ class Fault(Exception):
 
 
 def check(trial: Trial) -> None:
-    """This also lets both sides plan for the call, which can take stock far longer than a timing."""
+    """Both sides also plan for the call here, which can take stock far longer than a timing."""
     op = registry.ops[trial.op]
     for case in _cases(op, trial):
         with cutedsl.disabled():

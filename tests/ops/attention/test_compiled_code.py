@@ -110,7 +110,9 @@ def test_a_checkpoint_recomputes_the_same_forward(routing, device, dropout_p):
 
 
 @on_each_device
-def test_what_is_left_to_inductor_says_why(routing, device):
+def test_what_is_left_to_inductor_says_why(routing, device, profile):
+    profile(attention=["mask = none", "mask = causal and kv_len > 2,048"])
+
     def forced(*call):
         with sdpa_kernel(SDPBackend.MATH):
             return attend(*call)
@@ -120,7 +122,7 @@ def test_what_is_left_to_inductor_says_why(routing, device):
     torch.compile(attend, fullgraph=True, dynamic=False)(q, k, v, None)
     torch.compile(lambda *a: attend(*a, is_causal=True), dynamic=True)(q, k, v, None)
     reasons = list(cutedsl.stats()["reasons"]["attention"])
-    words = ["sdpa_kernel", "with no mask", "sizes are dynamic"]
+    words = ["sdpa_kernel", "mask = none", "sizes are dynamic"]
     assert all(word in reason for word, reason in zip(words, reasons, strict=True))
 
 
@@ -203,6 +205,31 @@ def test_the_direct_function_trains_at_dynamic_sizes_with_one_graph(routing, dev
         assert_right(results(compiled, *call), *call)
     assert (ours(), ours("attention_backward")) == (3, 3)
     assert counters["stats"]["unique_graphs"] == 1
+
+
+@on_each_device
+def test_a_training_graph_keeps_its_kernels_at_sizes_that_a_rule_has(routing, device, profile):
+    profile(attention=["kv_len <= 100"])
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True)
+    with cutedsl.enabled(compile="wait" if device == "cuda" else "background"):
+        for length in 150, 24:
+            call = inputs(device, length, batch=3, training=True)
+            assert_right(results(compiled, *call), *call)
+    assert (ours(), ours("attention_backward")) == (2, 2)
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@on_each_device
+@pytest.mark.parametrize("attention", [sdpa, dsl_kernels.attention], ids=["stock's", "direct"])
+def test_a_graph_follows_the_profile(routing, device, profile, monkeypatch, attention):
+    monkeypatch.setattr(function, "OP", switches.router_of(binding.OP).op)
+    compiled = torch.compile(lambda *call: attend(*call, attention), fullgraph=True)
+    call = inputs(device, training=True)
+    for rules, total in (["training = true"], 0), (["training = false"], 1):
+        profile(attention=rules)
+        with cutedsl.enabled(compile="wait" if device == "cuda" else "background"):
+            assert_right(results(compiled, *call), *call)
+        assert ours() == total
 
 
 @gpu

@@ -16,7 +16,7 @@ from attention_cases import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from witness import served, whatever_the_speed
+from witness import served
 
 from dsl_kernels.ops.attention.accuracy import gradients
 from dsl_kernels.policy import attention
@@ -26,12 +26,6 @@ pytestmark = pytest.mark.gpu
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 every_width = pytest.mark.parametrize("size", attention.WIDTHS["long"])
 both_modes = pytest.mark.parametrize("ordered", [False, True], ids=["usual", "deterministic"])
-
-
-@pytest.fixture(autouse=True, scope="module")
-def every_size():
-    with whatever_the_speed(attention):
-        yield
 
 
 @pytest.fixture(autouse=True)

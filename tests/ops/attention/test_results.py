@@ -16,20 +16,13 @@ from attention_cases import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
-from witness import served, whatever_the_speed
+from witness import served
 
 from dsl_kernels import cutedsl
 from dsl_kernels.ops.attention.accuracy import masking
 from dsl_kernels.ops.attention.benchmarks import mask_of, ring
-from dsl_kernels.policy import attention
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True, scope="module")
-def every_size():
-    with whatever_the_speed(attention):
-        yield
 
 
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -9,12 +9,11 @@ import torch
 from attention_cases import LONG, SHORT, additive, assert_accurate, operands, patchy
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from witness import served, whatever_the_speed
+from witness import served
 
 import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.ops.attention.accuracy import masking
-from dsl_kernels.policy import attention
 
 gpu = pytest.mark.gpu
 
@@ -160,7 +159,7 @@ def test_mistakes_get_stocks_error(call):
 def test_autocast(call):
     q, k, v, mask = call
     arguments = q.float(), k.float(), v.float(), additive(mask, torch.float32)
-    with served("attention"), whatever_the_speed(attention), torch.autocast("cuda", torch.bfloat16):
+    with served("attention"), torch.autocast("cuda", torch.bfloat16):
         assert_right(sdpa(*arguments), *call)
     with torch.autocast("cuda", torch.bfloat16):
         assert dsl_kernels.attention(q.half(), k.half(), v.half(), mask).dtype == torch.bfloat16

@@ -12,7 +12,6 @@ import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.ops.attention.accuracy import attend, gradients, masking, modifying
 from dsl_kernels.ops.flex_attention import binding
-from dsl_kernels.policy import flex_attention as policy
 
 pytestmark = [
     pytest.mark.usefixtures("fresh_compiler"),
@@ -24,7 +23,6 @@ pytestmark = [
 def routing(device, monkeypatch):
     # PyTorch's function refuses gradients on the CPU.
     monkeypatch.setattr(sys.modules[flex_attention.__module__], "_validate_device", lambda *_: None)
-    monkeypatch.setattr(policy, "FEWEST_COMPILED_SCORES", 10_000)
     with routed(binding.OP, device, monkeypatch):
         yield
 
@@ -137,14 +135,13 @@ def test_a_cast_to_the_scores_dtype_does_not_round(routing, device):
 
 
 @on_each_device
-def test_a_small_call_is_left_to_inductor(routing, device):
+def test_a_small_call_is_left_to_inductor(routing, device, profile):
+    profile(flex_attention=["compiled = true and scores <= 10,000"])
     inputs = operands(device, length=32, batch=1)
     found = torch.compile(flex_attention, fullgraph=True)(*inputs, enable_gqa=True)
     assert_close([found], [attend(*(each.double() for each in inputs), masking(None), None)])
     (reason,) = cutedsl.stats()["reasons"]["flex_attention"]
-    assert "is small" in reason
-    torch.compile(lambda *x: flex_attention(*x, enable_gqa=True), dynamic=True)(*inputs)
-    assert both_passes() == (1, 0)  # Its later runs may be large.
+    assert "scores <= 10,000" in reason and both_passes() == (0, 0)
 
 
 @on_each_device

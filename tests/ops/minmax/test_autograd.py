@@ -13,9 +13,7 @@ from witness import served
 
 from dsl_kernels import cutedsl, minimum_backward
 from dsl_kernels.ops.minmax import binding, node
-from dsl_kernels.policy import minmax as policy
 
-pytestmark = pytest.mark.usefixtures("any_size")
 gpu = pytest.mark.gpu
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
 
@@ -61,9 +59,9 @@ def test_each_spelling_is_served(function, extremum):
 
 @gpu
 @pytest.mark.parametrize("needs", [1, 2])
-def test_the_hook_takes_over_at_the_size_edge(needs, monkeypatch):
-    monkeypatch.undo()
-    grad, a, b = operands(policy.LEAST_GRADIENT_BYTES // 4 // needs, "cuda")
+def test_the_hook_takes_over_at_the_size_edge(needs, profile):
+    profile(minimum_backward=["gradient_bytes <= 4,095"])
+    grad, a, b = operands(4096 // 4 // needs, "cuda")
     expected = stock_gradients("minimum", grad, a, b)
     inputs = [x.requires_grad_() for x in (a, b)[:needs]]
     with cutedsl.enabled():

@@ -50,7 +50,7 @@ def assert_both(actual, expected):
 @on_each_device
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("extremum", EXTREMA)
-def test_a_repeating_mix_against_a_table(extremum, dtype, device, any_size):
+def test_a_repeating_mix_against_a_table(extremum, dtype, device):
     rows = torch.arange(8 * 128 * 128).view(8, 128, 128) % len(BY_HAND)
     columns = torch.tensor(BY_HAND, dtype=dtype)[rows].unbind(-1)
     a, b, grad, *expected = (column.contiguous().to(device) for column in columns)

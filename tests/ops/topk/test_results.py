@@ -7,18 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from topk_cases import KINDS, assert_exact, make
-from witness import served, whatever_the_speed
+from witness import served
 
 from dsl_kernels import cutedsl
-from dsl_kernels.policy import topk
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True, scope="module")
-def every_size():
-    with whatever_the_speed(topk):
-        yield
 
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int64, Uint32, cute
+from cutlass import Int64, Uint8, Uint32, cute
 
 from dsl_kernels.ops.copy_into.kernels.cells import transpose
 from dsl_kernels.ops.device.bits import opaque
 from dsl_kernels.ops.device.launch import await_previous_kernel
-from dsl_kernels.ops.device.memory import load_vector, store_vector
+from dsl_kernels.ops.device.memory import global_pointer, load_vector, prefetch, store_vector
 from dsl_kernels.ops.device.walk import Words, divide, load_bytes, locate, store_bytes
 from dsl_kernels.policy.copy_tiles import Cell, TileAxis, Tiling
 
@@ -60,6 +60,7 @@ class TiledCopy:
         while tile < tiling.tiles.steps:
             tile += Uint32(cute.arch.grid_dim()[0])
             next_target, source = self.corners(dst, src, tiling, tile)
+            self.prefetch_gaps(target, tiling, writes)
             self.stage(shared, reads, cells)
             if tile < tiling.tiles.steps:  # These loads are in flight while this tile is written.
                 cells = self.load(source, tiling, reads)
@@ -95,6 +96,15 @@ class TiledCopy:
             [load_bytes(source, place.in_tile + row * tiling.src_pitch, size) for row in rows]
             for place in reads
         ]
+
+    @cute.jit
+    def prefetch_gaps(self, target: Int64, tiling: Tiling, writes: list[Place]) -> None:
+        """L2 must read a sector that is only partly written, and does that sooner if asked."""
+        if cutlass.const_expr(self.cell.side == 1):  # noqa: SIM102 (one is compile-time)
+            if tiling.dst_has_gaps != 0:
+                for i in cutlass.range_constexpr(len(writes)):
+                    address = target + Int64(writes[i].in_tile) * self.cell.row_bytes
+                    prefetch(global_pointer(Uint8, address))
 
     def stage(self, shared: cute.Pointer, reads: list[Place], cells: list[list[Words]]) -> None:
         for place, rows in zip(reads, cells, strict=True):

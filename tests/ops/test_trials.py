@@ -1,0 +1,62 @@
+"""What the built-in ops give `tune`, and the profiles that it made of them."""
+
+import pytest
+
+from dsl_kernels import installed
+from dsl_kernels.bench.tuning import choosing, measuring
+from dsl_kernels.ops.attention import benchmarks as attention
+from dsl_kernels.ops.topk import benchmarks as topk
+from dsl_kernels.policy.attention import AttentionCall
+from dsl_kernels.policy.topk import TopKCall
+from dsl_kernels.runtime import profiles, recording, registry, switches
+from dsl_kernels.runtime.explain import explain_call
+
+ARCH = "sm_90a"
+CARDS = ["NVIDIA H100 80GB HBM3", "NVIDIA H200", "another Hopper"]
+OPS = {op.public_name: op for op in installed.load_all_ops() if op.trials and op.device == "cuda"}
+
+
+@pytest.fixture
+def shipped(cold, monkeypatch):
+    monkeypatch.delenv("DSL_KERNELS_PROFILE")
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_draws_repeat_and_fit_every_shipped_profile(name):
+    op = OPS[name]
+    trials = choosing.drawn(op, ARCH, 0, 12)
+    assert len(trials) == 12 and trials == choosing.drawn(op, ARCH, 0, 12)
+    for path in profiles.SHIPPED.iterdir():
+        if edges := profiles.read(path).ops.get(name):
+            assert not edges.off
+            edges.check(profiles.features_of(op, trials[0].call))
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_the_calls_that_people_make_are_routed(shipped, card):
+    calls = [("topk", TopKCall((rows, n), k, dtype)) for rows, n, k, dtype in topk.SHAPES.values()]
+    for sizes, _ in attention.CALLS.values():
+        names = "batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim"
+        fields = dict(zip(names, sizes, strict=True))
+        layout = "keys" if fields["q_len"] == 1 else "shared"
+        calls.append(("attention", AttentionCall(**fields, mask_dtype="bool", mask_layout=layout)))
+    answers = {call: explain_call(OPS[name], call, ARCH, card=card) for name, call in calls}
+    assert {call: each.reason for call, each in answers.items() if each.route == "stock"} == {}
+
+
+def test_a_card_that_was_never_run_has_only_the_first_ops():
+    listed = profiles.read(profiles.SHIPPED / "untested.json").ops
+    assert listed.keys() == {"topk", "minimum_backward", "maximum_backward", "copy_into"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [n for n in OPS if not choosing.trials_of(OPS[n]).compiled])
+def test_a_case_makes_its_call_and_can_be_timed(name):
+    op = OPS[name]
+    for trial in choosing.drawn(op, ARCH, 0, 3):
+        calls: recording.Calls = {}
+        with switches.recording_into(calls):
+            measuring.check(trial)
+        made = [call for each, call in calls if registry.as_called(registry.ops[each], call) is op]
+        assert op.features(trial.call) in map(op.features, made)
+        assert measuring.time(trial).speed_up > 0
