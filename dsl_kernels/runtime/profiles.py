@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsl_kernels import policy
-from dsl_kernels.cache.files import open_regular
+from dsl_kernels.cache.files import PROFILES, open_regular
 from dsl_kernels.policy import arch as archs
 from dsl_kernels.policy.profile import MAX_BYTES, Edges, Features, Profile, ProfileError, file_name
 from dsl_kernels.policy.spec import Decline, Spec
@@ -18,10 +18,7 @@ from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.settings import NO_PROFILE, Environment
 
-FOLDER = "profiles"
-"""In the package, in the cache and in a bundle."""
-
-SHIPPED = Path(policy.__file__).with_name(FOLDER)
+SHIPPED = Path(policy.__file__).with_name(PROFILES)
 HOPPER = "sm_90a"
 COMPILED = "compiled"
 
@@ -72,7 +69,7 @@ def sources(card: Card, environment: Environment) -> tuple[Source, ...]:
 def folders(environment: Environment) -> list[Path]:
     """Where a card's own profile is looked for, in order."""
     roots = [environment.cache, *(environment.bundles if environment.aot else ())]
-    return [*(Path(root, FOLDER) for root in roots if root), SHIPPED]
+    return [*(Path(root, PROFILES) for root in roots if root), SHIPPED]
 
 
 def read(path: Path) -> Profile:
@@ -99,15 +96,27 @@ def _sources(card: Card, environment: Environment) -> Iterator[Source]:
 
 
 def objection(op: str, features: Features | None, found: Iterable[Source]) -> Decline | None:
-    """What the first profile that lists the op has against such a call."""
+    """What the profiles have against such a call."""
+    if not (spoken := speaker(op, features, found)):
+        return Decline(
+            f"{op} has not been run on this card; `dsl-kernels tune` checks and enables it"
+        )
+    source, edges = spoken
+    whose = f"the profile for {source.profile.card}"
+    if edges.off:
+        return Decline(f"{whose} turns {op} off: {edges.off}")
+    rule = None if features is None else edges.rule_for(features)
+    return rule and Decline(f"stock can be as fast where {rule}, by {whose}")
+
+
+def speaker(
+    op: str, features: Features | None, found: Iterable[Source]
+) -> tuple[Source, Edges] | None:
+    """The first profile that lists the op, with rules that suit its features."""
     for source in found:
         if (edges := source.profile.ops.get(op)) and _fits(op, edges, features, source):
-            whose = f"the profile for {source.profile.card}"
-            if edges.off:
-                return Decline(f"{whose} turns {op} off: {edges.off}")
-            rule = None if features is None else edges.rule_for(features)
-            return rule and Decline(f"stock can be as fast where {rule}, by {whose}")
-    return Decline(f"{op} has not been run on this card; `dsl-kernels tune` checks and enables it")
+            return source, edges
+    return None
 
 
 def _fits(op: str, edges: Edges, features: Features | None, source: Source) -> bool:
