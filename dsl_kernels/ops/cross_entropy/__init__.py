@@ -1,0 +1,1 @@
+"""Cross-entropy with class indices. Only compile workers import `kernels`."""

@@ -1,0 +1,286 @@
+"""Cross-entropy. For a row x with target t, class weights w, smoothing e and p = softmax(x):
+
+    loss = -(1 - e) * w[t] * log(p[t]) - e / n * sum(w * log(p))
+    dx   = dloss * (((1 - e) * w[t] + e / n * sum(w)) * p - (1 - e) * w[t] * onehot(t) - e / n * w)
+
+The forward keeps two numbers of each row, from which the backward finds p again. They are in
+`statistics`, which has shape `(rows + 1, 2)`. Its last row has the mean's divisor and sum(w).
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, Int64, Uint64, cute
+
+from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.elements import FLOATS
+from dsl_kernels.ops.device.launch import name_kernel, placeholder
+from dsl_kernels.ops.device.memory import global_pointer, load_vector, store_vector
+from dsl_kernels.ops.device.rows.staging import Staged
+from dsl_kernels.ops.device.rows.statistics import Exponentials, Lanes, Sums, dot, exp, pairwise
+from dsl_kernels.ops.device.rows.team import Teams
+from dsl_kernels.ops.device.rows.vectors import Dtype, Row, Values, array_at, offset_of, width_of
+from dsl_kernels.policy.rows.arguments import MOST_THREADS, REDUCTIONS, Loss, Plan, Rows
+from dsl_kernels.policy.spec import Spec
+
+NONE, MEAN = map(REDUCTIONS.index, ("none", "mean"))
+
+
+def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
+    dtype, smooths = FLOATS[spec.dtype], bool(dict(spec.rung)["smoothing"])
+    rows, rest = placeholder(Rows), (placeholder(Loss), placeholder(Plan))
+    stream = cute.runtime.make_fake_stream()
+    if spec.op == "cross_entropy":
+        name_kernel(Forward.kernel, spec.op, spec.dtype)
+        name_kernel(Forward.add_up, spec.op, "total", spec.dtype)
+        return Forward(dtype, smooths, Teams(spec.arch)), (*[Int64(0)] * 6, rows, *rest, stream)
+    name_kernel(Backward.kernel, spec.op, spec.dtype)
+    kernel = Backward(dtype, smooths, Teams(spec.arch, reduces=False))
+    return kernel, (*[Int64(0)] * 6, rows, rows, *rest, stream)
+
+
+class Target(NamedTuple):
+    column: Int32
+    weight: Float32
+    """0 if the row is ignored."""
+    counts: Boolean
+
+
+@cute.jit
+def read_target(targets: Int64, weights: Int64, row: Int32, n: Int32, loss: Loss) -> Target:
+    index = array_at(targets, Int64)[Int64(row)]
+    counts, weight = index != loss.ignore_index, Float32(0)
+    column = choose(counts & (Uint64(index) < Uint64(n)), Int32(index), 0)
+    if counts:
+        if Uint64(index) >= Uint64(n):
+            cute.testing.assert_(False, "cross_entropy: t >= 0 && t < n_classes")
+        weight = Float32(1)
+        if weights != 0:
+            weight = array_at(weights)[Int64(column)]
+    return Target(column, weight, counts)
+
+
+@cute.jit
+def class_weights(weights: Int64, like: Row, column: Int32) -> Values:
+    """0 outside the row."""
+    values = [choose(like.has(column + j), Float32(1), 0) for j in range(like.width)]
+    if weights != 0:
+        values = like.beside(Float32, weights).load(column)
+    return values
+
+
+def pair_at(address: Int64, number: Int32) -> cute.Pointer:
+    return global_pointer(Float32, address + Int64(number) * 8)
+
+
+class Smoothed(NamedTuple):
+    """`Exponentials`, and what label smoothing needs besides."""
+
+    maximum: Float32
+    total: Float32
+    mass: Float32
+    """sum(w)"""
+    distance: Float32
+    """sum(w * (maximum - x)), which unlike sum(w * x) loses nothing to values far from zero."""
+
+    def plus(self, values: Values, weights: Values, row: Row, column: Int32) -> "Smoothed":
+        maximum, total = Exponentials(self.maximum, self.total).plus(values)
+        gaps = [choose(row.has(column + j), maximum - each, 0) for j, each in enumerate(values)]
+        distance = self._from(maximum) + dot(weights, gaps)
+        return Smoothed(maximum, total, self.mass + pairwise(weights), distance)
+
+    def merged(self, lanes: Lanes) -> "Smoothed":
+        maximum, total = Exponentials(self.maximum, self.total).merged(lanes)
+        return Smoothed(maximum, total, *lanes.sums(self.mass, self._from(maximum)))
+
+    def _from(self, maximum: Float32) -> Float32:
+        return self.distance + choose(self.mass != 0, self.mass * (maximum - self.maximum), 0)
+
+
+@dataclass(frozen=True)
+class Forward:
+    dtype: Dtype
+    smooths: bool
+    teams: Teams
+
+    @cute.jit
+    def __call__(
+        self,
+        logits: Int64,
+        targets: Int64,
+        weights: Int64,
+        out: Int64,
+        statistics: Int64,
+        terms: Int64,
+        rows: Rows,
+        loss: Loss,
+        plan: Plan,
+        stream: CUstream,
+    ) -> None:
+        """`terms` is scratch memory for each row's loss and weight, if they are to be added up."""
+        each_row = self.kernel(logits, targets, weights, out, statistics, terms, rows, loss, plan)
+        self.teams.launch(each_row, plan, stream)
+        if loss.reduction != NONE:
+            one_block = Plan(1, plan.rows, Int32(10), Int32(0), 1, MOST_THREADS, 1, 0)
+            total = self.add_up(terms, out, statistics, loss, one_block)
+            self.teams.launch(total, one_block, stream)
+
+    @cute.kernel
+    def kernel(
+        self,
+        logits: Int64,
+        targets: Int64,
+        weights: Int64,
+        out: Int64,
+        statistics: Int64,
+        terms: Int64,
+        rows: Rows,
+        loss: Loss,
+        plan: Plan,
+    ) -> None:
+        team = self.teams.join(plan)
+        offset = offset_of(rows, team.row)
+        x = Row.at(self.dtype, width_of(self.dtype), logits, offset, plan.n).aligned()
+        staged = Staged.of(team, [x], fill=-math.inf)
+        found = self.nothing()
+        for i in cutlass.range(staged.share.count, unroll=1):
+            found = self.fold(found, *staged.fetch(i), x, weights, staged.share.column(i))
+        found = team.reduce(found)
+
+        if team.is_leader:
+            target = read_target(targets, weights, team.row, plan.n, loss)
+            log_total = cute.math.log(found.total)
+            value = target.weight * (found.maximum - x.element(target.column) + log_total)
+            if cutlass.const_expr(self.smooths):
+                spread = (found.distance + found.mass * log_total) / Float32(plan.n)
+                value = (1 - loss.smoothing) * value + loss.smoothing * spread
+                if team.row == 0:
+                    array_at(statistics)[Int64(plan.rows) * 2 + 1] = found.mass
+            value = choose(target.counts, value, 0)
+            store_vector(pair_at(statistics, team.row), [found.maximum, found.total])
+            if loss.reduction == NONE:
+                self.write_loss(out, team.row, value, loss)
+            else:
+                store_vector(pair_at(terms, team.row), [value, target.weight])
+
+    @cute.kernel
+    def add_up(self, terms: Int64, out: Int64, statistics: Int64, loss: Loss, plan: Plan) -> None:
+        team = self.teams.join(plan)
+        total, weight = Float32(0), Float32(0)
+        for row in cutlass.range(team.thread, plan.n, MOST_THREADS, unroll=8):
+            term = load_vector(pair_at(terms, row), 2)
+            total, weight = total + term[0], weight + term[1]
+        total, weight = team.reduce_in_block(Sums(total, weight))
+        if team.is_leader:
+            array_at(statistics)[Int64(plan.n) * 2] = weight
+            self.write_loss(out, Int32(0), choose(loss.reduction == MEAN, total / weight, total), loss)
+
+    def nothing(self) -> Any:
+        found = Exponentials.none()
+        return Smoothed(*found, Float32(0), Float32(0)) if self.smooths else found
+
+    def fold(self, found: Any, values: Values, x: Row, weights: Int64, column: Int32) -> Any:
+        if self.smooths:
+            return found.plus(values, class_weights(weights, x, column), x, column)
+        return found.plus(values)
+
+    @cute.jit
+    def write_loss(self, out: Int64, number: Int32, value: Float32, loss: Loss) -> None:
+        if loss.is_float32 != 0:
+            array_at(out)[Int64(number)] = value
+        else:
+            array_at(out, self.dtype)[Int64(number)] = self.dtype(value)
+
+
+class Slopes(NamedTuple):
+    """A row's gradient is `exp(x - maximum) * of_exp - onehot(target) * at_target - w * of_weight`."""
+
+    maximum: Float32
+    of_exp: Float32
+    target: Int32
+    at_target: Float32
+    of_weight: Float32
+
+
+@dataclass(frozen=True)
+class Backward:
+    dtype: Dtype
+    smooths: bool
+    teams: Teams
+
+    @cute.jit
+    def __call__(
+        self,
+        dloss: Int64,
+        logits: Int64,
+        targets: Int64,
+        weights: Int64,
+        statistics: Int64,
+        dx: Int64,
+        dloss_rows: Rows,
+        rows: Rows,
+        loss: Loss,
+        plan: Plan,
+        stream: CUstream,
+    ) -> None:
+        kernel = self.kernel(dloss, logits, targets, weights, statistics, dx, dloss_rows, rows, loss, plan)
+        self.teams.launch(kernel, plan, stream)
+
+    @cute.kernel
+    def kernel(
+        self,
+        dloss: Int64,
+        logits: Int64,
+        targets: Int64,
+        weights: Int64,
+        statistics: Int64,
+        dx: Int64,
+        dloss_rows: Rows,
+        rows: Rows,
+        loss: Loss,
+        plan: Plan,
+    ) -> None:
+        team = self.teams.join(plan)
+        out = Row.at(self.dtype, width_of(self.dtype), dx, team.dense_offset, plan.n).aligned()
+        staged = Staged.of(team, [out.beside(self.dtype, logits, offset_of(rows, team.row))])
+        share = staged.share
+        scale = self.read_gradient(dloss, offset_of(dloss_rows, team.row), loss)
+        maximum, total = load_vector(pair_at(statistics, team.row), 2)
+        divisor, mass = load_vector(pair_at(statistics, plan.rows), 2)
+        target = read_target(targets, weights, team.row, plan.n, loss)
+
+        # An ignored row need not be read, unless its softmax is NaN, which stock hands on.
+        if ~target.counts & (total > 0):
+            for i in cutlass.range(share.count, unroll=1):
+                out.store(share.column(i), [Float32(0)] * out.width)
+        else:
+            scale = choose(target.counts, choose(loss.reduction == MEAN, scale / divisor, scale), 0)
+            at_target = scale * (1 - loss.smoothing) * target.weight
+            of_weight = scale * loss.smoothing / Float32(plan.n)
+            of_p = at_target + of_weight * mass if cutlass.const_expr(self.smooths) else at_target
+            slopes = Slopes(maximum, of_p / total, target.column, at_target, of_weight)
+            for i in cutlass.range(share.count, unroll=1):
+                column = share.column(i)
+                out.store(column, self.formula(*staged.fetch(i), slopes, out, weights, column))
+
+    def formula(self, x: Values, slopes: Slopes, row: Row, weights: Int64, column: Int32) -> Values:
+        pulls = [choose(slopes.target - column == j, slopes.at_target, 0) for j in range(len(x))]
+        if self.smooths:
+            weighted = zip(pulls, class_weights(weights, row, column), strict=True)
+            pulls = [pull + weight * slopes.of_weight for pull, weight in weighted]
+        return [
+            exp(each - slopes.maximum, exactly=self.dtype is Float32) * slopes.of_exp - pull
+            for each, pull in zip(x, pulls, strict=True)
+        ]
+
+    @cute.jit
+    def read_gradient(self, dloss: Int64, offset: Int64, loss: Loss) -> Float32:
+        value = Float32(0)
+        if loss.is_float32 != 0:
+            value = array_at(dloss)[offset]
+        else:
+            value = Float32(array_at(dloss, self.dtype)[offset])
+        return value

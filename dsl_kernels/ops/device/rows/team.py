@@ -1,0 +1,178 @@
+"""The threads that serve one row: what each takes of it, and how they merge what they find."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.launch import await_previous_kernel, can_start_early
+from dsl_kernels.ops.device.memory import as_array
+from dsl_kernels.ops.device.rows.statistics import MOST_FIELDS, Lanes, Statistic
+from dsl_kernels.ops.device.rows.vectors import Row
+from dsl_kernels.ops.device.warp import WARP
+from dsl_kernels.policy.rows.arguments import MOST_CLUSTER_BLOCKS, MOST_THREADS, Plan, has_clusters
+
+S = TypeVar("S", bound=Statistic)
+
+_POSTS = WARP + MOST_CLUSTER_BLOCKS
+"""One for each warp of a block, and then one for each block of a cluster."""
+
+
+class Share(NamedTuple):
+    """The vectors of a row that one thread takes."""
+
+    first: Int32
+    step: Int32
+    count: Int32
+
+    def column(self, index: Int32 | int) -> Int32:
+        return self.first + index * self.step
+
+
+@dataclass(frozen=True)
+class Teams:
+    """A kind of launch."""
+
+    arch: str
+    reduces: bool = True
+    """Whether a team's blocks must reach each other, and so form a cluster."""
+    most_threads: int = MOST_THREADS
+
+    @property
+    def in_clusters(self) -> bool:
+        return self.reduces and has_clusters(self.arch)
+
+    def launch(self, kernel: Any, plan: Plan, stream: CUstream) -> None:
+        kernel.launch(
+            grid=plan.grid,
+            block=plan.threads,
+            cluster=(Int32(1) << plan.block_bits, 1, 1) if self.in_clusters else None,
+            max_number_threads=(self.most_threads, 1, 1),
+            min_blocks_per_mp=1,
+            smem=plan.shared_bytes,
+            stream=stream,
+            use_pdl=can_start_early(self.arch),
+        )
+
+    @cute.jit
+    def join(self, plan: Plan) -> "Team":
+        """A kernel's first step."""
+        if cutlass.const_expr(self.in_clusters):  # noqa: SIM102 (one is compile-time)
+            if plan.block_bits > 0:  # A block may be written to only once it has started.
+                cute.arch.cluster_arrive_relaxed()
+                cute.arch.cluster_wait()
+        await_previous_kernel(can_start_early(self.arch))
+        posts = cute.arch.alloc_smem(Float32, 2 * _POSTS * MOST_FIELDS, alignment=16)
+        return Team(plan, self.in_clusters, posts)
+
+
+@dataclass(frozen=True)
+class Team:
+    plan: Plan
+    in_cluster: bool
+    posts: cute.Pointer
+    """Where warps and blocks leave their statistics for each other."""
+
+    @property
+    def thread(self) -> Int32:
+        return cute.arch.thread_idx()[0]
+
+    @property
+    def lanes(self) -> Int32:
+        """Its threads in this block."""
+        return Int32(1) << self.plan.lane_bits
+
+    @property
+    def lane(self) -> Int32:
+        return self.thread & (self.lanes - 1)
+
+    @property
+    def block(self) -> Int32:
+        """This block's place among the team's."""
+        return cute.arch.block_idx()[0] & ((Int32(1) << self.plan.block_bits) - 1)
+
+    @property
+    def member(self) -> Int32:
+        """This thread's place in the team."""
+        return self.block << self.plan.lane_bits | self.lane
+
+    @property
+    def per_block(self) -> Int32:
+        return self.plan.threads >> self.plan.lane_bits
+
+    @property
+    def number(self) -> Int32:
+        """Among the launch's teams. It is also the team's row, if there are that many."""
+        cluster = cute.arch.block_idx()[0] >> self.plan.block_bits
+        return cluster * self.per_block + (self.thread >> self.plan.lane_bits)
+
+    @property
+    def row(self) -> Int32:
+        """A team that has no row still takes part in barriers, and may look at the last one."""
+        return cutlass.min(self.number, self.plan.rows - 1)
+
+    @property
+    def dense_offset(self) -> Int64:
+        """Of its row in a contiguous tensor."""
+        return Int64(self.row) * Int64(self.plan.n)
+
+    @property
+    def is_leader(self) -> Boolean:
+        """True for one thread of each row."""
+        return (self.member == 0) & (self.number < self.plan.rows)
+
+    def share(self, row: Row, number: Int32 | None = None) -> Share:
+        """It is empty if there is no row of that number, which by default is the team's."""
+        bits = self.plan.lane_bits + self.plan.block_bits + (row.width.bit_length() - 1)
+        first, step = self.member * row.width - row.lead, Int32(1) << bits
+        exists = (self.number if number is None else number) < self.plan.rows
+        return Share(first, step, choose(exists, (row.length - first + step - 1) >> bits, 0))
+
+    @cute.jit
+    def reduce(self, statistic: S, turn: Int32 | int = 0) -> S:
+        """Every thread gets the same bits. Consecutive reductions need turns of 0 and 1 in turn."""
+        statistic = self.reduce_in_block(statistic, turn)
+        if cutlass.const_expr(self.in_cluster):  # noqa: SIM102 (one is compile-time)
+            if self.plan.block_bits > 0:
+                blocks = Int32(1) << self.plan.block_bits
+                if self.thread < blocks:
+                    _post_to_block(self.thread, self._post(turn, WARP + self.block), statistic)
+                cute.arch.cluster_arrive()
+                cute.arch.cluster_wait()
+                statistic = self._merge_posts(statistic, turn, WARP, blocks)
+        return statistic
+
+    @cute.jit
+    def reduce_in_block(self, statistic: S, turn: Int32 | int = 0) -> S:
+        statistic = statistic.merged(Lanes(cutlass.min(self.lanes, WARP)))
+        if self.lanes > WARP:
+            warp, warps = self.thread >> 5, self.lanes >> 5
+            if cute.arch.lane_idx() == 0:
+                _post(self._post(turn, warp), statistic)
+            cute.arch.sync_threads()
+            statistic = self._merge_posts(statistic, turn, warp & -warps, warps)
+        return statistic
+
+    def _post(self, turn: Int32 | int, number: Int32) -> cute.Pointer:
+        return self.posts + (turn * _POSTS + number) * MOST_FIELDS
+
+    def _merge_posts(self, like: S, turn: Int32 | int, first: Int32 | int, count: Int32) -> S:
+        post = as_array(self._post(turn, first + (self.thread & (count - 1))))
+        return type(like)(*(post[i] for i in range(len(like)))).merged(Lanes(count))
+
+
+def _post(post: cute.Pointer, statistic: Statistic) -> None:
+    for i, value in enumerate(statistic):
+        as_array(post)[i] = value
+
+
+def _post_to_block(block: Int32, post: cute.Pointer, statistic: Statistic) -> None:
+    for i, value in enumerate(statistic):
+        cute.arch.inline_ptx(
+            "{ .reg .b32 there; mapa.shared::cluster.u32 there, {$r0}, {$r1};"
+            f"st.shared::cluster.f32 [there+{4 * i}], {{$r2}}; }}",
+            read_only_args=[Int32(post.toint()), block, value],
+        )

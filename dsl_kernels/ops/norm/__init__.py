@@ -1,0 +1,1 @@
+"""Layer norm and RMS norm. Only compile workers import `kernels`."""

@@ -1,0 +1,306 @@
+"""Layer norm, and RMS norm, which is the same with a mean of 0 and no bias.
+
+    x̂ = (x - mean) * rstd       y = x̂ * w + b
+    g = dy * w                  dx = (g - mean(g) - x̂ * mean(g * x̂)) * rstd
+    dw = sum of dy * x̂          db = sum of dy, both down the columns
+
+In the backward a team stays for many rows, and sums its columns in registers as it goes. A block
+then leaves one row of such parts, and `ColumnSums` adds those up.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, cute
+
+from dsl_kernels.ops.device.elements import FLOATS
+from dsl_kernels.ops.device.launch import can_start_early, name_kernel, placeholder, release_next_kernel
+from dsl_kernels.ops.device.memory import as_array, store_vector
+from dsl_kernels.ops.device.rows.columns import ColumnSums
+from dsl_kernels.ops.device.rows.staging import Staged
+from dsl_kernels.ops.device.rows.statistics import Moments, Sum, Sums, dot, pairwise
+from dsl_kernels.ops.device.rows.team import Team, Teams
+from dsl_kernels.ops.device.rows.vectors import (
+    Dtype,
+    Row,
+    Values,
+    array_at,
+    offset_of,
+    to_values,
+    to_words,
+    width_of,
+)
+from dsl_kernels.policy.rows.arguments import (
+    PERSISTENT_DEPTH,
+    PERSISTENT_THREADS,
+    Affine,
+    Plan,
+    Rows,
+)
+from dsl_kernels.policy.spec import Spec
+
+
+def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
+    rung = dict(spec.rung)
+    dtypes = [FLOATS[str(name)] for name in (spec.dtype, *(rung.get(key, spec.dtype) for key in ("weight", "out")))]
+    centres = spec.op.startswith("layer_norm")
+    rows, rest = placeholder(Rows), (placeholder(Affine), placeholder(Plan))
+    stream = cute.runtime.make_fake_stream()
+    if not spec.op.endswith("backward"):
+        name_kernel(Forward.kernel, spec.op, spec.dtype)
+        kernel = Forward(*dtypes, centres, Teams(spec.arch))
+        return kernel, (*[Int64(0)] * 6, Float32(0), rows, *rest, stream)
+    name_kernel(Backward.kernel, spec.op, spec.dtype)
+    name_kernel(ColumnSums.kernel, spec.op, "columns", spec.dtype)
+    teams = Teams(spec.arch, most_threads=PERSISTENT_THREADS)
+    return Backward(*dtypes, centres, teams), (*[Int64(0)] * 9, rows, rows, *rest, stream)
+
+
+@dataclass(frozen=True)
+class Norm:
+    dtype: Dtype
+    weight_dtype: Dtype
+    result: Dtype
+    centres: bool
+    teams: Teams
+
+    @property
+    def width(self) -> int:
+        return width_of(self.dtype)
+
+    def normalised(self, x: Values, mean: Float32, rstd: Float32) -> Values:
+        return [(each - mean if self.centres else each) * rstd for each in x]
+
+    def times(self, values: Values, weights: Values, affine: Affine) -> Values:
+        pairs = zip(values, weights, strict=True)
+        return [each * (w if self.centres else w + affine.offset) for each, w in pairs]
+
+
+@dataclass(frozen=True)
+class Forward(Norm):
+    """A parameter or a statistic at address 0 is left out."""
+
+    @cute.jit
+    def __call__(
+        self,
+        x: Int64,
+        weight: Int64,
+        bias: Int64,
+        y: Int64,
+        means: Int64,
+        rstds: Int64,
+        eps: Float32,
+        rows: Rows,
+        affine: Affine,
+        plan: Plan,
+        stream: CUstream,
+    ) -> None:
+        kernel = self.kernel(x, weight, bias, y, means, rstds, eps, rows, affine, plan)
+        self.teams.launch(kernel, plan, stream)
+
+    @cute.kernel
+    def kernel(
+        self,
+        x: Int64,
+        weight: Int64,
+        bias: Int64,
+        y: Int64,
+        means: Int64,
+        rstds: Int64,
+        eps: Float32,
+        rows: Rows,
+        affine: Affine,
+        plan: Plan,
+    ) -> None:
+        team = self.teams.join(plan)
+        source = Row.at(self.dtype, self.width, x, offset_of(rows, team.row), plan.n)
+        staged = Staged.of(team, [source])
+        moments = self.moments(team, staged)
+        mean, rstd = moments.mean, moments.rstd(eps)
+        if team.is_leader & (rstds != 0):
+            array_at(rstds)[Int64(team.row)] = rstd
+            if cutlass.const_expr(self.centres):
+                array_at(means)[Int64(team.row)] = mean
+
+        out = source.beside(self.result, y, team.dense_offset)
+        for back in cutlass.range(staged.share.count, unroll=1):
+            i = staged.share.count - 1 - back
+            values = self.normalised(*staged.fetch_again(i), mean, rstd)
+            column = staged.share.column(i)
+            out.store(column, self.scaled(values, source, column, weight, bias, affine))
+
+    @cute.jit
+    def moments(self, team: Team, staged: Staged) -> Moments:
+        if cutlass.const_expr(self.centres):
+            return team.reduce(staged.moments())
+        squares = Float32(0)
+        for i in cutlass.range(staged.share.count, unroll=1):
+            (values,) = staged.fetch(i)
+            squares += dot(values, values)
+        return Moments(Float32(team.plan.n), Float32(0), *team.reduce(Sum(squares)))
+
+    @cute.jit
+    def scaled(
+        self, values: Values, like: Row, column: Int32, weight: Int64, bias: Int64, affine: Affine
+    ) -> Values:
+        if cutlass.const_expr(not self.centres):  # noqa: SIM102 (one is compile-time)
+            if affine.rounds_first != 0:
+                values = to_values(to_words(values, self.dtype), self.dtype)
+        if weight != 0:
+            values = self.times(values, like.beside(self.weight_dtype, weight).load(column), affine)
+        if cutlass.const_expr(self.centres):  # noqa: SIM102
+            if bias != 0:
+                values = list(map(Float32.__add__, values, like.beside(self.weight_dtype, bias).load(column)))
+        return values
+
+
+class Inputs(NamedTuple):
+    """The addresses and layouts of what the backward reads of each row."""
+
+    dy: Int64
+    x: Int64
+    means: Int64
+    rstds: Int64
+    dy_rows: Rows
+    x_rows: Rows
+
+
+@dataclass(frozen=True)
+class Backward(Norm):
+    """A parameter or a gradient at address 0 is left out."""
+
+    @cute.jit
+    def __call__(
+        self,
+        dy: Int64,
+        x: Int64,
+        means: Int64,
+        rstds: Int64,
+        weight: Int64,
+        dx: Int64,
+        dweight: Int64,
+        dbias: Int64,
+        parts: Int64,
+        dy_rows: Rows,
+        x_rows: Rows,
+        affine: Affine,
+        plan: Plan,
+        stream: CUstream,
+    ) -> None:
+        inputs = Inputs(dy, x, means, rstds, dy_rows, x_rows)
+        self.teams.launch(self.kernel(inputs, weight, dx, parts, affine, plan), plan, stream)
+        sums = ColumnSums(self.weight_dtype, self.teams.arch)
+        sums.launch(parts, dweight, dbias, plan.grid >> plan.block_bits, plan.n, stream)
+
+    @cute.kernel
+    def kernel(
+        self, inputs: Inputs, weight: Int64, dx: Int64, parts: Int64, affine: Affine, plan: Plan
+    ) -> None:
+        team = self.teams.join(plan)
+        stride = (plan.grid >> plan.block_bits) * team.per_block
+        weight_row = Row.at(self.weight_dtype, self.width, weight, 0, plan.n)
+        weights = Staged.of(team, [weight_row], share=team.share(weight_row, Int32(0)))
+        if weight != 0:
+            weights.request()
+        for ahead in cutlass.range(2, unroll=1):
+            self.stage(team, inputs, team.number + ahead * stride, ahead, weights).request()
+
+        columns = [Float32(0)] * (PERSISTENT_DEPTH * self.width * (2 if self.centres else 1))
+        upcoming = self.statistics(inputs, team.row)
+        # All of a block's teams go round equally often, since they share its barriers.
+        first, turn = team.number - (team.thread >> plan.lane_bits), Int32(0)
+        for block_row in cutlass.range(first, plan.rows, stride, unroll=1):
+            row = block_row + team.number - first
+            mean, rstd = upcoming
+            upcoming = self.statistics(inputs, cutlass.min(row + stride, plan.rows - 1))
+            staged = self.stage(team, inputs, row, turn, weights)
+            cute.arch.cp_async_wait_group(1)
+
+            sums = Sums(Float32(0), Float32(0))
+            for slot in cutlass.range_constexpr(PERSISTENT_DEPTH):
+                if slot < staged.share.count:
+                    terms = self.terms(staged, weights, slot, mean, rstd, affine)
+                    sums, columns = self.accumulate(sums, columns, slot, *terms)
+            if dx != 0:
+                sums = self.reduce(team, sums, turn)
+                out = weight_row.beside(self.dtype, dx, Int64(row) * Int64(plan.n))
+                for i in cutlass.range(staged.share.count, unroll=1):
+                    terms = self.terms(staged, weights, i, mean, rstd, affine)
+                    out.store(staged.share.column(i), self.formula(*terms[1:], sums, rstd, plan.n))
+            self.stage(team, inputs, row + 2 * stride, turn, weights).request()
+            turn ^= 1
+
+        release_next_kernel(can_start_early(self.teams.arch))
+        if parts != 0:
+            count = PERSISTENT_DEPTH * self.width
+            for which in cutlass.range_constexpr(len(columns) // count):
+                self.write_part(team, columns[which * count : (which + 1) * count], parts, which)
+
+    def stage(self, team: Team, inputs: Inputs, row: Int32, turn: Int32, weights: Staged) -> Staged:
+        """Shared memory has the weights, and then two rows: one in use, and one on its way."""
+        dy = weights.rows[0].beside(self.result, inputs.dy, offset_of(inputs.dy_rows, row))
+        rows = [dy, dy.beside(self.dtype, inputs.x, offset_of(inputs.x_rows, row))]
+        after = weights.size + turn * Staged.of(team, rows).size
+        return Staged.of(team, rows, share=team.share(dy, row), after=after)
+
+    def statistics(self, inputs: Inputs, row: Int32) -> Values:
+        mean = array_at(inputs.means)[Int64(row)] if self.centres else Float32(0)
+        return [mean, array_at(inputs.rstds)[Int64(row)]]
+
+    @cute.jit
+    def terms(
+        self, staged: Staged, weights: Staged, slot: Any, mean: Float32, rstd: Float32, affine: Affine
+    ) -> tuple[Values, Values, Values]:
+        """dy, g and x̂. Outside the row, the first two are 0."""
+        dy, x = staged.read(slot)
+        g = dy
+        if weights.rows[0].address != 0:
+            g = self.times(dy, *weights.read(slot), affine)
+        return dy, g, self.normalised(x, mean, rstd)
+
+    def accumulate(
+        self, sums: Sums, columns: Values, slot: int, dy: Values, g: Values, normal: Values
+    ) -> tuple[Sums, Values]:
+        columns = list(columns)
+        for j in range(self.width):
+            columns[slot * self.width + j] += dy[j] * normal[j]
+            if self.centres:
+                columns[(PERSISTENT_DEPTH + slot) * self.width + j] += dy[j]
+        second = sums.second + pairwise(g) if self.centres else sums.second
+        return Sums(sums.first + dot(g, normal), second), columns
+
+    def reduce(self, team: Team, sums: Sums, turn: Int32) -> Sums:
+        if self.centres:
+            return team.reduce(sums, turn)
+        return Sums(*team.reduce(Sum(sums.first), turn), sums.second)
+
+    def formula(self, g: Values, normal: Values, sums: Sums, rstd: Float32, n: Int32) -> Values:
+        slope, shift = (total * (1 / Float32(n)) for total in sums)
+        pairs = zip(g, normal, strict=True)
+        return [((a - shift if self.centres else a) - b * slope) * rstd for a, b in pairs]
+
+    @cute.jit
+    def write_part(self, team: Team, columns: Values, parts: Int64, which: cutlass.Constexpr) -> None:
+        """Adds up the columns of the block's teams, which pass through shared memory."""
+        plan, shared = team.plan, cute.arch.get_dyn_smem(Float32, alignment=16)
+        tile, per_team = plan.threads * self.width, team.lanes * self.width
+        cute.arch.cp_async_wait_group(0)
+        cute.arch.sync_threads()
+        for start in cutlass.range_constexpr(0, len(columns), 4):
+            if start // self.width < plan.depth:
+                place = start // self.width * tile + team.thread * self.width + start % self.width
+                store_vector(shared + place, columns[start : start + 4])
+        cute.arch.sync_threads()
+
+        part = which * (plan.grid >> plan.block_bits) + (cute.arch.block_idx()[0] >> plan.block_bits)
+        out = array_at(parts + Int64(part) * Int64(plan.n) * 4)
+        for index in cutlass.range(team.thread, plan.depth * per_team, plan.threads, unroll=1):
+            slot, within = index // per_team, index & (per_team - 1)
+            total = Float32(0)
+            for other in cutlass.range(team.per_block, unroll=4):
+                total += as_array(shared)[slot * tile + other * per_team + within]
+            column = ((slot << plan.block_bits) + team.block) * per_team + within
+            if column < plan.n:
+                out[column] = total

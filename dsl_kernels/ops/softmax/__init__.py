@@ -1,0 +1,1 @@
+"""Softmax, log-softmax and log-sum-exp. Only compile workers import `kernels`."""

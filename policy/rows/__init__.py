@@ -1,0 +1,1 @@
+"""What the row-wise ops share: the softmaxes, cross-entropy and the norms."""

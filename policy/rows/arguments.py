@@ -1,0 +1,87 @@
+"""The arguments that row-wise kernels take. Kernels import this, so it holds no tuning."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from dsl_kernels.policy.sizes import Wide
+from dsl_kernels.policy.strided import Divisor
+
+MOST_THREADS = 1024
+MOST_CLUSTER_BLOCKS = 16
+
+PERSISTENT_THREADS = 512
+"""The most in a block of a norm's backward, where each thread needs 128 registers."""
+PERSISTENT_DEPTH = 4
+"""How many vectors of the parameters' gradients such a thread can sum in its registers."""
+
+REDUCTIONS = ("none", "mean", "sum")
+"""In the order of PyTorch's numbers for them."""
+
+
+class Rows(NamedTuple):
+    """Where a tensor's rows start. Strides count elements, and dimension 0 varies fastest."""
+
+    size0: int
+    size1: int
+    stride0: Wide
+    stride1: Wide
+    stride2: Wide
+
+
+class Plan(NamedTuple):
+    """How a launch divides `rows` rows of `n` elements among teams of threads."""
+
+    rows: int
+    n: int
+    lane_bits: int
+    """A team has `1 << lane_bits` threads in each of its blocks."""
+    block_bits: int
+    """A team has `1 << block_bits` blocks. If that is more than one, it fills them."""
+    depth: int
+    """The vectors that a thread holds at once. A power of two, unless they are all that it has."""
+    threads: int
+    grid: int
+    shared_bytes: int
+
+
+class Loss(NamedTuple):
+    """The options of cross-entropy."""
+
+    ignore_index: Wide
+    smoothing: float
+    reduction: int
+    """Its place in `REDUCTIONS`."""
+    is_float32: int
+    """Whether the loss and its gradient are, whatever the logits' dtype."""
+
+
+class Affine(NamedTuple):
+    """How a norm's weight applies."""
+
+    offset: float
+    """Added to the weight."""
+    rounds_first: int
+    """Whether the normalised value is rounded to the input's dtype before that."""
+
+
+class Channels(NamedTuple):
+    """How a row of group norm, which is one group of one image, divides into channels."""
+
+    groups: int
+    per_group: int
+    pixels: Divisor
+
+
+class Chunks(NamedTuple):
+    """How blocks divide channels-last images, to find the moments of their groups."""
+
+    images: int
+    per_image: int
+    pixels: int
+    """In a chunk."""
+    threads: int
+
+
+def has_clusters(arch: str) -> bool:
+    return not arch.startswith("sm_8")
