@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from dsl_kernels import cutedsl
     from dsl_kernels.ops.attention.function import attention
     from dsl_kernels.ops.copy_into.function import copy_into
+    from dsl_kernels.ops.cross_entropy.function import cross_entropy
     from dsl_kernels.ops.flex_attention.function import flex_attention
     from dsl_kernels.ops.flex_attention.trace import UnsupportedMod
     from dsl_kernels.ops.minmax.function import maximum_backward, minimum_backward
+    from dsl_kernels.ops.norm.function import rms_norm
     from dsl_kernels.ops.topk.function import topk
     from dsl_kernels.runtime.direct import direct
     from dsl_kernels.runtime.tensors import address, stream
@@ -39,6 +41,7 @@ __all__ = [
     "address",
     "attention",
     "copy_into",
+    "cross_entropy",
     "cutedsl",
     "direct",
     "flex_attention",
@@ -46,6 +49,7 @@ __all__ = [
     "minimum_backward",
     "register",
     "registered_ops",
+    "rms_norm",
     "stream",
     "topk",
 ]
@@ -56,10 +60,12 @@ _LAZY_NAMES = {
     "address": "dsl_kernels.runtime.tensors",
     "attention": "dsl_kernels.ops.attention.function",
     "copy_into": "dsl_kernels.ops.copy_into.function",
+    "cross_entropy": "dsl_kernels.ops.cross_entropy.function",
     "direct": "dsl_kernels.runtime.direct",
     "flex_attention": "dsl_kernels.ops.flex_attention.function",
     "maximum_backward": "dsl_kernels.ops.minmax.function",
     "minimum_backward": "dsl_kernels.ops.minmax.function",
+    "rms_norm": "dsl_kernels.ops.norm.function",
     "stream": "dsl_kernels.runtime.tensors",
     "topk": "dsl_kernels.ops.topk.function",
 }

@@ -14,6 +14,14 @@ _BUILT_IN_OPS = {
     "topk": "dsl_kernels.ops.topk.binding:OP",
     "attention": "dsl_kernels.ops.attention.binding:OP",
     "flex_attention": "dsl_kernels.ops.flex_attention.binding:OP",
+    "cross_entropy": "dsl_kernels.ops.cross_entropy.binding:OP",
+    "softmax": "dsl_kernels.ops.softmax.binding:SOFTMAX",
+    "log_softmax": "dsl_kernels.ops.softmax.binding:LOG_SOFTMAX",
+    "logsumexp": "dsl_kernels.ops.softmax.logsumexp:OP",
+    "layer_norm": "dsl_kernels.ops.norm.layer:OP",
+    "rms_norm": "dsl_kernels.ops.norm.rms:OP",
+    "group_norm": "dsl_kernels.ops.group_norm.binding:OP",
+    "group_norm_channels_last": "dsl_kernels.ops.group_norm.channels_last:OP",
 }
 # These override nothing, so a switch need not import them. Their functions do.
 _DIRECT_ONLY_OPS = {

@@ -52,7 +52,7 @@ def install(router: Router) -> None:
     if why := obstacle(router.op):
         compat.warn_of(why)
         return
-    for overload, key in _places(router.op):
+    for overload, key in router.op.places:
         if (overload, key) in _hooks:
             continue
         try:
@@ -205,12 +205,6 @@ class Hook:
         if self._key == _ABOVE_BACKENDS and not compat.has_kernel(self._overload, self._key):
             return None
         return torch.library.get_kernel(self._overload, self._key)
-
-
-def _places(op: Op) -> Iterator[tuple[str, str]]:
-    for key in op.dispatch_keys or [op.device.upper()]:
-        for overload in op.overrides:
-            yield overload.removesuffix(".default"), key
 
 
 def _is_composite(overload: str, backend: str) -> bool:

@@ -32,8 +32,8 @@ class LaunchRecord:
     A buffer that is no result is scratch memory. The kernel must not write to an input.
     """
 
-    results: Sequence[Buffer]
-    """What the call returns, in the order of its overload's schema."""
+    results: Sequence[Buffer | None]
+    """What the call returns, in the order of its overload's schema. None is no tensor."""
 
     STREAM = _Stream.CURRENT
     """Stands for the handle of the device's current stream."""

@@ -146,8 +146,20 @@ class Op:
     `builder`, and its `bind` gets None for the kernel and the spec.
     """
 
+    companion: Op | None = None
+    """An op that serves this one's gradients from a hook of its own, as beneath stock's node.
+
+    It is registered, enabled and built with this one, but each of its calls is routed by itself.
+    """
+
     overrides: tuple[str, ...] = ()
     """Dispatcher overloads to serve under `cutedsl.enabled()`, such as `"aten::add.Tensor"`."""
+
+    waits_for_native_hook: bool = False
+    """For an op that jobs call constantly, and that a Python hook would therefore slow down.
+
+    Where there can be no native hook, it is hooked only if `ops=` names it.
+    """
 
     on_routing: Callable[[], None] | None = None
     """Runs once, when routing is first turned on, to hook a function outside the dispatcher."""
@@ -241,8 +253,15 @@ class Op:
         return HOST if self.device == "cpu" else arch
 
     def with_backward(self) -> list[Op]:
-        """This op, and then its backward if it has one."""
-        return [self, *self.backward.op.with_backward()] if self.backward else [self]
+        """This op, and then those that serve its gradients."""
+        later = self.backward.op if self.backward else self.companion
+        return [self, *later.with_backward()] if later else [self]
+
+    @property
+    def places(self) -> list[tuple[str, str]]:
+        """Each overload to hook, with its dispatch key."""
+        keys = self.dispatch_keys or [self.device.upper()]
+        return [(each.removesuffix(".default"), key) for key in keys for each in self.overrides]
 
     def kernels(self, call: Any, arch: str) -> list[tuple[Op, Spec]] | Decline:
         """Every kernel that a call needs, its own first and then its backward's."""

@@ -22,10 +22,10 @@ def register(op: Op) -> Op:
     if op.name in ops:
         raise ValueError(f"an op named {op.name!r} is already registered")
     for other in ops.values():
-        if other.device == op.device and (shared := set(other.overrides) & set(op.overrides)):
-            raise ValueError(f"{op.name}: {other.name} already overrides {min(shared)}")
-    if op.backward:
-        register(op.backward.op)
+        if shared := set(other.places) & set(op.places):
+            raise ValueError(f"{op.name}: {other.name} already overrides {min(shared)[0]}")
+    for later in op.with_backward()[1:]:
+        register(later)
     ops[op.name] = op
     for listener in listeners:
         listener()

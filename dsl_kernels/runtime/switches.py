@@ -93,7 +93,7 @@ def _apply() -> None:
         prepares = has_threads and switch.compile == "background"
         for op in ops:
             router = _routers.get(op.name) or _routers.setdefault(op.name, Router(op))
-            if switch.hooks(op.name) or recording.active:
+            if (switch.hooks(op.name) and not _waits(op, switch)) or recording.active:
                 hooks.install(router)
             if prepares and (op.name, environment) not in _prepared:
                 _prepared.add((op.name, environment))
@@ -101,7 +101,15 @@ def _apply() -> None:
             router.configure(switch, environment, vetoed=torch_overrides.veto(op) is not None)
         if has_threads and switch.state == "enabled" and hooks.are_waiting_for_native():
             supply.request(environment, hooks.go_native, may_build=switch.compile != "never")
+            for op in ops:
+                if switch.hooks(op.name) and not _waits(op, switch):
+                    hooks.install(_routers[op.name])
             hooks.go_native()
+
+
+def _waits(op: Op, switch: Switch) -> bool:
+    """Whether the op stays out of the dispatcher, for want of a native hook."""
+    return op.waits_for_native_hook and switch.ops is None and not supply.is_expected()
 
 
 def _restart_after_fork() -> None:

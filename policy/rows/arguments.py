@@ -73,13 +73,16 @@ class Channels(NamedTuple):
     pixels: Divisor
 
 
-class Chunks(NamedTuple):
-    """How blocks divide channels-last images, to find the moments of their groups."""
+class Images(NamedTuple):
+    """A channels-last batch, and how blocks divide it to find the moments of its groups."""
 
-    images: int
-    per_image: int
+    size: int
+    channels: int
     pixels: int
-    """In a chunk."""
+    groups: int
+    chunks: int
+    """In an image."""
+    chunk_pixels: int
     threads: int
 
 

@@ -15,6 +15,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, Uint64, cute
 
+from dsl_kernels.ops.device.assertions import fail_assertion
 from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.launch import name_kernel, placeholder
@@ -22,7 +23,16 @@ from dsl_kernels.ops.device.memory import global_pointer, load_vector, store_vec
 from dsl_kernels.ops.device.rows.staging import Staged
 from dsl_kernels.ops.device.rows.statistics import Exponentials, Lanes, Sums, dot, exp, pairwise
 from dsl_kernels.ops.device.rows.team import Teams
-from dsl_kernels.ops.device.rows.vectors import Dtype, Row, Values, array_at, offset_of, width_of
+from dsl_kernels.ops.device.rows.vectors import (
+    Dtype,
+    Row,
+    Values,
+    array_at,
+    offset_of,
+    read,
+    width_of,
+    write,
+)
 from dsl_kernels.policy.rows.arguments import MOST_THREADS, REDUCTIONS, Loss, Plan, Rows
 from dsl_kernels.policy.spec import Spec
 
@@ -39,7 +49,7 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
         return Forward(dtype, smooths, Teams(spec.arch)), (*[Int64(0)] * 6, rows, *rest, stream)
     name_kernel(Backward.kernel, spec.op, spec.dtype)
     kernel = Backward(dtype, smooths, Teams(spec.arch, reduces=False))
-    return kernel, (*[Int64(0)] * 6, rows, rows, *rest, stream)
+    return kernel, (*[Int64(0)] * 6, rows, *rest, stream)
 
 
 class Target(NamedTuple):
@@ -56,10 +66,10 @@ def read_target(targets: Int64, weights: Int64, row: Int32, n: Int32, loss: Loss
     column = choose(counts & (Uint64(index) < Uint64(n)), Int32(index), 0)
     if counts:
         if Uint64(index) >= Uint64(n):
-            cute.testing.assert_(False, "cross_entropy: t >= 0 && t < n_classes")
+            fail_assertion("cross_entropy", "t >= 0 && t < n_classes")
         weight = Float32(1)
         if weights != 0:
-            weight = array_at(weights)[Int64(column)]
+            weight = read(weights, column)
     return Target(column, weight, counts)
 
 
@@ -153,12 +163,14 @@ class Forward:
         if team.is_leader:
             target = read_target(targets, weights, team.row, plan.n, loss)
             log_total = cute.math.log(found.total)
-            value = target.weight * (found.maximum - x.element(target.column) + log_total)
+            value = target.weight * (
+                found.maximum - read(x.address, target.column, self.dtype) + log_total
+            )
             if cutlass.const_expr(self.smooths):
                 spread = (found.distance + found.mass * log_total) / Float32(plan.n)
                 value = (1 - loss.smoothing) * value + loss.smoothing * spread
                 if team.row == 0:
-                    array_at(statistics)[Int64(plan.rows) * 2 + 1] = found.mass
+                    write(statistics, Int64(plan.rows) * 2 + 1, found.mass)
             value = choose(target.counts, value, 0)
             store_vector(pair_at(statistics, team.row), [found.maximum, found.total])
             if loss.reduction == NONE:
@@ -175,8 +187,10 @@ class Forward:
             total, weight = total + term[0], weight + term[1]
         total, weight = team.reduce_in_block(Sums(total, weight))
         if team.is_leader:
-            array_at(statistics)[Int64(plan.n) * 2] = weight
-            self.write_loss(out, Int32(0), choose(loss.reduction == MEAN, total / weight, total), loss)
+            write(statistics, Int64(plan.n) * 2, weight)
+            self.write_loss(
+                out, Int32(0), choose(loss.reduction == MEAN, total / weight, total), loss
+            )
 
     def nothing(self) -> Any:
         found = Exponentials.none()
@@ -190,13 +204,13 @@ class Forward:
     @cute.jit
     def write_loss(self, out: Int64, number: Int32, value: Float32, loss: Loss) -> None:
         if loss.is_float32 != 0:
-            array_at(out)[Int64(number)] = value
+            write(out, number, value)
         else:
-            array_at(out, self.dtype)[Int64(number)] = self.dtype(value)
+            write(out, number, value, self.dtype)
 
 
 class Slopes(NamedTuple):
-    """A row's gradient is `exp(x - maximum) * of_exp - onehot(target) * at_target - w * of_weight`."""
+    """dx = exp(x - maximum) * of_exp - onehot(target) * at_target - w * of_weight"""
 
     maximum: Float32
     of_exp: Float32
@@ -220,13 +234,12 @@ class Backward:
         weights: Int64,
         statistics: Int64,
         dx: Int64,
-        dloss_rows: Rows,
         rows: Rows,
         loss: Loss,
         plan: Plan,
         stream: CUstream,
     ) -> None:
-        kernel = self.kernel(dloss, logits, targets, weights, statistics, dx, dloss_rows, rows, loss, plan)
+        kernel = self.kernel(dloss, logits, targets, weights, statistics, dx, rows, loss, plan)
         self.teams.launch(kernel, plan, stream)
 
     @cute.kernel
@@ -238,7 +251,6 @@ class Backward:
         weights: Int64,
         statistics: Int64,
         dx: Int64,
-        dloss_rows: Rows,
         rows: Rows,
         loss: Loss,
         plan: Plan,
@@ -247,7 +259,7 @@ class Backward:
         out = Row.at(self.dtype, width_of(self.dtype), dx, team.dense_offset, plan.n).aligned()
         staged = Staged.of(team, [out.beside(self.dtype, logits, offset_of(rows, team.row))])
         share = staged.share
-        scale = self.read_gradient(dloss, offset_of(dloss_rows, team.row), loss)
+        scale = self.read_gradient(dloss, choose(loss.reduction == NONE, team.row, 0), loss)
         maximum, total = load_vector(pair_at(statistics, team.row), 2)
         divisor, mass = load_vector(pair_at(statistics, plan.rows), 2)
         target = read_target(targets, weights, team.row, plan.n, loss)
@@ -277,10 +289,5 @@ class Backward:
         ]
 
     @cute.jit
-    def read_gradient(self, dloss: Int64, offset: Int64, loss: Loss) -> Float32:
-        value = Float32(0)
-        if loss.is_float32 != 0:
-            value = array_at(dloss)[offset]
-        else:
-            value = Float32(array_at(dloss, self.dtype)[offset])
-        return value
+    def read_gradient(self, dloss: Int64, number: Int32, loss: Loss) -> Float32:
+        return read(dloss, number) if loss.is_float32 != 0 else read(dloss, number, self.dtype)

@@ -20,7 +20,7 @@ from dsl_kernels.ops.device.rows.columns import ColumnSums
 from dsl_kernels.ops.device.rows.staging import Staged
 from dsl_kernels.ops.device.rows.statistics import Sums, dot, pairwise
 from dsl_kernels.ops.device.rows.team import Team, Teams
-from dsl_kernels.ops.device.rows.vectors import Dtype, Row, Values, array_at, width_of
+from dsl_kernels.ops.device.rows.vectors import Dtype, Row, Values, read, width_of, write
 from dsl_kernels.ops.device.walk import divide
 from dsl_kernels.policy.rows.arguments import Channels, Plan
 from dsl_kernels.policy.spec import Spec
@@ -51,7 +51,9 @@ class Parameter:
     first: Int32
 
     @classmethod
-    def of(cls, dtype: Dtype, address: Int64, default: float, channels: Channels, row: Int32) -> "Parameter":
+    def of(
+        cls, dtype: Dtype, address: Int64, default: float, channels: Channels, row: Int32
+    ) -> "Parameter":
         first = Int32(Uint32(row) % Uint32(channels.groups)) * channels.per_group
         return cls(dtype, address, default, channels, first)
 
@@ -59,7 +61,7 @@ class Parameter:
     def of_channel(self, channel: Int32) -> Float32:
         value = Float32(self.default)
         if self.address != 0:
-            value = Float32(array_at(self.address, self.dtype)[self.first + channel])
+            value = read(self.address, self.first + channel, self.dtype)
         return value
 
     @cute.jit
@@ -116,8 +118,8 @@ class Forward:
         moments = team.reduce(staged.moments())
         mean, rstd = moments.mean, moments.rstd(eps)
         if team.is_leader:
-            array_at(means, self.dtype)[Int64(team.row)] = self.dtype(mean)
-            array_at(rstds, self.dtype)[Int64(team.row)] = self.dtype(rstd)
+            write(means, team.row, mean, self.dtype)
+            write(rstds, team.row, rstd, self.dtype)
 
         out = source.beside(self.dtype, y, team.dense_offset)
         weights = Parameter.of(self.dtype, weight, 1.0, channels, team.row)
@@ -164,7 +166,9 @@ class Backward:
     ) -> None:
         """`sums` is scratch memory of shape `(2, images, channels)`."""
         inputs, count = Inputs(dy, x, means, rstds), channels.groups * channels.per_group
-        Teams(self.arch).launch(self.sum_channels(inputs, sums, channels, by_channel), by_channel, stream)
+        Teams(self.arch).launch(
+            self.sum_channels(inputs, sums, channels, by_channel), by_channel, stream
+        )
         if dx != 0:
             kernel = self.kernel(inputs, weight, sums, dx, channels, by_group)
             Teams(self.arch, reduces=False).launch(kernel, by_group, stream)
@@ -181,8 +185,8 @@ class Backward:
             found = self.add(found, *staged.fetch(i), mean)
         found = team.reduce(found)
         if team.is_leader:
-            array_at(sums)[Int64(team.row)] = found.first * rstd
-            array_at(sums)[Int64(plan.rows) + team.row] = found.second
+            write(sums, team.row, found.first * rstd)
+            write(sums, Int64(plan.rows) + team.row, found.second)
 
     @cute.kernel
     def kernel(
@@ -194,8 +198,8 @@ class Backward:
         slope, shift = Float32(0), Float32(0)
         for channel in cutlass.range(team.lane, channels.per_group, team.lanes, unroll=1):
             place, w = Int64(team.row) * channels.per_group + channel, weights.of_channel(channel)
-            slope += w * array_at(sums)[place]
-            shift += w * array_at(sums)[Int64(plan.rows) * channels.per_group + place]
+            slope += w * read(sums, place)
+            shift += w * read(sums, Int64(plan.rows) * channels.per_group + place)
         slope, shift = team.reduce_in_block(Sums(slope, shift))
         means = Sums(slope / Float32(plan.n), shift / Float32(plan.n))
 
@@ -212,8 +216,7 @@ class Backward:
         return Staged.of(team, [dy, dy.beside(self.dtype, inputs.x, team.dense_offset)])
 
     def statistics(self, inputs: Inputs, group: Int32) -> Values:
-        addresses = inputs.means, inputs.rstds
-        return [Float32(array_at(each, self.dtype)[Int64(group)]) for each in addresses]
+        return [read(each, group, self.dtype) for each in (inputs.means, inputs.rstds)]
 
     def add(self, found: Sums, dy: Values, x: Values, mean: Float32) -> Sums:
         return Sums(found.first + dot(dy, [each - mean for each in x]), found.second + pairwise(dy))

@@ -16,7 +16,12 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
 from dsl_kernels.ops.device.elements import FLOATS
-from dsl_kernels.ops.device.launch import can_start_early, name_kernel, placeholder, release_next_kernel
+from dsl_kernels.ops.device.launch import (
+    can_start_early,
+    name_kernel,
+    placeholder,
+    release_next_kernel,
+)
 from dsl_kernels.ops.device.memory import as_array, store_vector
 from dsl_kernels.ops.device.rows.columns import ColumnSums
 from dsl_kernels.ops.device.rows.staging import Staged
@@ -26,11 +31,12 @@ from dsl_kernels.ops.device.rows.vectors import (
     Dtype,
     Row,
     Values,
-    array_at,
     offset_of,
+    read,
     to_values,
     to_words,
     width_of,
+    write,
 )
 from dsl_kernels.policy.rows.arguments import (
     PERSISTENT_DEPTH,
@@ -44,7 +50,10 @@ from dsl_kernels.policy.spec import Spec
 
 def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     rung = dict(spec.rung)
-    dtypes = [FLOATS[str(name)] for name in (spec.dtype, *(rung.get(key, spec.dtype) for key in ("weight", "out")))]
+    dtypes = [
+        FLOATS[str(name)]
+        for name in (spec.dtype, *(rung.get(key, spec.dtype) for key in ("weight", "out")))
+    ]
     centres = spec.op.startswith("layer_norm")
     rows, rest = placeholder(Rows), (placeholder(Affine), placeholder(Plan))
     stream = cute.runtime.make_fake_stream()
@@ -120,9 +129,9 @@ class Forward(Norm):
         moments = self.moments(team, staged)
         mean, rstd = moments.mean, moments.rstd(eps)
         if team.is_leader & (rstds != 0):
-            array_at(rstds)[Int64(team.row)] = rstd
+            write(rstds, team.row, rstd)
             if cutlass.const_expr(self.centres):
-                array_at(means)[Int64(team.row)] = mean
+                write(means, team.row, mean)
 
         out = source.beside(self.result, y, team.dense_offset)
         for back in cutlass.range(staged.share.count, unroll=1):
@@ -152,7 +161,9 @@ class Forward(Norm):
             values = self.times(values, like.beside(self.weight_dtype, weight).load(column), affine)
         if cutlass.const_expr(self.centres):  # noqa: SIM102
             if bias != 0:
-                values = list(map(Float32.__add__, values, like.beside(self.weight_dtype, bias).load(column)))
+                values = list(
+                    map(Float32.__add__, values, like.beside(self.weight_dtype, bias).load(column))
+                )
         return values
 
 
@@ -246,12 +257,18 @@ class Backward(Norm):
         return Staged.of(team, rows, share=team.share(dy, row), after=after)
 
     def statistics(self, inputs: Inputs, row: Int32) -> Values:
-        mean = array_at(inputs.means)[Int64(row)] if self.centres else Float32(0)
-        return [mean, array_at(inputs.rstds)[Int64(row)]]
+        mean = read(inputs.means, row) if self.centres else Float32(0)
+        return [mean, read(inputs.rstds, row)]
 
     @cute.jit
     def terms(
-        self, staged: Staged, weights: Staged, slot: Any, mean: Float32, rstd: Float32, affine: Affine
+        self,
+        staged: Staged,
+        weights: Staged,
+        slot: Any,
+        mean: Float32,
+        rstd: Float32,
+        affine: Affine,
     ) -> tuple[Values, Values, Values]:
         """dy, g and x̂. Outside the row, the first two are 0."""
         dy, x = staged.read(slot)
@@ -282,7 +299,9 @@ class Backward(Norm):
         return [((a - shift if self.centres else a) - b * slope) * rstd for a, b in pairs]
 
     @cute.jit
-    def write_part(self, team: Team, columns: Values, parts: Int64, which: cutlass.Constexpr) -> None:
+    def write_part(
+        self, team: Team, columns: Values, parts: Int64, which: cutlass.Constexpr
+    ) -> None:
         """Adds up the columns of the block's teams, which pass through shared memory."""
         plan, shared = team.plan, cute.arch.get_dyn_smem(Float32, alignment=16)
         tile, per_team = plan.threads * self.width, team.lanes * self.width
@@ -294,8 +313,9 @@ class Backward(Norm):
                 store_vector(shared + place, columns[start : start + 4])
         cute.arch.sync_threads()
 
-        part = which * (plan.grid >> plan.block_bits) + (cute.arch.block_idx()[0] >> plan.block_bits)
-        out = array_at(parts + Int64(part) * Int64(plan.n) * 4)
+        part = which * (plan.grid >> plan.block_bits) + (
+            cute.arch.block_idx()[0] >> plan.block_bits
+        )
         for index in cutlass.range(team.thread, plan.depth * per_team, plan.threads, unroll=1):
             slot, within = index // per_team, index & (per_team - 1)
             total = Float32(0)
@@ -303,4 +323,4 @@ class Backward(Norm):
                 total += as_array(shared)[slot * tile + other * per_team + within]
             column = ((slot << plan.block_bits) + team.block) * per_team + within
             if column < plan.n:
-                out[column] = total
+                write(parts, Int64(part) * plan.n + column, total)

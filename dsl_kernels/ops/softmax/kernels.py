@@ -1,8 +1,8 @@
 """The softmaxes. With m the row's maximum and s the sum of exp(x - m):
 
-    softmax      y = exp(x - m) / s       dx = y * (dy - sum(dy * y))
-    log_softmax  y = x - m - log(s)       dx = dy - exp(y) * sum(dy)
-    logsumexp    y = m + log(s)           dx = dy * exp(x - y)
+softmax      y = exp(x - m) / s       dx = y * (dy - sum(dy * y))
+log_softmax  y = x - m - log(s)       dx = dy - exp(y) * sum(dy)
+logsumexp    y = m + log(s)           dx = dy * exp(x - y)
 """
 
 import math
@@ -19,7 +19,7 @@ from dsl_kernels.ops.device.launch import name_kernel, placeholder
 from dsl_kernels.ops.device.rows.staging import Staged
 from dsl_kernels.ops.device.rows.statistics import Exponentials, Sum, dot, exp, pairwise
 from dsl_kernels.ops.device.rows.team import Team, Teams
-from dsl_kernels.ops.device.rows.vectors import Dtype, Row, Values, array_at, offset_of, width_of
+from dsl_kernels.ops.device.rows.vectors import Dtype, Row, Values, offset_of, read, width_of, write
 from dsl_kernels.policy.rows.arguments import Plan, Rows
 from dsl_kernels.policy.spec import Spec
 
@@ -33,9 +33,12 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
         kernel, arguments = LogSumExp(dtype, teams), [*[Int64(0)] * 2, rows]
     elif spec.op == "logsumexp_backward":
         kernel = LogSumExpBackward(dtype, Teams(spec.arch, reduces=False))
-        arguments = [*[Int64(0)] * 4, rows, rows, rows]
+        arguments = [*[Int64(0)] * 4, rows]
     elif spec.op.endswith("backward"):
-        kernel, arguments = SoftmaxBackward(dtype, result, is_log, teams), [*[Int64(0)] * 3, rows, rows]
+        kernel, arguments = (
+            SoftmaxBackward(dtype, result, is_log, teams),
+            [*[Int64(0)] * 3, rows, rows],
+        )
     else:
         kernel, arguments = Softmax(dtype, result, is_log, teams), [*[Int64(0)] * 2, rows]
     name_kernel(type(kernel).kernel, spec.op, spec.dtype)
@@ -89,12 +92,21 @@ class SoftmaxBackward:
 
     @cute.jit
     def __call__(
-        self, dy: Int64, y: Int64, dx: Int64, dy_rows: Rows, y_rows: Rows, plan: Plan, stream: CUstream
+        self,
+        dy: Int64,
+        y: Int64,
+        dx: Int64,
+        dy_rows: Rows,
+        y_rows: Rows,
+        plan: Plan,
+        stream: CUstream,
     ) -> None:
         self.teams.launch(self.kernel(dy, y, dx, dy_rows, y_rows, plan), plan, stream)
 
     @cute.kernel
-    def kernel(self, dy: Int64, y: Int64, dx: Int64, dy_rows: Rows, y_rows: Rows, plan: Plan) -> None:
+    def kernel(
+        self, dy: Int64, y: Int64, dx: Int64, dy_rows: Rows, y_rows: Rows, plan: Plan
+    ) -> None:
         team = self.teams.join(plan)
         out = Row.at(self.dtype, width_of(self.result), dx, team.dense_offset, plan.n).aligned()
         dy_row = out.beside(self.result, dy, offset_of(dy_rows, team.row))
@@ -133,7 +145,7 @@ class LogSumExp:
         maximum, total = exponentials(team, Staged.of(team, [source.aligned()], fill=-math.inf))
         if team.is_leader:
             result = choose(maximum == math.inf, maximum, maximum + cute.math.log(total))
-            array_at(y, self.dtype)[Int64(team.row)] = self.dtype(result)
+            write(y, team.row, result, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -143,36 +155,16 @@ class LogSumExpBackward:
 
     @cute.jit
     def __call__(
-        self,
-        dy: Int64,
-        x: Int64,
-        y: Int64,
-        dx: Int64,
-        dy_rows: Rows,
-        x_rows: Rows,
-        y_rows: Rows,
-        plan: Plan,
-        stream: CUstream,
+        self, dy: Int64, x: Int64, y: Int64, dx: Int64, rows: Rows, plan: Plan, stream: CUstream
     ) -> None:
-        self.teams.launch(self.kernel(dy, x, y, dx, dy_rows, x_rows, y_rows, plan), plan, stream)
+        self.teams.launch(self.kernel(dy, x, y, dx, rows, plan), plan, stream)
 
     @cute.kernel
-    def kernel(
-        self,
-        dy: Int64,
-        x: Int64,
-        y: Int64,
-        dx: Int64,
-        dy_rows: Rows,
-        x_rows: Rows,
-        y_rows: Rows,
-        plan: Plan,
-    ) -> None:
+    def kernel(self, dy: Int64, x: Int64, y: Int64, dx: Int64, rows: Rows, plan: Plan) -> None:
         team = self.teams.join(plan)
         out = Row.at(self.dtype, width_of(self.dtype), dx, team.dense_offset, plan.n).aligned()
-        staged = Staged.of(team, [out.beside(self.dtype, x, offset_of(x_rows, team.row))])
-        scale = Float32(array_at(dy, self.dtype)[offset_of(dy_rows, team.row)])
-        result = Float32(array_at(y, self.dtype)[offset_of(y_rows, team.row)])
+        staged = Staged.of(team, [out.beside(self.dtype, x, offset_of(rows, team.row))])
+        scale, result = read(dy, team.row, self.dtype), read(y, team.row, self.dtype)
         for i in cutlass.range(staged.share.count, unroll=1):
             out.store(staged.share.column(i), self.formula(*staged.fetch(i), result, scale))
 

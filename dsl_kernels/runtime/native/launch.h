@@ -50,6 +50,7 @@ struct Move {
     kStream,    // Push the current stream's handle.
     kTuple,     // Pop `operand` items, and push them as one.
     kAllocate,  // Pop sizes, as many strides, and their count, for a buffer of that scalar type.
+    kNoBuffer,  // Take a buffer's place, for a result that is None.
   };
 
   Kind kind;
@@ -97,6 +98,7 @@ class Launching {
       case Move::kStream: return push(stream());
       case Move::kTuple: return call(ffi().make_array, operand);
       case Move::kAllocate: return allocate(static_cast<c10::ScalarType>(operand));
+      case Move::kNoBuffer: return buffers_.emplace_back(), true;
     }
     return false;
   }

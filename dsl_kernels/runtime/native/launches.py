@@ -26,6 +26,7 @@ class Move(enum.IntEnum):
     STREAM = enum.auto()
     TUPLE = enum.auto()
     ALLOCATE = enum.auto()
+    NO_BUFFER = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,16 @@ class NativeLaunch:
         self, trace: Trace, scalar_type: Callable[[torch.dtype], int]
     ) -> list[tuple[int, int]]:
         """Raises TypeError for an argument that no move gives. It may add constants to `trace`."""
-        buffers = list(dict.fromkeys([*self.record.results, *_buffers(self.record.arguments)]))
-        if buffers[: len(self.record.results)] != list(self.record.results):
+        results = self.record.results
+        if any(results.count(each) > 1 for each in results if each):
             raise TypeError("a launch record gives one buffer as two results")
+        scratch = (each for each in _buffers(self.record.arguments) if each not in results)
+        buffers = [*results, *dict.fromkeys(scratch)]
 
-        def allocation(buffer: Buffer) -> Iterator[tuple[int, int]]:
+        def allocation(buffer: Buffer | None) -> Iterator[tuple[int, int]]:
+            if buffer is None:
+                yield Move.NO_BUFFER, 0
+                return
             if len(buffer.shape) != len(buffer.strides):
                 raise TypeError("a buffer's shape and strides differ in length")
             for number in *buffer.shape, *buffer.strides, len(buffer.shape):

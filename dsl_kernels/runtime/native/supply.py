@@ -23,6 +23,7 @@ THREAD = "dsl-kernels-hook"
 library: Library | None = None
 """Once it is loaded, it stays."""
 
+_builder: threading.Thread | None = None
 _tried: set[tuple[Environment, bool]] = set()
 os.register_at_fork(after_in_child=_tried.clear)  # A build's thread stays in the parent.
 
@@ -37,6 +38,7 @@ def obstacle(environment: Environment) -> str | None:
 
 def request(environment: Environment, on_built: Callable[[], None], *, may_build: bool) -> None:
     """Load the hook if it is built. Otherwise start a build, which calls `on_built` if it works."""
+    global _builder
     if library or (environment, may_build) in _tried or obstacle(environment):
         return
     _tried.add((environment, may_build))
@@ -45,9 +47,15 @@ def request(environment: Environment, on_built: Callable[[], None], *, may_build
         is_loaded = signals.sheltered(lambda: _load_built(environment))
         if not is_loaded and environment.jit and may_build:
             build.find_compiler()
-            threading.Thread(
+            _builder = threading.Thread(
                 target=_build, args=[_store(), on_built], name=THREAD, daemon=True
-            ).start()
+            )
+            _builder.start()
+
+
+def is_expected() -> bool:
+    """Whether the hook is loaded, or being built."""
+    return (_builder is not None and _builder.is_alive()) or library is not None
 
 
 def built(environment: Environment) -> Iterator[tuple[str, Library]]:

@@ -13,7 +13,7 @@ from dsl_kernels.ops.device.bits import choose, tile_count
 from dsl_kernels.ops.device.launch import await_previous_kernel, can_start_early
 from dsl_kernels.ops.device.memory import as_array
 from dsl_kernels.ops.device.rows.statistics import Lanes
-from dsl_kernels.ops.device.rows.vectors import Dtype, array_at
+from dsl_kernels.ops.device.rows.vectors import Dtype, read, write
 from dsl_kernels.ops.device.warp import WARP
 
 
@@ -45,10 +45,10 @@ class ColumnSums:
         total, column = Float32(0), tile * WARP + lane
         if (column < n) & (out != 0):
             for row in cutlass.range(warp, rows, WARP, unroll=4):
-                total += array_at(parts + ((Int64(which) * rows + row) * n + column) * 4)[0]
+                total += read(parts, (Int64(which) * rows + row) * n + column)
         totals[warp * (WARP + 1) + lane] = total
         cute.arch.sync_threads()
 
         (total,) = Lanes(Int32(WARP)).sums(totals[lane * (WARP + 1) + warp])
         if (lane == 0) & (tile * WARP + warp < n) & (out != 0):
-            array_at(out, self.dtype)[tile * WARP + warp] = self.dtype(total)
+            write(out, tile * WARP + warp, total, self.dtype)

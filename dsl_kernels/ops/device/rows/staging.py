@@ -76,7 +76,9 @@ class Staged:
         """Starts to copy a tile, as one group of asynchronous copies."""
         for slot in cutlass.range(cutlass.min(self.depth, self.share.count - first), unroll=1):
             for i in cutlass.range_constexpr(len(self.rows)):
-                _copy(self.rows[i], self.share.column(first + slot), self._places(slot)[i], self.fill)
+                _copy(
+                    self.rows[i], self.share.column(first + slot), self._places(slot)[i], self.fill
+                )
         cute.arch.cp_async_commit_group()
 
     def read(self, slot: Int32 | int) -> list[Values]:
@@ -103,8 +105,13 @@ class Staged:
 
     def _places(self, slot: Int32 | int) -> list[list[Int32]]:
         """For each row, an address for each access to its vector."""
-        start, numbers = self.start + slot * self._accesses * self.pitch, iter(range(self._accesses))
-        return [[start + next(numbers) * self.pitch for _ in range(row.accesses)] for row in self.rows]
+        start, numbers = (
+            self.start + slot * self._accesses * self.pitch,
+            iter(range(self._accesses)),
+        )
+        return [
+            [start + next(numbers) * self.pitch for _ in range(row.accesses)] for row in self.rows
+        ]
 
 
 @cute.jit

@@ -141,7 +141,9 @@ class Moments(NamedTuple):
     def joined(self, other: "Moments") -> "Moments":
         size, gap = self.size + other.size, other.mean - self.mean
         step = gap * choose(self.size > 0, other.size * cute.arch.rcp_approx(size), 1)
-        return Moments(size, self.mean + step, self.squares + other.squares + self.size * gap * step)
+        return Moments(
+            size, self.mean + step, self.squares + other.squares + self.size * gap * step
+        )
 
     def merged(self, lanes: Lanes) -> "Moments":
         """Lanes that have nothing must come last."""

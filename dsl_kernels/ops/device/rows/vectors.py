@@ -26,6 +26,14 @@ def array_at(address: Int64, dtype: Dtype = Float32) -> cute.Tensor:
     return as_array(global_pointer(dtype, address))
 
 
+def read(address: Int64, index: Int32 | Int64, dtype: Dtype = Float32) -> Float32:
+    return Float32(array_at(address, dtype)[Int64(index)])
+
+
+def write(address: Int64, index: Int32 | Int64, value: Float32, dtype: Dtype = Float32) -> None:
+    array_at(address, dtype)[Int64(index)] = dtype(value)
+
+
 def to_values(words: list[Uint32], dtype: Dtype) -> Values:
     if dtype is BFloat16:  # One instruction each, where a conversion takes two for the upper half.
         halves = [(word << Uint32(16), word & Uint32(0xFFFF0000)) for word in words]
@@ -66,9 +74,7 @@ class Row:
     """How many columns before the row its first vector starts."""
 
     @classmethod
-    def at(
-        cls, dtype: Dtype, width: int, base: Int64, offset: Int64 | int, length: Int32
-    ) -> "Row":
+    def at(cls, dtype: Dtype, width: int, base: Int64, offset: Int64 | int, length: Int32) -> "Row":
         return cls(dtype, width, base + offset * (dtype.width // 8), length, Int32(0))
 
     def aligned(self) -> "Row":
@@ -106,9 +112,6 @@ class Row:
         starts = cutlass.max(self.length - (self.width - 1), 0)
         return Uint32(column) < Uint32(choose(misalignment == 0, starts, 0))
 
-    def element(self, column: Int32) -> Float32:
-        return Float32(array_at(self.address_of(column), self.dtype)[0])
-
     @cute.jit
     def load(self, column: Int32) -> Values:
         """Columns outside the row read as 0."""
@@ -132,7 +135,7 @@ class Row:
         bits = [
             cute.arch.inline_ptx(
                 "{ .reg .pred inside; setp.lt.u32 inside, {$r1}, {$r2}; mov.b32 {$w0}, {$r3};"
-                f"@inside ld.global.u{self.dtype.width} {{$w0}}, [{{$r0}}+{j * self.item_size}]; }}",
+                f"@inside ld.global.u{self.dtype.width} {{$w0}}, {self._element(j)}; }}",
                 write_only_types=[Uint32],
                 read_only_args=[self.address_of(column), column + j, self.length, filler],
             )
@@ -146,6 +149,10 @@ class Row:
         """A vector's words, by access."""
         step = self.access_bytes // 4
         return [words[start : start + step] for start in range(0, len(words), step)]
+
+    def _element(self, number: int) -> str:
+        """In PTX whose first operand is a vector's address."""
+        return f"[{{$r0}}+{number * self.item_size}]"
 
     def _pointers(self, column: Int32) -> list[cute.Pointer]:
         start = self.address_of(column)
@@ -165,6 +172,6 @@ class Row:
             bits = words[word] >> Uint32(8 * byte)
             cute.arch.inline_ptx(
                 "{ .reg .pred inside; setp.lt.u32 inside, {$r1}, {$r2};"
-                f"@inside st.global.u{self.dtype.width} [{{$r0}}+{j * self.item_size}], {{$r3}}; }}",
+                f"@inside st.global.u{self.dtype.width} {self._element(j)}, {{$r3}}; }}",
                 read_only_args=[self.address_of(column), column + j, self.length, bits],
             )

@@ -1,0 +1,126 @@
+"""Group norm of channels-last images on the torch side.
+
+Stock's composite makes them contiguous before its kernel, so this is hooked above that, and above
+autograd. Like stock, it gives a contiguous result, and saves a contiguous copy of the input.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsl_kernels import Backward, Decline, address, direct, register
+from dsl_kernels.ops import rowwise
+from dsl_kernels.ops.group_norm import binding
+from dsl_kernels.ops.rowwise import Binding, Launch, Operands
+from dsl_kernels.policy import group_norm as policy
+from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.group_norm import GroupNormCall
+from dsl_kernels.policy.rows.layouts import Matrix
+from dsl_kernels.policy.strided import VECTOR_BYTES
+from dsl_kernels.runtime import compat
+
+LAST_RELEASE = (2, 14)
+"""Later releases of PyTorch keep the layout, with a kernel of their own."""
+
+_run_backward = direct(binding.BACKWARD, use_profile=False)
+
+
+def describe(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> GroupNormCall | Decline:
+    if x.ndim < 3 or x.is_contiguous() or not _has_channels_last(x):
+        return Decline("the input is not channels-last, so it is group_norm's to serve")
+    if compat.RELEASE > LAST_RELEASE:
+        return Decline("this PyTorch has a kernel of its own for channels-last")
+    if address(x) % VECTOR_BYTES if isinstance(x, Tensor) else x.misalignment:
+        return Decline("the input is not aligned to 16 bytes")
+    if isinstance(call := binding.describe_parameters(x, num_groups, weight, bias), Decline):
+        return call
+    return replace(call, eps=eps, gradients=rowwise.needed_gradients("xwb", x, weight, bias))
+
+
+def _has_channels_last(x: Tensor) -> bool:
+    dense = Matrix.along(tuple(x.shape), 1).dense_strides()
+    return all(a == b or size == 1 for a, b, size in zip(x.stride(), dense, x.shape, strict=True))
+
+
+def arrange(call: GroupNormCall, gpu: Gpu, arch: str) -> Launch:
+    images = policy.images(call, gpu)
+    out, *statistics = binding.results(call)
+    saved = [rowwise.dense(call.shape, out.dtype), *statistics] if call.gradients else [None] * 3
+    scratch = rowwise.dense((images.size, call.groups, images.chunks + 1, 4))
+
+    def node(operands: Operands, buffers: list[Any]) -> Any:
+        return GroupNorm.record(rowwise.Done(buffers[0], buffers[1:4], call), *operands)[0]
+
+    return Launch([out, *saved, scratch], (call.eps, images), node=node if call.gradients else None)
+
+
+class GroupNorm(rowwise.Node):
+    """The copy is a second result, so that a second derivative can reach the input through it."""
+
+    @staticmethod
+    def forward(ctx: Any, done: rowwise.Done, *inputs: Tensor | None) -> Any:
+        ctx.set_materialize_grads(False)
+        return rowwise.Node.forward(ctx, done, inputs[1]), done.saved[0]
+
+    @staticmethod
+    def backward(
+        ctx: Any, grad: Tensor | None, of_copy: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        (weight, x, mean, rstd), call = ctx.saved_tensors, ctx.options
+        if grad is None:
+            return None, of_copy, None, None
+        if torch.is_grad_enabled():
+            dx, dweight, dbias = _differentiable_gradients(grad, x, weight, call)
+        else:
+            sizes = *call.shape[:2], call.pixels, call.groups
+            mask = [each in call.gradients for each in "xwb"]
+            dx, dweight, dbias = _run_backward(
+                grad.contiguous(), x, mean, rstd, weight, *sizes, mask
+            )
+        if dx is not None and of_copy is not None:
+            dx = dx + of_copy
+        return None, dx, dweight, dbias
+
+
+def _differentiable_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor | None, call: GroupNormCall
+) -> list[Tensor | None]:
+    by_group, by_channel = (call.shape[0], call.groups, -1), (*call.shape[:2], -1)
+    wide, dy = x.float().reshape(by_group), grad.float().reshape(by_channel)
+    variance, mean = torch.var_mean(wide, -1, correction=0, keepdim=True)
+    rstd = torch.rsqrt(variance + call.eps)
+    normal = (wide - mean) * rstd
+    g = (dy if weight is None else dy * weight.unsqueeze(-1)).reshape(by_group)
+    dx = (g - g.mean(-1, keepdim=True) - normal * (g * normal).mean(-1, keepdim=True)) * rstd
+    dweight, dbias = (dy * normal.reshape(by_channel)).sum((0, 2)), dy.sum((0, 2))
+    wanted = rowwise.if_needed(call.gradients, x=dx.reshape(call.shape), w=dweight, b=dbias)
+    return [each if each is None else each.to(x.dtype) for each in wanted]
+
+
+OP = register(
+    rowwise.op(
+        policy.CHANNELS_LAST,
+        policy,
+        Binding(lambda x, groups, weight=None, bias=None, *_: (x, weight, bias), arrange),
+        call=GroupNormCall,
+        builder="dsl_kernels.ops.group_norm.channels_last_kernels:build",
+        describe=describe,
+        stock=torch.group_norm,
+        backward=Backward(op=binding.BACKWARD, call=lambda call: call if call.gradients else None),
+        overrides=("aten::group_norm",),
+        dispatch_keys=("AutogradCUDA", "CUDA"),
+        benchmarks="dsl_kernels.ops.group_norm.benchmarks:channels_last_cases",
+        trials="dsl_kernels.ops.group_norm.benchmarks:CHANNELS_LAST_TRIALS",
+    )
+)

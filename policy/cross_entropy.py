@@ -1,0 +1,54 @@
+"""Which kernel serves cross-entropy with class indices, or its backward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dsl_kernels.policy.rows import layouts
+from dsl_kernels.policy.rows.arguments import REDUCTIONS
+from dsl_kernels.policy.rows.layouts import ITEM_SIZES, Matrix
+from dsl_kernels.policy.spec import Decline, Spec
+
+
+@dataclass(frozen=True)
+class CrossEntropyCall:
+    shape: tuple[int, ...]
+    """The logits', with the classes second, or alone."""
+    dtype: str = "float32"
+    strides: tuple[int, ...] | None = None
+    """None for contiguous logits."""
+    reduction: str = "mean"
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+    weighted: bool = False
+    float32_loss: bool = False
+    """For 16-bit logits, as under autocast."""
+    gradients: bool = False
+    copies: bool = False
+    """Whether the targets, the weights or the loss's gradient must be made dense first."""
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix.along(self.shape, min(len(self.shape) - 1, 1))
+
+
+def decide(op: str, call: CrossEntropyCall, arch: str) -> Spec | Decline:
+    problem = layouts.outside_contract(call.shape, [call.strides], call.dtype)
+    if problem := problem or call.matrix.problem(call.strides):
+        return Decline(problem)
+    if call.reduction not in REDUCTIONS or not 0 <= call.label_smoothing <= 1:
+        return Decline("reduction or label_smoothing is out of range")
+    return Spec.of(op, call.dtype, arch, smoothing=call.label_smoothing > 0)
+
+
+def grid(op: str, arch: str) -> Iterator[Spec]:
+    return (
+        Spec.of(op, dtype, arch, smoothing=each) for dtype in ITEM_SIZES for each in (False, True)
+    )
+
+
+def features(call: CrossEntropyCall) -> dict[str, int | bool | str]:
+    """Gradients are not among them, since a call must give the same bits with and without."""
+    smoothing = call.label_smoothing > 0
+    return layouts.features(call.matrix, call.dtype, call.strides) | {"smoothing": smoothing}
