@@ -115,10 +115,11 @@ def _channels(call: GroupNormCall) -> Channels:
     return Channels(call.groups, call.per_group, Divisor.of(call.pixels))
 
 
+BACKWARD_BINDING = Binding(lambda *args: args[:5], arrange_backward)
 BACKWARD = rowwise.op(
     "group_norm_backward",
     policy,
-    Binding(lambda *args: args[:5], arrange_backward),
+    BACKWARD_BINDING,
     call=GroupNormCall,
     builder=BUILDER,
     describe=describe_backward,

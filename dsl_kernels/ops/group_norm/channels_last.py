@@ -26,8 +26,6 @@ from dsl_kernels.runtime import compat
 LAST_RELEASE = (2, 14)
 """Later releases of PyTorch keep the layout, with a kernel of their own."""
 
-_run_backward = direct(binding.BACKWARD, use_profile=False)
-
 
 def describe(
     x: Tensor,
@@ -80,22 +78,23 @@ class GroupNorm(rowwise.Node):
         (weight, x, mean, rstd), call = ctx.saved_tensors, ctx.options
         if grad is None:
             return None, of_copy, None, None
-        if torch.is_grad_enabled():
-            dx, dweight, dbias = _differentiable_gradients(grad, x, weight, call)
-        else:
-            sizes = *call.shape[:2], call.pixels, call.groups
-            mask = [each in call.gradients for each in "xwb"]
-            dx, dweight, dbias = _run_backward(
-                grad.contiguous(), x, mean, rstd, weight, *sizes, mask
-            )
+        dx, dweight, dbias = _run_backward(grad, x, mean, rstd, weight, call)
         if dx is not None and of_copy is not None:
             dx = dx + of_copy
         return None, dx, dweight, dbias
 
 
-def _differentiable_gradients(
-    grad: Tensor, x: Tensor, weight: Tensor | None, call: GroupNormCall
+def describe_backward(
+    grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, call: GroupNormCall
+) -> GroupNormCall | Decline:
+    sizes, mask = (*call.shape[:2], call.pixels), [each in call.gradients for each in "xwb"]
+    return binding.describe_backward(grad, x, mean, rstd, weight, *sizes, call.groups, mask)
+
+
+def gradients(
+    grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, call: GroupNormCall
 ) -> list[Tensor | None]:
+    """They can be differentiated, so they find the mean and rstd anew."""
     by_group, by_channel = (call.shape[0], call.groups, -1), (*call.shape[:2], -1)
     wide, dy = x.float().reshape(by_group), grad.float().reshape(by_channel)
     variance, mean = torch.var_mean(wide, -1, correction=0, keepdim=True)
@@ -108,6 +107,16 @@ def _differentiable_gradients(
     return [each if each is None else each.to(x.dtype) for each in wanted]
 
 
+BACKWARD = rowwise.op(
+    f"{policy.CHANNELS_LAST}_backward",
+    policy,
+    binding.BACKWARD_BINDING,
+    call=GroupNormCall,
+    builder=binding.BUILDER,
+    describe=describe_backward,
+    stock=gradients,
+)
+_run_backward = direct(BACKWARD)
 OP = register(
     rowwise.op(
         policy.CHANNELS_LAST,
@@ -117,7 +126,7 @@ OP = register(
         builder="dsl_kernels.ops.group_norm.channels_last_kernels:build",
         describe=describe,
         stock=torch.group_norm,
-        backward=Backward(op=binding.BACKWARD, call=lambda call: call if call.gradients else None),
+        backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
         overrides=("aten::group_norm",),
         dispatch_keys=("AutogradCUDA", "CUDA"),
         benchmarks="dsl_kernels.ops.group_norm.benchmarks:channels_last_cases",

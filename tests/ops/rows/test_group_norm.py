@@ -13,7 +13,7 @@ needs_channels_last = pytest.mark.skipif(compat.RELEASE > LAST_RELEASE, reason="
 
 def check_op(op, x, groups, affine=True):
     parameters = list(randn(2, x.shape[1], dtype=x.dtype, mean=1)) if affine else []
-    check([op, "group_norm_backward"], lambda x, *p: F.group_norm(x, groups, *p), x, *parameters)
+    check([op, f"{op}_backward"], lambda x, *p: F.group_norm(x, groups, *p), x, *parameters)
 
 
 def channels_last(x):

@@ -1,0 +1,81 @@
+"""What the benchmarks and the trials of row-wise ops share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsl_kernels.bench import Case, log_uniform
+from dsl_kernels.policy.rows.layouts import ITEM_SIZES
+from dsl_kernels.policy.sizes import round_up
+from dsl_kernels.policy.strided import Strides
+
+MOST_ELEMENTS = 1 << 25
+
+
+def draw_dtype(rng: Random) -> str:
+    return rng.choice(["bfloat16", "float32"])
+
+
+def draw_rows(rng: Random, most_n: int) -> tuple[tuple[int, int], Strides | None]:
+    """A shape, and at times the strides of a slice."""
+    n = log_uniform(rng, 4, most_n)
+    n = round_up(n, 8) if rng.random() < 0.7 else n
+    rows = max(log_uniform(rng, 1 << 14, MOST_ELEMENTS) // n, 1)
+    return (rows, n), (n + rng.choice([1, 8]), 1) if rows > 1 and rng.random() < 0.1 else None
+
+
+def randn(shape: Sequence[int], dtype: str, strides: Strides | None = None) -> Tensor:
+    options: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": "cuda"}
+    if strides is None:
+        return torch.randn(shape, **options)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return torch.randn(span, **options).as_strided(shape, strides)
+
+
+def case(
+    call: Any,
+    inputs: Callable[[], tuple[Any, ...]],
+    run: Callable[..., Any],
+    passes: int,
+    name: str = "trial",
+) -> Case:
+    """`passes` counts the tensors of the call's shape that must be read or written."""
+    tolerance = 1e-4 if call.dtype == "float32" else 5e-2
+
+    def is_near_stock(result: Any, *arguments: Any) -> bool:
+        pairs = zip(_tensors(result), _tensors(run(*arguments)), strict=True)
+        return all(
+            (ours.float() - stock).norm() <= tolerance * (stock.float().norm() + 1e-3)
+            for ours, stock in pairs
+        )
+
+    return Case(
+        name=name,
+        dtype=call.dtype,
+        shape=" x ".join(map(str, call.shape)),
+        inputs=inputs,
+        run=run,
+        check=is_near_stock,
+        bytes=passes * math.prod(call.shape) * ITEM_SIZES[call.dtype],
+    )
+
+
+def differentiated(function: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
+    """Takes the function's inputs and its result's gradient. Gives the result, and theirs."""
+
+    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
+        leaves = [each.detach().requires_grad_(each.is_floating_point()) for each in tensors[:-1]]
+        result, wanted = function(*leaves), [each for each in leaves if each.requires_grad]
+        return result.detach(), *torch.autograd.grad(result, wanted, tensors[-1])
+
+    return run
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    return [result] if isinstance(result, Tensor) else [t for t in result if t is not None]

@@ -1,0 +1,79 @@
+"""The softmaxes that `dsl-kernels bench` times, and those that `dsl-kernels tune` tries."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from random import Random
+
+import torch
+from torch import Tensor
+
+from dsl_kernels.bench import Case, Trials
+from dsl_kernels.ops import rowwise_cases as cases
+from dsl_kernels.policy.softmax import SoftmaxCall
+
+
+def softmax_cases() -> Iterator[Case]:
+    for name, shape, dtype in (
+        ("sample-1", (1, 151936), "float32"),
+        ("sample-32", (32, 151936), "float32"),
+        ("vocabulary", (4096, 131072), "bfloat16"),
+        ("scores", (65536, 2048), "bfloat16"),
+        ("experts", (32768, 128), "float32"),
+    ):
+        yield forward("softmax", SoftmaxCall(shape, dtype), name)
+
+
+def log_softmax_cases() -> Iterator[Case]:
+    yield forward("log_softmax", SoftmaxCall((4096, 151936), "bfloat16"), "vocabulary")
+
+
+def logsumexp_cases() -> Iterator[Case]:
+    yield forward("logsumexp", SoftmaxCall((4096, 151936), "float32"), "vocabulary")
+
+
+def forward(op: str, call: SoftmaxCall, name: str = "trial") -> Case:
+    options = {"dtype": torch.float32} if call.to_float32 else {}
+    run = functools.partial(getattr(torch, op), dim=call.dim, **options)
+    return cases.case(call, lambda: (_input(call),), run, 1 if op == "logsumexp" else 2, name)
+
+
+def backward(op: str, call: SoftmaxCall) -> Case:
+    dtype = "float32" if call.to_float32 else call.dtype
+
+    def inputs() -> tuple[object, ...]:
+        out = cases.randn(call.shape, dtype, call.strides)
+        out.copy_(getattr(torch, op)(out, call.dim))
+        grad = cases.randn(call.shape, dtype, call.grad_strides)
+        return grad, out, call.dim, getattr(torch, call.dtype)
+
+    return cases.case(call, inputs, getattr(torch, f"_{op}_backward_data"), 3)
+
+
+def logsumexp_step(call: SoftmaxCall) -> Case:
+    run = cases.differentiated(lambda x: x.logsumexp(call.dim))
+    return cases.case(
+        call, lambda: (_input(call), cases.randn(call.matrix.outer_shape, call.dtype)), run, 3
+    )
+
+
+def _input(call: SoftmaxCall) -> Tensor:
+    return cases.randn(call.shape, call.dtype, call.strides)
+
+
+def _draw(rng: Random) -> SoftmaxCall:
+    shape, strides = cases.draw_rows(rng, 1 << 22)
+    return SoftmaxCall(shape, cases.draw_dtype(rng), strides=strides)
+
+
+def _trials(case: Callable[..., Case], *op: str) -> Trials:
+    return Trials(draw=_draw, case=lambda call, rng: case(*op, call))
+
+
+SOFTMAX_TRIALS = _trials(forward, "softmax")
+SOFTMAX_BACKWARD_TRIALS = _trials(backward, "softmax")
+LOG_SOFTMAX_TRIALS = _trials(forward, "log_softmax")
+LOG_SOFTMAX_BACKWARD_TRIALS = _trials(backward, "log_softmax")
+LOGSUMEXP_TRIALS = _trials(forward, "logsumexp")
+LOGSUMEXP_NODE_TRIALS = _trials(logsumexp_step)
