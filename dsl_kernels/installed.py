@@ -21,7 +21,6 @@ _BUILT_IN_OPS = {
     "layer_norm": "dsl_kernels.ops.norm.layer:OP",
     "rms_norm": "dsl_kernels.ops.norm.rms:OP",
     "group_norm": "dsl_kernels.ops.group_norm.binding:OP",
-    "group_norm_channels_last": "dsl_kernels.ops.group_norm.channels_last:OP",
 }
 # These override nothing, so a switch need not import them. Their functions do.
 _DIRECT_ONLY_OPS = {

@@ -25,6 +25,8 @@ class SoftmaxCall:
     """In a softmax's backward."""
     keepdim: bool = False
     """For log-sum-exp."""
+    gradients: bool = False
+    """For a softmax of bfloat16 with a float32 result, which has a node of its own."""
 
     @property
     def matrix(self) -> Matrix:
@@ -42,16 +44,16 @@ def decide(op: str, call: SoftmaxCall, arch: str) -> Spec | Decline:
         return Decline(problem) if problem else Spec.of(op, call.dtype, arch)
     if math.prod(call.shape[call.matrix.inner[0] + 1 :]) > 1:
         return Decline("a softmax is served along the last dimension only")
-    if call.to_float32 and call.dtype != "float16":
-        return Decline("only float16 is converted to float32 on the way")
+    if ("to_float32" in op) != (call.to_float32 and call.dtype == "bfloat16"):
+        return Decline("the ops named to_float32 serve float32 results of bfloat16, and no others")
     if problem := call.matrix.problem(*given):
         return Decline(problem)
     return Spec.of(op, call.dtype, arch, to_float32=call.to_float32)
 
 
 def grid(op: str, arch: str) -> Iterator[Spec]:
-    calls = [SoftmaxCall((1,), dtype) for dtype in ITEM_SIZES]
-    specs = (decide(op, call, arch) for call in (*calls, SoftmaxCall((1,), "float16", -1, True)))
+    kinds = [(dtype, widens) for dtype in ITEM_SIZES for widens in (False, dtype != "float32")]
+    specs = (decide(op, SoftmaxCall((1,), dtype, -1, widens), arch) for dtype, widens in kinds)
     return (spec for spec in specs if isinstance(spec, Spec))
 
 

@@ -5,7 +5,7 @@
         --kernel-name kns=dsl_kernels python scripts/sanitize.py
 
 Without PyTorch's cache each tensor has an allocation of its own, so a read past its end is seen.
-Arguments choose among topk, attention, backward and elementwise.
+Arguments choose among topk, attention, backward, elementwise and rows.
 """
 
 import functools
@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import dsl_kernels
@@ -23,6 +24,7 @@ from dsl_kernels.policy import topk as topk_policy
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from attention_cases import LONG, SHORT, additive, deterministic, operands, patchy
+from row_cases import randn, with_gradients
 from topk_cases import make
 from witness import whatever_the_speed
 
@@ -86,9 +88,27 @@ def elementwise() -> None:
         dsl_kernels.copy_into(source.new_empty(1031, 1027), source.t())
 
 
+def rows() -> None:
+    def step(function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> None:
+        with_gradients(function, inputs)
+
+    for dtype in torch.float32, torch.bfloat16:
+        for shape in (37, 5), (5, 1001), (3, 4096), (2, 20_001), (1, 600_001):
+            x, weight = randn(*shape, dtype=dtype), randn(shape[1], dtype=dtype)
+            target = torch.full(shape[:1], shape[1] - 1, device="cuda")
+            for function in torch.softmax, torch.logsumexp:
+                step(functools.partial(function, dim=1), x[:, 1:])
+            step(functools.partial(F.cross_entropy, weight=weight, label_smoothing=0.1), x, target)
+            step(lambda x, w: F.layer_norm(x, w.shape, w, w), x, weight)
+            step(lambda x, w: F.rms_norm(x, w.shape, w), x, weight.float())
+        for images in randn(2, 24, 5, 7, dtype=dtype), randn(1, 24, 150, 150, dtype=dtype):
+            for each in images, images.contiguous(memory_format=torch.channels_last):
+                step(lambda x, w: F.group_norm(x, 3, w, w), each, randn(24, dtype=dtype))
+
+
 if __name__ == "__main__":
     with cutedsl.enabled(strict=True), whatever_the_speed(topk_policy):
-        parts = {part.__name__: part for part in (topk, attention, backward, elementwise)}
+        parts = {part.__name__: part for part in (topk, attention, backward, elementwise, rows)}
         for name in sys.argv[1:] or parts:
             parts[name]()
     torch.cuda.synchronize()

@@ -51,9 +51,23 @@ def test_the_upper_layers_do_not_reach_around_the_runtime(part):
     assert [found for found in imports(part) if within(found[1], FORBIDDEN[part])] == []
 
 
-@pytest.mark.parametrize("part", ["device", "topk", "attention", "minmax", "copy_into"])
+@pytest.mark.parametrize(
+    "part",
+    [
+        "device",
+        "topk",
+        "attention",
+        "minmax",
+        "copy_into",
+        "softmax",
+        "cross_entropy",
+        "norm",
+        "group_norm",
+    ],
+)
 def test_an_op_shares_code_only_through_the_helpers(part):
-    allowed = [f"dsl_kernels.ops.{name}" for name in (part, "device", "host", "aliasing")]
+    helpers = "device", "host", "aliasing", "rowwise", "rowwise_cases"
+    allowed = [f"dsl_kernels.ops.{name}" for name in (part, *helpers)]
     used = [name for _, name in imports(f"ops/{part}") if within(name, ["dsl_kernels.ops"])]
     assert used and [name for name in used if not within(name, allowed)] == []
 

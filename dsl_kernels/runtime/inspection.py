@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,8 +29,17 @@ def explain(
     if not matches:
         return Explanation.stock(Decline(f"no registered op serves {name}"))
     present = {tensor.device.type for tensor in tensors.among(args, kwargs)}
-    op = next((op for op in matches if op.device in present), matches[0])
+    matches = [op for op in matches if op.device in present] or matches[:1]
+    # A companion comes first, as its hook does. One with no kernel leaves the call itself alone.
+    for op in [op for op in matches if op.builder] or matches:
+        if (explanation := _explain(op, name, function, args, kwargs)).route != "stock":
+            break
+    return explanation
 
+
+def _explain(
+    op: Op, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Explanation:
     switch, is_direct = switches.current(), _is_direct(op, function)
     if switch.state == "disabled":
         return Explanation.stock(Decline("routing is off, by cutedsl.disabled() or disable()"))
@@ -41,8 +51,14 @@ def explain(
         return Explanation.stock(obstacle)
     if not is_direct and switch.state == "enabled" and not switch.hooks(op.name):
         return Explanation.stock(Decline(f"{op.public_name} is not in the ops that are enabled"))
+    if not is_direct and switch.state == "enabled" and switches.lacks_native_hook(op):
+        why = f"without the native hook, {op.public_name} is served only if ops= names it"
+        return Explanation.stock(Decline(why))
 
-    args, kwargs = _as_dispatched(op, args, kwargs) or (args, kwargs)
+    if op.describe_function and function is not op.stock:
+        op = replace(op, describe=op.describe_function)
+    else:
+        args, kwargs = _as_dispatched(op, args, kwargs) or (args, kwargs)
     try:
         described = describe(op, args, kwargs)
     except CallerError as error:  # A direct function raises where a routed call is declined.

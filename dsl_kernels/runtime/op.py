@@ -116,6 +116,9 @@ class Op:
     describe: Callable[..., Any]
     """`describe(*args, **kwargs)`: a `call`, or a `Decline`. Runs once for each signature."""
 
+    describe_function: Callable[..., Any] | None = None
+    """`describe`, for `explain`, if the function of the op's name takes other arguments."""
+
     signature: Callable[..., Hashable] | None = None
     """`signature(*args, **kwargs)`: a cheap value that fixes the device and `describe`'s answer."""
 
@@ -146,10 +149,10 @@ class Op:
     `builder`, and its `bind` gets None for the kernel and the spec.
     """
 
-    companion: Op | None = None
-    """An op that serves this one's gradients from a hook of its own, as beneath stock's node.
+    companions: tuple[Op, ...] = ()
+    """Ops that serve this one's gradients, or other forms of it, from hooks of their own.
 
-    It is registered, enabled and built with this one, but each of its calls is routed by itself.
+    They are registered, enabled and built with this one, but each call is routed by itself.
     """
 
     overrides: tuple[str, ...] = ()
@@ -253,9 +256,9 @@ class Op:
         return HOST if self.device == "cpu" else arch
 
     def with_backward(self) -> list[Op]:
-        """This op, and then those that serve its gradients."""
-        later = self.backward.op if self.backward else self.companion
-        return [self, *later.with_backward()] if later else [self]
+        """This op, then its backward if it has one, and then its companions with theirs."""
+        later = *([self.backward.op] if self.backward else ()), *self.companions
+        return [self, *(op for each in later for op in each.with_backward())]
 
     @property
     def places(self) -> list[tuple[str, str]]:

@@ -74,6 +74,11 @@ def router_of(op: Op) -> Router:
         return _routers[op.name]
 
 
+def lacks_native_hook(op: Op) -> bool:
+    """Whether that keeps the op out of the dispatcher."""
+    return _waits(op, current()) and not router_of(op).has_hooks
+
+
 def forget_routes() -> None:
     for router in list(_routers.values()):
         router.forget()

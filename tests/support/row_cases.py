@@ -4,13 +4,21 @@ import math
 from contextlib import contextmanager
 
 import torch
+import torch.nn.functional as F
 
 from dsl_kernels import cutedsl
+from dsl_kernels.ops.group_norm.channels_last import LAST_RELEASE
+from dsl_kernels.runtime import compat
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 OPS = [
-    *("cross_entropy", "softmax", "log_softmax", "logsumexp"),
-    *("layer_norm", "rms_norm", "group_norm", "group_norm_channels_last"),
+    "cross_entropy",
+    "softmax",
+    "log_softmax",
+    "logsumexp",
+    "layer_norm",
+    "rms_norm",
+    "group_norm",
 ]
 # A few lanes, a warp, a block, a cluster, and tiles that pass through a cluster. Odd ones too.
 SHAPES = [(1, 1), (1031, 5), (1025, 40), (67, 128), (33, 197), (9, 1000), (5, 4096), (3, 9001)]
@@ -93,3 +101,27 @@ def check(ops, function, *inputs, stock_function=None):
     for number, results in enumerate(zip(ours, stock, exact, strict=True)):
         assert_as_accurate(*results, label=f"result {number} for {tuple(inputs[0].shape)}")
     return ours
+
+
+def _of_images(x, weight):
+    return F.group_norm(x, 2, weight[:16], weight[8:])
+
+
+def _loss(x, weight):
+    target = torch.arange(x.shape[:-1].numel(), device=x.device) % 24
+    return F.cross_entropy((x * weight).flatten(0, -2), target, ignore_index=3, label_smoothing=0.1)
+
+
+EVERY_OP = {
+    "cross_entropy": _loss,
+    "softmax": lambda x, weight: (x * weight).softmax(-1),
+    "log_softmax": lambda x, weight: (x * weight).log_softmax(-1),
+    "softmax_to_float32": lambda x, weight: (x * weight).bfloat16().softmax(-1, torch.float32),
+    "logsumexp": lambda x, weight: (x * weight).logsumexp(-1),
+    "layer_norm": lambda x, weight: F.layer_norm(x, [24], weight, weight),
+    "rms_norm": lambda x, weight: F.rms_norm(x, [24], weight),
+    "group_norm": _of_images,
+}
+"""Functions of a tensor of shape (any, 16, 24) and a weight of 24."""
+if compat.RELEASE <= LAST_RELEASE:
+    EVERY_OP["group_norm_channels_last"] = lambda x, w: _of_images(x.mT.contiguous().mT, w)

@@ -34,7 +34,7 @@ def describe(
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    reduction: int | str = 1,
+    reduction: int = 1,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     dtype: torch.dtype | None = None,
@@ -58,24 +58,35 @@ def describe(
     return replace(call, float32_loss=is_cast or dtype == torch.float32, gradients=gradients)
 
 
+def describe_function(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    **options: Any,
+) -> CrossEntropyCall | Decline:
+    return describe(input, target, weight, REDUCTIONS.index(reduction), **options)
+
+
 def _describe(
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    reduction: int | str,
+    reduction: int,
     ignore_index: int,
     label_smoothing: float,
 ) -> CrossEntropyCall | Decline:
     if target.dtype != torch.int64 or target.device != logits.device or not logits.ndim:
         return Decline("the targets must be int64 class indices, on the device of the logits")
-    if not isinstance(reduction, str):
-        reduction = REDUCTIONS[reduction] if 0 <= reduction < len(REDUCTIONS) else "unknown"
+    if not 0 <= reduction < len(REDUCTIONS):
+        return Decline("reduction is out of range")
     is_dense = weight is None or (weight.is_contiguous() and weight.dtype == torch.float32)
     call = CrossEntropyCall(
         tuple(logits.shape),
         host.dtype_name(logits.dtype),
         rowwise.strides_of(logits),
-        reduction,
+        REDUCTIONS[reduction],
         ignore_index,
         float(label_smoothing),
         weighted=weight is not None,
@@ -178,6 +189,7 @@ OP = register(
         builder=BUILDER,
         signature=signature,
         describe=describe,
+        describe_function=describe_function,
         stock=formula.loss,
         backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
         overrides=("aten::cross_entropy_loss",),

@@ -1,128 +1,25 @@
-"""Group norm of contiguous images on the torch side.
+"""Group norm on the torch side.
 
 Each direction is hooked at the backend's key, beneath stock's own autograd node.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-
 import torch
-from torch import Tensor
 
-from dsl_kernels import Buffer, Decline, register
-from dsl_kernels.ops import host, rowwise
-from dsl_kernels.ops.rowwise import Binding, Launch
+from dsl_kernels import register
+from dsl_kernels.ops import rowwise
+from dsl_kernels.ops.group_norm import channels_last, contiguous
 from dsl_kernels.policy import group_norm as policy
-from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.group_norm import GroupNormCall
-from dsl_kernels.policy.rows import plans
-from dsl_kernels.policy.rows.arguments import Channels
-from dsl_kernels.policy.rows.layouts import ITEM_SIZES
-from dsl_kernels.policy.strided import Divisor
 
-BUILDER = "dsl_kernels.ops.group_norm.kernels:build"
-
-
-def describe_parameters(
-    x: Tensor, groups: int, *parameters: Tensor | None
-) -> GroupNormCall | Decline:
-    given = [each for each in parameters if each is not None]
-    if not rowwise.fit_as_parameters(x.shape[1:2], *given) or any(
-        p.dtype != x.dtype for p in given
-    ):
-        return Decline(
-            "the weight and the bias must be contiguous, and fit the input's channels and dtype"
-        )
-    return GroupNormCall(tuple(x.shape), groups, host.dtype_name(x.dtype), affine=bool(given))
-
-
-def describe(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    images: int,
-    channels: int,
-    pixels: int,
-    groups: int,
-    eps: float = 1e-5,
-) -> GroupNormCall | Decline:
-    if not x.is_contiguous():
-        return Decline("the input is not contiguous")
-    if isinstance(call := describe_parameters(x, groups, weight, bias), Decline):
-        return call
-    if (images, channels, pixels) != (*call.shape[:2], call.pixels):
-        return Decline("N, C and HxW are not the input's sizes")
-    return replace(call, eps=eps)
-
-
-def results(call: GroupNormCall) -> list[Buffer]:
-    """The images, and each group's mean and rstd. Stock gives all three the input's dtype."""
-    shapes = call.shape, *[(call.shape[0], call.groups)] * 2
-    return [rowwise.dense(shape, getattr(torch, call.dtype)) for shape in shapes]
-
-
-def arrange(call: GroupNormCall, gpu: Gpu, arch: str) -> Launch:
-    plan = plans.for_two_passes(_groups(call, tensors=1), gpu, arch)
-    return Launch(results(call), (call.eps, _channels(call), plan), results=3)
-
-
-def describe_backward(
-    grad: Tensor,
-    x: Tensor,
-    mean: Tensor,
-    rstd: Tensor,
-    weight: Tensor | None,
-    images: int,
-    channels: int,
-    pixels: int,
-    groups: int,
-    output_mask: Sequence[bool],
-) -> GroupNormCall | Decline:
-    if isinstance(call := describe(x, weight, None, images, channels, pixels, groups), Decline):
-        return call
-    if not rowwise.fit_for_backward(grad, x, images * groups, x.dtype, mean, rstd):
-        return Decline("the gradient or the statistics do not fit the input")
-    gradients = rowwise.chosen("xwb", output_mask)
-    return replace(call, gradients=gradients, copies_grad=not grad.is_contiguous())
-
-
-def arrange_backward(call: GroupNormCall, gpu: Gpu, arch: str) -> Launch:
-    (images, channels), dtype = call.shape[:2], getattr(torch, call.dtype)
-    dx, dweight, dbias = (
-        rowwise.dense(each, dtype) for each in (call.shape, [channels], [channels])
-    )
-    by_group = _groups(call, tensors=2)
-    by_channel = by_group._replace(rows=images * channels, n=call.pixels, may_lead=True)
-    return Launch(
-        [
-            *rowwise.if_needed(call.gradients, x=dx, w=dweight, b=dbias),
-            rowwise.dense((2, images, channels)),
-        ],
-        (_channels(call), plans.for_reducing(by_channel, gpu, arch), plans.for_mapping(by_group)),
-        results=3,
-        prepare=rowwise.with_contiguous_gradient if call.copies_grad else None,
-    )
-
-
-def _groups(call: GroupNormCall, tensors: int) -> plans.Work:
-    sizes = (ITEM_SIZES[call.dtype],) * tensors
-    return plans.Work(call.shape[0] * call.groups, call.per_group * call.pixels, sizes)
-
-
-def _channels(call: GroupNormCall) -> Channels:
-    return Channels(call.groups, call.per_group, Divisor.of(call.pixels))
-
-
-BACKWARD_BINDING = Binding(lambda *args: args[:5], arrange_backward)
 BACKWARD = rowwise.op(
     "group_norm_backward",
     policy,
-    BACKWARD_BINDING,
+    contiguous.BACKWARD,
     call=GroupNormCall,
-    builder=BUILDER,
-    describe=describe_backward,
+    builder=contiguous.BUILDER,
+    describe=contiguous.describe_backward,
     stock=torch.ops.aten.native_group_norm_backward.default,
     overrides=("aten::native_group_norm_backward",),
     trials="dsl_kernels.ops.group_norm.benchmarks:BACKWARD_TRIALS",
@@ -131,13 +28,14 @@ OP = register(
     rowwise.op(
         "group_norm",
         policy,
-        Binding(lambda *args: args[:3], arrange),
+        contiguous.FORWARD,
         call=GroupNormCall,
-        builder=BUILDER,
-        describe=describe,
+        builder=contiguous.BUILDER,
+        describe=contiguous.describe,
+        describe_function=contiguous.describe_function,
         stock=torch.native_group_norm,
         overrides=("aten::native_group_norm",),
-        companion=BACKWARD,
+        companions=(BACKWARD, channels_last.OP),
         benchmarks="dsl_kernels.ops.group_norm.benchmarks:cases",
         trials="dsl_kernels.ops.group_norm.benchmarks:TRIALS",
     )

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import Backward, Decline, address, direct, register
+from dsl_kernels import Backward, Decline, address, direct
 from dsl_kernels.ops import rowwise
-from dsl_kernels.ops.group_norm import binding
+from dsl_kernels.ops.group_norm import contiguous
 from dsl_kernels.ops.rowwise import Binding, Launch, Operands
 from dsl_kernels.policy import group_norm as policy
 from dsl_kernels.policy.gpu import Gpu
@@ -41,7 +41,7 @@ def describe(
         return Decline("this PyTorch has a kernel of its own for channels-last")
     if address(x) % VECTOR_BYTES if isinstance(x, Tensor) else x.misalignment:
         return Decline("the input is not aligned to 16 bytes")
-    if isinstance(call := binding.describe_parameters(x, num_groups, weight, bias), Decline):
+    if isinstance(call := contiguous.describe_parameters(x, num_groups, weight, bias), Decline):
         return call
     return replace(call, eps=eps, gradients=rowwise.needed_gradients("xwb", x, weight, bias))
 
@@ -53,7 +53,7 @@ def _has_channels_last(x: Tensor) -> bool:
 
 def arrange(call: GroupNormCall, gpu: Gpu, arch: str) -> Launch:
     images = policy.images(call, gpu)
-    out, *statistics = binding.results(call)
+    out, *statistics = contiguous.results(call)
     saved = [rowwise.dense(call.shape, out.dtype), *statistics] if call.gradients else [None] * 3
     scratch = rowwise.dense((images.size, call.groups, images.chunks + 1, 4))
 
@@ -88,7 +88,7 @@ def describe_backward(
     grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, call: GroupNormCall
 ) -> GroupNormCall | Decline:
     sizes, mask = (*call.shape[:2], call.pixels), [each in call.gradients for each in "xwb"]
-    return binding.describe_backward(grad, x, mean, rstd, weight, *sizes, call.groups, mask)
+    return contiguous.describe_backward(grad, x, mean, rstd, weight, *sizes, call.groups, mask)
 
 
 def gradients(
@@ -110,26 +110,24 @@ def gradients(
 BACKWARD = rowwise.op(
     f"{policy.CHANNELS_LAST}_backward",
     policy,
-    binding.BACKWARD_BINDING,
+    contiguous.BACKWARD,
     call=GroupNormCall,
-    builder=binding.BUILDER,
+    builder=contiguous.BUILDER,
     describe=describe_backward,
     stock=gradients,
 )
 _run_backward = direct(BACKWARD)
-OP = register(
-    rowwise.op(
-        policy.CHANNELS_LAST,
-        policy,
-        Binding(lambda x, groups, weight=None, bias=None, *_: (x, weight, bias), arrange),
-        call=GroupNormCall,
-        builder="dsl_kernels.ops.group_norm.channels_last_kernels:build",
-        describe=describe,
-        stock=torch.group_norm,
-        backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
-        overrides=("aten::group_norm",),
-        dispatch_keys=("AutogradCUDA", "CUDA"),
-        benchmarks="dsl_kernels.ops.group_norm.benchmarks:channels_last_cases",
-        trials="dsl_kernels.ops.group_norm.benchmarks:CHANNELS_LAST_TRIALS",
-    )
+OP = rowwise.op(
+    policy.CHANNELS_LAST,
+    policy,
+    Binding(lambda x, groups, weight=None, bias=None, *_: (x, weight, bias), arrange),
+    call=GroupNormCall,
+    builder="dsl_kernels.ops.group_norm.channels_last_kernels:build",
+    describe=describe,
+    stock=torch.group_norm,
+    backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
+    overrides=("aten::group_norm",),
+    dispatch_keys=("AutogradCUDA", "CUDA"),
+    benchmarks="dsl_kernels.ops.group_norm.benchmarks:channels_last_cases",
+    trials="dsl_kernels.ops.group_norm.benchmarks:CHANNELS_LAST_TRIALS",
 )

@@ -241,7 +241,7 @@ class Backward(Norm):
                     terms = self.terms(staged, weights, i, mean, rstd, affine)
                     out.store(staged.share.column(i), self.formula(*terms[1:], sums, rstd, plan.n))
             self.stage(team, inputs, row + 2 * stride, turn, weights).request()
-            turn ^= 1
+            turn += 1
 
         release_next_kernel(can_start_early(self.teams.arch))
         if parts != 0:
@@ -253,7 +253,7 @@ class Backward(Norm):
         """Shared memory has the weights, and then two rows: one in use, and one on its way."""
         dy = weights.rows[0].beside(self.result, inputs.dy, offset_of(inputs.dy_rows, row))
         rows = [dy, dy.beside(self.dtype, inputs.x, offset_of(inputs.x_rows, row))]
-        after = weights.size + turn * Staged.of(team, rows).size
+        after = weights.size + (turn & 1) * Staged.of(team, rows).size
         return Staged.of(team, rows, share=team.share(dy, row), after=after)
 
     def statistics(self, inputs: Inputs, row: Int32) -> Values:

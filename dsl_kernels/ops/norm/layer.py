@@ -21,13 +21,13 @@ from dsl_kernels.policy.norm import NormCall
 
 
 def describe(
-    x: Tensor,
+    input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> NormCall | Decline:
-    call = launches.describe(x, normalized_shape, weight, bias)
+    call = launches.describe(input, normalized_shape, weight, bias)
     return call if isinstance(call, Decline) else replace(call, eps=eps)
 
 
@@ -90,7 +90,7 @@ OP = register(
         describe=describe,
         stock=torch.native_layer_norm,
         overrides=("aten::native_layer_norm",),
-        companion=BACKWARD,
+        companions=(BACKWARD,),
         benchmarks="dsl_kernels.ops.norm.benchmarks:layer_norm_cases",
         trials="dsl_kernels.ops.norm.benchmarks:LAYER_NORM_TRIALS",
     )

@@ -34,14 +34,13 @@ def describe(
     weight: Tensor | None = None,
     eps: float | None = None,
     form: Form | None = None,
-    **options: Any,
 ) -> NormCall | Decline:
-    """Only the direct function gives a form. `explain` gives its fields, by name."""
+    """Only the direct function gives a form."""
     if isinstance(call := launches.describe(x, normalized_shape, weight), Decline):
         return call
     eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
     call = replace(call, eps=eps, gradients=rowwise.needed_gradients("xw", x, weight))
-    if not (form := Form(**options) if options else form):
+    if form is None:
         return call
     return replace(
         call,
@@ -50,6 +49,16 @@ def describe(
         weight_offset=float(form.weight_offset),
         round_before_weight=bool(form.round_before_weight),
     )
+
+
+def describe_function(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    **form: Any,
+) -> NormCall | Decline:
+    return describe(input, normalized_shape, weight, eps, Form(**form) if form else None)
 
 
 def arrange(call: NormCall, gpu: Gpu, arch: str) -> Launch:
@@ -115,6 +124,7 @@ OP = register(
         builder=launches.BUILDER,
         signature=signature,
         describe=describe,
+        describe_function=describe_function,
         stock=formula.rms_norm,
         backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
         overrides=("aten::rms_norm",),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from random import Random
 
 import torch
@@ -36,6 +37,9 @@ def logsumexp_cases() -> Iterator[Case]:
 def forward(op: str, call: SoftmaxCall, name: str = "trial") -> Case:
     options = {"dtype": torch.float32} if call.to_float32 else {}
     run = functools.partial(getattr(torch, op), dim=call.dim, **options)
+    if call.gradients:
+        step = cases.differentiated(run)
+        return cases.case(call, lambda: (_input(call), cases.randn(call.shape, "float32")), step, 5)
     return cases.case(call, lambda: (_input(call),), run, 1 if op == "logsumexp" else 2, name)
 
 
@@ -67,13 +71,21 @@ def _draw(rng: Random) -> SoftmaxCall:
     return SoftmaxCall(shape, cases.draw_dtype(rng), strides=strides)
 
 
-def _trials(case: Callable[..., Case], *op: str) -> Trials:
-    return Trials(draw=_draw, case=lambda call, rng: case(*op, call))
+def _draw_widening(rng: Random) -> SoftmaxCall:
+    return replace(_draw(rng), dtype="bfloat16", to_float32=True, gradients=rng.random() < 0.7)
+
+
+def _trials(
+    case: Callable[..., Case], *op: str, draw: Callable[..., SoftmaxCall] = _draw
+) -> Trials:
+    return Trials(draw=draw, case=lambda call, rng: case(*op, call))
 
 
 SOFTMAX_TRIALS = _trials(forward, "softmax")
 SOFTMAX_BACKWARD_TRIALS = _trials(backward, "softmax")
 LOG_SOFTMAX_TRIALS = _trials(forward, "log_softmax")
 LOG_SOFTMAX_BACKWARD_TRIALS = _trials(backward, "log_softmax")
+SOFTMAX_TO_FLOAT32_TRIALS = _trials(forward, "softmax", draw=_draw_widening)
+LOG_SOFTMAX_TO_FLOAT32_TRIALS = _trials(forward, "log_softmax", draw=_draw_widening)
 LOGSUMEXP_TRIALS = _trials(forward, "logsumexp")
 LOGSUMEXP_NODE_TRIALS = _trials(logsumexp_step)

@@ -1,6 +1,7 @@
 """Softmax and log-softmax on the torch side.
 
-Each direction is hooked at the backend's key, beneath stock's own autograd node.
+Each direction is hooked at the backend's key, beneath stock's own autograd node. Stock copies
+bfloat16 to float32 before it gets that far, so that form is an op of its own, hooked higher up.
 """
 
 from __future__ import annotations
@@ -10,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import Decline, Op, register
+from dsl_kernels import Backward, Decline, Op, direct, register
 from dsl_kernels.ops import host, rowwise
-from dsl_kernels.ops.rowwise import Binding, Launch
+from dsl_kernels.ops.rowwise import Binding, Launch, Operands
 from dsl_kernels.policy import softmax as policy
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.rows import plans
@@ -20,18 +21,24 @@ from dsl_kernels.policy.rows.layouts import ITEM_SIZES
 from dsl_kernels.policy.softmax import SoftmaxCall
 
 BUILDER = "dsl_kernels.ops.softmax.kernels:build"
+_BENCHMARKS = "dsl_kernels.ops.softmax.benchmarks"
 
 
-def describe(
-    x: Tensor, dim: int, half_to_float: bool = False, dtype: torch.dtype | None = None
-) -> SoftmaxCall:
-    """Only `explain` gives `dtype`. PyTorch converts to it before the hook, or sets the flag."""
-    if dtype is not None and dtype != x.dtype:
-        if (x.dtype, dtype) != (torch.float16, torch.float32):
-            return SoftmaxCall(tuple(x.shape), host.dtype_name(dtype), dim)
-        half_to_float = True
+def describe(x: Tensor, dim: int, half_to_float: bool = False) -> SoftmaxCall | Decline:
+    if half_to_float and x.dtype != torch.float16:
+        return Decline("half_to_float is for float16")
     strides = rowwise.strides_of(x)
     return SoftmaxCall(tuple(x.shape), host.dtype_name(x.dtype), dim, half_to_float, strides)
+
+
+def describe_function(
+    input: Tensor, dim: int, dtype: torch.dtype | None = None
+) -> SoftmaxCall | Decline:
+    """PyTorch converts the input before the hook, unless that is from float16 to float32."""
+    widens = (input.dtype, dtype) == (torch.float16, torch.float32)
+    if widens or dtype in (None, input.dtype):
+        return describe(input, dim, widens)
+    return SoftmaxCall(tuple(input.shape), host.dtype_name(dtype), dim)
 
 
 def arrange(call: SoftmaxCall, gpu: Gpu, arch: str) -> Launch:
@@ -63,29 +70,93 @@ def arrange_backward(call: SoftmaxCall, gpu: Gpu, arch: str) -> Launch:
     return Launch([dx], (*rows, plans.for_two_passes(work, gpu, arch)))
 
 
-def _op(name: str) -> Op:
-    shared: dict[str, Any] = {"call": SoftmaxCall, "builder": BUILDER}
-    backward = rowwise.op(
+def describe_widening(
+    input: Tensor, dim: int, dtype: torch.dtype | None = None
+) -> SoftmaxCall | Decline:
+    if (input.dtype, dtype) != (torch.bfloat16, torch.float32):
+        return Decline("the call does not convert bfloat16 to float32")
+    strides, gradients = rowwise.strides_of(input), bool(rowwise.needed_gradients("x", input))
+    return SoftmaxCall(tuple(input.shape), "bfloat16", dim, True, strides, gradients=gradients)
+
+
+class Softmax(rowwise.Node):
+    """For the widening form. It saves only the result, as stock's node does."""
+
+    @staticmethod
+    def forward(ctx: Any, done: rowwise.Done, *inputs: Tensor | None) -> Tensor:
+        return rowwise.Node.forward(ctx, done)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        run, dim = ctx.options
+        return None, run(grad, *ctx.saved_tensors, dim, torch.bfloat16)
+
+
+def _backward_op(name: str, **fields: Any) -> Op:
+    return rowwise.op(
         f"{name}_backward",
         policy,
         Binding(lambda grad, out, *_: (grad, out), arrange_backward),
+        call=SoftmaxCall,
+        builder=BUILDER,
         describe=describe_backward,
+        **fields,
+    )
+
+
+def _widening_op(function: str) -> Op:
+    name, stock_backward = f"{function}_to_float32", getattr(torch, f"_{function}_backward_data")
+
+    def gradient(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+        wide: Tensor = stock_backward(grad, out.float(), dim, torch.float32)
+        return wide.to(dtype)
+
+    backward = _backward_op(name, stock=gradient)
+    run_backward = direct(backward)
+
+    def arrange_with_node(call: SoftmaxCall, gpu: Gpu, arch: str) -> Launch:
+        def node(operands: Operands, buffers: list[Any]) -> Any:
+            return Softmax.record(
+                rowwise.Done(buffers[0], buffers, (run_backward, call.dim)), *operands
+            )
+
+        return arrange(call, gpu, arch)._replace(node=node if call.gradients else None)
+
+    return rowwise.op(
+        name,
+        policy,
+        Binding(lambda x, *_: (x,), arrange_with_node),
+        call=SoftmaxCall,
+        builder=BUILDER,
+        describe=describe_widening,
+        stock=getattr(torch.ops.aten, function).int,
+        backward=Backward(op=backward, call=lambda call: call if call.gradients else None),
+        overrides=(f"aten::{function}.int",),
+        dispatch_keys=("AutogradCUDA", "CUDA"),
+        trials=f"{_BENCHMARKS}:{name.upper()}_TRIALS",
+    )
+
+
+def _op(name: str) -> Op:
+    backward = _backward_op(
+        name,
         stock=getattr(torch.ops.aten, f"_{name}_backward_data").default,
         overrides=(f"aten::_{name}_backward_data",),
-        trials=f"dsl_kernels.ops.softmax.benchmarks:{name.upper()}_BACKWARD_TRIALS",
-        **shared,
+        trials=f"{_BENCHMARKS}:{name.upper()}_BACKWARD_TRIALS",
     )
     return rowwise.op(
         name,
         policy,
         Binding(lambda x, *_: (x,), arrange),
+        call=SoftmaxCall,
+        builder=BUILDER,
         describe=describe,
+        describe_function=describe_function,
         stock=getattr(torch.ops.aten, f"_{name}").default,
         overrides=(f"aten::_{name}",),
-        companion=backward,
-        benchmarks=f"dsl_kernels.ops.softmax.benchmarks:{name}_cases",
-        trials=f"dsl_kernels.ops.softmax.benchmarks:{name.upper()}_TRIALS",
-        **shared,
+        companions=(backward, _widening_op(name)),
+        benchmarks=f"{_BENCHMARKS}:{name}_cases",
+        trials=f"{_BENCHMARKS}:{name.upper()}_TRIALS",
     )
 
 

@@ -120,7 +120,7 @@ OP = register(
         describe=describe,
         stock=torch.logsumexp,
         overrides=("aten::logsumexp",),
-        companion=NODE,
+        companions=(NODE,),
         benchmarks="dsl_kernels.ops.softmax.benchmarks:logsumexp_cases",
         trials="dsl_kernels.ops.softmax.benchmarks:LOGSUMEXP_TRIALS",
     )

@@ -42,8 +42,9 @@ def test_a_float32_result_of_a_narrow_input(op, dtype):
     def function(x):
         return getattr(torch, op)(x, -1, dtype=torch.promote_types(x.dtype, torch.float32))
 
+    name = f"{op}_to_float32" if dtype == torch.bfloat16 else op
     for shape in (33, 197), (5, 4096), (3, 50257):
-        check([op, f"{op}_backward"], function, randn(*shape, dtype=dtype))
+        check([name, f"{name}_backward"], function, randn(*shape, dtype=dtype))
 
 
 def test_logsumexp_along_any_dimension_of_stride_one():

@@ -60,13 +60,17 @@ class Teams:
     @cute.jit
     def join(self, plan: Plan) -> "Team":
         """A kernel's first step."""
+        posts = cute.arch.alloc_smem(Float32, 2 * _POSTS * MOST_FIELDS, alignment=16)
+        arrivals = cute.arch.alloc_smem(Int64, 2)
         if cutlass.const_expr(self.in_clusters):  # noqa: SIM102 (one is compile-time)
-            if plan.block_bits > 0:  # A block may be written to only once it has started.
+            if plan.block_bits > 0:
+                if cute.arch.thread_idx()[0] < 2:
+                    cute.arch.mbarrier_init(arrivals + cute.arch.thread_idx()[0], 1)
+                cute.arch.mbarrier_init_fence()
                 cute.arch.cluster_arrive_relaxed()
                 cute.arch.cluster_wait()
         await_previous_kernel(can_start_early(self.arch))
-        posts = cute.arch.alloc_smem(Float32, 2 * _POSTS * MOST_FIELDS, alignment=16)
-        return Team(plan, self.in_clusters, posts)
+        return Team(plan, self.in_clusters, posts, arrivals)
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,9 @@ class Team:
     plan: Plan
     in_cluster: bool
     posts: cute.Pointer
-    """Where warps and blocks leave their statistics for each other."""
+    """Where warps and blocks leave their statistics for each other. There are two sets."""
+    arrivals: cute.Pointer
+    """For each set, a barrier that counts the bytes which the cluster's blocks have sent."""
 
     @property
     def thread(self) -> Int32:
@@ -133,15 +139,17 @@ class Team:
 
     @cute.jit
     def reduce(self, statistic: S, turn: Int32 | int = 0) -> S:
-        """Every thread gets the same bits. Consecutive reductions need turns of 0 and 1 in turn."""
+        """Every thread gets the same bits. `turn` counts the team's earlier reductions."""
         statistic = self.reduce_in_block(statistic, turn)
         if cutlass.const_expr(self.in_cluster):  # noqa: SIM102 (one is compile-time)
             if self.plan.block_bits > 0:
                 blocks = Int32(1) << self.plan.block_bits
+                barrier = self.arrivals + (turn & 1)
+                if self.thread == 0:
+                    cute.arch.mbarrier_arrive_and_expect_tx(barrier, blocks * 4 * len(statistic))
                 if self.thread < blocks:
-                    _post_to_block(self.thread, self._post(turn, WARP + self.block), statistic)
-                cute.arch.cluster_arrive()
-                cute.arch.cluster_wait()
+                    _send(self.thread, self._post(turn, WARP + self.block), barrier, statistic)
+                cute.arch.mbarrier_wait(barrier, turn >> 1 & 1)
                 statistic = self._merge_posts(statistic, turn, WARP, blocks)
         return statistic
 
@@ -157,7 +165,7 @@ class Team:
         return statistic
 
     def _post(self, turn: Int32 | int, number: Int32) -> cute.Pointer:
-        return self.posts + (turn * _POSTS + number) * MOST_FIELDS
+        return self.posts + ((turn & 1) * _POSTS + number) * MOST_FIELDS
 
     def _merge_posts(self, like: S, turn: Int32 | int, first: Int32 | int, count: Int32) -> S:
         post = as_array(self._post(turn, first + (self.thread & (count - 1))))
@@ -169,10 +177,13 @@ def _post(post: cute.Pointer, statistic: Statistic) -> None:
         as_array(post)[i] = value
 
 
-def _post_to_block(block: Int32, post: cute.Pointer, statistic: Statistic) -> None:
+def _send(block: Int32, post: cute.Pointer, barrier: cute.Pointer, statistic: Statistic) -> None:
+    """To that block's post. Unlike a barrier of the whole cluster, it needs no memory fence."""
     for i, value in enumerate(statistic):
         cute.arch.inline_ptx(
-            "{ .reg .b32 there; mapa.shared::cluster.u32 there, {$r0}, {$r1};"
-            f"st.shared::cluster.f32 [there+{4 * i}], {{$r2}}; }}",
-            read_only_args=[Int32(post.toint()), block, value],
+            "{ .reg .b32 post, barrier; mapa.shared::cluster.u32 post, {$r0}, {$r2};"
+            "mapa.shared::cluster.u32 barrier, {$r1}, {$r2};"
+            "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32"
+            f" [post+{4 * i}], {{$r3}}, [barrier]; }}",
+            read_only_args=[Int32(post.toint()), Int32(barrier.toint()), block, value],
         )
