@@ -116,6 +116,9 @@ class Op:
     describe: Callable[..., Any]
     """`describe(*args, **kwargs)`: a `call`, or a `Decline`. Runs once for each signature."""
 
+    describe_function: Callable[..., Any] | None = None
+    """`describe`, for `explain`, if the function of the op's name takes other arguments."""
+
     signature: Callable[..., Hashable] | None = None
     """`signature(*args, **kwargs)`: a cheap value that fixes the device and `describe`'s answer."""
 
@@ -146,8 +149,20 @@ class Op:
     `builder`, and its `bind` gets None for the kernel and the spec.
     """
 
+    companions: tuple[Op, ...] = ()
+    """Ops that serve this one's gradients, or other forms of it, from hooks of their own.
+
+    They are registered, enabled and built with this one, but each call is routed by itself.
+    """
+
     overrides: tuple[str, ...] = ()
     """Dispatcher overloads to serve under `cutedsl.enabled()`, such as `"aten::add.Tensor"`."""
+
+    waits_for_native_hook: bool = False
+    """For an op that jobs call constantly, and that a Python hook would therefore slow down.
+
+    Where there can be no native hook, it is hooked only if `ops=` names it.
+    """
 
     on_routing: Callable[[], None] | None = None
     """Runs once, when routing is first turned on, to hook a function outside the dispatcher."""
@@ -241,8 +256,15 @@ class Op:
         return HOST if self.device == "cpu" else arch
 
     def with_backward(self) -> list[Op]:
-        """This op, and then its backward if it has one."""
-        return [self, *self.backward.op.with_backward()] if self.backward else [self]
+        """This op, then its backward if it has one, and then its companions with theirs."""
+        later = *([self.backward.op] if self.backward else ()), *self.companions
+        return [self, *(op for each in later for op in each.with_backward())]
+
+    @property
+    def places(self) -> list[tuple[str, str]]:
+        """Each overload to hook, with its dispatch key."""
+        keys = self.dispatch_keys or [self.device.upper()]
+        return [(each.removesuffix(".default"), key) for key in keys for each in self.overrides]
 
     def kernels(self, call: Any, arch: str) -> list[tuple[Op, Spec]] | Decline:
         """Every kernel that a call needs, its own first and then its backward's."""

@@ -13,10 +13,9 @@ from attention_cases import (
     trained,
 )
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from witness import served, whatever_the_speed
+from witness import served
 
 from dsl_kernels.ops.attention.accuracy import gradients
-from dsl_kernels.policy import attention
 
 pytestmark = pytest.mark.gpu
 
@@ -25,8 +24,6 @@ pytestmark = pytest.mark.gpu
 def seeded(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.manual_seed(0)
-    with whatever_the_speed(attention):
-        yield
 
 
 LENGTH = 1536

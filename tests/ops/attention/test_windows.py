@@ -17,10 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from profiling import kernel_names
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from witness import whatever_the_speed
 
 from dsl_kernels.ops.attention.accuracy import gradient_errors, gradients
-from dsl_kernels.policy import attention
 
 pytestmark = pytest.mark.gpu
 
@@ -29,8 +27,6 @@ pytestmark = pytest.mark.gpu
 def seeded(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.manual_seed(0)
-    with whatever_the_speed(attention):
-        yield
 
 
 def windows(count=700, length=49, size=32, dtype=torch.bfloat16):
