@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from random import Random
 from typing import Any
 
@@ -66,15 +67,16 @@ def case(
     )
 
 
-def differentiated(function: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
+@dataclass(frozen=True)
+class Step:
     """Takes the function's inputs and its result's gradient. Gives the result, and theirs."""
 
-    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
-        leaves = [each.detach().requires_grad_(each.is_floating_point()) for each in tensors[:-1]]
-        result, wanted = function(*leaves), [each for each in leaves if each.requires_grad]
-        return result.detach(), *torch.autograd.grad(result, wanted, tensors[-1])
+    function: Callable[..., Tensor]
 
-    return run
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        leaves = [each.detach().requires_grad_(each.is_floating_point()) for each in tensors[:-1]]
+        result, wanted = self.function(*leaves), [each for each in leaves if each.requires_grad]
+        return result.detach(), *torch.autograd.grad(result, wanted, tensors[-1])
 
 
 def _tensors(result: Any) -> list[Tensor]:

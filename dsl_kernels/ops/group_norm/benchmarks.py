@@ -40,7 +40,7 @@ def case(call: GroupNormCall, name: str = "trial", *, is_channels_last: bool = F
         grad = [randn(call.shape, call.dtype)] if call.gradients else []
         return randn(call.shape, call.dtype, strides), *parameters, *grad
 
-    run = rowwise_cases.differentiated(norm) if call.gradients else norm
+    run = rowwise_cases.Step(norm) if call.gradients else norm
     return rowwise_cases.case(call, inputs, run, 5 if call.gradients else 2, name)
 
 

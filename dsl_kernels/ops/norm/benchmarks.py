@@ -39,7 +39,7 @@ def case(op: str, call: NormCall, name: str = "trial") -> Case:
     return cases.case(
         call,
         lambda: (*_inputs(call), cases.randn(call.shape, call.dtype)),
-        cases.differentiated(norm),
+        cases.Step(norm),
         5,
         name,
     )

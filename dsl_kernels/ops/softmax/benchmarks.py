@@ -38,7 +38,7 @@ def forward(op: str, call: SoftmaxCall, name: str = "trial") -> Case:
     options = {"dtype": torch.float32} if call.to_float32 else {}
     run = functools.partial(getattr(torch, op), dim=call.dim, **options)
     if call.gradients:
-        step = cases.differentiated(run)
+        step = cases.Step(run)
         return cases.case(call, lambda: (_input(call), cases.randn(call.shape, "float32")), step, 5)
     return cases.case(call, lambda: (_input(call),), run, 1 if op == "logsumexp" else 2, name)
 
@@ -56,7 +56,7 @@ def backward(op: str, call: SoftmaxCall) -> Case:
 
 
 def logsumexp_step(call: SoftmaxCall) -> Case:
-    run = cases.differentiated(lambda x: x.logsumexp(call.dim))
+    run = cases.Step(lambda x: x.logsumexp(call.dim))
     return cases.case(
         call, lambda: (_input(call), cases.randn(call.matrix.outer_shape, call.dtype)), run, 3
     )
