@@ -9,6 +9,8 @@ from dsl_kernels.policy.strided import Divisor
 
 MOST_THREADS = 1024
 MOST_CLUSTER_BLOCKS = 16
+LINE_BYTES = 128
+"""Of a cache line, and of one pass over the banks of shared memory."""
 
 PERSISTENT_THREADS = 512
 """The most in a block of a norm's backward, where each thread needs 128 registers."""
@@ -40,6 +42,8 @@ class Plan(NamedTuple):
     """A team has `1 << block_bits` blocks. If that is more than one, it fills them."""
     depth: int
     """The vectors that a thread holds at once. A power of two, unless they are all that it has."""
+    alignment: int
+    """In columns. A row that is `aligned` starts its vectors at a multiple of this in memory."""
     threads: int
     grid: int
     shared_bytes: int

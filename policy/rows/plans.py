@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.rows.arguments import (
+    LINE_BYTES,
     PERSISTENT_DEPTH,
     PERSISTENT_THREADS,
     Plan,
@@ -32,12 +33,18 @@ class Work(NamedTuple):
         return VECTOR_BYTES // self.item_sizes[0]
 
     @property
+    def alignment(self) -> int:
+        """A long row can spare the vectors that it takes to start on a cache line."""
+        is_long = self.n * self.item_sizes[0] > 64 * LINE_BYTES
+        return LINE_BYTES // self.item_sizes[0] if self.may_lead and is_long else self.width
+
+    @property
     def vectors(self) -> int:
-        return ceil_div(self.n + (self.width - 1 if self.may_lead else 0), self.width)
+        return ceil_div(self.n + (self.alignment - 1 if self.may_lead else 0), self.width)
 
     def by_dense_result(self) -> Work:
         """For a kernel that aligns its vectors in a new tensor whose rows follow each other."""
-        return self._replace(may_lead=self.n % self.width != 0)
+        return self._replace(may_lead=self.n % self._replace(may_lead=True).alignment != 0)
 
     def slot_bytes(self, *item_sizes: int) -> int:
         return sum(max(self.width * size, VECTOR_BYTES) for size in item_sizes or self.item_sizes)
@@ -105,7 +112,8 @@ def _plan(work: Work, team: Team, least_threads: int = 128) -> Plan:
     threads = max(1 << lane_bits, least_threads)
     grid = ceil_div(work.rows, threads >> lane_bits) << block_bits
     shared_bytes = threads * depth * work.slot_bytes()
-    return Plan(work.rows, work.n, lane_bits, block_bits, depth, threads, grid, shared_bytes)
+    shape = lane_bits, block_bits, depth, work.alignment
+    return Plan(work.rows, work.n, *shape, threads, grid, shared_bytes)
 
 
 def _lane_bits(vectors: int, each: int) -> int:

@@ -134,7 +134,7 @@ class Forward:
         each_row = self.kernel(logits, targets, weights, out, statistics, terms, rows, loss, plan)
         self.teams.launch(each_row, plan, stream)
         if loss.reduction != NONE:
-            one_block = Plan(1, plan.rows, Int32(10), Int32(0), 1, MOST_THREADS, 1, 0)
+            one_block = Plan(1, plan.rows, Int32(10), Int32(0), 1, 1, MOST_THREADS, 1, 0)
             total = self.add_up(terms, out, statistics, loss, one_block)
             self.teams.launch(total, one_block, stream)
 
@@ -153,7 +153,7 @@ class Forward:
     ) -> None:
         team = self.teams.join(plan)
         offset = offset_of(rows, team.row)
-        x = Row.at(self.dtype, width_of(self.dtype), logits, offset, plan.n).aligned()
+        x = Row.at(self.dtype, width_of(self.dtype), logits, offset, plan.n).aligned(plan)
         staged = Staged.of(team, [x], fill=-math.inf)
         found = self.nothing()
         for i in cutlass.range(staged.share.count, unroll=1):
@@ -256,7 +256,7 @@ class Backward:
         plan: Plan,
     ) -> None:
         team = self.teams.join(plan)
-        out = Row.at(self.dtype, width_of(self.dtype), dx, team.dense_offset, plan.n).aligned()
+        out = Row.at(self.dtype, width_of(self.dtype), dx, team.dense_offset, plan.n).aligned(plan)
         staged = Staged.of(team, [out.beside(self.dtype, logits, offset_of(rows, team.row))])
         share = staged.share
         scale = self.read_gradient(dloss, choose(loss.reduction == NONE, team.row, 0), loss)

@@ -212,7 +212,7 @@ class Backward:
 
     def stage(self, team: Team, inputs: Inputs, *, is_aligned: bool) -> Staged:
         dy = Row.at(self.dtype, width_of(self.dtype), inputs.dy, team.dense_offset, team.plan.n)
-        dy = dy.aligned() if is_aligned else dy
+        dy = dy.aligned(team.plan) if is_aligned else dy
         return Staged.of(team, [dy, dy.beside(self.dtype, inputs.x, team.dense_offset)])
 
     def statistics(self, inputs: Inputs, group: Int32) -> Values:

@@ -16,12 +16,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
 from dsl_kernels.ops.device.elements import FLOATS
-from dsl_kernels.ops.device.launch import (
-    can_start_early,
-    name_kernel,
-    placeholder,
-    release_next_kernel,
-)
+from dsl_kernels.ops.device.launch import name_kernel, placeholder
 from dsl_kernels.ops.device.memory import as_array, store_vector
 from dsl_kernels.ops.device.rows.columns import ColumnSums
 from dsl_kernels.ops.device.rows.staging import Staged
@@ -39,6 +34,7 @@ from dsl_kernels.ops.device.rows.vectors import (
     write,
 )
 from dsl_kernels.policy.rows.arguments import (
+    LINE_BYTES,
     PERSISTENT_DEPTH,
     PERSISTENT_THREADS,
     Affine,
@@ -243,7 +239,6 @@ class Backward(Norm):
             self.stage(team, inputs, row + 2 * stride, turn, weights).request()
             turn += 1
 
-        release_next_kernel(can_start_early(self.teams.arch))
         if parts != 0:
             count = PERSISTENT_DEPTH * self.width
             for which in cutlass.range_constexpr(len(columns) // count):
@@ -303,7 +298,7 @@ class Backward(Norm):
         self, team: Team, columns: Values, parts: Int64, which: cutlass.Constexpr
     ) -> None:
         """Adds up the columns of the block's teams, which pass through shared memory."""
-        plan, shared = team.plan, cute.arch.get_dyn_smem(Float32, alignment=16)
+        plan, shared = team.plan, cute.arch.get_dyn_smem(Float32, alignment=LINE_BYTES)
         tile, per_team = plan.threads * self.width, team.lanes * self.width
         cute.arch.cp_async_wait_group(0)
         cute.arch.sync_threads()

@@ -67,7 +67,7 @@ class Softmax:
     @cute.kernel
     def kernel(self, x: Int64, y: Int64, rows: Rows, plan: Plan) -> None:
         team = self.teams.join(plan)
-        out = Row.at(self.result, width_of(self.dtype), y, team.dense_offset, plan.n).aligned()
+        out = Row.at(self.result, width_of(self.dtype), y, team.dense_offset, plan.n).aligned(plan)
         source = out.beside(self.dtype, x, offset_of(rows, team.row))
         staged = Staged.of(team, [source], fill=-math.inf)
         maximum, total = exponentials(team, staged)
@@ -108,7 +108,7 @@ class SoftmaxBackward:
         self, dy: Int64, y: Int64, dx: Int64, dy_rows: Rows, y_rows: Rows, plan: Plan
     ) -> None:
         team = self.teams.join(plan)
-        out = Row.at(self.dtype, width_of(self.result), dx, team.dense_offset, plan.n).aligned()
+        out = Row.at(self.dtype, width_of(self.result), dx, team.dense_offset, plan.n).aligned(plan)
         dy_row = out.beside(self.result, dy, offset_of(dy_rows, team.row))
         staged = Staged.of(team, [dy_row, out.beside(self.result, y, offset_of(y_rows, team.row))])
         total = Float32(0)
@@ -142,7 +142,7 @@ class LogSumExp:
     def kernel(self, x: Int64, y: Int64, rows: Rows, plan: Plan) -> None:
         team = self.teams.join(plan)
         source = Row.at(self.dtype, width_of(self.dtype), x, offset_of(rows, team.row), plan.n)
-        maximum, total = exponentials(team, Staged.of(team, [source.aligned()], fill=-math.inf))
+        maximum, total = exponentials(team, Staged.of(team, [source.aligned(plan)], fill=-math.inf))
         if team.is_leader:
             result = choose(maximum == math.inf, maximum, maximum + cute.math.log(total))
             write(y, team.row, result, self.dtype)
@@ -162,7 +162,7 @@ class LogSumExpBackward:
     @cute.kernel
     def kernel(self, dy: Int64, x: Int64, y: Int64, dx: Int64, rows: Rows, plan: Plan) -> None:
         team = self.teams.join(plan)
-        out = Row.at(self.dtype, width_of(self.dtype), dx, team.dense_offset, plan.n).aligned()
+        out = Row.at(self.dtype, width_of(self.dtype), dx, team.dense_offset, plan.n).aligned(plan)
         staged = Staged.of(team, [out.beside(self.dtype, x, offset_of(rows, team.row))])
         scale, result = read(dy, team.row, self.dtype), read(y, team.row, self.dtype)
         for i in cutlass.range(staged.share.count, unroll=1):

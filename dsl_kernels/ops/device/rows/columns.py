@@ -44,8 +44,8 @@ class ColumnSums:
 
         total, column = Float32(0), tile * WARP + lane
         if (column < n) & (out != 0):
-            for row in cutlass.range(warp, rows, WARP, unroll=4):
-                total += read(parts, (Int64(which) * rows + row) * n + column)
+            for i in cutlass.range((rows - warp + WARP - 1) // WARP, unroll=4):
+                total += read(parts, (Int64(which) * rows + warp + i * WARP) * n + column)
         totals[warp * (WARP + 1) + lane] = total
         cute.arch.sync_threads()
 

@@ -11,6 +11,7 @@ from dsl_kernels.ops.device.memory import load_vector, store_vector
 from dsl_kernels.ops.device.rows.statistics import Moments
 from dsl_kernels.ops.device.rows.team import Share, Team
 from dsl_kernels.ops.device.rows.vectors import Row, Values, to_values
+from dsl_kernels.policy.rows.arguments import LINE_BYTES
 from dsl_kernels.policy.strided import VECTOR_BYTES
 
 
@@ -38,7 +39,7 @@ class Staged:
     ) -> "Staged":
         """`after` is the `size` of all that lies before it in shared memory."""
         pitch = team.plan.threads * VECTOR_BYTES
-        memory = Int32(cute.arch.get_dyn_smem(Uint32, alignment=VECTOR_BYTES).toint())
+        memory = Int32(cute.arch.get_dyn_smem(Uint32, alignment=LINE_BYTES).toint())
         start = memory + team.thread * VECTOR_BYTES + after
         return cls(tuple(rows), share or team.share(rows[0]), team.plan.depth, start, pitch, fill)
 

@@ -67,6 +67,13 @@ def _butterfly(values: Values, size: Int32, join: cutlass.Constexpr) -> Values:
     return values
 
 
+@cute.jit
+def _cleared_from(first: Int32, values: Values) -> Values:
+    if first < len(values):
+        values = [choose(first > j, value, 0) for j, value in enumerate(values)]
+    return values
+
+
 def _exchange(values: Values, flip: Int32, join: Callable[..., Float32]) -> Values:
     return [join(value, from_partner(value, flip)) for value in values]
 
@@ -133,7 +140,7 @@ class Moments(NamedTuple):
     def plus(self, values: Values, left: Int32) -> "Moments":
         """`left` counts the row's columns from the first of these on. The rest is padding."""
         pivot = choose(self.size > 0, self.mean, values[0])
-        offsets = [choose(left > j, value - pivot, 0) for j, value in enumerate(values)]
+        offsets = _cleared_from(left, [value - pivot for value in values])
         size, total = self.size + Float32(cutlass.min(left, len(values))), pairwise(offsets)
         step = total * cute.arch.rcp_approx(size)
         return Moments(size, pivot + step, self.squares + (dot(offsets, offsets) - total * step))
