@@ -111,7 +111,23 @@ def _servable_rung(call: AttentionCall, arch: str) -> dict[str, RungValue] | Dec
         rung |= {"family": "long", "width": _width(call, "long"), "dropout": True}
     elif _fits_a_window(call):
         rung |= {"family": "window", "width": _width(call, "window")}
+    elif packed(call):
+        rung |= {"family": "long", "width": _width(call, "long")}
     return rung
+
+
+def packed(call: AttentionCall) -> AttentionCall | None:
+    """The call with each group of query heads as one long head, where that fills emptier tiles.
+
+    A query's position must not matter, so there can be no mask and no dropout.
+    """
+    if call.kv_heads is None or call.mask_dtype or call.causal or call.dropout:
+        return None
+    rows = call.q_len * (call.heads // call.kv_heads)
+    if not 1 < call.q_len <= QUERY_TILE // 2 or rows < QUERY_TILE:
+        return None
+    as_rows = dataclasses.replace(call, heads=call.kv_heads, kv_heads=None, q_len=rows)
+    return as_rows if _family(as_rows, call.kv_heads) == "long" else None
 
 
 def _fits_a_window(call: AttentionCall) -> bool:
@@ -136,7 +152,7 @@ def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
         "mask_layout": call.mask_layout if call.mask_dtype else "none",
         "learned_mask": call.mask_gradient is not None,
         "dropout": call.dropout,
-        "kernel": rung["family"],
+        "kernel": "packed" if packed(call) else rung["family"],
         "head_dim": call.head_dim,
         "padded_heads": call.head_dim < rung["width"],  # type: ignore[operator]
         "q_len": call.q_len,

@@ -81,6 +81,16 @@ def describe(
 
 
 def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: torch.device) -> Any:
+    if packed := policy.packed(call):
+        launch = _packing(_bind(kernel, spec, packed, device), call)
+    else:
+        launch = _bind(kernel, spec, call, device)
+    return launch if call.dims == 4 else functools.partial(_launch_folded, launch)
+
+
+def _bind(
+    kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: torch.device
+) -> Callable[..., Tensor]:
     # Strides are no part of a call, so the first launch plans for all that share its signature.
     planned: _Planned | None = None
     wanted = call.gradients + "m" * bool(call.mask_gradient)
@@ -105,11 +115,10 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
         operands = query, key, value
         in_place = None if wanted else out
         if planned is None:
-            backend = SDPBackend.MATH  # Stock has no other for inputs that we have folded.
-            if call.dims == 4 and in_place is None:
-                options = attn_mask, dropout_p, is_causal
-                choice = compat.fused_sdp_choice(*operands, *options, enable_gqa=enable_gqa)
-                backend = SDPBackend(choice)
+            backend = SDPBackend.MATH  # With `out`, the choice plays no part.
+            if in_place is None:
+                arguments = *operands, attn_mask, dropout_p, is_causal
+                backend = _stock_backend(call, *arguments, enable_gqa=enable_gqa)
             planned = _plan(kernel, spec, operands, attn_mask, is_causal, backend, in_place)
         if in_place is not None and in_graph is None:
             read = operands if attn_mask is None else (*operands, attn_mask)
@@ -147,7 +156,40 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
                 result = result.clone()
         return result if out is in_place else deliver(result, out)
 
-    return launch if call.dims == 4 else functools.partial(_launch_folded, launch)
+    return launch
+
+
+def _packing(launch: Callable[..., Tensor], call: AttentionCall) -> Callable[..., Tensor]:
+    """From a launch for `policy.packed(call)`. The statistics lie in memory alike for both."""
+
+    def launch_packed(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        out: Tensor | None = None,
+        in_graph: InGraph | None = None,
+    ) -> Tensor:
+        rows = query.reshape(call.batch, key.shape[1], -1, call.head_dim)
+        result = launch(rows, key, value, scale=scale, in_graph=in_graph)
+        result = result.reshape(shapes.result_shape(query, value))
+        if out is None:
+            backend = _stock_backend(call, query, key, value, enable_gqa=True)
+            strides = shapes.stock_strides(query, value, backend)
+            out = result.new_empty_strided(result.shape, strides)
+        return deliver(result, out)
+
+    return launch_packed
+
+
+def _stock_backend(call: AttentionCall, *arguments: Any, enable_gqa: bool) -> SDPBackend:
+    if call.dims != 4:
+        return SDPBackend.MATH
+    return SDPBackend(compat.fused_sdp_choice(*arguments, enable_gqa=enable_gqa))
 
 
 def _launch_folded(
