@@ -60,9 +60,9 @@ def decide(op: str, call: NormCall, arch: str) -> Spec | Decline:
             return Decline(f"rows may have up to {most:,} elements of {call.dtype}")
         if not (call.matrix.locate(call.grad_strides) or call.matrix.locate(None)):
             return Decline("the gradient's dimensions do not merge into three")
-    if op.startswith("layer_norm"):
+    if not op.startswith("general"):
         if any(dtypes):
-            return Decline("the input, the weight and the bias differ in dtype")
+            return Decline("the input and its parameters differ in dtype")
         return Spec.of(op, call.dtype, arch)
     weight, out = (each or call.dtype for each in dtypes)
     return Spec.of(op, call.dtype, arch, weight=weight, out=out)

@@ -113,6 +113,7 @@ def rows() -> None:
             step(functools.partial(F.cross_entropy, weight=weight, label_smoothing=0.1), x, target)
             step(lambda x, w: F.layer_norm(x, w.shape, w, w), x, weight)
             step(lambda x, w: F.rms_norm(x, w.shape, w), x, weight.float())
+            step(lambda x: F.rms_norm(x, x.shape[1:]), x)
         for images in randn(2, 24, 5, 7, dtype=dtype), randn(1, 24, 150, 150, dtype=dtype):
             for each in images, images.contiguous(memory_format=torch.channels_last):
                 step(lambda x, w: F.group_norm(x, 3, w, w), each, randn(24, dtype=dtype))

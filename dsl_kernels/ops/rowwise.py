@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -28,8 +29,8 @@ class Launch(NamedTuple):
 
     buffers: Sequence[Buffer | None]
     constants: tuple[Any, ...]
-    results: int = 1
-    """How many of the first buffers the call returns."""
+    results: tuple[int, ...] = (0,)
+    """The places of the buffers that the call returns."""
     prepare: Callable[..., Operands] | None = None
     """Copies those operands that the kernel cannot read as they are."""
     node: Callable[[Operands, list[Any]], Any] | None = None
@@ -54,6 +55,7 @@ class Binding:
         ]
         packed = [host.pack(each) if isinstance(each, tuple) else each for each in constants]
         pick, allocate, index = self.operands, host.allocate, device.index
+        returned = operator.itemgetter(*results)
 
         def launch(*args: Any, **kwargs: Any) -> Any:
             operands = pick(*args, **kwargs)
@@ -67,7 +69,7 @@ class Binding:
             )
             if node:
                 return node(operands, made)
-            return made[0] if results == 1 else tuple(made[:results])
+            return returned(made)
 
         return launch
 
@@ -80,7 +82,8 @@ class Binding:
         tensors = *self.operands(*args, **kwargs), *launch.buffers
         addresses = [0 if each is None else each for each in tensors]
         arguments = *addresses, *launch.constants, LaunchRecord.STREAM
-        return LaunchRecord(arguments=arguments, results=launch.buffers[: launch.results])
+        results = [launch.buffers[place] for place in launch.results]
+        return LaunchRecord(arguments=arguments, results=results)
 
 
 def op(name: str, policy: ModuleType, binding: Binding, **fields: Any) -> Op:

@@ -120,6 +120,7 @@ EVERY_OP = {
     "logsumexp": lambda x, weight: (x * weight).logsumexp(-1),
     "layer_norm": lambda x, weight: F.layer_norm(x, [24], weight, weight),
     "rms_norm": lambda x, weight: F.rms_norm(x, [24], weight),
+    "general_rms_norm": lambda x, weight: F.rms_norm(x[:, 1:], [24], weight),
     "group_norm": _of_images,
 }
 """Functions of a tensor of shape (any, 16, 24) and a weight of 24."""

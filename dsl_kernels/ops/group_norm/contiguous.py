@@ -72,7 +72,7 @@ def results(call: GroupNormCall) -> list[Buffer]:
 
 def arrange(call: GroupNormCall, gpu: Gpu, arch: str) -> Launch:
     plan = plans.for_two_passes(_groups(call, tensors=1), gpu, arch)
-    return Launch(results(call), (call.eps, _channels(call), plan), results=3)
+    return Launch(results(call), (call.eps, _channels(call), plan), results=(0, 1, 2))
 
 
 def describe_backward(
@@ -108,7 +108,7 @@ def arrange_backward(call: GroupNormCall, gpu: Gpu, arch: str) -> Launch:
             rowwise.dense((2, images, channels)),
         ],
         (_channels(call), plans.for_reducing(by_channel, gpu, arch), plans.for_mapping(by_group)),
-        results=3,
+        results=(0, 1, 2),
         prepare=rowwise.with_contiguous_gradient if call.copies_grad else None,
     )
 

@@ -49,11 +49,24 @@ def layer_norm_backward(call: NormCall, rng: Random) -> Case:
     def inputs() -> tuple[Any, ...]:
         x, weight, bias = _inputs(replace(call, parameters=2))
         _, mean, rstd = torch.native_layer_norm(x, weight.shape, weight, bias, call.eps)
-        grad = cases.randn(call.shape, call.dtype, call.grad_strides)
         mask = [each in call.gradients for each in "xwb"]
-        return grad, x, list(weight.shape), mean, rstd, weight, bias, mask
+        return _gradient(call), x, list(weight.shape), mean, rstd, weight, bias, mask
 
     return cases.case(call, inputs, torch.ops.aten.native_layer_norm_backward.default, 3)
+
+
+def rms_norm_backward(call: NormCall, rng: Random) -> Case:
+    def inputs() -> tuple[Any, ...]:
+        x, weight = _inputs(replace(call, parameters=1))
+        _, rstd = torch.ops.aten._fused_rms_norm(x, weight.shape, weight, call.eps)
+        mask = [each in call.gradients for each in "xw"]
+        return _gradient(call), x, list(weight.shape), rstd, weight, mask
+
+    return cases.case(call, inputs, torch.ops.aten._fused_rms_norm_backward.default, 3)
+
+
+def _gradient(call: NormCall) -> Tensor:
+    return cases.randn(call.shape, call.dtype, call.grad_strides)
 
 
 def _inputs(call: NormCall) -> tuple[Tensor, ...]:
@@ -67,13 +80,26 @@ def _draw(rng: Random, most_n: int, **fields: Any) -> NormCall:
     return NormCall(shape, cases.draw_dtype(rng), strides=strides, **fields)
 
 
-def _draw_rms_norm(rng: Random) -> NormCall:
+def _draw_plain(rng: Random, most_n: int, **fields: Any) -> NormCall:
+    """Stock makes the input contiguous before its fused RMS norm."""
+    return replace(_draw(rng, most_n, **fields), strides=None)
+
+
+def _draw_general(rng: Random) -> NormCall:
     call = _draw(rng, 1 << 16, gradients=rng.choice(["", "xw", "xw"]))
-    is_mixed = call.dtype != "float32" and rng.random() < 0.3
-    return replace(call, weight_dtype="float32") if is_mixed else call
+    if call.shape[0] > 1 and (call.dtype == "float32" or rng.random() < 0.3):
+        return replace(call, strides=call.strides or (call.shape[1] + 8, 1))
+    return replace(call, dtype="bfloat16", weight_dtype="float32")
 
 
-RMS_NORM_TRIALS = Trials(draw=_draw_rms_norm, case=lambda call, rng: case("rms_norm", call))
+RMS_NORM_TRIALS = Trials(
+    draw=lambda rng: _draw_plain(rng, 1 << 18), case=lambda call, rng: case("rms_norm", call)
+)
+RMS_NORM_BACKWARD_TRIALS = Trials(
+    draw=lambda rng: _draw_plain(rng, 1 << 16, gradients=rng.choice(["x", "xw", "xw"])),
+    case=rms_norm_backward,
+)
+GENERAL_RMS_NORM_TRIALS = Trials(draw=_draw_general, case=lambda call, rng: case("rms_norm", call))
 LAYER_NORM_TRIALS = Trials(
     draw=lambda rng: _draw(rng, 1 << 18, parameters=2),
     case=lambda call, rng: case("layer_norm", call),

@@ -19,7 +19,7 @@ class Form(NamedTuple):
     out_dtype: torch.dtype | None = None
 
 
-def rms_norm(
+def result(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None, form: Form
 ) -> Tensor:
     if not x.is_floating_point():
@@ -31,12 +31,12 @@ def rms_norm(
     if weight is not None and tuple(weight.shape) != tuple(shape):
         raise ValueError(f"rms_norm: the weight has shape {list(weight.shape)}, not {list(shape)}")
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    result = wide * _rstd(wide, len(shape), torch.finfo(wide.dtype).eps if eps is None else eps)
+    out = wide * _rstd(wide, len(shape), torch.finfo(wide.dtype).eps if eps is None else eps)
     if form.round_before_weight:
-        result = result.to(x.dtype)
+        out = out.to(x.dtype)
     if weight is not None:
-        result = result * _scale(weight.to(wide.dtype), form.weight_offset)
-    return result.to(form.out_dtype or x.dtype)
+        out = out * _scale(weight.to(wide.dtype), form.weight_offset)
+    return out.to(form.out_dtype or x.dtype)
 
 
 def gradients(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dsl_kernels import direct
 from dsl_kernels.ops.norm.formula import Form
-from dsl_kernels.ops.norm.rms import OP
+from dsl_kernels.ops.norm.general_rms import OP
 
 # The profile compares with stock's fused kernel, but this falls back to a chain of small ops.
 _run = direct(OP, use_profile=False)

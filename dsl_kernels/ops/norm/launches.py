@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -36,6 +37,26 @@ def describe(x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> Nor
     )
 
 
+def describe_backward(
+    call: NormCall | Decline, grad: Tensor, x: Tensor, needed: str, *statistics: Tensor
+) -> NormCall | Decline:
+    """For a backward beneath stock's own node. `call` describes its forward."""
+    if isinstance(call, Decline):
+        return call
+    if not rowwise.fit_for_backward(grad, x, call.matrix.rows, torch.float32, *statistics):
+        return Decline("the gradient or the statistics do not fit the input")
+    return replace(call, gradients=needed, grad_strides=rowwise.strides_of(grad))
+
+
+def rms_eps(eps: float | None) -> float:
+    return torch.finfo(torch.float32).eps if eps is None else float(eps)
+
+
+def statistic(call: NormCall) -> Buffer:
+    """Each row's mean or rstd, in stock's shape."""
+    return rowwise.dense((*call.matrix.outer_shape, *[1] * call.dims))
+
+
 def forward(call: NormCall, gpu: Gpu, arch: str, statistics: Sequence[Buffer | None]) -> Launch:
     """`statistics` are the buffers for the mean and for rstd."""
     matrix = call.matrix
@@ -63,7 +84,7 @@ def backward(call: NormCall, gpu: Gpu, arch: str) -> Launch:
     return Launch(
         [*gradients, parts],
         (grad_rows or matrix.locate(None), matrix.locate(call.strides), _affine(call), plan),
-        results=3,
+        results=(0, 1, 2),
         prepare=None if grad_rows else rowwise.with_contiguous_gradient,
     )
 

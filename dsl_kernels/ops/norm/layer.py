@@ -32,9 +32,8 @@ def describe(
 
 
 def arrange(call: NormCall, gpu: Gpu, arch: str) -> Launch:
-    shape = *call.matrix.outer_shape, *[1] * call.dims
-    launch = launches.forward(call, gpu, arch, [rowwise.dense(shape), rowwise.dense(shape)])
-    return launch._replace(results=3)
+    launch = launches.forward(call, gpu, arch, [launches.statistic(call) for _ in range(2)])
+    return launch._replace(results=(0, 1, 2))
 
 
 def describe_backward(
@@ -47,14 +46,10 @@ def describe_backward(
     bias: Tensor | None,
     output_mask: Sequence[bool],
 ) -> NormCall | Decline:
-    if isinstance(call := launches.describe(x, normalized_shape, weight, bias), Decline):
-        return call
     if (output_mask[1] and weight is None) or (output_mask[2] and bias is None):
         return Decline("output_mask asks for the gradient of a parameter that is None")
-    if not rowwise.fit_for_backward(grad, x, call.matrix.rows, torch.float32, mean, rstd):
-        return Decline("the gradient or the statistics do not fit the input")
-    gradients = rowwise.chosen("xwb", output_mask)
-    return replace(call, gradients=gradients, grad_strides=rowwise.strides_of(grad))
+    call = launches.describe(x, normalized_shape, weight, bias)
+    return launches.describe_backward(call, grad, x, rowwise.chosen("xwb", output_mask), mean, rstd)
 
 
 def _backward_operands(

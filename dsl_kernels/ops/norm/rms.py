@@ -1,134 +1,83 @@
 """RMS norm on the torch side.
 
-It is hooked above autograd, because stock's fused kernel never sees mixed dtypes or strided rows.
+Each direction of stock's fused op is hooked at the backend's key, beneath its own autograd node.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import Backward, Decline, direct, register
-from dsl_kernels.ops import host, rowwise
-from dsl_kernels.ops.norm import formula, launches
-from dsl_kernels.ops.norm.formula import Form
-from dsl_kernels.ops.rowwise import Binding, Launch, Operands, summary
+from dsl_kernels import Decline, register
+from dsl_kernels.ops import rowwise
+from dsl_kernels.ops.norm import general_rms, launches
+from dsl_kernels.ops.rowwise import Binding, Launch
 from dsl_kernels.policy import norm as policy
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.norm import NormCall
 
 
-def signature(
-    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, *options: Any
-) -> Hashable:
-    return summary(x), *shape, summary(weight), options, torch.is_grad_enabled()
-
-
 def describe(
-    x: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    eps: float | None = None,
-    form: Form | None = None,
-) -> NormCall | Decline:
-    """Only the direct function gives a form."""
-    if isinstance(call := launches.describe(x, normalized_shape, weight), Decline):
-        return call
-    eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
-    call = replace(call, eps=eps, gradients=rowwise.needed_gradients("xw", x, weight))
-    if form is None:
-        return call
-    return replace(
-        call,
-        order=call.strides and policy.memory_order(call.strides[: -call.dims]),
-        out_dtype=None if form.out_dtype in (None, x.dtype) else host.dtype_name(form.out_dtype),
-        weight_offset=float(form.weight_offset),
-        round_before_weight=bool(form.round_before_weight),
-    )
-
-
-def describe_function(
     input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
-    **form: Any,
+    **form: object,
 ) -> NormCall | Decline:
-    return describe(input, normalized_shape, weight, eps, Form(**form) if form else None)
+    """`explain` hands on the form of a direct call that `general_rms_norm` has declined."""
+    call = launches.describe(input, normalized_shape, weight)
+    return call if isinstance(call, Decline) else replace(call, eps=launches.rms_eps(eps))
 
 
 def arrange(call: NormCall, gpu: Gpu, arch: str) -> Launch:
-    if not call.gradients:
-        return launches.forward(call, gpu, arch, [None, None])
-
-    def node(operands: Operands, buffers: list[Any]) -> Any:
-        return RmsNorm.record(rowwise.Done(buffers[0], buffers[2:], call), *operands[:2])
-
-    rstd = rowwise.dense([call.matrix.rows])
-    return launches.forward(call, gpu, arch, [None, rstd])._replace(node=node)
-
-
-def backward_signature(
-    grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, forward: NormCall
-) -> Hashable:
-    return grad.stride(), grad.dtype, x.stride(), x.dtype, summary(weight), summary(rstd), forward
+    launch = launches.forward(call, gpu, arch, [None, launches.statistic(call)])
+    return launch._replace(results=(0, 2))
 
 
 def describe_backward(
-    grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, forward: NormCall
+    grad: Tensor,
+    x: Tensor,
+    normalized_shape: Sequence[int],
+    rstd: Tensor,
+    weight: Tensor | None,
+    output_mask: Sequence[bool],
 ) -> NormCall | Decline:
-    """A saved-tensor hook may have changed what the forward saw."""
-    if isinstance(now := launches.describe(x, x.shape[-forward.dims :], weight), Decline):
-        return now
-    dtypes = now.dtype, now.weight_dtype, host.dtype_name(grad.dtype), rstd.dtype
-    expected = (
-        forward.dtype,
-        forward.weight_dtype,
-        forward.out_dtype or forward.dtype,
-        torch.float32,
-    )
-    if dtypes != expected or not rstd.is_contiguous():
-        return Decline("a saved-tensor hook has changed a dtype")
-    return replace(forward, strides=now.strides, grad_strides=rowwise.strides_of(grad))
+    if output_mask[1] and weight is None:
+        return Decline("output_mask asks for the gradient of a weight that is None")
+    call = launches.describe(x, normalized_shape, weight)
+    return launches.describe_backward(call, grad, x, rowwise.chosen("xw", output_mask), rstd)
+
+
+def arrange_backward(call: NormCall, gpu: Gpu, arch: str) -> Launch:
+    return launches.backward(call, gpu, arch)._replace(results=(0, 1))
 
 
 BACKWARD = rowwise.op(
     "rms_norm_backward",
     policy,
-    Binding(lambda grad, x, weight, rstd, _: (grad, x, None, rstd, weight), launches.backward),
+    Binding(lambda grad, x, _, rstd, weight, __: (grad, x, None, rstd, weight), arrange_backward),
     call=NormCall,
     builder=launches.BUILDER,
-    signature=backward_signature,
     describe=describe_backward,
-    stock=formula.gradients,
+    stock=torch.ops.aten._fused_rms_norm_backward.default,
+    overrides=("aten::_fused_rms_norm_backward",),
+    trials="dsl_kernels.ops.norm.benchmarks:RMS_NORM_BACKWARD_TRIALS",
 )
-_run_backward = direct(BACKWARD)
-
-
-class RmsNorm(rowwise.Node):
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_run_backward(grad, *ctx.saved_tensors, ctx.options)[:2]
-
-
 OP = register(
     rowwise.op(
         "rms_norm",
         policy,
-        Binding(lambda x, shape, weight=None, *_: (x, weight, None), arrange),
+        Binding(lambda x, shape, weight, eps: (x, weight, None), arrange),
         call=NormCall,
         builder=launches.BUILDER,
-        signature=signature,
         describe=describe,
-        describe_function=describe_function,
-        stock=formula.rms_norm,
-        backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
-        overrides=("aten::rms_norm",),
-        dispatch_keys=("AutogradCUDA", "CUDA"),
+        describe_function=describe,
+        stock=torch.ops.aten._fused_rms_norm.default,
+        overrides=("aten::_fused_rms_norm",),
+        companions=(BACKWARD, general_rms.OP),
         benchmarks="dsl_kernels.ops.norm.benchmarks:rms_norm_cases",
         trials="dsl_kernels.ops.norm.benchmarks:RMS_NORM_TRIALS",
     )

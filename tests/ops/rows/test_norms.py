@@ -11,7 +11,7 @@ import dsl_kernels
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Mismatch dtype")]
 each_op = pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
-RMS = ["rms_norm", "rms_norm_backward"]
+GENERAL = ["general_rms_norm", "general_rms_norm_backward"]
 
 
 def norm(op, x, *parameters, dims=1):
@@ -25,7 +25,9 @@ def parameters_for(op, x, dims=1):
 
 def check_op(op, x, parameters=None, dims=1):
     parameters = parameters_for(op, x, dims) if parameters is None else parameters
-    return check([op, f"{op}_backward"], functools.partial(norm, op, dims=dims), x, *parameters)
+    is_plain = x.is_contiguous() and all(each.dtype == x.dtype for each in parameters)
+    ops = [op, f"{op}_backward"] if is_plain or op == "layer_norm" else GENERAL
+    return check(ops, functools.partial(norm, op, dims=dims), x, *parameters)
 
 
 @each_op
@@ -105,7 +107,9 @@ def test_autocast_with_float32_parameters(op):
             return norm(op, *inputs)
 
     x = randn(65, 200)
-    check([op, f"{op}_backward"], function, x.bfloat16(), *parameters_for(op, x))
+    is_cast = function(x.bfloat16()).dtype == torch.float32  # For RMS norm, by the release.
+    ops = [op, f"{op}_backward"] if is_cast else GENERAL
+    check(ops, function, x.bfloat16(), *parameters_for(op, x))
 
 
 @pytest.mark.parametrize("dtypes", [DTYPES[:2], DTYPES[1::-1]], ids=str)
@@ -138,6 +142,6 @@ def test_forms_that_are_written_out(form, weight_dtype):
     queries = randn(3, 50, 12, 128, dtype=torch.bfloat16)[:, :, :8]
     for x in queries, queries.transpose(1, 2), randn(301, 2048, dtype=torch.bfloat16):
         weight = randn(x.shape[-1], dtype=weight_dtype)
-        ours = check(RMS, direct, x, weight, stock_function=written_out)[0]
+        ours = check(GENERAL, direct, x, weight, stock_function=written_out)[0]
         if ours.dtype == torch.bfloat16:
             assert (ours != written_out(x, weight)).float().mean() < 1e-3

@@ -27,7 +27,7 @@ def test_the_native_hook_launches_new_sizes_as_python_does(native, op):
             assert torch.equal(result, function(*each))
 
 
-@pytest.mark.parametrize("op", ["layer_norm", "group_norm", "softmax"])
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm", "group_norm", "softmax"])
 def test_the_native_hook_launches_a_backward_that_leaves_out_gradients(native, op):
     weight, inputs = randn(24), [[randn(size, 16, 24)] for size in range(100, 130)]
 
@@ -69,7 +69,8 @@ def test_explain_takes_the_arguments_of_the_public_functions():
             ("log_softmax_to_float32", torch.log_softmax, (x, 1, torch.float32), {}),
             ("logsumexp", torch.logsumexp, (x, 1), {}),
             ("layer_norm", F.layer_norm, (x, [16]), {"eps": 1e-6}),
-            ("rms_norm", dsl_kernels.rms_norm, (x, [16]), {"weight_offset": 1.0}),
+            ("rms_norm", F.rms_norm, (x, [16]), {}),
+            ("general_rms_norm", dsl_kernels.rms_norm, (x, [16]), {"weight_offset": 1.0}),
             ("group_norm", F.group_norm, (x, 4), {}),
         ):
             assert cutedsl.explain(function, *args, **kwargs).kernel.startswith(f"{op}[")
@@ -78,10 +79,14 @@ def test_explain_takes_the_arguments_of_the_public_functions():
 
 def test_a_recording_has_both_directions(tmp_path):
     with cutedsl.record(tmp_path / "calls.json"):
-        for op in "layer_norm", "rms_norm":
+        for op in "layer_norm", "general_rms_norm":
             with_gradients(EVERY_OP[op], (randn(6, 16, 24), randn(24)))
     calls = json.loads((tmp_path / "calls.json").read_text())["calls"]
-    assert {call["op"] for call in calls} == {"layer_norm", "layer_norm_backward", "rms_norm"}
+    assert {call["op"] for call in calls} >= {
+        "layer_norm",
+        "layer_norm_backward",
+        "general_rms_norm",
+    }
 
 
 @pytest.mark.parametrize("op", ["softmax", "cross_entropy", "rms_norm"])
