@@ -87,8 +87,9 @@ def for_mapping(work: Work) -> Plan:
 
 
 def most_persistent_n(item_size: int, arch: str) -> int:
-    """Half the threads of a block hold two rows and the weights on every card."""
-    threads = PERSISTENT_THREADS // 2 << _CLUSTER_BITS if has_clusters(arch) else 128
+    """What the arch's least shared memory holds: two rows and the weights, of any dtypes."""
+    threads = 256 if arch.startswith(("sm_9", "sm_10")) else 128
+    threads <<= _CLUSTER_BITS if has_clusters(arch) else 0
     return threads * PERSISTENT_DEPTH * VECTOR_BYTES // item_size
 
 
