@@ -55,12 +55,14 @@ def decide(op: str, call: NormCall, arch: str) -> Spec | Decline:
         return Decline("dims or order does not fit the shape")
     if problem := call.matrix.problem(call.strides):
         return Decline(problem)
-    if op.endswith("backward"):
+    # A forward that has its own backward must serve the same calls with and without gradients.
+    is_general = op.startswith("general")
+    if is_general or op.endswith("backward"):
         if call.matrix.n > (most := plans.most_persistent_n(ITEM_SIZES[call.dtype], arch)):
             return Decline(f"rows may have up to {most:,} elements of {call.dtype}")
         if not (call.matrix.locate(call.grad_strides) or call.matrix.locate(None)):
             return Decline("the gradient's dimensions do not merge into three")
-    if not op.startswith("general"):
+    if not is_general:
         if any(dtypes):
             return Decline("the input and its parameters differ in dtype")
         return Spec.of(op, call.dtype, arch)

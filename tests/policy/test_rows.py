@@ -145,6 +145,7 @@ def test_chunks_cover_a_channels_last_image(arch, gpu):
         (norm, "layer_norm", NormCall((4, 8), weight_dtype="bfloat16"), "differ in dtype"),
         (norm, "rms_norm", NormCall((4, 8), dims=3), "does not fit"),
         (norm, "rms_norm_backward", NormCall((4, 1 << 20)), "rows may have up to"),
+        (norm, "general_rms_norm", NormCall((4, 1 << 20)), "rows may have up to"),
         (group_norm, "group_norm", GroupNormCall((2, 9, 4), 2), "do not divide"),
         (group_norm, group_norm.CHANNELS_LAST, GroupNormCall((2, 6, 4), 2), "16 bytes"),
     ],
@@ -164,7 +165,7 @@ def test_one_kernel_of_the_grid_serves_every_size(dtype):
         (norm, "general_rms_norm", lambda shape: NormCall(shape, dtype, weight_dtype="float32")),
         (group_norm, "group_norm", lambda shape: GroupNormCall(shape, 1, dtype)),
     ):
-        shapes = (1, 1), (1 << 24, 5), (4096, 50257), (1, 1 << 24)
+        shapes = (1, 1), (1 << 24, 5), (4096, 32001)
         (spec,) = {policy.decide(op, call_of(shape), ARCH) for shape in shapes}
         assert spec in policy.grid(op, ARCH)
 
