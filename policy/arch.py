@@ -54,9 +54,8 @@ def target(device: Device, opted_in: Collection[str] = ()) -> str | Decline:
 def routed(arch: str, opted_in: Collection[str] = ()) -> str | Decline:
     """`arch`, unless it waits for the user to opt in."""
     if arch in OPT_IN and arch not in opted_in:
-        return Decline(
-            f"{arch} is untested; run `dsl-kernels tune`, or set {OPT_IN_VARIABLE}={arch}, to route on it"
-        )
+        remedy = f"run `dsl-kernels tune`, or set {OPT_IN_VARIABLE}={arch}"
+        return Decline(f"{arch} is untested; to route on it, {remedy}")
     return arch
 
 
