@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.rows import layouts
-from dsl_kernels.policy.rows.arguments import MOST_THREADS, Images
+from dsl_kernels.policy.rows.arguments import IN_FLIGHT, MOST_THREADS, Images
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES, MOST_N, MOST_ROWS
 from dsl_kernels.policy.sizes import ceil_div, round_up
 from dsl_kernels.policy.spec import Decline, Spec
@@ -76,10 +76,9 @@ def features(call: GroupNormCall) -> dict[str, int | bool | str]:
 
 
 def images(call: GroupNormCall, gpu: Gpu) -> Images:
-    """For channels-last: one wave of blocks, each with at least eight pixels for each thread."""
+    """For channels-last: one wave of blocks, each with a batch of pixels at least."""
     threads = max(round_up(call.vectors, 32), 256)
     wave = gpu.multiprocessors * (MOST_THREADS // 2 // threads)
-    chunks = max(wave // call.shape[0], 1)
-    chunk_pixels = round_up(ceil_div(call.pixels, chunks), 8 * (threads // call.vectors))
-    chunks = ceil_div(call.pixels, chunk_pixels)
-    return Images(*call.shape[:2], call.pixels, call.groups, chunks, chunk_pixels, threads)
+    batches = ceil_div(call.pixels, IN_FLIGHT * (threads // call.vectors))
+    chunks = min(max(wave // call.shape[0], 1), batches)
+    return Images(*call.shape[:2], call.pixels, call.groups, chunks, threads)

@@ -58,4 +58,4 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
 
 
 def features(call: SoftmaxCall) -> dict[str, int | bool | str]:
-    return layouts.features(call.matrix, call.dtype, call.strides)
+    return layouts.features(call.matrix, call.dtype, call.strides, call.grad_strides)

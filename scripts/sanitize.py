@@ -105,7 +105,7 @@ def rows() -> None:
         with_gradients(function, inputs)
 
     for dtype in torch.float32, torch.bfloat16:
-        for shape in (37, 5), (5, 1001), (3, 4096), (2, 20_001), (1, 600_001):
+        for shape in (37, 5), (5, 1001), (600, 4096), (70, 20_001), (1, 1_200_001):
             x, weight = randn(*shape, dtype=dtype), randn(shape[1], dtype=dtype)
             target = torch.full(shape[:1], shape[1] - 1, device="cuda")
             for function in torch.softmax, torch.logsumexp:
@@ -122,7 +122,7 @@ def rows() -> None:
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (topk, attention, backward, biases, elementwise, rows)}
     os.environ["DSL_KERNELS_PROFILE"] = "none"
-    with cutedsl.enabled(strict=True):
+    with cutedsl.enabled(ops=list(dsl_kernels.registered_ops()), strict=True):
         for name in sys.argv[1:] or parts:
             parts[name]()
     torch.cuda.synchronize()

@@ -4,19 +4,36 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, log_uniform
+from dsl_kernels.bench import Case, Trials, log_uniform
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES
 from dsl_kernels.policy.sizes import round_up
 from dsl_kernels.policy.strided import Strides
+from dsl_kernels.runtime import compat
 
-MOST_ELEMENTS = 1 << 25
+FEWEST_ELEMENTS, MOST_ELEMENTS = 1 << 12, 1 << 26
+
+
+def trials(draw: Callable[[Random], Any], case: Callable[[Any], Case]) -> Trials:
+    """A kernel of stock's follows each call, as in a job. Two of ours in a row would overlap."""
+
+    def among_others(call: Any, rng: Random) -> Case:
+        alone = case(call)
+
+        def run(*arguments: Any) -> Any:
+            result = alone.run(*arguments)
+            compat.cuda_sleep(0)
+            return result
+
+        return replace(alone, run=run)
+
+    return Trials(draw=draw, case=among_others)
 
 
 def draw_dtype(rng: Random) -> str:
@@ -27,7 +44,7 @@ def draw_rows(rng: Random, most_n: int) -> tuple[tuple[int, int], Strides | None
     """A shape, and at times the strides of a slice."""
     n = log_uniform(rng, 4, most_n)
     n = round_up(n, 8) if rng.random() < 0.7 else n
-    rows = max(log_uniform(rng, 1 << 14, MOST_ELEMENTS) // n, 1)
+    rows = max(log_uniform(rng, FEWEST_ELEMENTS, MOST_ELEMENTS) // n, 1)
     return (rows, n), (n + rng.choice([1, 8]), 1) if rows > 1 and rng.random() < 0.1 else None
 
 

@@ -17,6 +17,9 @@ PERSISTENT_THREADS = 512
 PERSISTENT_DEPTH = 4
 """How many vectors of the parameters' gradients such a thread can sum in its registers."""
 
+IN_FLIGHT = 8
+"""The pixels that a thread loads at once, to find the moments of channels-last images."""
+
 REDUCTIONS = ("none", "mean", "sum")
 """In the order of PyTorch's numbers for them."""
 
@@ -86,7 +89,6 @@ class Images(NamedTuple):
     groups: int
     chunks: int
     """In an image."""
-    chunk_pixels: int
     threads: int
 
 

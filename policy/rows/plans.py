@@ -7,6 +7,7 @@ from typing import NamedTuple
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.rows.arguments import (
     LINE_BYTES,
+    MOST_CLUSTER_BLOCKS,
     PERSISTENT_DEPTH,
     PERSISTENT_THREADS,
     Plan,
@@ -16,8 +17,12 @@ from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.strided import VECTOR_BYTES
 
 _STATIC_SHARED_BYTES = 3 << 10
-_CLUSTER_BITS = 3
+_PORTABLE_CLUSTER_BITS = 3
 """Every card that has clusters takes eight blocks in one."""
+_THREADS = 256
+"""In most blocks. A card cannot start smaller ones as fast as they end."""
+_HELD_BYTES = 48 << 10
+"""The most that a block keeps of a row, if the cluster could have more blocks."""
 
 
 class Work(NamedTuple):
@@ -31,6 +36,11 @@ class Work(NamedTuple):
     @property
     def width(self) -> int:
         return VECTOR_BYTES // self.item_sizes[0]
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether dense rows move in whole vectors. If not, a thread waits for each in turn."""
+        return self.may_lead or self.n % self.width == 0
 
     @property
     def alignment(self) -> int:
@@ -53,43 +63,38 @@ class Work(NamedTuple):
 class Team(NamedTuple):
     lane_bits: int
     block_bits: int
-    most_depth: int
-    """A power of two."""
 
 
 def for_two_passes(work: Work, gpu: Gpu, arch: str) -> Plan:
     """A row stays in shared memory between them, if a cluster can hold it."""
-    lane_bits = min(_lane_bits(work.vectors, 4), 8)
-    block_bits = _bits(ceil_div(work.vectors * work.slot_bytes(), 48 << 10))
-    block_bits = min(block_bits, _CLUSTER_BITS if has_clusters(arch) else 0)
-    held = ceil_div(work.vectors, 1 << block_bits) * work.slot_bytes()
-    if held > 48 << 10:
-        lane_bits = 9
-    room = gpu.shared_bytes // 2 - 16 * 1024
-    most = 32 if held <= room else (64 << 10) // (work.slot_bytes() << lane_bits)
-    return _plan(work, Team(lane_bits, block_bits, 1 << most.bit_length() - 1))
+    most_bits, row_bytes = _cluster_bits(gpu, arch), work.vectors * work.slot_bytes()
+    block_bits = min(_bits(ceil_div(row_bytes, _HELD_BYTES)), most_bits)
+    held = ceil_div(row_bytes, 1 << block_bits)
+    lane_bits = 9 if held > _HELD_BYTES else _lane_bits(work, 3 if work.is_aligned else 1)
+    team = _spread(Team(lane_bits, block_bits), work, gpu, most_bits)
+    room = gpu.shared_bytes // 2 - (16 << 10)
+    tile_depth = (64 << 10) // (work.slot_bytes() << team.lane_bits)
+    return _plan(work, team, 32 if held <= room else 1 << tile_depth.bit_length() - 1)
 
 
 def for_reducing(work: Work, gpu: Gpu, arch: str) -> Plan:
     """One pass, which only reads."""
-    lane_bits = min(_lane_bits(work.vectors, 8), 8)
-    block_bits = min(
-        _bits(ceil_div(work.vectors, 32 << 8)), _CLUSTER_BITS if has_clusters(arch) else 0
-    )
-    most = 128 // work.slot_bytes()
-    return _plan(work, Team(lane_bits, block_bits, most))
+    most_bits = _cluster_bits(gpu, arch)
+    block_bits = min(_bits(ceil_div(work.vectors, 24 * _THREADS)), most_bits)
+    team = _spread(Team(_lane_bits(work, 5, least=0), block_bits), work, gpu, most_bits)
+    return _plan(work, team, 128 // work.slot_bytes())
 
 
-def for_mapping(work: Work) -> Plan:
+def for_mapping(work: Work, gpu: Gpu) -> Plan:
     """One pass with no reduction, so a team may have any number of blocks."""
-    lane_bits = min(_lane_bits(work.vectors, 4), 8)
-    return _plan(work, Team(lane_bits, _bits(ceil_div(work.vectors, 8 << 8)), 8))
+    team = Team(_lane_bits(work, 3), _bits(ceil_div(work.vectors, 5 * _THREADS)))
+    return _plan(work, _spread(team, work, gpu, team.block_bits + 2), 8)
 
 
 def most_persistent_n(item_size: int, arch: str) -> int:
     """What the arch's least shared memory holds: two rows and the weights, of any dtypes."""
     threads = 256 if arch.startswith(("sm_9", "sm_10")) else 128
-    threads <<= _CLUSTER_BITS if has_clusters(arch) else 0
+    threads <<= _PORTABLE_CLUSTER_BITS if has_clusters(arch) else 0
     return threads * PERSISTENT_DEPTH * VECTOR_BYTES // item_size
 
 
@@ -98,28 +103,42 @@ def for_staying(work: Work, weight_size: int, gpu: Gpu) -> Plan:
     slot_bytes = 2 * work.slot_bytes() + work.slot_bytes(weight_size)
     fitting = (gpu.shared_bytes - _STATIC_SHARED_BYTES) // (PERSISTENT_DEPTH * slot_bytes)
     most_bits = min(fitting, PERSISTENT_THREADS).bit_length() - 1
-    bits = _lane_bits(work.vectors, PERSISTENT_DEPTH)
+    bits = max(_bits(ceil_div(work.vectors, PERSISTENT_DEPTH)), min(_bits(work.vectors), 3))
     lane_bits = min(bits, most_bits)
-    threads = 1 << max(lane_bits, min(most_bits, 8))
-    plan = _plan(work, Team(lane_bits, bits - lane_bits, PERSISTENT_DEPTH), threads)
-    clusters = gpu.multiprocessors * ((1 << most_bits) // threads) >> plan.block_bits
-    grid = min(plan.grid, clusters << plan.block_bits)
-    return plan._replace(grid=grid, shared_bytes=threads * plan.depth * slot_bytes)
+    plan = _plan(work, Team(lane_bits, bits - lane_bits), PERSISTENT_DEPTH, 1 << most_bits)
+    grid = min(plan.grid, gpu.multiprocessors >> plan.block_bits << plan.block_bits)
+    return plan._replace(grid=grid, shared_bytes=plan.threads * plan.depth * slot_bytes)
 
 
-def _plan(work: Work, team: Team, least_threads: int = 128) -> Plan:
-    lane_bits, block_bits, most_depth = team
-    depth = min(ceil_div(work.vectors, 1 << lane_bits + block_bits), most_depth)
-    threads = max(1 << lane_bits, least_threads)
-    grid = ceil_div(work.rows, threads >> lane_bits) << block_bits
+def _plan(work: Work, team: Team, most_depth: int, least_threads: int = _THREADS) -> Plan:
+    """`most_depth` is a power of two."""
+    depth = min(ceil_div(work.vectors, 1 << team.lane_bits + team.block_bits), most_depth)
+    threads = max(1 << team.lane_bits, least_threads)
+    grid = ceil_div(work.rows, threads >> team.lane_bits) << team.block_bits
     shared_bytes = threads * depth * work.slot_bytes()
-    shape = lane_bits, block_bits, depth, work.alignment
-    return Plan(work.rows, work.n, *shape, threads, grid, shared_bytes)
+    return Plan(work.rows, work.n, *team, depth, work.alignment, threads, grid, shared_bytes)
 
 
-def _lane_bits(vectors: int, each: int) -> int:
-    """At least four lanes side by side, so that each access uses whole sectors."""
-    return max(_bits(ceil_div(vectors, each)), min(_bits(vectors), 2))
+def _lane_bits(work: Work, each: int, least: int = 2) -> int:
+    """The most lanes that get `each` vectors. Four side by side use whole sectors."""
+    bits = max((work.vectors // each).bit_length() - 1, min(_bits(work.vectors), least))
+    return min(bits, _bits(_THREADS))
+
+
+def _spread(team: Team, work: Work, gpu: Gpu, most_block_bits: int) -> Team:
+    """Where few rows would leave the card idle, each gets more threads."""
+    idle_bits = (gpu.multiprocessors * 512 // work.rows).bit_length() - 1
+    bits = min(idle_bits, _bits(work.vectors))
+    if bits <= team.lane_bits + team.block_bits:
+        return team
+    return Team(min(bits, 9), min(max(bits - 9, team.block_bits), most_block_bits))
+
+
+def _cluster_bits(gpu: Gpu, arch: str) -> int:
+    """A whole Hopper card takes 16 blocks in a cluster, which a slice of one may not."""
+    if arch == "sm_90a" and gpu.multiprocessors >= 128:
+        return _bits(MOST_CLUSTER_BLOCKS)
+    return _PORTABLE_CLUSTER_BITS if has_clusters(arch) else 0
 
 
 def _bits(count: int) -> int:

@@ -1,5 +1,6 @@
 """PyTorch's own samples and error cases, for every function that we override."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -67,10 +68,15 @@ def test_samples_give_stocks_results_and_gradients(op_db, name, dtype):
         for sample in info.sample_inputs("cuda", dtype, requires_grad=True):
             if sample.kwargs.get("dropout_p"):
                 continue
+            try:
+                with cutedsl.disabled():
+                    stock = results_and_gradients(info, sample)
+            except RuntimeError as error:  # A few samples are ones that stock is known to fail.
+                with routed(), pytest.raises(RuntimeError, match=re.escape(str(error))):
+                    results_and_gradients(info, sample)
+                continue
             with routed():
                 ours = results_and_gradients(info, sample)
-            with cutedsl.disabled():
-                stock = results_and_gradients(info, sample)
             if name == "topk":  # Ties may be broken otherwise.
                 ours, stock = ([each[0].flatten().sort().values] for each in (ours, stock))
             for one, other in zip(ours, stock, strict=True):

@@ -69,7 +69,7 @@ def test_a_plan_fits_the_card_and_has_a_team_for_each_row(arch, gpu, item_sizes)
         for plan, reduces in (
             (plans.for_two_passes(work, gpu, arch), True),
             (plans.for_reducing(work, gpu, arch), True),
-            (plans.for_mapping(work), False),
+            (plans.for_mapping(work, gpu), False),
         ):
             assert_can_launch(plan, work, arch, gpu, reduces=reduces)
             assert work.rows <= teams_in(plan) < 1 << 31
@@ -122,12 +122,13 @@ def test_shifted_logits_are_rows_but_transposed_ones_are_not():
 
 
 @each_card
-def test_chunks_cover_a_channels_last_image(arch, gpu):
+def test_no_chunk_of_a_channels_last_image_is_empty(arch, gpu):
     rng = Random(2)
     for _ in range(500):
         call = GroupNormCall((up_to(rng, 4096), 8 * up_to(rng, 256), up_to(rng, 1 << 22)), 8)
         images = group_norm.images(call, gpu)
-        assert 0 <= images.chunks * images.chunk_pixels - call.pixels < images.chunk_pixels
+        batch = arguments.IN_FLIGHT * (images.threads // call.vectors)
+        assert 0 <= (images.chunks - 1) * batch < call.pixels
         assert call.vectors <= images.threads <= 512 and images.threads % 32 == 0
 
 

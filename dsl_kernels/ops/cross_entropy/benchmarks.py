@@ -8,7 +8,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, Trials
+from dsl_kernels.bench import Case
 from dsl_kernels.ops import rowwise_cases
 from dsl_kernels.policy.cross_entropy import CrossEntropyCall
 
@@ -54,4 +54,4 @@ def draw(rng: Random) -> CrossEntropyCall:
     )
 
 
-TRIALS = Trials(draw=draw, case=lambda call, rng: case(call))
+TRIALS = rowwise_cases.trials(draw, case)

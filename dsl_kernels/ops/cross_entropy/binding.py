@@ -150,7 +150,7 @@ def arrange_backward(call: CrossEntropyCall, gpu: Gpu, arch: str) -> Launch:
     work = plans.Work(matrix.rows, matrix.n, (ITEM_SIZES[call.dtype],)).by_dense_result()
     return Launch(
         [Buffer(call.shape, matrix.dense_strides(), getattr(torch, call.dtype))],
-        (matrix.locate(call.strides), _loss(call), plans.for_mapping(work)),
+        (matrix.locate(call.strides), _loss(call), plans.for_mapping(work, gpu)),
         prepare=_readable_in_backward if call.copies else None,
     )
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, Trials, log_uniform
+from dsl_kernels.bench import Case, log_uniform
 from dsl_kernels.ops import rowwise_cases
-from dsl_kernels.ops.rowwise_cases import randn
+from dsl_kernels.ops.rowwise_cases import FEWEST_ELEMENTS, MOST_ELEMENTS, randn
 from dsl_kernels.policy.group_norm import GroupNormCall
 from dsl_kernels.policy.rows.layouts import Matrix
 
@@ -44,7 +44,7 @@ def case(call: GroupNormCall, name: str = "trial", *, is_channels_last: bool = F
     return rowwise_cases.case(call, inputs, run, 5 if call.gradients else 2, name)
 
 
-def backward(call: GroupNormCall, rng: Random) -> Case:
+def backward(call: GroupNormCall) -> Case:
     def inputs() -> tuple[Any, ...]:
         x, weight = randn(call.shape, call.dtype), randn(call.shape[1:2], call.dtype)
         sizes = call.shape[0], call.shape[1], call.pixels, call.groups
@@ -56,18 +56,17 @@ def backward(call: GroupNormCall, rng: Random) -> Case:
 
 
 def _draw(rng: Random, *gradients: str) -> GroupNormCall:
-    channels, side = 32 * log_uniform(rng, 1, 64), log_uniform(rng, 2, 256)
-    side = min(side, math.isqrt(rowwise_cases.MOST_ELEMENTS // channels))
+    channels, side = 32 * log_uniform(rng, 1, 64), log_uniform(rng, 2, 512)
+    side = min(side, math.isqrt(MOST_ELEMENTS // channels))
     side = side if side < 8 or rng.random() < 0.3 else side // 8 * 8
-    images = max(log_uniform(rng, 1 << 14, rowwise_cases.MOST_ELEMENTS) // (channels * side**2), 1)
+    images = max(log_uniform(rng, FEWEST_ELEMENTS, MOST_ELEMENTS) // (channels * side**2), 1)
     groups, dtype = rng.choice([1, 8, 32, 32, 32, channels]), rowwise_cases.draw_dtype(rng)
     shape = images, channels, side, side
     return GroupNormCall(shape, groups, dtype, gradients=rng.choice(gradients))
 
 
-TRIALS = Trials(draw=lambda rng: _draw(rng, ""), case=lambda call, rng: case(call))
-BACKWARD_TRIALS = Trials(draw=lambda rng: _draw(rng, "x", "xwb", "xwb"), case=backward)
-CHANNELS_LAST_TRIALS = Trials(
-    draw=lambda rng: _draw(rng, "", "xwb"),
-    case=lambda call, rng: case(call, is_channels_last=True),
+TRIALS = rowwise_cases.trials(lambda rng: _draw(rng, ""), case)
+BACKWARD_TRIALS = rowwise_cases.trials(lambda rng: _draw(rng, "x", "xwb", "xwb"), backward)
+CHANNELS_LAST_TRIALS = rowwise_cases.trials(
+    lambda rng: _draw(rng, "", "xwb"), lambda call: case(call, is_channels_last=True)
 )

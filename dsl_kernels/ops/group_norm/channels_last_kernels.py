@@ -1,7 +1,7 @@
 """Group norm from channels-last images to contiguous ones, in three launches.
 
-1. A block takes a chunk of one image's pixels. Each thread keeps to one vector of channels, and
-   the block then leaves the chunk's moments for each group.
+1. An image's pixels are dealt in batches to several blocks, and each block's are its *chunk*. A
+   thread keeps to one vector of channels, and the block leaves its chunk's moments for each group.
 2. A warp merges a group's chunks.
 3. A thread normalises a square of pixels and channels, and writes it transposed. It can write the
    input so too, for a backward that takes contiguous images.
@@ -27,14 +27,12 @@ from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector,
 from dsl_kernels.ops.device.rows.statistics import Lanes, Moments
 from dsl_kernels.ops.device.rows.vectors import Dtype, Row, Values, to_values, width_of, write
 from dsl_kernels.ops.device.warp import WARP
-from dsl_kernels.policy.rows.arguments import MOST_THREADS, Images
+from dsl_kernels.policy.rows.arguments import IN_FLIGHT, MOST_THREADS, Images
 from dsl_kernels.policy.spec import Spec
 
 THREADS = 128
 ACROSS = 8
 """In the last launch, the lanes that lie side by side along the channels."""
-IN_FLIGHT = 8
-"""In the first, the pixels that a thread loads at once."""
 
 
 def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
@@ -104,18 +102,18 @@ class ChannelsLast:
         vectors = images.channels // self.width
         vector, turn = split_index(thread, vectors)
         turns = images.threads // vectors
-        start = chunk * images.chunk_pixels
-        end = cutlass.min(start + images.chunk_pixels, images.pixels)
+        batch = IN_FLIGHT * turns
+        start, step = chunk * batch + turn, images.chunks * batch
         await_previous_kernel(self.early)
         release_next_kernel(self.early)
 
         size, means, squares = Float32(0), [Float32(0)] * self.width, [Float32(0)] * self.width
         if turn < turns:
-            for first in cutlass.range(start + turn, end, IN_FLIGHT * turns, unroll=1):
+            for first in cutlass.range(start, images.pixels, step, unroll=1):
                 pixels = [first + i * turns for i in range(IN_FLIGHT)]
                 loaded = [self.load(x, images, image, each, vector * self.width) for each in pixels]
                 for i in cutlass.range_constexpr(IN_FLIGHT):
-                    if pixels[i] < end:
+                    if pixels[i] < images.pixels:
                         size += 1
                         means, squares = _welford(
                             size, means, squares, to_values(loaded[i], self.dtype)
@@ -161,9 +159,9 @@ class ChannelsLast:
         self, x: Int64, weight: Int64, bias: Int64, y: Int64, contiguous: Int64, scratch: Scratch
     ) -> None:
         images = scratch.images
-        # From the end, since that is what the first launch left in L2.
+        # From the end of each image, since that is what the first launch left in L2.
         block = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
-        across, along, image = split_index(block, *self.tiles(images))
+        across, image, along = split_index(block, self.tiles(images)[0], images.size)
         own_across, own_along = split_index(cute.arch.thread_idx()[0], ACROSS)
         channel = (across * ACROSS + own_across) * self.width
         pixel = (along * (THREADS // ACROSS) + own_along) * self.width

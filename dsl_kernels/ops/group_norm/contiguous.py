@@ -107,7 +107,11 @@ def arrange_backward(call: GroupNormCall, gpu: Gpu, arch: str) -> Launch:
             *rowwise.if_needed(call.gradients, x=dx, w=dweight, b=dbias),
             rowwise.dense((2, images, channels)),
         ],
-        (_channels(call), plans.for_reducing(by_channel, gpu, arch), plans.for_mapping(by_group)),
+        (
+            _channels(call),
+            plans.for_reducing(by_channel, gpu, arch),
+            plans.for_mapping(by_group, gpu),
+        ),
         results=(0, 1, 2),
         prepare=rowwise.with_contiguous_gradient if call.copies_grad else None,
     )

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, Trials
+from dsl_kernels.bench import Case
 from dsl_kernels.ops import rowwise_cases as cases
 from dsl_kernels.policy.norm import NormCall
 
@@ -45,7 +46,7 @@ def case(op: str, call: NormCall, name: str = "trial") -> Case:
     )
 
 
-def layer_norm_backward(call: NormCall, rng: Random) -> Case:
+def layer_norm_backward(call: NormCall) -> Case:
     def inputs() -> tuple[Any, ...]:
         x, weight, bias = _inputs(replace(call, parameters=2))
         _, mean, rstd = torch.native_layer_norm(x, weight.shape, weight, bias, call.eps)
@@ -55,7 +56,7 @@ def layer_norm_backward(call: NormCall, rng: Random) -> Case:
     return cases.case(call, inputs, torch.ops.aten.native_layer_norm_backward.default, 3)
 
 
-def rms_norm_backward(call: NormCall, rng: Random) -> Case:
+def rms_norm_backward(call: NormCall) -> Case:
     def inputs() -> tuple[Any, ...]:
         x, weight = _inputs(replace(call, parameters=1))
         _, rstd = torch.ops.aten._fused_rms_norm(x, weight.shape, weight, call.eps)
@@ -92,19 +93,16 @@ def _draw_general(rng: Random) -> NormCall:
     return replace(call, dtype="bfloat16", weight_dtype="float32")
 
 
-RMS_NORM_TRIALS = Trials(
-    draw=lambda rng: _draw_plain(rng, 1 << 18), case=lambda call, rng: case("rms_norm", call)
+RMS_NORM_TRIALS = cases.trials(lambda rng: _draw_plain(rng, 1 << 22), partial(case, "rms_norm"))
+RMS_NORM_BACKWARD_TRIALS = cases.trials(
+    lambda rng: _draw_plain(rng, 1 << 16, gradients=rng.choice(["x", "xw", "xw"])),
+    rms_norm_backward,
 )
-RMS_NORM_BACKWARD_TRIALS = Trials(
-    draw=lambda rng: _draw_plain(rng, 1 << 16, gradients=rng.choice(["x", "xw", "xw"])),
-    case=rms_norm_backward,
+GENERAL_RMS_NORM_TRIALS = cases.trials(_draw_general, partial(case, "rms_norm"))
+LAYER_NORM_TRIALS = cases.trials(
+    lambda rng: _draw(rng, 1 << 22, parameters=2), partial(case, "layer_norm")
 )
-GENERAL_RMS_NORM_TRIALS = Trials(draw=_draw_general, case=lambda call, rng: case("rms_norm", call))
-LAYER_NORM_TRIALS = Trials(
-    draw=lambda rng: _draw(rng, 1 << 18, parameters=2),
-    case=lambda call, rng: case("layer_norm", call),
-)
-LAYER_NORM_BACKWARD_TRIALS = Trials(
-    draw=lambda rng: _draw(rng, 1 << 16, parameters=2, gradients=rng.choice(["x", "xwb", "xwb"])),
-    case=layer_norm_backward,
+LAYER_NORM_BACKWARD_TRIALS = cases.trials(
+    lambda rng: _draw(rng, 1 << 16, parameters=2, gradients=rng.choice(["x", "xwb", "xwb"])),
+    layer_norm_backward,
 )

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Float64, Int32, Int64, cute
 
 from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.launch import name_kernel, placeholder
@@ -174,6 +174,11 @@ class Inputs(NamedTuple):
     x_rows: Rows
 
 
+def row_of(number: Int32, plan: Plan) -> Int32:
+    """The backward starts from the end, which is what the kernel before it left in L2."""
+    return cutlass.max(plan.rows - 1 - number, 0)
+
+
 @dataclass(frozen=True)
 class Backward(Norm):
     """A parameter or a gradient at address 0 is left out."""
@@ -215,14 +220,14 @@ class Backward(Norm):
             self.stage(team, inputs, team.number + ahead * stride, ahead, weights).request()
 
         columns = [Float32(0)] * (PERSISTENT_DEPTH * self.width * (2 if self.centres else 1))
-        upcoming = self.statistics(inputs, team.row)
+        upcoming = self.statistics(inputs, team.number, plan)
         # All of a block's teams go round equally often, since they share its barriers.
         first, turn = team.number - (team.thread >> plan.lane_bits), Int32(0)
-        for block_row in cutlass.range(first, plan.rows, stride, unroll=1):
-            row = block_row + team.number - first
+        for block_first in cutlass.range(first, plan.rows, stride, unroll=1):
+            number = block_first + team.number - first
             mean, rstd = upcoming
-            upcoming = self.statistics(inputs, cutlass.min(row + stride, plan.rows - 1))
-            staged = self.stage(team, inputs, row, turn, weights)
+            upcoming = self.statistics(inputs, number + stride, plan)
+            staged = self.stage(team, inputs, number, turn, weights)
             cute.arch.cp_async_wait_group(1)
 
             sums = Sums(Float32(0), Float32(0))
@@ -232,11 +237,11 @@ class Backward(Norm):
                     sums, columns = self.accumulate(sums, columns, slot, *terms)
             if dx != 0:
                 sums = self.reduce(team, sums, turn)
-                out = weight_row.beside(self.dtype, dx, Int64(row) * Int64(plan.n))
+                out = weight_row.beside(self.dtype, dx, Int64(row_of(number, plan)) * Int64(plan.n))
                 for i in cutlass.range(staged.share.count, unroll=1):
                     terms = self.terms(staged, weights, i, mean, rstd, affine)
                     out.store(staged.share.column(i), self.formula(*terms[1:], sums, rstd, plan.n))
-            self.stage(team, inputs, row + 2 * stride, turn, weights).request()
+            self.stage(team, inputs, number + 2 * stride, turn, weights).request()
             turn += 1
 
         if parts != 0:
@@ -244,14 +249,18 @@ class Backward(Norm):
             for which in cutlass.range_constexpr(len(columns) // count):
                 self.write_part(team, columns[which * count : (which + 1) * count], parts, which)
 
-    def stage(self, team: Team, inputs: Inputs, row: Int32, turn: Int32, weights: Staged) -> Staged:
+    def stage(
+        self, team: Team, inputs: Inputs, number: Int32, turn: Int32, weights: Staged
+    ) -> Staged:
         """Shared memory has the weights, and then two rows: one in use, and one on its way."""
+        row = row_of(number, team.plan)
         dy = weights.rows[0].beside(self.result, inputs.dy, offset_of(inputs.dy_rows, row))
         rows = [dy, dy.beside(self.dtype, inputs.x, offset_of(inputs.x_rows, row))]
         after = weights.size + (turn & 1) * Staged.of(team, rows).size
-        return Staged.of(team, rows, share=team.share(dy, row), after=after)
+        return Staged.of(team, rows, share=team.share(dy, number), after=after)
 
-    def statistics(self, inputs: Inputs, row: Int32) -> Values:
+    def statistics(self, inputs: Inputs, number: Int32, plan: Plan) -> Values:
+        row = row_of(number, plan)
         mean = read(inputs.means, row) if self.centres else Float32(0)
         return [mean, read(inputs.rstds, row)]
 
@@ -313,9 +322,9 @@ class Backward(Norm):
         )
         for index in cutlass.range(team.thread, plan.depth * per_team, plan.threads, unroll=1):
             slot, within = index // per_team, index & (per_team - 1)
-            total = Float32(0)
+            total = Float64(0)  # A block may have hundreds of teams.
             for other in cutlass.range(team.per_block, unroll=4):
-                total += as_array(shared)[slot * tile + other * per_team + within]
+                total += Float64(as_array(shared)[slot * tile + other * per_team + within])
             column = ((slot << plan.block_bits) + team.block) * per_team + within
             if column < plan.n:
-                write(parts, Int64(part) * plan.n + column, total)
+                write(parts, Int64(part) * plan.n + column, Float32(total))

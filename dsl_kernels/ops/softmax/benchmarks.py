@@ -67,7 +67,7 @@ def _input(call: SoftmaxCall) -> Tensor:
 
 
 def _draw(rng: Random) -> SoftmaxCall:
-    shape, strides = cases.draw_rows(rng, 1 << 22)
+    shape, strides = cases.draw_rows(rng, 1 << 24)
     return SoftmaxCall(shape, cases.draw_dtype(rng), strides=strides)
 
 
@@ -78,7 +78,7 @@ def _draw_widening(rng: Random) -> SoftmaxCall:
 def _trials(
     case: Callable[..., Case], *op: str, draw: Callable[..., SoftmaxCall] = _draw
 ) -> Trials:
-    return Trials(draw=draw, case=lambda call, rng: case(*op, call))
+    return cases.trials(draw, functools.partial(case, *op))
 
 
 SOFTMAX_TRIALS = _trials(forward, "softmax")

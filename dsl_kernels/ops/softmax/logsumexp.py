@@ -59,7 +59,7 @@ def arrange_backward(call: SoftmaxCall, gpu: Gpu, arch: str) -> Launch:
     work = plans.Work(matrix.rows, matrix.n, (ITEM_SIZES[call.dtype],)).by_dense_result()
     return Launch(
         [Buffer(call.shape, matrix.dense_strides(), getattr(torch, call.dtype))],
-        (matrix.locate(call.strides), plans.for_mapping(work)),
+        (matrix.locate(call.strides), plans.for_mapping(work, gpu)),
         prepare=lambda grad, x, out: (grad.contiguous(), x, out.contiguous()),
     )
 

@@ -31,7 +31,7 @@ def check_loss(logits, target=None, weight=None, **options):
 
 @each_reduction
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_any_vocabulary(dtype, reduction):
+def test_any_vocabulary(dtype, reduction, each_card):
     for shape in SHAPES + LONG_SHAPES:
         check_loss(randn(*shape, dtype=dtype, scale=3), reduction=reduction)
 

@@ -21,7 +21,7 @@ def channels_last(x):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_contiguous_images(dtype):
+def test_contiguous_images(dtype, each_card):
     for shape, groups in (
         ((70, 12), 2),
         ((5, 6, 3), 3),
@@ -36,7 +36,7 @@ def test_contiguous_images(dtype):
 
 @needs_channels_last
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_channels_last_images(dtype):
+def test_channels_last_images(dtype, each_card):
     for shape, groups in (
         ((5, 8, 3), 2),
         ((3, 64, 7, 7), 32),

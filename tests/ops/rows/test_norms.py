@@ -32,7 +32,7 @@ def check_op(op, x, parameters=None, dims=1):
 
 @each_op
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_rows_of_every_length(op, dtype):
+def test_rows_of_every_length(op, dtype, each_card):
     for shape in *SHAPES[1:], (40_001, 96), (3001, 768), (1001, 5120), (301, 20_000):
         check_op(op, randn(*shape, dtype=dtype))
 

@@ -17,7 +17,7 @@ def check_op(op, x, dim=-1, **options):
 
 @each_op
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_rows_of_every_length(op, dtype):
+def test_rows_of_every_length(op, dtype, each_card):
     for shape in SHAPES + LONG_SHAPES:
         check_op(op, randn(*shape, dtype=dtype, scale=3))
 
