@@ -17,7 +17,6 @@ from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.strided import Dimension, Divisor, Walk
 
-WEIGHT = 4
 DST, SRC = 0, 1
 """Places in a dimension's strides."""
 
@@ -149,7 +148,7 @@ def _box(sizes: Sequence[int], src_order: Sequence[int], cell: Cell) -> list[int
     """A tile's extents. It grows in whichever tensor its runs are shorter, until it is full."""
     extents = [1] * len(sizes)
     # Runs of narrow rows end inside sectors, which costs more when writing than when reading.
-    src_weight = WEIGHT if cell.row_bytes < strided.VECTOR_BYTES else 1
+    src_weight = 4 if cell.row_bytes < strided.VECTOR_BYTES else 1
 
     def run(order: Sequence[int], length: int) -> tuple[int, int]:
         """The weighted length of a run, and the dimension that cuts it short."""

@@ -51,7 +51,10 @@ def check(trial: Trial) -> None:
 
 def time(trial: Trial) -> Timing:
     op = registry.ops[trial.op]
-    return min((_time(op, case) for case in _cases(op, trial)), key=lambda each: each.speed_up)
+    # A job wakes autograd's thread once a step. Once a call, that would drown the host's time.
+    with torch.autograd.set_multithreading_enabled(False):
+        timings = [_time(op, case) for case in _cases(op, trial)]
+    return min(timings, key=lambda each: each.speed_up)
 
 
 def release_memory() -> None:

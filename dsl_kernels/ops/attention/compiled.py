@@ -32,7 +32,8 @@ def attention(
     folding = Folding.of((query, key, value), attn_mask)
     assert isinstance(folding, Folding)
     query, key, value, attn_mask = folding.fold(query, key, value, attn_mask)
-    return folding.unfold(through_custom_ops(query, key, value, attn_mask, *options, True))
+    result = through_custom_ops(query, key, value, attn_mask, *options, True)
+    return folding.unfold(result).clone()
 
 
 COMPILED = Compiled(

@@ -106,6 +106,14 @@ def test_a_nan_among_large_negative_values_spoils_its_row():
     assert result[:, :, 5].isnan().all() and result.isnan().sum() == result[:, :, 5].numel()
 
 
+@pytest.mark.parametrize("size", [64, 96, 128, 192, 256])
+@pytest.mark.parametrize("kv_len", [776, 777], ids=["aligned", "unaligned"])
+def test_a_bias_of_each_shape_at_each_width(size, kv_len):
+    tensors = operands(LONG, kv_len, size, batch=3, heads=16)
+    for shape in (3, 16, LONG), (1, 16, LONG), (3, 1, LONG), (3, 1, 1), (1, 16, 1):
+        check(*tensors, torch.randn(*shape, kv_len, dtype=torch.bfloat16, device="cuda"))
+
+
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_a_bias_that_falls_with_distance(size):
     q, kv = positions(LENGTH, LENGTH)

@@ -24,7 +24,7 @@ def inputs(request):
 def test_the_result_is_right_and_has_stocks_strides(inputs):
     assert check(*inputs).stride() == sdpa(*inputs, enable_gqa=True).stride()
     names = kernel_names(lambda: dsl_kernels.attention(*inputs, enable_gqa=True))
-    assert any("long_query" in name for name in names), names
+    assert any("Attention_long" in name for name in names), names
 
 
 def test_out_may_have_any_strides(inputs):

@@ -33,13 +33,13 @@ class Tile(NamedTuple):
     def down(self, lane: Int32, row: int, column: Int32 | int, *, transposed: bool) -> list[Uint32]:
         """The four 8 x 8 matrices from that corner, going down before going across."""
         start = self.at(lane & 15, 8 * (lane >> 4))
-        return _load_matrices(Tile(start, self.columns).at(row, column), transposed)
+        return load_matrices(Tile(start, self.columns).at(row, column), transposed)
 
     def across(
         self, lane: Int32, row: int, column: Int32 | int, *, transposed: bool
     ) -> list[Uint32]:
         start = self.at((lane & 7) + 8 * (lane >> 4), lane & 8)
-        return _load_matrices(Tile(start, self.columns).at(row, column), transposed)
+        return load_matrices(Tile(start, self.columns).at(row, column), transposed)
 
     def store(self, lane: Int32, words: list[Uint32]) -> None:
         """Writes a warp's 16-bit fragment to the first 16 rows."""
@@ -110,7 +110,7 @@ def _multiply(
             into[position] = result
 
 
-def _load_matrices(address: Int32, transposed: bool) -> list[Uint32]:
+def load_matrices(address: Int32, transposed: bool) -> list[Uint32]:
     return list(
         cute.arch.inline_ptx(
             f"ldmatrix.sync.aligned.m8n8.x4{'.trans' if transposed else ''}.shared.b16 "

@@ -106,13 +106,13 @@ def shared_struct(**fields: Any) -> Any:
 
 
 class TensorMap(NamedTuple):
-    """A TMA descriptor for one of q, k, v and dO, and the coordinates that go with it."""
+    """A TMA descriptor for one of q, k, v, dO and a bias, and the coordinates that go with it."""
 
     atom: cute.CopyAtom
     coordinates: cute.Tensor
 
     @classmethod
-    def of(
+    def of_heads(
         cls,
         variant: Variant,
         address: Int64,
@@ -120,13 +120,19 @@ class TensorMap(NamedTuple):
         strides: RowStrides,
         rows: int,
     ) -> "TensorMap":
-        """`shape` is the length, the head size, the heads and the batch."""
-        start = cute.make_ptr(variant.dtype, address, cute.AddressSpace.gmem, assumed_align=16)
+        return cls.of(Tiles.of_heads(variant, rows, 1), address, shape, strides)
+
+    @classmethod
+    def of(
+        cls, tiles: Tiles, address: Int64, shape: tuple[Any, ...], strides: RowStrides
+    ) -> "TensorMap":
+        """`shape` is the rows, the columns, the heads and the batch."""
+        start = cute.make_ptr(tiles.dtype, address, cute.AddressSpace.gmem, assumed_align=16)
         batch, head, row = (cute.assume(stride, divby=8) for stride in strides)
         tensor = cute.make_tensor(start, cute.make_layout(shape, stride=(row, 1, head, batch)))
-        layout = cute.select(Tiles.of_heads(variant, rows, 1).layout, (0, 1))
+        layout, box = cute.select(tiles.layout, (0, 1)), (tiles.rows, tiles.columns)
         operation = cpasync.CopyBulkTensorTileG2SOp()
-        return cls(*cpasync.make_tiled_tma_atom(operation, tensor, layout, (rows, variant.width)))
+        return cls(*cpasync.make_tiled_tma_atom(operation, tensor, layout, box))
 
     def load(
         self,
@@ -136,13 +142,14 @@ class TensorMap(NamedTuple):
         head: Int32,
         batch: Int32,
         extra_bytes: int = 0,
+        column: Int32 | int = 0,
     ) -> None:
         """Fills an empty stage. TMA writes zeros for what is out of bounds.
 
         The stage is full once `extra_bytes` from another copy have arrived too.
         """
         shape = cute.product_each(ring.tiles.shape)[:2]
-        tiles = cute.local_tile(self.coordinates, shape, (None, 0, None, None))
+        tiles = cute.local_tile(self.coordinates, shape, (None, column, None, None))
         into, out_of = cpasync.tma_partition(
             self.atom,
             0,
@@ -165,7 +172,7 @@ def operand_maps(variant: Variant, call: Any) -> list[TensorMap]:
     key_shape = (problem.kv_len, problem.head_dim, key_heads, problem.batch)
     value_shape = (problem.kv_len, problem.value_dim, key_heads, problem.batch)
     return [
-        TensorMap.of(variant, call.query, query_shape, problem.query, variant.query_tile),
-        TensorMap.of(variant, call.key, key_shape, problem.key, variant.key_tile),
-        TensorMap.of(variant, call.value, value_shape, problem.value, variant.key_tile),
+        TensorMap.of_heads(variant, call.query, query_shape, problem.query, variant.query_tile),
+        TensorMap.of_heads(variant, call.key, key_shape, problem.key, variant.key_tile),
+        TensorMap.of_heads(variant, call.value, value_shape, problem.value, variant.key_tile),
     ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, Uint32, cute
 from cutlass._mlir.dialects import arith
 
 from dsl_kernels.ops.attention.kernels import fragment, rolled
@@ -51,17 +51,6 @@ class Scoring:
         if function := self.variant.score_function:
             for batch, head, row in queries:
                 function.hoist(self.call.captured, b=batch, h=head, q=row)
-
-    @cute.jit
-    def add_mask(self, scores: cute.Tensor, addends: list[Uint32], is_partial: Boolean) -> Float32:
-        """For an additive mask. Returns what the scores have yet to be multiplied by.
-
-        A tile of zeros is left as it is, so that it costs no more than a boolean mask's full tile.
-        """
-        if is_partial:
-            self.scale(scores)
-            self.mask.add_to(scores, addends)
-        return choose(is_partial, Float32(1), self.call.scale)
 
     def scale(self, scores: cute.Tensor) -> None:
         for position in range(cute.size(scores)):

@@ -39,7 +39,7 @@ class Backward:
         variant, problem = self.variant, call.problem
         shape = (problem.q_len, problem.value_dim, problem.heads, problem.batch)
         strides = call.gradient_strides.out
-        grad_out = TensorMap.of(variant, call.grad_out, shape, strides, variant.query_tile)
+        grad_out = TensorMap.of_heads(variant, call.grad_out, shape, strides, variant.query_tile)
         PrepareBackward(variant).launch(call, stream)
         self.kernel(call, *operand_maps(variant, call), grad_out).launch(
             grid=call.plan.blocks,

@@ -12,6 +12,7 @@ from cutlass import Float32, Int32, Uint32, cute
 from dsl_kernels.ops.attention.kernels import fragment, wgmma
 from dsl_kernels.ops.attention.kernels.call import Query, keys_in_reach
 from dsl_kernels.ops.attention.kernels.dropout import Dropout, drop
+from dsl_kernels.ops.attention.kernels.forward.bias_tiles import BiasTiles, is_aligned
 from dsl_kernels.ops.attention.kernels.forward.output import write_columns, write_statistics
 from dsl_kernels.ops.attention.kernels.forward.pipeline import (
     CUT,
@@ -52,7 +53,7 @@ class Consumer:
         )
         # The first step completes queries that do not exist, and so are not written.
         earlier = Step(Int32(0), Int32(0), Int32(0), self.scoring.call.problem.q_len)
-        count, query_count = Uint32(0), Uint32(0xFFFFFFFF)
+        count, query_count, partial_count = Uint32(0), Uint32(0xFFFFFFFF), Uint32(0)
         dropout = Dropout.of(variant, self.scoring.call)
         if self.group == 1:
             self.pass_exponentials()
@@ -68,7 +69,9 @@ class Consumer:
 
             if step.has(FIRST):
                 self.conclude(softmax, earlier, normalisers)
-            shift = softmax.raise_maxima(scores, self.await_scores(scores, step, count))
+            factor = self.await_scores(scores, step, count, partial_count)
+            partial_count += Uint32((step.word & PARTIAL) == PARTIAL)
+            shift = softmax.raise_maxima(scores, factor)
             wgmma.wait(pending=0)
             pipeline.values.release(count)
 
@@ -124,7 +127,9 @@ class Consumer:
             drop(p, dropout.masks(self.queries_of(step)[0], key, columns, transposed=False))
 
     @cute.jit
-    def await_scores(self, scores: cute.Tensor, step: Step, count: Uint32) -> Float32 | None:
+    def await_scores(
+        self, scores: cute.Tensor, step: Step, count: Uint32, partial_count: Uint32
+    ) -> Float32 | None:
         """Finishes a step's scores, but for any factor that it returns.
 
         What they need of the mask is read while they are computed.
@@ -140,13 +145,15 @@ class Consumer:
                 masked = [mask.tile_bits(query, tile, column) for query in queries]
                 visible = [_both(*pair) for pair in zip(visible, masked, strict=True)]
         scoring.anticipate(queries)
-        addends = self.addends(queries, start + column, state)
 
         wgmma.wait(pending=1)
         self.pipeline.keys.release(count)
         factor = None
         if cutlass.const_expr(mask.adds_to_scores):
-            factor = scoring.add_mask(scores, addends, state == PARTIAL)
+            # A tile of zeros is left as it is, and costs no more than a boolean mask's full tile.
+            factor = choose(state == PARTIAL, Float32(1), scoring.call.scale)
+            if state == PARTIAL:
+                self.add_mask(scores, queries, start + column, partial_count)
         else:
             scoring.modify(scores, queries, start + column)
         if hides:
@@ -154,12 +161,29 @@ class Consumer:
         return factor
 
     @cute.jit
-    def addends(self, queries: list[Query], key: Int32, state: Int32) -> list[Uint32]:
-        mask, columns = self.scoring.mask, self.scoring.variant.key_tile
-        words = [Uint32(0)] * mask.addend_words(columns)
-        if state == PARTIAL:
-            words = mask.addends(queries, key, columns)
-        return words
+    def add_mask(
+        self, scores: cute.Tensor, queries: list[Query], key: Int32, partial_count: Uint32
+    ) -> None:
+        """S = S * scale + mask"""
+        call, ring = self.scoring.call, self.pipeline.biases
+        if cutlass.const_expr(ring is None):
+            self.read_and_add(scores, queries, key)
+        elif is_aligned(call):
+            addends = BiasTiles(call, ring).read(partial_count, opaque(self.thread))
+            self.scoring.scale(scores)
+            self.scoring.mask.add_to(scores, addends)
+        else:
+            self.read_and_add(scores, queries, key)
+
+    def read_and_add(self, scores: cute.Tensor, queries: list[Query], key: Int32) -> None:
+        """Wide heads leave registers for only half of a tile's addends."""
+        variant, mask = self.scoring.variant, self.scoring.mask
+        columns = variant.key_tile if variant.width == 64 else 64
+        for first in range(0, variant.key_tile, columns):
+            part = cute.make_tensor(scores.iterator + first // 2, columns // 2)
+            addends = mask.addends(queries, key + first, columns)
+            self.scoring.scale(part)
+            mask.add_to(part, addends)
 
     def bits_in_reach(self, query: Query, key: Int32, state: Int32) -> list[Uint32]:
         reach = choose(

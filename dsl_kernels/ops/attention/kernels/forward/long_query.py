@@ -13,12 +13,14 @@ queries. They wait for the producer's stages, and for each other only at the exp
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 from cutlass.cute.nvgpu import cpasync
 
 from dsl_kernels.ops.attention.kernels.call import Variant
+from dsl_kernels.ops.attention.kernels.forward import bias_tiles
 from dsl_kernels.ops.attention.kernels.forward.consumer import Consumer
 from dsl_kernels.ops.attention.kernels.forward.pipeline import Pipeline, storage
 from dsl_kernels.ops.attention.kernels.forward.producer import Producer
@@ -42,7 +44,8 @@ class LongQuery:
         Scoring(self.variant, call).mask.launch_first(stream)
         if call.plan.prepares != 0:
             Prepare(self.variant).launch(call, stream)
-        self.kernel(call, *operand_maps(self.variant, call)).launch(
+        maps = *operand_maps(self.variant, call), bias_tiles.tensor_map(self.variant, call)
+        self.kernel(call, *maps).launch(
             grid=call.plan.blocks,
             block=3 * WARPGROUP,
             smem=storage(self.variant).size_in_bytes(),
@@ -52,7 +55,9 @@ class LongQuery:
         )
 
     @cute.kernel
-    def kernel(self, call: Call, queries: TensorMap, keys: TensorMap, values: TensorMap) -> None:
+    def kernel(
+        self, call: Call, queries: TensorMap, keys: TensorMap, values: TensorMap, biases: Any
+    ) -> None:
         pipeline, scoring = Pipeline.allocate(self.variant), Scoring(self.variant, call)
         thread, warp = cute.arch.thread_idx()[0], cute.arch.warp_idx()
         if warp == 0:
@@ -67,7 +72,7 @@ class LongQuery:
         if warp < 4:
             cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
             if warp == 0:
-                Producer(call, scoring.mask, pipeline, queries, keys, values).run()
+                Producer(call, scoring.mask, pipeline, queries, keys, values, biases).run()
         else:
             cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
             Consumer(scoring, pipeline, (warp >> 2) - 1, thread - WARPGROUP).run()

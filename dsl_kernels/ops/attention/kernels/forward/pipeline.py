@@ -7,13 +7,16 @@ from cutlass import Boolean, Int32, Uint32, cute
 from cutlass.memory import SmemAllocator
 
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Variant
+from dsl_kernels.ops.attention.kernels.forward import bias_tiles
 from dsl_kernels.ops.attention.kernels.ring import (
+    CONSUMER_WARPS,
     Ring,
     Tiles,
     array_field,
     barrier_field,
     shared_struct,
 )
+from dsl_kernels.ops.attention.kernels.wgmma import ROWS
 from dsl_kernels.ops.device.memory import load_vector, store_vector
 
 # Flags of a step, above the two bits of its tile's state.
@@ -50,21 +53,25 @@ class Pipeline:
     keys: Ring
     values: Ring
     steps: cute.Pointer
+    biases: Ring | None
 
     @classmethod
     def allocate(cls, variant: Variant) -> "Pipeline":
-        queries, keys = _tiles(variant)
+        queries, keys, biases = _tiles(variant)
         shared = SmemAllocator().allocate(storage(variant))
         return cls(
             queries.ring(shared.queries, shared.query_barriers),
             keys.ring(shared.keys, shared.key_barriers, read_by_lanes=True),
             keys.ring(shared.values, shared.value_barriers),
             shared.steps.data_ptr(),
+            biases and biases.ring(shared.biases, shared.bias_barriers, read_by_lanes=True),
         )
 
     def initialise(self) -> None:
         for ring in (self.queries, self.keys, self.values):
             ring.initialise()
+        if self.biases:
+            self.biases.initialise(reading_warps=CONSUMER_WARPS // 2)
         cute.arch.mbarrier_init_fence()
 
     def write_step(self, count: Uint32, step: Step) -> None:
@@ -76,8 +83,9 @@ class Pipeline:
 
 
 def storage(variant: Variant) -> Any:
-    queries, keys = _tiles(variant)
+    queries, keys, biases = _tiles(variant)
     return shared_struct(
+        **({"bias_barriers": barrier_field(biases.stages)} if biases else {}),
         query_barriers=barrier_field(queries.stages),
         key_barriers=barrier_field(keys.stages),
         value_barriers=barrier_field(keys.stages),
@@ -85,15 +93,20 @@ def storage(variant: Variant) -> Any:
         queries=queries.field,
         keys=keys.field,
         values=keys.field,
+        **({"biases": biases.field} if biases else {}),
     )
 
 
-def _tiles(variant: Variant) -> tuple[Tiles, Tiles]:
-    """Those of queries, and those of keys or values, which take the room that is left."""
+def _tiles(variant: Variant) -> tuple[Tiles, Tiles, Tiles | None]:
+    """Those of queries, of keys or values, and of a bias. Each takes the room that is left."""
     query_stages = 2 if variant.width <= 192 else 1
-    rows_left = _TILE_BYTES // (variant.width * ITEM_SIZE) - query_stages * variant.query_tile
-    key_stages = min(rows_left // (2 * variant.key_tile), 4)
+    room = _TILE_BYTES // ITEM_SIZE - query_stages * variant.query_tile * variant.width
+    key_stages = min(room // (2 * variant.key_tile * variant.width), 4)
+    room -= key_stages * 2 * variant.key_tile * variant.width
+    bias_stages = 2 * min(room // (variant.query_tile * variant.key_tile), 2)
+    biases = Tiles(variant.dtype, ROWS, variant.key_tile, bias_stages)
     return (
         Tiles.of_heads(variant, variant.query_tile, query_stages),
         Tiles.of_heads(variant, variant.key_tile, key_stages),
+        biases if bias_tiles.applies(variant) else None,
     )

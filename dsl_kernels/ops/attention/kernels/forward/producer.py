@@ -7,6 +7,7 @@ import cutlass
 from cutlass import Int32, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels.call import Query, keys_in_reach
+from dsl_kernels.ops.attention.kernels.forward.bias_tiles import BiasTiles, is_aligned
 from dsl_kernels.ops.attention.kernels.forward.pipeline import (
     CUT,
     END,
@@ -26,6 +27,7 @@ from dsl_kernels.policy.attention.arguments import QUERY_TILE, Call
 class Progress(NamedTuple):
     steps: Uint32
     query_tiles: Uint32
+    partial_tiles: Uint32
     tile: Int32
     key_head: Int32
     batch: Int32
@@ -40,12 +42,13 @@ class Producer:
     queries: TensorMap
     keys: TensorMap
     values: TensorMap
+    biases: TensorMap | None
 
     @cute.jit
     def run(self) -> None:
         problem = self.call.problem
         query_tiles = tile_count(problem.q_len, QUERY_TILE)
-        progress = Progress(Uint32(0), Uint32(0), Int32(0), Int32(0), Int32(0))
+        progress = Progress(Uint32(0), Uint32(0), Uint32(0), Int32(0), Int32(0), Int32(0))
         ticket = cute.arch.block_idx()[0]
         while ticket < problem.batch * problem.heads * query_tiles:
             progress = self.send_query_tile(self.locate(ticket, query_tiles), progress)
@@ -90,10 +93,15 @@ class Producer:
                 chosen = warp.from_lane(word, lowest_bit(live))
                 live &= live - Uint32(1)
                 if (chosen & PARTIAL) == PARTIAL:
-                    self.mask.prefetch_tile(first, chosen >> FLAG_BITS)
+                    self.prefetch_mask(first, chosen >> FLAG_BITS)
                 progress = self.send(first, key_head, chosen | flags, progress)
                 flags = Int32(0)
         return progress
+
+    @cute.jit
+    def prefetch_mask(self, first: Query, tile: Int32) -> None:
+        if cutlass.const_expr(self.biases is None) or not is_aligned(self.call):
+            self.mask.prefetch_tile(first, tile)
 
     def word_for(self, first: Query, tile: Int32) -> Int32:
         state, end = self.mask.tile_state(first, tile), (tile + 1) * self.mask.variant.key_tile
@@ -114,4 +122,9 @@ class Producer:
             query_tiles += Uint32(1)
         pipeline.values.await_empty(count)
         self.values.load(pipeline.values, count, progress.tile, progress.key_head, progress.batch)
-        return Progress(count + Uint32(1), query_tiles, word >> FLAG_BITS, key_head, first.batch)
+        partial_tiles, tile = progress.partial_tiles, word >> FLAG_BITS
+        if cutlass.const_expr(self.biases is not None):  # noqa: SIM102 (one is compile-time)
+            if ((word & PARTIAL) == PARTIAL) & is_aligned(self.call):
+                BiasTiles(self.call, pipeline.biases).send(self.biases, first, tile, partial_tiles)
+                partial_tiles += Uint32(1)
+        return Progress(count + Uint32(1), query_tiles, partial_tiles, tile, key_head, first.batch)

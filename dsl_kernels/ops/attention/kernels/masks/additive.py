@@ -88,29 +88,6 @@ class AdditiveMask(DenseMask):
         self, queries: list[Query], key: Int32, columns: cutlass.Constexpr[int]
     ) -> list[Uint32]:
         rows = [self.row_pointer(query) for query in queries]
-        words = [Uint32(0)] * self.addend_words(columns)
-        if cutlass.const_expr(self.addend.width == 16 and columns >= 32):
-            whole = (self.call.problem.kv_len & 7) == 0
-            if cute.arch.vote_all_sync(self.adjacent_and_aligned(rows, 16) & whole):
-                words = self._read_and_trade(rows, key, columns)
-            else:
-                words = self._read_own(rows, key, columns)
-        else:
-            words = self._read_own(rows, key, columns)
-        return words
-
-    def _read_and_trade(self, rows: list[cute.Pointer], key: Int32, columns: int) -> list[Uint32]:
-        """Each lane of a quad reads eight keys, which takes a quarter of the loads."""
-        lane, last = key >> 1 & 3, self.call.problem.kv_len - 8
-        starts = [cutlass.min((key & -8) + 8 * lane + run, last) for run in range(0, columns, 32)]
-        runs = [[self._read_vectors(row + start, 4) for row in rows] for start in starts]
-        traded = [[fragment.transposed_in_quad(words, lane) for words in run] for run in runs]
-        return [word for run in traded for pair in zip(*run, strict=True) for word in pair]
-
-    @cute.jit
-    def _read_own(
-        self, rows: list[cute.Pointer], key: Int32, columns: cutlass.Constexpr[int]
-    ) -> list[Uint32]:
         pairs = range(0, columns // 2, 2)
         places = [(rows[fragment.row_of(pair)], fragment.column_of(pair)) for pair in pairs]
         words = [Uint32(0)] * self.addend_words(columns)

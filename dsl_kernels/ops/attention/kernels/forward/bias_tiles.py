@@ -1,0 +1,79 @@
+"""Brings a 16-bit additive mask's partial tiles to the consumers through shared memory.
+
+A bias for each head is most of what a call reads, and TMA reads it far better than threads do.
+Each warpgroup's half of a tile is one use of the ring. A mask whose rows are not aligned for TMA
+is read by the consumers themselves.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, Uint32, cute
+
+from dsl_kernels.ops.attention.kernels import mma
+from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, Variant
+from dsl_kernels.ops.attention.kernels.ring import Ring, TensorMap, Tiles
+from dsl_kernels.ops.attention.kernels.wgmma import ROWS
+from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.policy.attention.arguments import Call, RowStrides
+
+_ROW_BYTES = 128
+"""A tile is kept in strips of this width. A row's number swizzles its 16-byte pieces."""
+
+
+def applies(variant: Variant) -> bool:
+    return variant.rung.is_additive and variant.rung.mask != "float32"
+
+
+def is_aligned(call: Call) -> Boolean:
+    layout = call.mask.layout
+    batch, head, row = layout.strides
+    offsets = call.mask.address | (batch | head | row) * ITEM_SIZE
+    return (layout.key_stride == 1) & ((offsets & 15) == 0)
+
+
+def tensor_map(variant: Variant, call: Call) -> TensorMap | None:
+    """It must be valid even where it goes unused, and a stride of 0 is not."""
+    if not applies(variant):
+        return None
+    layout, aligned = call.mask.layout, is_aligned(call)
+    address = choose(aligned, call.mask.address, call.query)
+    strides = RowStrides(*(choose(aligned & (x != 0), x, Int64(8)) for x in layout.strides))
+    shape = layout.queries, call.problem.kv_len, layout.grid.heads, layout.grid.batches
+    return TensorMap.of(Tiles(variant.dtype, ROWS, variant.key_tile, 1), address, shape, strides)
+
+
+@dataclass(frozen=True)
+class BiasTiles:
+    call: Call
+    ring: Ring
+
+    def send(self, source: TensorMap, first: Query, tile: Int32, number: Uint32) -> None:
+        """`number` counts this block's partial tiles."""
+        grid = self.call.mask.layout.grid
+        head = cutlass.min(first.head, grid.heads - 1)
+        batch = cutlass.min(first.batch, grid.batches - 1)
+        for group in range(2):
+            row_tile = self._own_row(Int32(Uint32(first.row) // ROWS) + group)
+            self.ring.await_empty(2 * number + group)
+            source.load(self.ring, 2 * number + group, row_tile, head, batch, column=tile)
+
+    def read(self, number: Uint32, thread: Int32) -> list[Uint32]:
+        """A consumer's addends, in the order of its scores."""
+        count = 2 * number + Uint32(thread >> 7)
+        columns = cute.size(self.ring.tiles, mode=[1])
+        row = self._own_row((thread >> 5 & 3) * 16 + (thread & 15))
+        stage = self.ring.stage(count) * (ROWS * columns * ITEM_SIZE)
+        start = Int32(self.ring.tiles.iterator.toint()) + stage + row * _ROW_BYTES
+        first_piece = (thread >> 4 & 1) ^ (row & 7)
+        self.ring.await_full(count)
+        words = []
+        for column in range(0, columns, mma.STEP):
+            strip, piece = divmod(column // 8, 8)
+            address = start + strip * ROWS * _ROW_BYTES + ((first_piece ^ piece) << 4)
+            words += mma.load_matrices(address, transposed=False)
+        self.ring.release(count)
+        return words
+
+    def _own_row(self, index: Int32) -> Int32:
+        return choose(self.call.mask.layout.queries == 1, Int32(0), index)
