@@ -45,7 +45,7 @@ def draw_rows(rng: Random, most_n: int) -> tuple[tuple[int, int], Strides | None
     n = log_uniform(rng, 4, most_n)
     n = round_up(n, 8) if rng.random() < 0.7 else n
     rows = max(log_uniform(rng, FEWEST_ELEMENTS, MOST_ELEMENTS) // n, 1)
-    return (rows, n), (n + rng.choice([1, 8]), 1) if rows > 1 and rng.random() < 0.1 else None
+    return (rows, n), (n + rng.choice([1, 8]), 1) if rows > 1 and rng.random() < 0.15 else None
 
 
 def randn(shape: Sequence[int], dtype: str, strides: Strides | None = None) -> Tensor:

@@ -101,5 +101,6 @@ def features(matrix: Matrix, dtype: str, *layouts: Strides | None) -> dict[str, 
         "rows": matrix.rows,
         "n": matrix.n,
         "item_size": item_size,
+        "strided": any(layouts),
         "aligned": steps * item_size % 16 == 0,
     }

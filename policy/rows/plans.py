@@ -106,7 +106,7 @@ def for_staying(work: Work, weight_size: int, gpu: Gpu) -> Plan:
     bits = max(_bits(ceil_div(work.vectors, PERSISTENT_DEPTH)), min(_bits(work.vectors), 3))
     lane_bits = min(bits, most_bits)
     plan = _plan(work, Team(lane_bits, bits - lane_bits), PERSISTENT_DEPTH, 1 << most_bits)
-    grid = min(plan.grid, gpu.multiprocessors >> plan.block_bits << plan.block_bits)
+    grid = min(plan.grid, max(gpu.multiprocessors >> plan.block_bits, 1) << plan.block_bits)
     return plan._replace(grid=grid, shared_bytes=plan.threads * plan.depth * slot_bytes)
 
 
