@@ -81,4 +81,4 @@ def images(call: GroupNormCall, gpu: Gpu) -> Images:
     wave = gpu.multiprocessors * (MOST_THREADS // 2 // threads)
     batches = ceil_div(call.pixels, IN_FLIGHT * (threads // call.vectors))
     chunks = min(max(wave // call.shape[0], 1), batches)
-    return Images(*call.shape[:2], call.pixels, call.groups, chunks, threads)
+    return Images(call.shape[0], call.shape[1], call.pixels, call.groups, chunks, threads)

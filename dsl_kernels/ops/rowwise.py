@@ -51,7 +51,8 @@ class Binding:
     ) -> Callable[..., Any]:
         buffers, constants, results, prepare, node = self.arrange(call, host.gpu(device), spec.arch)
         layouts = [
-            each and (tuple(each.shape), tuple(each.strides), each.dtype) for each in buffers
+            None if each is None else (tuple(each.shape), tuple(each.strides), each.dtype)
+            for each in buffers
         ]
         packed = [host.pack(each) if isinstance(each, tuple) else each for each in constants]
         pick, allocate, index = self.operands, host.allocate, device.index
@@ -60,7 +61,7 @@ class Binding:
         def launch(*args: Any, **kwargs: Any) -> Any:
             operands = pick(*args, **kwargs)
             readable = prepare(*operands) if prepare else operands
-            made = [each and allocate(*each) for each in layouts]
+            made = [None if each is None else allocate(*each) for each in layouts]
             kernel(
                 *[0 if each is None else address(each) for each in readable],
                 *[0 if each is None else each.data_ptr() for each in made],
@@ -172,7 +173,7 @@ class Node(torch.autograd.Function):
     def record(cls, done: Done, *inputs: Tensor | None) -> Any:
         try:
             # `apply`, less the microseconds that it spends on `torch.func`, which never comes here.
-            return super(torch.autograd.Function, cls).apply(done, *inputs)
+            return super(torch.autograd.Function, cls).apply(done, *inputs)  # type: ignore[misc]
         except Exception as error:
             # Saved-tensor hooks ran, and no kernel of ours. A checkpoint stops by raising there.
             raise CallerError from error

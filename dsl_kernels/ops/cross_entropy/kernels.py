@@ -157,7 +157,7 @@ class Forward:
         staged = Staged.of(team, [x], fill=-math.inf)
         found = self.nothing()
         for i in cutlass.range(staged.share.count, unroll=1):
-            found = self.fold(found, *staged.fetch(i), x, weights, staged.share.column(i))
+            found = self.fold(found, staged.fetch(i)[0], x, weights, staged.share.column(i))
         found = team.reduce(found)
 
         if team.is_leader:
@@ -276,7 +276,7 @@ class Backward:
             slopes = Slopes(maximum, of_p / total, target.column, at_target, of_weight)
             for i in cutlass.range(share.count, unroll=1):
                 column = share.column(i)
-                out.store(column, self.formula(*staged.fetch(i), slopes, out, weights, column))
+                out.store(column, self.formula(staged.fetch(i)[0], slopes, out, weights, column))
 
     def formula(self, x: Values, slopes: Slopes, row: Row, weights: Int64, column: Int32) -> Values:
         pulls = [choose(slopes.target - column == j, slopes.at_target, 0) for j in range(len(x))]

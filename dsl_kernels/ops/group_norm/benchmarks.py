@@ -32,11 +32,11 @@ def channels_last_cases() -> Iterator[Case]:
 def case(call: GroupNormCall, name: str = "trial", *, is_channels_last: bool = False) -> Case:
     strides = Matrix.along(call.shape, 1).dense_strides() if is_channels_last else None
 
-    def norm(x: Tensor, *parameters: Tensor) -> Tensor:
-        return torch.group_norm(x, call.groups, *parameters, eps=call.eps)  # type: ignore[misc]
+    def norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        return torch.group_norm(x, call.groups, weight, bias, call.eps)
 
     def inputs() -> tuple[Tensor, ...]:
-        parameters = randn((2, call.shape[1]), call.dtype) if call.affine else []
+        parameters = randn((2, call.shape[1]), call.dtype).unbind() if call.affine else ()
         grad = [randn(call.shape, call.dtype)] if call.gradients else []
         return randn(call.shape, call.dtype, strides), *parameters, *grad
 

@@ -87,7 +87,8 @@ class GroupNorm(rowwise.Node):
 def describe_backward(
     grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, call: GroupNormCall
 ) -> GroupNormCall | Decline:
-    sizes, mask = (*call.shape[:2], call.pixels), [each in call.gradients for each in "xwb"]
+    sizes = call.shape[0], call.shape[1], call.pixels
+    mask = [each in call.gradients for each in "xwb"]
     return contiguous.describe_backward(grad, x, mean, rstd, weight, *sizes, call.groups, mask)
 
 

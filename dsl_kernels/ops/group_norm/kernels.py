@@ -128,7 +128,7 @@ class Forward:
             i = staged.share.count - 1 - back
             column = staged.share.column(i)
             parameters = weights.of_vector(column), biases.of_vector(column)
-            out.store(column, normalise(*staged.fetch_again(i), mean, rstd, *parameters))
+            out.store(column, normalise(staged.fetch_again(i)[0], mean, rstd, *parameters))
 
 
 def normalise(x: Values, mean: Float32, rstd: Float32, weights: Values, biases: Values) -> Values:
@@ -182,7 +182,7 @@ class Backward:
         mean, rstd = self.statistics(inputs, Int32(Uint32(team.row) // Uint32(channels.per_group)))
         found = Sums(Float32(0), Float32(0))
         for i in cutlass.range(staged.share.count, unroll=1):
-            found = self.add(found, *staged.fetch(i), mean)
+            found = self.add(found, mean, *staged.fetch(i))
         found = team.reduce(found)
         if team.is_leader:
             write(sums, team.row, found.first * rstd)
@@ -208,7 +208,7 @@ class Backward:
         for i in cutlass.range(staged.share.count, unroll=1):
             column = staged.share.column(i)
             w_vector = weights.of_vector(column)
-            out.store(column, self.formula(*staged.fetch(i), w_vector, mean, rstd, means))
+            out.store(column, self.formula(w_vector, mean, rstd, means, *staged.fetch(i)))
 
     def stage(self, team: Team, inputs: Inputs, *, is_aligned: bool) -> Staged:
         dy = Row.at(self.dtype, width_of(self.dtype), inputs.dy, team.dense_offset, team.plan.n)
@@ -218,11 +218,11 @@ class Backward:
     def statistics(self, inputs: Inputs, group: Int32) -> Values:
         return [read(each, group, self.dtype) for each in (inputs.means, inputs.rstds)]
 
-    def add(self, found: Sums, dy: Values, x: Values, mean: Float32) -> Sums:
+    def add(self, found: Sums, mean: Float32, dy: Values, x: Values) -> Sums:
         return Sums(found.first + dot(dy, [each - mean for each in x]), found.second + pairwise(dy))
 
     def formula(
-        self, dy: Values, x: Values, weights: Values, mean: Float32, rstd: Float32, means: Sums
+        self, weights: Values, mean: Float32, rstd: Float32, means: Sums, dy: Values, x: Values
     ) -> Values:
         return [
             (g * w - means.second - (each - mean) * (rstd * means.first)) * rstd

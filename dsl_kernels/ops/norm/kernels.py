@@ -46,21 +46,25 @@ from dsl_kernels.policy.spec import Spec
 
 def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     rung = dict(spec.rung)
-    dtypes = [
-        FLOATS[str(name)]
-        for name in (spec.dtype, *(rung.get(key, spec.dtype) for key in ("weight", "out")))
-    ]
+    dtype = FLOATS[spec.dtype]
+    weight, out = (FLOATS[str(rung.get(key, spec.dtype))] for key in ("weight", "out"))
     centres = spec.op.startswith("layer_norm")
     rows, rest = placeholder(Rows), (placeholder(Affine), placeholder(Plan))
     stream = cute.runtime.make_fake_stream()
     if not spec.op.endswith("backward"):
         name_kernel(Forward.kernel, spec.op, spec.dtype)
-        kernel = Forward(*dtypes, centres, Teams(spec.arch))
+        kernel = Forward(dtype, weight, out, centres, Teams(spec.arch))
         return kernel, (*[Int64(0)] * 6, Float32(0), rows, *rest, stream)
     name_kernel(Backward.kernel, spec.op, spec.dtype)
     name_kernel(ColumnSums.kernel, spec.op, "columns", spec.dtype)
     teams = Teams(spec.arch, most_threads=PERSISTENT_THREADS)
-    return Backward(*dtypes, centres, teams), (*[Int64(0)] * 9, rows, rows, *rest, stream)
+    return Backward(dtype, weight, out, centres, teams), (
+        *[Int64(0)] * 9,
+        rows,
+        rows,
+        *rest,
+        stream,
+    )
 
 
 @dataclass(frozen=True)
@@ -132,7 +136,7 @@ class Forward(Norm):
         out = source.beside(self.result, y, team.dense_offset)
         for back in cutlass.range(staged.share.count, unroll=1):
             i = staged.share.count - 1 - back
-            values = self.normalised(*staged.fetch_again(i), mean, rstd)
+            values = self.normalised(staged.fetch_again(i)[0], mean, rstd)
             column = staged.share.column(i)
             out.store(column, self.scaled(values, source, column, weight, bias, affine))
 
@@ -240,7 +244,7 @@ class Backward(Norm):
                 out = weight_row.beside(self.dtype, dx, Int64(row_of(number, plan)) * Int64(plan.n))
                 for i in cutlass.range(staged.share.count, unroll=1):
                     terms = self.terms(staged, weights, i, mean, rstd, affine)
-                    out.store(staged.share.column(i), self.formula(*terms[1:], sums, rstd, plan.n))
+                    out.store(staged.share.column(i), self.formula(sums, rstd, plan.n, *terms[1:]))
             self.stage(team, inputs, number + 2 * stride, turn, weights).request()
             turn += 1
 
@@ -278,7 +282,7 @@ class Backward(Norm):
         dy, x = staged.read(slot)
         g = dy
         if weights.rows[0].address != 0:
-            g = self.times(dy, *weights.read(slot), affine)
+            g = self.times(dy, weights.read(slot)[0], affine)
         return dy, g, self.normalised(x, mean, rstd)
 
     def accumulate(
@@ -295,9 +299,9 @@ class Backward(Norm):
     def reduce(self, team: Team, sums: Sums, turn: Int32) -> Sums:
         if self.centres:
             return team.reduce(sums, turn)
-        return Sums(*team.reduce(Sum(sums.first), turn), sums.second)
+        return Sums(team.reduce(Sum(sums.first), turn).total, sums.second)
 
-    def formula(self, g: Values, normal: Values, sums: Sums, rstd: Float32, n: Int32) -> Values:
+    def formula(self, sums: Sums, rstd: Float32, n: Int32, g: Values, normal: Values) -> Values:
         slope, shift = (total * (1 / Float32(n)) for total in sums)
         pairs = zip(g, normal, strict=True)
         return [((a - shift if self.centres else a) - b * slope) * rstd for a, b in pairs]

@@ -58,7 +58,7 @@ def describe_backward(
         or (widened and out.dtype != torch.float32)
     ):
         return Decline("the gradient, the result and input_dtype do not go together")
-    strides = map(rowwise.strides_of, (out, grad))
+    strides = rowwise.strides_of(out), rowwise.strides_of(grad)
     return SoftmaxCall(tuple(out.shape), host.dtype_name(input_dtype), dim, widened, *strides)
 
 

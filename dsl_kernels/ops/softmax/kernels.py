@@ -74,9 +74,9 @@ class Softmax:
         norm = cute.math.log(total) if cutlass.const_expr(self.is_log) else 1 / total
         for back in cutlass.range(staged.share.count, unroll=1):
             i = staged.share.count - 1 - back
-            out.store(staged.share.column(i), self.formula(*staged.fetch_again(i), maximum, norm))
+            out.store(staged.share.column(i), self.formula(maximum, norm, *staged.fetch_again(i)))
 
-    def formula(self, x: Values, maximum: Float32, norm: Float32) -> Values:
+    def formula(self, maximum: Float32, norm: Float32, x: Values) -> Values:
         if self.is_log:
             return [each - maximum - norm for each in x]
         return [exp(each - maximum, exactly=self.result is Float32) * norm for each in x]
@@ -117,12 +117,12 @@ class SoftmaxBackward:
         (total,) = team.reduce(Sum(total))
         for back in cutlass.range(staged.share.count, unroll=1):
             i = staged.share.count - 1 - back
-            out.store(staged.share.column(i), self.formula(*staged.fetch_again(i), total))
+            out.store(staged.share.column(i), self.formula(total, *staged.fetch_again(i)))
 
     def term(self, dy: Values, y: Values) -> Float32:
         return pairwise(dy) if self.is_log else dot(dy, y)
 
-    def formula(self, dy: Values, y: Values, total: Float32) -> Values:
+    def formula(self, total: Float32, dy: Values, y: Values) -> Values:
         pairs = zip(dy, y, strict=True)
         if self.is_log:
             return [g - exp(each, exactly=self.dtype is Float32) * total for g, each in pairs]
@@ -166,7 +166,7 @@ class LogSumExpBackward:
         staged = Staged.of(team, [out.beside(self.dtype, x, offset_of(rows, team.row))])
         scale, result = read(dy, team.row, self.dtype), read(y, team.row, self.dtype)
         for i in cutlass.range(staged.share.count, unroll=1):
-            out.store(staged.share.column(i), self.formula(*staged.fetch(i), result, scale))
+            out.store(staged.share.column(i), self.formula(result, scale, *staged.fetch(i)))
 
-    def formula(self, x: Values, result: Float32, scale: Float32) -> Values:
+    def formula(self, result: Float32, scale: Float32, x: Values) -> Values:
         return [scale * exp(each - result, exactly=self.dtype is Float32) for each in x]

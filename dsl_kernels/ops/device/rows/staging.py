@@ -69,7 +69,7 @@ class Staged:
         """A first pass over one row, whose vectors must start at its first column."""
         found = Moments.none()
         for i in cutlass.range(self.share.count, unroll=1):
-            found = found.plus(*self.fetch(i), self.rows[0].length - self.share.column(i))
+            found = found.plus(self.fetch(i)[0], self.rows[0].length - self.share.column(i))
         return found
 
     @cute.jit
