@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
 MAX_BYTES = 4 * 2**20
@@ -29,7 +29,8 @@ class Bound(NamedTuple):
     """A test of an integer."""
 
     feature: str
-    relation: Literal["<=", ">"]
+    relation: str
+    """Either `<=` or `>`."""
     limit: int
 
     def holds(self, features: Features) -> bool:
@@ -47,11 +48,12 @@ class Choice(NamedTuple):
     """A test for exact values, which is the only kind for a bool or a string."""
 
     feature: str
-    relation: Literal["=", "!="]
+    relation: str
+    """Either `=` or `!=`."""
     words: tuple[str, ...]
 
     def holds(self, features: Features) -> bool:
-        value = features[self.feature]
+        value: Any = features[self.feature]
         found = (
             word_for(value) in self.words if is_category(value) else value in map(int, self.words)
         )
@@ -163,7 +165,6 @@ def word_for(category: object) -> str:
 
 
 def _condition(text: str) -> Condition:
-    found: Any
     if found := _BOUND.fullmatch(text):
         return Bound(found[1], found[2], int(found[3].replace(",", "")))
     if found := _CHOICE.fullmatch(text):

@@ -26,8 +26,8 @@ from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.settings import Environment
 
 
-def _option(name: str, metavar: str, text: str, **limits: float) -> object:
-    return typer.Option(name, metavar=metavar, help=text, **limits)  # type: ignore[call-overload]
+def _option(name: str, metavar: str, text: str, least: int | None = None) -> object:
+    return typer.Option(name, metavar=metavar, help=text, min=least)
 
 
 def tune(
@@ -39,15 +39,15 @@ def tune(
     out: Annotated[
         Path | None, _option("--out", "FILE", "Write the profile here, and not into the cache.")
     ] = None,
-    calls: Annotated[int | None, _option("--calls", "N", "Calls of each op.", min=1)] = None,
+    calls: Annotated[int | None, _option("--calls", "N", "Calls of each op.", least=1)] = None,
     seed: Annotated[
         int | None, _option("--seed", "N", "Chooses the calls. Default: 0, or 1 with --check.")
     ] = None,
     seconds: Annotated[
-        float | None, _option("--seconds", "S", "Measure no more calls after this long.", min=1)
+        float | None, _option("--seconds", "S", "Measure no more calls after this long.", least=1)
     ] = None,
     margin: Annotated[
-        float, _option("--margin", "X", "The least speed-up that is worth routing.", min=1)
+        float, _option("--margin", "X", "The least speed-up that is worth routing.", least=1)
     ] = 1.0,
     save: Annotated[Path | None, _option("--save", "FILE", "Keep the measurements.")] = None,
     saved: Annotated[

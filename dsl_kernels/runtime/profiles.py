@@ -105,8 +105,9 @@ def objection(op: str, features: Features | None, found: Iterable[Source]) -> De
     whose = f"the profile for {source.profile.card}"
     if edges.off:
         return Decline(f"{whose} turns {op} off: {edges.off}")
-    rule = None if features is None else edges.rule_for(features)
-    return rule and Decline(f"stock can be as fast where {rule}, by {whose}")
+    if features is not None and (rule := edges.rule_for(features)):
+        return Decline(f"stock can be as fast where {rule}, by {whose}")
+    return None
 
 
 def speaker(

@@ -133,7 +133,9 @@ def _bind(
             statistics = host.allocate(statistics_shape, statistics_strides, torch.float32)
             if planned.launcher.sorts_tiles and shares_key_tiles:
                 tile_states = planned.launcher.new_scratch()
-        mask, _copy = planned.mask.arguments(attn_mask) if planned.mask else (None, None)
+        mask = None
+        if planned.mask and attn_mask is not None:
+            mask, _copy = planned.mask.arguments(attn_mask)
         result = planned.launcher(
             query,
             key,

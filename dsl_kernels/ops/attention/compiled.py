@@ -33,6 +33,7 @@ def attention(
     assert isinstance(folding, Folding)
     query, key, value, attn_mask = folding.fold(query, key, value, attn_mask)
     result = through_custom_ops(query, key, value, attn_mask, *options, True)
+    # Stock's backward has no use for the result of such a call, so the caller may change it.
     return folding.unfold(result).clone()
 
 

@@ -93,10 +93,14 @@ def case(call: AttentionCall, rng: Random) -> Case:
         return operand(call.heads, call.q_len, value_dim), *tensors, _mask(call)
 
     def run(grad_out: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+        query, key, value, mask = tensors
         out = scaled_dot_product_attention(
-            *tensors,
-            dropout_p=0.1 * call.dropout,
-            is_causal=call.causal,
+            query,
+            key,
+            value,
+            mask,
+            0.1 * call.dropout,
+            call.causal,
             enable_gqa=kv_heads != call.heads,
         )
         if not out.requires_grad:

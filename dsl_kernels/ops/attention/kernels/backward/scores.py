@@ -68,8 +68,16 @@ class StepScores:
         if self.scoring.variant.score_function:
             return None, self._apply_function(scores)
         if self.scoring.mask.adds_to_scores:
-            return self.scoring.add_mask(scores, addends, self.is_partial), []
+            return self._add_mask(scores, addends), []
         return self.scoring.call.scale, []
+
+    @cute.jit
+    def _add_mask(self, scores: cute.Tensor, addends: list[Uint32]) -> Float32:
+        """As in the forward, a tile of zeros is left unscaled."""
+        if self.is_partial:
+            self.scoring.scale(scores)
+            self.scoring.mask.add_to(scores, addends)
+        return choose(self.is_partial, Float32(1), self.scoring.call.scale)
 
     def _apply_function(self, scores: cute.Tensor) -> list[Float32]:
         """With learned tensors the slopes wait for `CaptureGradients`, which needs dS without."""
