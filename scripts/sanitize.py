@@ -13,6 +13,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +21,9 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import dsl_kernels
 from dsl_kernels import cutedsl
+from dsl_kernels.ops import host
 from dsl_kernels.ops.attention.accuracy import gradients
+from dsl_kernels.policy.gpu import Gpu
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from attention_cases import LONG, SHORT, additive, deterministic, operands, patchy
@@ -104,19 +107,25 @@ def rows() -> None:
     def step(function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> None:
         with_gradients(function, inputs)
 
-    for dtype in torch.float32, torch.bfloat16:
-        for shape in (37, 5), (5, 1001), (600, 4096), (70, 20_001), (1, 1_200_001):
-            x, weight = randn(*shape, dtype=dtype), randn(shape[1], dtype=dtype)
-            target = torch.full(shape[:1], shape[1] - 1, device="cuda")
-            for function in torch.softmax, torch.logsumexp:
-                step(functools.partial(function, dim=1), x[:, 1:])
-            step(functools.partial(F.cross_entropy, weight=weight, label_smoothing=0.1), x, target)
-            step(lambda x, w: F.layer_norm(x, w.shape, w, w), x, weight)
-            step(lambda x, w: F.rms_norm(x, w.shape, w), x, weight.float())
-            step(lambda x: F.rms_norm(x, x.shape[1:]), x)
-        for images in randn(2, 24, 5, 7, dtype=dtype), randn(1, 24, 150, 150, dtype=dtype):
-            for each in images, images.contiguous(memory_format=torch.channels_last):
-                step(lambda x, w: F.group_norm(x, 3, w, w), each, randn(24, dtype=dtype))
+    def each_op(x: torch.Tensor) -> None:
+        weight = randn(x.shape[1], dtype=x.dtype)
+        target = torch.full(x.shape[:1], x.shape[1] - 1, device="cuda")
+        for function in torch.softmax, torch.logsumexp:
+            step(functools.partial(function, dim=1), x[:, 1:])
+        step(functools.partial(F.cross_entropy, weight=weight, label_smoothing=0.1), x, target)
+        step(lambda x, w: F.layer_norm(x, w.shape, w, w), x, weight)
+        step(lambda x, w: F.rms_norm(x, w.shape, w), x, weight.float())
+
+    each_op(randn(1, 40_001))
+    # On a small card, small inputs take teams round their loops, and rows pass through in tiles.
+    with mock.patch.object(host, "gpu", lambda device: Gpu(2, 99 << 10)):
+        for dtype in torch.float32, torch.bfloat16:
+            for shape in (37, 5), (19, 1001), (3, 9000):
+                each_op(randn(*shape, dtype=dtype))
+            for images in randn(2, 24, 5, 7, dtype=dtype), randn(1, 24, 50, 50, dtype=dtype):
+                for each in images, images.contiguous(memory_format=torch.channels_last):
+                    step(lambda x, w: F.group_norm(x, 3, w, w), each, randn(24, dtype=dtype))
+        step(functools.partial(torch.softmax, dim=0), randn(140_001))
 
 
 if __name__ == "__main__":

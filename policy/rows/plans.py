@@ -103,10 +103,16 @@ def for_staying(work: Work, weight_size: int, gpu: Gpu) -> Plan:
     slot_bytes = 2 * work.slot_bytes() + work.slot_bytes(weight_size)
     fitting = (gpu.shared_bytes - _STATIC_SHARED_BYTES) // (PERSISTENT_DEPTH * slot_bytes)
     most_bits = min(fitting, PERSISTENT_THREADS).bit_length() - 1
-    bits = max(_bits(ceil_div(work.vectors, PERSISTENT_DEPTH)), min(_bits(work.vectors), 3))
+    bits = max(
+        _bits(ceil_div(work.vectors, PERSISTENT_DEPTH)),
+        min(_lane_bits(work, 2), 4),
+        min(_idle_bits(work, gpu), most_bits),
+    )
     lane_bits = min(bits, most_bits)
     plan = _plan(work, Team(lane_bits, bits - lane_bits), PERSISTENT_DEPTH, 1 << most_bits)
-    grid = min(plan.grid, max(gpu.multiprocessors >> plan.block_bits, 1) << plan.block_bits)
+    # A cluster lies within one GPC, so large ones leave some multiprocessors over.
+    usable = gpu.multiprocessors if plan.block_bits < 2 else gpu.multiprocessors * 7 // 8
+    grid = min(plan.grid, max(usable >> plan.block_bits, 1) << plan.block_bits)
     return plan._replace(grid=grid, shared_bytes=plan.threads * plan.depth * slot_bytes)
 
 
@@ -127,11 +133,15 @@ def _lane_bits(work: Work, each: int, least: int = 2) -> int:
 
 def _spread(team: Team, work: Work, gpu: Gpu, most_block_bits: int) -> Team:
     """Where few rows would leave the card idle, each gets more threads."""
-    idle_bits = (gpu.multiprocessors * 512 // work.rows).bit_length() - 1
-    bits = min(idle_bits, _bits(work.vectors))
+    bits = _idle_bits(work, gpu)
     if bits <= team.lane_bits + team.block_bits:
         return team
     return Team(min(bits, 9), min(max(bits - 9, team.block_bits), most_block_bits))
+
+
+def _idle_bits(work: Work, gpu: Gpu) -> int:
+    """Of the widest useful team for which all rows run at once."""
+    return min((gpu.multiprocessors * 512 // work.rows).bit_length() - 1, _bits(work.vectors))
 
 
 def _cluster_bits(gpu: Gpu, arch: str) -> int:

@@ -55,12 +55,14 @@ def arrange(call: GroupNormCall, gpu: Gpu, arch: str) -> Launch:
     images = policy.images(call, gpu)
     out, *statistics = contiguous.results(call)
     saved = [rowwise.dense(call.shape, out.dtype), *statistics] if call.gradients else [None] * 3
-    scratch = rowwise.dense((images.size, call.groups, images.chunks + 1, 4))
+    moments = rowwise.dense((images.size, call.groups, images.chunks, 4))
+    terms = rowwise.dense((images.size, 3, images.channels))
 
     def node(operands: Operands, buffers: list[Any]) -> Any:
         return GroupNorm.record(rowwise.Done(buffers[0], buffers[1:4], call), *operands)[0]
 
-    return Launch([out, *saved, scratch], (call.eps, images), node=node if call.gradients else None)
+    buffers = [out, *saved, moments, terms]
+    return Launch(buffers, (call.eps, images), node=node if call.gradients else None)
 
 
 class GroupNorm(rowwise.Node):

@@ -2,7 +2,7 @@
 
 1. An image's pixels are dealt in batches to several blocks, and each block's are its *chunk*. A
    thread keeps to one vector of channels, and the block leaves its chunk's moments for each group.
-2. A warp merges a group's chunks.
+2. A warp merges a group's chunks, and works out what is to be done to each of its channels.
 3. A thread normalises a square of pixels and channels, and writes it transposed. It can write the
    input so too, for a backward that takes contiguous images.
 """
@@ -25,7 +25,7 @@ from dsl_kernels.ops.device.launch import (
 )
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, store_vector
 from dsl_kernels.ops.device.rows.statistics import Lanes, Moments
-from dsl_kernels.ops.device.rows.vectors import Dtype, Row, Values, to_values, width_of, write
+from dsl_kernels.ops.device.rows.vectors import Dtype, Row, Values, read, to_values, width_of, write
 from dsl_kernels.ops.device.warp import WARP
 from dsl_kernels.policy.rows.arguments import IN_FLIGHT, MOST_THREADS, Images
 from dsl_kernels.policy.spec import Spec
@@ -38,19 +38,24 @@ ACROSS = 8
 def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     for kernel in "measure", "merge", "normalise":
         name_kernel(getattr(ChannelsLast, kernel), spec.op, kernel, spec.dtype)
-    arguments = *[Int64(0)] * 8, Float32(0), placeholder(Images), cute.runtime.make_fake_stream()
+    arguments = *[Int64(0)] * 9, Float32(0), placeholder(Images), cute.runtime.make_fake_stream()
     return ChannelsLast(FLOATS[spec.dtype], can_start_early(spec.arch)), arguments
 
 
 class Scratch(NamedTuple):
-    """For each group of each image: its mean and rstd, and then the moments of each chunk."""
-
-    address: Int64
+    moments: Int64
+    """Of shape `(images, groups, chunks, 4)`."""
+    terms: Int64
+    """Of shape `(images, 3, channels)`: the mean, scale and shift in (x - mean) * scale + shift."""
     images: Images
 
-    def entry(self, group: Int32, number: Int32 | int) -> cute.Pointer:
-        place = Int64(group) * (self.images.chunks + 1) + number
-        return global_pointer(Float32, self.address + place * 16)
+    def of_chunk(self, group: Int32, chunk: Int32) -> cute.Pointer:
+        place = Int64(group) * self.images.chunks + chunk
+        return global_pointer(Float32, self.moments + place * 16)
+
+    def of_channel(self, image: Int32, channel: Int32) -> list[cute.Pointer]:
+        places = [(Int64(image) * 3 + i) * self.images.channels + channel for i in range(3)]
+        return [global_pointer(Float32, self.terms + place * 4) for place in places]
 
 
 @dataclass(frozen=True)
@@ -72,12 +77,13 @@ class ChannelsLast:
         contiguous: Int64,
         means: Int64,
         rstds: Int64,
-        memory: Int64,
+        moments: Int64,
+        terms: Int64,
         eps: Float32,
         images: Images,
         stream: CUstream,
     ) -> None:
-        scratch, groups = Scratch(memory, images), images.size * images.groups
+        scratch, groups = Scratch(moments, terms, images), images.size * images.groups
         self.measure(x, scratch).launch(
             grid=images.size * images.chunks,
             block=images.threads,
@@ -87,11 +93,11 @@ class ChannelsLast:
             stream=stream,
             use_pdl=self.early,
         )
-        self.merge(means, rstds, eps, scratch).launch(
+        self.merge(weight, bias, means, rstds, eps, scratch).launch(
             grid=groups, block=WARP, stream=stream, use_pdl=self.early
         )
         across, along = self.tiles(images)
-        self.normalise(x, weight, bias, y, contiguous, scratch).launch(
+        self.normalise(x, y, contiguous, scratch).launch(
             grid=images.size * across * along, block=THREADS, stream=stream, use_pdl=self.early
         )
 
@@ -136,28 +142,37 @@ class ChannelsLast:
                 found = found.joined(Moments(its_size, shared[at], shared[plane + at]))
             found = found.merged(Lanes(Int32(WARP)))
             if lane == 0:
-                entry = scratch.entry(image * images.groups + group, 1 + chunk)
+                entry = scratch.of_chunk(image * images.groups + group, chunk)
                 store_vector(entry, [*found, Float32(0)])
 
     @cute.kernel
-    def merge(self, means: Int64, rstds: Int64, eps: Float32, scratch: Scratch) -> None:
-        group, lane = cute.arch.block_idx()[0], cute.arch.lane_idx()
+    def merge(
+        self, weight: Int64, bias: Int64, means: Int64, rstds: Int64, eps: Float32, scratch: Scratch
+    ) -> None:
+        images, group, lane = scratch.images, cute.arch.block_idx()[0], cute.arch.lane_idx()
         await_previous_kernel(self.early)
         release_next_kernel(self.early)
         found = Moments.none()
-        for chunk in cutlass.range(lane, scratch.images.chunks, WARP, unroll=4):
-            found = found.joined(Moments(*load_vector(scratch.entry(group, 1 + chunk), 4)[:3]))
+        for chunk in cutlass.range(lane, images.chunks, WARP, unroll=4):
+            found = found.joined(Moments(*load_vector(scratch.of_chunk(group, chunk), 4)[:3]))
         found = found.merged(Lanes(Int32(WARP)))
-        if lane == 0:
-            store_vector(scratch.entry(group, 0), [found.mean, found.rstd(eps)])
-            if means != 0:
-                write(means, group, found.mean, self.dtype)
-                write(rstds, group, found.rstd(eps), self.dtype)
+        rstd = found.rstd(eps)
+        if (lane == 0) & (means != 0):
+            write(means, group, found.mean, self.dtype)
+            write(rstds, group, rstd, self.dtype)
+
+        own, image = split_index(group, images.groups)
+        per_group = images.channels // images.groups
+        for channel in cutlass.range(own * per_group + lane, (own + 1) * per_group, WARP, unroll=1):
+            scale, shift = rstd, Float32(0)
+            if weight != 0:
+                scale *= read(weight, channel, self.dtype)
+            if bias != 0:
+                shift = read(bias, channel, self.dtype)
+            _store_each(scratch.of_channel(image, channel), [found.mean, scale, shift])
 
     @cute.kernel
-    def normalise(
-        self, x: Int64, weight: Int64, bias: Int64, y: Int64, contiguous: Int64, scratch: Scratch
-    ) -> None:
+    def normalise(self, x: Int64, y: Int64, contiguous: Int64, scratch: Scratch) -> None:
         images = scratch.images
         # From the end of each image, since that is what the first launch left in L2.
         block = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
@@ -165,24 +180,24 @@ class ChannelsLast:
         own_across, own_along = split_index(cute.arch.thread_idx()[0], ACROSS)
         channel = (across * ACROSS + own_across) * self.width
         pixel = (along * (THREADS // ACROSS) + own_along) * self.width
-        await_previous_kernel(self.early)
         if (channel < images.channels) & (pixel < images.pixels):
+            # These need not wait: this launch cannot start until the first has read them all.
             loaded = [self.load(x, images, image, pixel + i, channel) for i in range(self.width)]
-            weights = self.parameter(weight, 1.0, images, channel)
-            biases = self.parameter(bias, 0.0, images, channel)
-            per_group = Uint32(images.channels // images.groups)
-            groups = [Int32(Uint32(channel + j) // per_group) for j in range(self.width)]
-            found = [
-                load_vector(scratch.entry(image * images.groups + each, 0), 2) for each in groups
-            ]
+            await_previous_kernel(self.early)
+            means, scales, shifts = self.terms(scratch, image, channel)
             for j in cutlass.range_constexpr(self.width):
                 values = [to_values(each, self.dtype)[j] for each in loaded]
                 offset = (Int64(image) * images.channels + channel + j) * images.pixels
                 out = Row.at(self.dtype, self.width, y, offset, images.pixels)
-                mean, scale = found[j][0], found[j][1] * weights[j]
-                out.store(pixel, [(each - mean) * scale + biases[j] for each in values])
+                out.store(pixel, [(each - means[j]) * scales[j] + shifts[j] for each in values])
                 if contiguous != 0:
                     out.beside(self.dtype, contiguous, offset).store(pixel, values)
+
+    def terms(self, scratch: Scratch, image: Int32, channel: Int32) -> list[Values]:
+        return [
+            [value for j in range(0, self.width, 4) for value in load_vector(first + j, 4)]
+            for first in scratch.of_channel(image, channel)
+        ]
 
     def tiles(self, images: Images) -> tuple[Int32, Int32]:
         """How many blocks of the last launch cover an image's channels, and its pixels."""
@@ -197,14 +212,10 @@ class ChannelsLast:
         address = x + (number * images.channels + channel) * (self.dtype.width // 8)
         return load_vector(global_pointer(Uint32, address), 4)
 
-    @cute.jit
-    def parameter(
-        self, address: Int64, default: cutlass.Constexpr, images: Images, channel: Int32
-    ) -> Values:
-        values = [Float32(default)] * self.width
-        if address != 0:
-            values = Row.at(self.dtype, self.width, address, 0, images.channels).load(channel)
-        return values
+
+def _store_each(pointers: list[cute.Pointer], values: Values) -> None:
+    for pointer, value in zip(pointers, values, strict=True):
+        as_array(pointer)[0] = value
 
 
 def _welford(size: Float32, means: Values, squares: Values, x: Values) -> tuple[Values, Values]:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Float64, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.launch import name_kernel, placeholder
-from dsl_kernels.ops.device.memory import as_array, store_vector
+from dsl_kernels.ops.device.memory import as_array, load_vector, store_vector
 from dsl_kernels.ops.device.rows.columns import ColumnSums
 from dsl_kernels.ops.device.rows.staging import Staged
 from dsl_kernels.ops.device.rows.statistics import Moments, Sum, Sums, dot, pairwise
@@ -220,8 +220,7 @@ class Backward(Norm):
         weights = Staged.of(team, [weight_row], share=team.share(weight_row, Int32(0)))
         if weight != 0:
             weights.request()
-        for ahead in cutlass.range(2, unroll=1):
-            self.stage(team, inputs, team.number + ahead * stride, ahead, weights).request()
+        self.stage(team, inputs, team.number, Int32(0), weights).request()
 
         columns = [Float32(0)] * (PERSISTENT_DEPTH * self.width * (2 if self.centres else 1))
         upcoming = self.statistics(inputs, team.number, plan)
@@ -232,7 +231,9 @@ class Backward(Norm):
             mean, rstd = upcoming
             upcoming = self.statistics(inputs, number + stride, plan)
             staged = self.stage(team, inputs, number, turn, weights)
-            cute.arch.cp_async_wait_group(1)
+            # With two rows on their way, some blocks would get less of the bandwidth and end late.
+            cute.arch.cp_async_wait_group(0)
+            self.stage(team, inputs, number + stride, turn + 1, weights).request()
 
             sums = Sums(Float32(0), Float32(0))
             for slot in cutlass.range_constexpr(PERSISTENT_DEPTH):
@@ -245,7 +246,6 @@ class Backward(Norm):
                 for i in cutlass.range(staged.share.count, unroll=1):
                     terms = self.terms(staged, weights, i, mean, rstd, affine)
                     out.store(staged.share.column(i), self.formula(sums, rstd, plan.n, *terms[1:]))
-            self.stage(team, inputs, number + 2 * stride, turn, weights).request()
             turn += 1
 
         if parts != 0:
@@ -310,7 +310,7 @@ class Backward(Norm):
     def write_part(
         self, team: Team, columns: Values, parts: Int64, which: cutlass.Constexpr
     ) -> None:
-        """Adds up the columns of the block's teams, which pass through shared memory."""
+        """Adds up the columns of the block's teams, by halves in shared memory."""
         plan, shared = team.plan, cute.arch.get_dyn_smem(Float32, alignment=LINE_BYTES)
         tile, per_team = plan.threads * self.width, team.lanes * self.width
         cute.arch.cp_async_wait_group(0)
@@ -321,14 +321,22 @@ class Backward(Norm):
                 store_vector(shared + place, columns[start : start + 4])
         cute.arch.sync_threads()
 
-        part = which * (plan.grid >> plan.block_bits) + (
-            cute.arch.block_idx()[0] >> plan.block_bits
-        )
-        for index in cutlass.range(team.thread, plan.depth * per_team, plan.threads, unroll=1):
-            slot, within = index // per_team, index & (per_team - 1)
-            total = Float64(0)  # A block may have hundreds of teams.
-            for other in cutlass.range(team.per_block, unroll=4):
-                total += Float64(as_array(shared)[slot * tile + other * per_team + within])
-            column = ((slot << plan.block_bits) + team.block) * per_team + within
-            if column < plan.n:
-                write(parts, Int64(part) * plan.n + column, Float32(total))
+        half = tile >> 1
+        while half >= per_team:
+            for slot in cutlass.range(plan.depth, unroll=1):
+                for at in cutlass.range(team.thread * 4, half, plan.threads * 4, unroll=1):
+                    add_into(shared + (slot * tile + at), shared + (slot * tile + half + at))
+            cute.arch.sync_threads()
+            half >>= 1
+
+        cluster = cute.arch.block_idx()[0] >> plan.block_bits
+        part = Int64(which * (plan.grid >> plan.block_bits) + cluster) * plan.n
+        for slot in cutlass.range(plan.depth, unroll=1):
+            first = ((slot << plan.block_bits) + team.block) * per_team
+            count = cutlass.min(per_team, plan.n - first)
+            for within in cutlass.range(team.thread, count, plan.threads, unroll=1):
+                write(parts, part + first + within, as_array(shared)[slot * tile + within])
+
+
+def add_into(total: cute.Pointer, term: cute.Pointer) -> None:
+    store_vector(total, list(map(Float32.__add__, load_vector(total, 4), load_vector(term, 4))))

@@ -66,9 +66,14 @@ def _input(call: SoftmaxCall) -> Tensor:
     return cases.randn(call.shape, call.dtype, call.strides)
 
 
-def _draw(rng: Random) -> SoftmaxCall:
-    shape, strides = cases.draw_rows(rng, 1 << 24)
+def _draw(rng: Random, most_n: int = 1 << 21) -> SoftmaxCall:
+    shape, strides = cases.draw_rows(rng, most_n)
     return SoftmaxCall(shape, cases.draw_dtype(rng), strides=strides)
+
+
+def _draw_any_length(rng: Random) -> SoftmaxCall:
+    """Stock's log-sum-exp spreads one row over the whole card, and ours over one cluster."""
+    return _draw(rng, cases.MOST_ELEMENTS)
 
 
 def _draw_widening(rng: Random) -> SoftmaxCall:
@@ -87,5 +92,5 @@ LOG_SOFTMAX_TRIALS = _trials(forward, "log_softmax")
 LOG_SOFTMAX_BACKWARD_TRIALS = _trials(backward, "log_softmax")
 SOFTMAX_TO_FLOAT32_TRIALS = _trials(forward, "softmax", draw=_draw_widening)
 LOG_SOFTMAX_TO_FLOAT32_TRIALS = _trials(forward, "log_softmax", draw=_draw_widening)
-LOGSUMEXP_TRIALS = _trials(forward, "logsumexp")
-LOGSUMEXP_NODE_TRIALS = _trials(logsumexp_step)
+LOGSUMEXP_TRIALS = _trials(forward, "logsumexp", draw=_draw_any_length)
+LOGSUMEXP_NODE_TRIALS = _trials(logsumexp_step, draw=_draw_any_length)
