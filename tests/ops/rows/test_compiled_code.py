@@ -22,12 +22,6 @@ def assert_as_in_stock(function):
         assert (one - other).norm() <= 1e-3 * other.norm()
 
 
-def test_no_kernel_of_ours_runs_in_inductors_code():
-    with cutedsl.enabled(ops=OPS, strict=True):
-        assert_as_in_stock(torch.compile(every_op, fullgraph=True))
-    assert not any(each["jit"] for each in cutedsl.stats()["calls"].values())
-
-
 def test_a_graph_that_runs_eagerly_is_routed():
     with served(*EVERY_OP):
         assert_as_in_stock(torch.compile(every_op, backend="eager", fullgraph=True, dynamic=True))
@@ -41,3 +35,9 @@ def test_an_exported_program_has_only_stocks_ops():
         program = torch.export.export(Model(), (randn(6, 16, 24), randn(24)))
         assert "dsl_kernels" not in program.graph_module.code
         assert_as_in_stock(program.module())
+
+
+def test_no_kernel_of_ours_runs_in_inductors_code():
+    with cutedsl.enabled(ops=OPS, strict=True):
+        assert_as_in_stock(torch.compile(every_op, fullgraph=True))
+    assert not any(each["jit"] for each in cutedsl.stats()["calls"].values())
