@@ -23,6 +23,9 @@ from dsl_kernels.policy.sizes import ceil_div, round_up
 _SECTION_BYTES = 24 << 20
 _FEW_STEPS = 16
 """For a block with no more work than this, skipping and balancing cost more than they save."""
+_SHORT_COLUMNS = 256
+"""Short-query blocks share a multiprocessor until their widths add up to this."""
+_FEWEST_SHORT_STEPS = 8
 
 
 class MaskSummary(NamedTuple):
@@ -80,9 +83,10 @@ def _short_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) ->
     most_alone = SHORT_KEYS * (SHORT_MOST_TILES if is_crowded else 1)
     warps = 1 if problem.kv_len <= most_alone else SHORT_WARPS
     steps = ceil_div(problem.kv_len, SHORT_KEYS * warps)
-    # Two blocks fill a multiprocessor, and a second wave evens out a batch's different lengths.
-    uneven = problem.batch > 1 and rung.mask != "none"
-    filling = min(gpu.multiprocessors * (4 if uneven else 2) // teams, steps // 4)
+    # A second wave of blocks evens out a batch's different lengths.
+    waves = 2 if problem.batch > 1 and rung.mask != "none" else 1
+    resident = gpu.multiprocessors * (_SHORT_COLUMNS // rung.width)
+    filling = min(waves * resident // teams, steps // _FEWEST_SHORT_STEPS)
     # Idle multiprocessors are worth even tiny shares, if those make up for the merging launch.
     spreading = min(gpu.multiprocessors // teams, steps) if steps > 4 else 1
     splits = max(filling, spreading, ceil_div(steps, SHORT_MOST_TILES))

@@ -19,7 +19,7 @@ def entry(
     spec: Spec, variant: Variant, launch: Callable[..., None], kind: type, kernels: dict[str, Any]
 ) -> tuple[Any, tuple[Any, ...]]:
     """`launch` takes a call of that `kind`, and starts some of the `kernels`."""
-    for name, each in (kernels | {"gather": GatherMask, "gaps": MeasureGaps}).items():
+    for name, each in dict(kernels, gather=GatherMask, gaps=MeasureGaps).items():
         name_kernel(each.kernel, "Attention", name, spec.dtype, variant.width, variant.rung.mask)
 
     @cute.jit

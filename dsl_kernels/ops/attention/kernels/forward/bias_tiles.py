@@ -6,13 +6,14 @@ is read by the consumers themselves.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import mma
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, Variant
-from dsl_kernels.ops.attention.kernels.ring import Ring, TensorMap, Tiles
+from dsl_kernels.ops.attention.kernels.ring import TensorMap, Tiles
 from dsl_kernels.ops.attention.kernels.wgmma import ROWS
 from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.policy.attention.arguments import Call, RowStrides
@@ -46,9 +47,9 @@ def tensor_map(variant: Variant, call: Call) -> TensorMap | None:
 @dataclass(frozen=True)
 class BiasTiles:
     call: Call
-    ring: Ring
+    ring: Any
 
-    def send(self, source: TensorMap, first: Query, tile: Int32, number: Uint32) -> None:
+    def send(self, source: Any, first: Query, tile: Int32, number: Uint32) -> None:
         """`number` counts this block's partial tiles."""
         grid = self.call.mask.layout.grid
         head = cutlass.min(first.head, grid.heads - 1)
@@ -58,9 +59,9 @@ class BiasTiles:
             self.ring.await_empty(2 * number + group)
             source.load(self.ring, 2 * number + group, row_tile, head, batch, column=tile)
 
-    def read(self, number: Uint32, thread: Int32) -> list[Uint32]:
+    def read(self, number: Uint32, group: Int32, thread: Int32) -> list[Uint32]:
         """A consumer's addends, in the order of its scores."""
-        count = 2 * number + Uint32(thread >> 7)
+        count = 2 * number + Uint32(group)
         columns = cute.size(self.ring.tiles, mode=[1])
         row = self._own_row((thread >> 5 & 3) * 16 + (thread & 15))
         stage = self.ring.stage(count) * (ROWS * columns * ITEM_SIZE)
@@ -72,8 +73,12 @@ class BiasTiles:
             strip, piece = divmod(column // 8, 8)
             address = start + strip * ROWS * _ROW_BYTES + ((first_piece ^ piece) << 4)
             words += mma.load_matrices(address, transposed=False)
-        self.ring.release(count)
         return words
+
+    def release(self, number: Uint32, group: Int32) -> None:
+        """Without the fence, TMA may refill the stage while `ldmatrix` is still reading it."""
+        cute.arch.fence_view_async_shared()
+        self.ring.release(2 * number + Uint32(group))
 
     def _own_row(self, index: Int32) -> Int32:
         return choose(self.call.mask.layout.queries == 1, Int32(0), index)

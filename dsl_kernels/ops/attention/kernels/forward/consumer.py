@@ -169,9 +169,11 @@ class Consumer:
         if cutlass.const_expr(ring is None):
             self.read_and_add(scores, queries, key)
         elif is_aligned(call):
-            addends = BiasTiles(call, ring).read(partial_count, opaque(self.thread))
+            tiles = BiasTiles(call, ring)
+            addends = tiles.read(partial_count, self.group, opaque(self.thread))
             self.scoring.scale(scores)
             self.scoring.mask.add_to(scores, addends)
+            tiles.release(partial_count, self.group)
         else:
             self.read_and_add(scores, queries, key)
 

@@ -116,6 +116,12 @@ class Block:
         """The rows of this thread's fragments. Padding repeats the last real one."""
         return [cutlass.min((self.lane >> 2) + down, self.rows - 1) for down in (0, 8)]
 
+    @property
+    def mask_rows(self) -> Int32:
+        """In decoding the heads of a group share one, which is then read only once."""
+        is_shared = self.scoring.mask.is_one_row() & (self.scoring.call.problem.causal == 0)
+        return choose(is_shared, Int32(1), self.rows)
+
     def query_of(self, row: Int32) -> Query:
         group = self.scoring.call.problem.group
         member, position = split_index(self.first_row + row, group)
@@ -146,7 +152,7 @@ class Block:
         # Lanes take tiles before rows, so rows that share their mask find it in the cache.
         tile = self.lane & ((1 << call.plan.tile_bits) - 1)
         key, row, live = self.key_of(tile), self.lane >> call.plan.tile_bits, Uint32(0)
-        while (row < self.rows) & (key < call.problem.kv_len):
+        while (row < self.mask_rows) & (key < call.problem.kv_len):
             query = self.query_of(row)
             reach = keys_in_reach(call.problem, query.row)
             bits = self.scoring.mask.run_bits(query, key) & first_bits(reach - key)
@@ -194,6 +200,7 @@ class Block:
         scores = tiles.scores(queries, stage)
         self.scoring.modify(scores, own, key)
         self.scoring.mask.add_to(scores, self.scoring.mask.addends(own, key, SHORT_KEYS))
+        rows = [cutlass.min(row, self.mask_rows - 1) for row in rows]
         bits = [Uint32(self.visible[tile * SHORT_ROWS + row]) for row in rows]
         hide(scores, [[word >> Uint32(column)] for word in bits])
 

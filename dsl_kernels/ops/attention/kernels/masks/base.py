@@ -90,6 +90,10 @@ class Mask:
     def is_shared_by_batch(self) -> cutlass.Boolean:
         return cutlass.Boolean(True)
 
+    def is_one_row(self) -> cutlass.Boolean:
+        """Whether all of a sequence's heads and queries have the same mask."""
+        return cutlass.Boolean(True)
+
     def bias(self, query: Query, key: Int32) -> Float32:
         """What the mask adds to one score. That is -inf for a hidden key."""
         return Float32(0)

@@ -56,6 +56,9 @@ class BlockMask(Mask):
     def layout(self) -> BlockLayout:
         return self.call.mask.layout
 
+    def is_one_row(self) -> cutlass.Boolean:
+        return cutlass.Boolean(False)
+
     def prepare_blocks(self) -> Int32:
         grid = self.layout.grid
         return (grid.batches * grid.heads * grid.rows - 1) // (PREPARE_THREADS // WARP) + 1

@@ -120,6 +120,9 @@ class DenseMask(Mask):
     def is_shared_by_batch(self) -> cutlass.Boolean:
         return self.layout.strides.batch == 0
 
+    def is_one_row(self) -> cutlass.Boolean:
+        return (self.layout.queries == 1) & (self.layout.strides.head == 0)
+
     def run_bits(self, query: Query, key: Int32) -> Uint32:
         return self.classify(self.read_runs([query], key)[0])[0]
 
