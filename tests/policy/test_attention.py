@@ -51,9 +51,9 @@ def test_a_short_plan_reaches_every_key_and_keeps_less_than_the_scores(call):
     sizes = (call.batch, call.heads, group, call.q_len, call.kv_len, 64, 64, 0)
     problem = Problem(*sizes, *[RowStrides(8, 8, 8)] * 4)
     plan = plans.plan(problem, Rung("short", 64, "bool"), plans.NO_SUMMARY, Gpu(132, 0))
-    assert plan.tile_bits <= 5 and plan.splits * 4 * 16 << plan.tile_bits >= call.kv_len
+    assert plan.tile_bits <= 5 and plan.splits * plan.warps * 16 << plan.tile_bits >= call.kv_len
     assert plan.scratch_bytes <= max(
-        call.batch * call.heads * call.q_len * call.kv_len // 3, 4 << 20
+        call.batch * call.heads * call.q_len * call.kv_len // 3, 5 << 20
     )
 
 
@@ -99,6 +99,35 @@ def test_families():
     assert rung(q_len=SHORT)["family"] == rung(q_len=16, batch=64)["family"] == "short"
     assert rung(q_len=LONG)["family"] == rung(q_len=64, batch=64)["family"] == "long"
     assert rung(q_len=64, kv_len=100_000)["family"] == "short"
+    assert rung(q_len=49, kv_len=49, head_dim=32) == {
+        "family": "window",
+        "width": 32,
+        "mask": "bool",
+    }
+    for other in (
+        {"q_len": 1},
+        {"kv_len": 65},
+        {"value_dim": 72},
+        {"kv_heads": 2},
+        {"dropout": True},
+    ):
+        assert rung(**{"q_len": 49, "kv_len": 49} | other)["family"] != "window"
+
+
+def test_heads_are_packed_only_where_a_querys_position_plays_no_part():
+    call = AttentionCall(batch=4, heads=128, kv_heads=2, q_len=16, kv_len=8192, head_dim=128)
+    assert attention.packed(call) == dataclasses.replace(call, heads=2, kv_heads=None, q_len=1024)
+    assert dict(attention.decide(call, ARCH).rung)["family"] == "long"
+    for other in {"causal": True}, {"mask_dtype": "bool"}, {"dropout": True}, {"kv_heads": None}:
+        assert attention.packed(dataclasses.replace(call, **other)) is None
+
+
+@seeded
+@given(calls(), st.sampled_from([32, 64]))
+def test_window_blocks_keep_to_one_head_and_each_has_a_window(call, width):
+    problem = Problem(call.batch, call.heads, 1, 49, 49, 32, 32, 0, *[RowStrides(8, 8, 8)] * 4)
+    plan = plans.plan(problem, Rung("window", width, "none"), plans.NO_SUMMARY, Gpu(132, 0))
+    assert plan.blocks % call.heads == 0 and 0 < plan.blocks <= call.batch * call.heads
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Attention's kernels compile with every kind of mask, which needs no GPU."""
 
+import dataclasses
+
 import pytest
 
 import dsl_kernels
@@ -37,3 +39,14 @@ def test_each_tiling_of_the_backward_compiles(fields):
     call = attention.AttentionCall(heads=8, q_len=4096, kv_len=4096, **fields)
     (outcome,) = prewarm([attention.decide_backward(call, attention.ARCH)])
     assert outcome.error is None and b"dsl_kernels_Attention_backward" in outcome.entry.payload
+
+
+@pytest.mark.parametrize(("family", "length"), [("window", 49), ("long", 4096)])
+def test_a_learned_bias_compiles(family, length):
+    sizes = {"heads": 8, "q_len": length, "kv_len": length, "head_dim": 32}
+    call = attention.AttentionCall(**sizes, mask_dtype="bfloat16")
+    if family == "window":
+        call = dataclasses.replace(call, gradients="qkv", mask_gradient="summed")
+    kernels = dsl_kernels.registered_ops()["attention"].kernels(call, attention.ARCH)
+    for outcome in prewarm([spec for _, spec in kernels]):
+        assert outcome.error is None and f"Attention_{family}".encode() in outcome.entry.payload
