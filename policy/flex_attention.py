@@ -37,7 +37,11 @@ def decide(call: FlexCall, arch: str) -> Spec | Decline:
 def features(call: FlexCall) -> dict[str, int | bool]:
     """Our custom op keeps the host busy for longer than Inductor's own launch does."""
     scores = call.batch * call.heads * call.q_len * call.kv_len
-    return {"scores": scores, "training": backward_call(call) is not None}
+    return {
+        "scores": scores,
+        "head_dim": call.head_dim,
+        "training": backward_call(call) is not None,
+    }
 
 
 def backward_call(call: FlexCall) -> FlexCall | None:

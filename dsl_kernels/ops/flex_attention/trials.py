@@ -22,7 +22,7 @@ from dsl_kernels.policy.flex_attention import FlexCall
 def draw(rng: Random) -> FlexCall:
     length, heads = rng.choice([256, 512, 1024, 2048, 4096]), rng.choice([8, 16, 32])
     return FlexCall(
-        batch=max(log_uniform(rng, 1 << 22, 1 << 30) // (heads * length**2), 1),
+        batch=max(log_uniform(rng, 1 << 24, 1 << 31) // (heads * length**2), 1),
         heads=heads,
         q_len=length,
         kv_len=length,
@@ -64,4 +64,4 @@ def case(call: FlexCall, rng: Random) -> Case:
     )
 
 
-TRIALS = Trials(draw=draw, case=case, calls=40, compiled=True)
+TRIALS = Trials(draw=draw, case=case, calls=32, compiled=True)
