@@ -35,7 +35,7 @@ class Bound(NamedTuple):
 
     def holds(self, features: Features) -> bool:
         value: Any = features[self.feature]
-        return (value <= self.limit) == (self.relation == "<=")
+        return bool(value <= self.limit) == (self.relation == "<=")
 
     def fits(self, value: object) -> bool:
         return not is_category(value)

@@ -86,7 +86,8 @@ def test_a_custom_op_can_be_exempt_from_the_rules(profile, shrink):
     assert routes == ["jit", "stock", "jit"]
 
 
-def test_one_native_rung_has_all_the_sizes_of_a_rule(native, profile, shrink):
+def test_one_native_rung_has_all_the_sizes_of_a_rule(native, profile, shrink, change_op):
+    change_op(features=features, transparent=True)
     profile(shrink=["n > 20 and n <= 30"])
     with cutedsl.enabled():
         assert [shrink(n) for n in (21, 22, 23)] == ["stock"] * 3
