@@ -33,7 +33,7 @@ def trials(draw: Callable[[Random], Any], case: Callable[[Any], Case]) -> Trials
 
         return replace(alone, run=run)
 
-    return Trials(draw=draw, case=among_others)
+    return Trials(draw=draw, case=among_others, calls=400)
 
 
 def draw_dtype(rng: Random) -> str:
