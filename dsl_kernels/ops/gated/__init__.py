@@ -1,0 +1,1 @@
+"""`act(gate) * up`, as a gated MLP has it. Only compile workers import `kernel`."""

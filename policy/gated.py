@@ -1,0 +1,81 @@
+"""Which kernel serves `act(gate) * up`, or its backward."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dsl_kernels.policy import strided
+from dsl_kernels.policy.order import memory_order
+from dsl_kernels.policy.profile import Features
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.strided import Strides, Sweep
+
+ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+FORWARD, BACKWARD = "gated_activation", "gated_activation_backward"
+
+
+@dataclass(frozen=True)
+class GatedCall:
+    """Strides are None for a contiguous tensor."""
+
+    shape: tuple[int, ...]
+    dtype: str = "bfloat16"
+    activation: str = "silu"
+    gate_strides: tuple[int, ...] | None = None
+    up_strides: tuple[int, ...] | None = None
+    grad_strides: tuple[int, ...] | None = None
+    aligned: bool = True
+    """Whether every tensor starts at a multiple of 16 bytes."""
+    gradients: bool = False
+
+    @property
+    def result_strides(self) -> Strides:
+        """Results and gradients are dense, in the gate's order of dimensions."""
+        order = self.gate_strides and memory_order(self.gate_strides)[::-1]
+        return strided.dense_strides(self.shape, order)
+
+
+def decide(op: str, call: GatedCall, arch: str) -> Spec | Decline:
+    """One kernel serves every layout, so a forward call already knows what its backward needs."""
+    if call.dtype not in ITEM_SIZES:
+        return Decline(f"{op} serves {', '.join(ITEM_SIZES)}, not {call.dtype}")
+    if call.activation not in ACTIVATIONS:
+        return Decline(f"the activation must be one of {', '.join(ACTIVATIONS)}")
+    layouts = call.gate_strides, call.up_strides, call.grad_strides
+    if problem := strided.malformed(call.shape, layouts):
+        return Decline(problem)
+    if 0 in call.shape:
+        return Decline("the tensors are empty")
+    if plan(op, call) is None:
+        return Decline(strided.OUT_OF_REACH)
+    return Spec.of(op, call.dtype, arch, activation=call.activation)
+
+
+def grid(op: str, arch: str) -> Iterator[Spec]:
+    for dtype in ITEM_SIZES:
+        yield from (Spec.of(op, dtype, arch, activation=each) for each in ACTIVATIONS)
+
+
+def features(call: GatedCall) -> Features:
+    sweep = plan(FORWARD, call)
+    return {
+        "bytes": math.prod(call.shape) * ITEM_SIZES[call.dtype],
+        "item_size": ITEM_SIZES[call.dtype],
+        "by_vectors": bool(sweep and sweep.by_vectors),
+        "training": call.gradients,
+    }
+
+
+@functools.lru_cache(maxsize=64)
+def plan(op: str, call: GatedCall) -> Sweep | None:
+    """Over `(out, gate, up)`, or for the backward `(grad_gate, grad_up, grad, gate, up)`."""
+    result, contiguous = call.result_strides, strided.dense_strides(call.shape)
+    first = [result] if op == FORWARD else [result, result, call.grad_strides]
+    layouts = [each or contiguous for each in (*first, call.gate_strides, call.up_strides)]
+    item_size = ITEM_SIZES[call.dtype]
+    alignment = strided.VECTOR_BYTES if call.aligned else item_size
+    return strided.sweep(strided.merge(call.shape, layouts), item_size, alignment)
