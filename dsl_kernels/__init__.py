@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from dsl_kernels.ops.cross_entropy.function import cross_entropy
     from dsl_kernels.ops.flex_attention.function import flex_attention
     from dsl_kernels.ops.flex_attention.trace import UnsupportedMod
+    from dsl_kernels.ops.gated.function import gated_activation
     from dsl_kernels.ops.minmax.function import maximum_backward, minimum_backward
     from dsl_kernels.ops.norm.function import rms_norm
+    from dsl_kernels.ops.rotary.function import rotary_embedding
     from dsl_kernels.ops.topk.function import topk
     from dsl_kernels.runtime.direct import direct
     from dsl_kernels.runtime.tensors import address, stream
@@ -45,11 +47,13 @@ __all__ = [
     "cutedsl",
     "direct",
     "flex_attention",
+    "gated_activation",
     "maximum_backward",
     "minimum_backward",
     "register",
     "registered_ops",
     "rms_norm",
+    "rotary_embedding",
     "stream",
     "topk",
 ]
@@ -63,9 +67,11 @@ _LAZY_NAMES = {
     "cross_entropy": "dsl_kernels.ops.cross_entropy.function",
     "direct": "dsl_kernels.runtime.direct",
     "flex_attention": "dsl_kernels.ops.flex_attention.function",
+    "gated_activation": "dsl_kernels.ops.gated.function",
     "maximum_backward": "dsl_kernels.ops.minmax.function",
     "minimum_backward": "dsl_kernels.ops.minmax.function",
     "rms_norm": "dsl_kernels.ops.norm.function",
+    "rotary_embedding": "dsl_kernels.ops.rotary.function",
     "stream": "dsl_kernels.runtime.tensors",
     "topk": "dsl_kernels.ops.topk.function",
 }

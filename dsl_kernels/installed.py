@@ -26,6 +26,8 @@ _BUILT_IN_OPS = {
 # These override nothing, so a switch need not import them. Their functions do.
 _DIRECT_ONLY_OPS = {
     "copy_into": "dsl_kernels.ops.copy_into.binding:OP",
+    "gated_activation": "dsl_kernels.ops.gated.binding:OP",
+    "rotary_embedding": "dsl_kernels.ops.rotary.binding:OP",
 }
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import cutlass
 from cutlass import Float32, cute
 
-from dsl_kernels.ops.device.elements import FLOATS, to_float32
-from dsl_kernels.ops.device.rounding import from_float32
+from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.elementwise import build_elementwise
+from dsl_kernels.ops.device.rows.vectors import to_values, to_words
 from dsl_kernels.ops.device.walk import Words
 from dsl_kernels.policy.spec import Spec
 
@@ -42,7 +42,7 @@ class Gated:
 
     def forward(self, *inputs: Words) -> list[Words]:
         out = [self.activate(gate)[0] * up for gate, up in self.elements(inputs)]
-        return [from_float32(out, self.dtype)]
+        return [to_words(out, self.dtype)]
 
     def backward(self, *inputs: Words) -> list[Words]:
         d_gate, d_up = [], []
@@ -50,10 +50,10 @@ class Gated:
             value, slope = self.activate(gate)
             d_gate.append(grad * up * slope)
             d_up.append(grad * value)
-        return [from_float32(d_gate, self.dtype), from_float32(d_up, self.dtype)]
+        return [to_words(d_gate, self.dtype), to_words(d_up, self.dtype)]
 
     def elements(self, inputs: tuple[Words, ...]) -> list[tuple[Float32, ...]]:
-        return list(zip(*(to_float32(words, self.dtype) for words in inputs), strict=True))
+        return list(zip(*(to_values(words, self.dtype) for words in inputs), strict=True))
 
     def activate(self, x: Float32) -> tuple[Float32, Float32]:
         """The activation and its derivative. The compiler drops whichever goes unused."""

@@ -86,7 +86,10 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: RotaryCall, device: torch
     dtype = getattr(torch, call.dtypes[-1])
     q_layout, k_layout = (
         shape and (shape, strides or dense_strides(shape), dtype)
-        for shape, strides in ((call.q_shape, call.q_out_strides), (call.k_shape, call.k_out_strides))
+        for shape, strides in (
+            (call.q_shape, call.q_out_strides),
+            (call.k_shape, call.k_out_strides),
+        )
     )
 
     def launch(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *options: Any) -> Pair:
@@ -148,7 +151,9 @@ class Rotary(rowwise.Node):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         (form, strides), tables = ctx.options, ctx.saved_tensors
-        q, k = (each if each is None or each.stride(-1) == 1 else each.contiguous() for each in grads)
+        q, k = (
+            each if each is None or each.stride(-1) == 1 else each.contiguous() for each in grads
+        )
         if q is not None:
             return None, *_run_backward(q, k, *tables, form, strides)
         if k is not None:

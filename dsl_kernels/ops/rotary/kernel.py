@@ -16,14 +16,14 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dsl_kernels.ops.device.bits import choose, split_index
-from dsl_kernels.ops.device.elements import FLOATS, to_float32
+from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.launch import (
     await_previous_kernel,
     can_start_early,
     name_kernel,
     placeholder,
 )
-from dsl_kernels.ops.device.rounding import from_float32
+from dsl_kernels.ops.device.rows.vectors import to_values, to_words
 from dsl_kernels.ops.device.walk import load_bytes, store_bytes
 from dsl_kernels.policy.rotary.arguments import HEADS_PER_THREAD, Problem, Steps
 from dsl_kernels.policy.spec import Spec
@@ -162,13 +162,13 @@ class Rotary:
 
     def load(self, row: Int64, columns: Any, dtype: Dtype, count: int) -> Values:
         vectors = [load_bytes(row, column, count * dtype.width // 8) for column in columns]
-        return [value for words in vectors for value in to_float32(words, dtype)[:count]]
+        return [value for words in vectors for value in to_values(words, dtype)[:count]]
 
     @cute.jit
     def store_if(self, condition: Boolean, row: Int64, columns: Any, values: Values) -> None:
         size = self.vector * self.result.width // 8
-        first = from_float32(values[: self.vector], self.result)
-        second = from_float32(values[self.vector :], self.result)
+        first = to_words(values[: self.vector], self.result)
+        second = to_words(values[self.vector :], self.result)
         if condition:
             store_bytes(row, columns[0], size, first)
             store_bytes(row, columns[1], size, second)

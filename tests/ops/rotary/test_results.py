@@ -106,7 +106,9 @@ def test_the_error_is_no_greater_than_stocks(width, rotated, interleaved, per_pa
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtypes", [(F16, F16, F16), (F32,) * 3, (BF16, F32, BF16), (BF16, F32, F32)])
+@pytest.mark.parametrize(
+    "dtypes", [(F16, F16, F16), (F32,) * 3, (BF16, F32, BF16), (BF16, F32, F32)]
+)
 def test_dtypes_may_be_mixed(dtypes):
     for inputs in layouts(64, 64, *dtypes[:2]):
         check(inputs, out_dtype=dtypes[2])
