@@ -13,6 +13,7 @@ _BUILT_IN_OPS = {
     "maximum_forward": "dsl_kernels.ops.minmax.binding:MAXIMUM_FORWARD",
     "topk": "dsl_kernels.ops.topk.binding:OP",
     "attention": "dsl_kernels.ops.attention.binding:OP",
+    "multi_head_attention": "dsl_kernels.ops.attention.multi_head:OP",
     "flex_attention": "dsl_kernels.ops.flex_attention.binding:OP",
     "cross_entropy": "dsl_kernels.ops.cross_entropy.binding:OP",
     "softmax": "dsl_kernels.ops.softmax.binding:SOFTMAX",
@@ -21,7 +22,6 @@ _BUILT_IN_OPS = {
     "layer_norm": "dsl_kernels.ops.norm.layer:OP",
     "rms_norm": "dsl_kernels.ops.norm.rms:OP",
     "group_norm": "dsl_kernels.ops.group_norm.binding:OP",
-    "group_norm_channels_last": "dsl_kernels.ops.group_norm.channels_last:OP",
 }
 # These override nothing, so a switch need not import them. Their functions do.
 _DIRECT_ONLY_OPS = {
