@@ -14,6 +14,7 @@ from dsl_kernels.runtime.registry import register
 
 if TYPE_CHECKING:
     from dsl_kernels import cutedsl
+    from dsl_kernels.fusion.models import fuse, unfuse
     from dsl_kernels.ops.attention.function import attention
     from dsl_kernels.ops.copy_into.function import copy_into
     from dsl_kernels.ops.cross_entropy.function import cross_entropy
@@ -47,6 +48,7 @@ __all__ = [
     "cutedsl",
     "direct",
     "flex_attention",
+    "fuse",
     "gated_activation",
     "maximum_backward",
     "minimum_backward",
@@ -56,6 +58,7 @@ __all__ = [
     "rotary_embedding",
     "stream",
     "topk",
+    "unfuse",
 ]
 
 # These need torch, which a compile worker should not wait for.
@@ -67,6 +70,7 @@ _LAZY_NAMES = {
     "cross_entropy": "dsl_kernels.ops.cross_entropy.function",
     "direct": "dsl_kernels.runtime.direct",
     "flex_attention": "dsl_kernels.ops.flex_attention.function",
+    "fuse": "dsl_kernels.fusion.models",
     "gated_activation": "dsl_kernels.ops.gated.function",
     "maximum_backward": "dsl_kernels.ops.minmax.function",
     "minimum_backward": "dsl_kernels.ops.minmax.function",
@@ -74,6 +78,7 @@ _LAZY_NAMES = {
     "rotary_embedding": "dsl_kernels.ops.rotary.function",
     "stream": "dsl_kernels.runtime.tensors",
     "topk": "dsl_kernels.ops.topk.function",
+    "unfuse": "dsl_kernels.fusion.models",
 }
 
 _note_starting_folders()

@@ -69,15 +69,18 @@ def as_in_first_pass(value: T, name: Hashable, draws_on: torch.device | None) ->
     return value
 
 
-def route(router: Router, is_on: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:
+def route(
+    router: Router,
+    is_on: bool,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    use_rules: bool = True,
+) -> Route:
     """The route for a call of an op that has a backward. `is_on` is what the switches say."""
     saving = compat.saved_tensor_hooks(False)
     is_random = router.is_random is not None and bool(router.is_random(*args, **kwargs))
     if saving is None and not is_random:
-        if not is_on:
-            return _NOT_ROUTED
-        key = router.signature(*args, **kwargs)
-        return router.routes.get(key) or router.learn(key, args, kwargs)
+        return router.find(args, kwargs, use_rules)[1] if is_on else _NOT_ROUTED
 
     inputs = tensors.among(args, kwargs)
     saves = saving is not None and tensors.need_gradients(inputs)
@@ -86,11 +89,14 @@ def route(router: Router, is_on: bool, args: Sequence[Any], kwargs: Mapping[str,
 
     if position and position.is_recomputing:
         pin = _by_position.get(position.frame, {}).get((router, position.saved))
-        return _repeat(router, pin, is_on, is_random, args, kwargs).route
+        return _repeat(router, pin, is_on, is_random, args, kwargs, use_rules).route
     if draw and compat.graph_task_id() != -1:
-        pin, draw = _repeat(router, _by_draw.get(draw), is_on, is_random, args, kwargs), None
+        pin, draw = (
+            _repeat(router, _by_draw.get(draw), is_on, is_random, args, kwargs, use_rules),
+            None,
+        )
     else:
-        pin = _as_switched(router, args, kwargs) if is_on else _Pin(None, _NOT_ROUTED)
+        pin = _Pin(*router.find(args, kwargs, use_rules)) if is_on else _Pin(None, _NOT_ROUTED)
         if draw:
             _by_draw.pop(draw, None)  # The job may have seeded the generator again.
     return _noting(router, pin, position, draw)
@@ -105,11 +111,6 @@ def was_on(router: Router, is_on: bool) -> bool:
     if is_on and not position.is_recomputing:
         _routed.setdefault(position.frame, set()).add((router, position.saved))
     return (router, position.saved) in _routed.get(position.frame, ())
-
-
-def _as_switched(router: Router, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Pin:
-    key = router.signature(*args, **kwargs)
-    return _Pin(key, router.routes.get(key) or router.learn(key, args, kwargs))
 
 
 def _noting(
@@ -144,14 +145,15 @@ def _repeat(
     is_random: bool,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
+    use_rules: bool,
 ) -> _Pin:
     """The route of the first pass, whatever the switches say now."""
     if pin is None:
         return _Pin(None, router.decline(_FIRST_PASS_WAS_STOCK) if is_on else _NOT_ROUTED)
     # A reentrant checkpoint's first pass needs no gradients, and offloading may change strides.
-    key, found = router.signature(*args, **kwargs), pin.route
+    key, found = router.key(args, kwargs, use_rules), pin.route
     if key != pin.signature:
-        found = router.routes.get(key) or router.learn(key, args, kwargs, Switch("enabled"))
+        found = router.find(args, kwargs, use_rules, Switch("enabled"))[1]
     if (launch := found.launch) is None:
         if is_random:
             raise KernelUnavailable(

@@ -346,6 +346,16 @@ def compiling_backward_at_once() -> Any:
     return _look_up("torch._functorch.config:patch")(force_non_lazy_backward_lowering=True)
 
 
+_has_global_hooks = _prefer("torch.nn.modules.module._has_any_global_hook", lambda: True)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs more than its `forward`."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    backward = module._backward_hooks or module._backward_pre_hooks
+    return bool(forward or backward or _has_global_hooks())
+
+
 is_deterministic = _prefer(
     "torch._C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )

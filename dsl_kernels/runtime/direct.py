@@ -15,12 +15,15 @@ from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.router import KernelUnavailable, Route, Router
 
 NOT_PLAIN = Decline("the call is traced or transformed, needs gradients, or has unusual tensors")
-_AT_ANY_SPEED = object()
 _TRACEABLE_TYPES = (torch.Tensor, torch.nn.Parameter, compat.FakeTensor, compat.FunctionalTensor)
 
 
 def direct(
-    op: Op, *, traced: Callable[..., Any] | None = None, use_profile: bool = True
+    op: Op,
+    *,
+    traced: Callable[..., Any] | None = None,
+    use_profile: bool = True,
+    fallback: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """A function that runs `op`'s kernel where one applies, and `op.stock` elsewhere.
 
@@ -31,11 +34,11 @@ def direct(
 
     With `use_profile=False`, no rule of the card's profile leaves a call to `op.stock`. That is for
     a custom op whose graph was judged as it was compiled, and whose fallback is slow.
+    A `fallback` takes the place of `op.stock`.
     """
-    router = switches.router_of(op)
+    router, stock = switches.router_of(op), fallback or op.stock
     if obstacle := compat.obstacle(op):
-        return _only_stock(router, obstacle)
-    signature, stock = router.signature, op.stock
+        return _only_stock(router, obstacle, stock)
     stock_is_hooked = getattr(stock, "__name__", None) in op.overridden_names
     is_differentiable = op.backward is not None
 
@@ -61,15 +64,9 @@ def direct(
             route = None
             try:
                 if is_differentiable:
-                    route = checkpoints.route(router, not router.off, args, kwargs)
+                    route = checkpoints.route(router, not router.off, args, kwargs, use_profile)
                 else:
-                    key = signature(*args, **kwargs)
-                    route = router.routes.get(key) or router.learn(key, args, kwargs)
-                if route.launch is None and not (use_profile or router.off):
-                    key = signature(*args, **kwargs), _AT_ANY_SPEED
-                    route = router.routes.get(key) or router.learn(
-                        key, args, kwargs, use_rules=False
-                    )
+                    route = router.find(args, kwargs, use_profile)[1]
                 if route.launch is not None:
                     result = route.launch(*args, **kwargs)
                     route.tally.count += 1
@@ -87,7 +84,7 @@ def direct(
     return function
 
 
-def _only_stock(router: Router, obstacle: Decline) -> Callable[..., Any]:
+def _only_stock(router: Router, obstacle: Decline, stock: Callable[..., Any]) -> Callable[..., Any]:
     """The direct function on a PyTorch that lacks something which the op needs."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
@@ -97,7 +94,7 @@ def _only_stock(router: Router, obstacle: Decline) -> Callable[..., Any]:
                 raise KernelUnavailable(obstacle.reason)
             compat.warn_of(obstacle)
             router.decline(obstacle).tally.count += 1
-        return router.op.stock(*args, **kwargs)
+        return stock(*args, **kwargs)
 
     function.__name__ = function.__qualname__ = router.op.name
     return function

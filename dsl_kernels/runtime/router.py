@@ -16,6 +16,7 @@ from dsl_kernels.runtime.op import CallerError, Kernel, Launch, Op
 from dsl_kernels.runtime.settings import Environment, Switch
 
 MAX_SIGNATURES = 4096
+_AT_ANY_SPEED = object()
 
 # What a launch raises over an argument that it cannot take. A device's faults are RuntimeErrors.
 _ARGUMENT_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -96,6 +97,22 @@ class Router:
         """The remembered route, and whether it only stands in until a kernel is there."""
         route = self.routes.get(signature)
         return route or self._stopgaps.get(signature), route is None
+
+    def key(self, args: Sequence[Any], kwargs: Mapping[str, Any], use_rules: bool) -> Hashable:
+        signature = self.signature(*args, **kwargs)
+        return signature if use_rules else (signature, _AT_ANY_SPEED)
+
+    def find(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        use_rules: bool = True,
+        switch: Switch | None = None,
+    ) -> tuple[Hashable, Route]:
+        """A call's route, and the key under which it is remembered."""
+        key = self.key(args, kwargs, use_rules)
+        route = self.routes.get(key) or self.learn(key, args, kwargs, switch, use_rules=use_rules)
+        return key, route
 
     def learn(
         self,

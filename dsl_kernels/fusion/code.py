@@ -1,0 +1,95 @@
+"""What a function's bytecode mentions. That only chooses what is worth tracing."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+_DEPTH = 3
+_OPERATORS = {
+    "BINARY_MULTIPLY": "*",
+    "INPLACE_MULTIPLY": "*",
+    "BINARY_SUBTRACT": "-",
+    "INPLACE_SUBTRACT": "-",
+    "UNARY_NEGATIVE": "-",
+}
+
+
+def is_users(function: Any) -> bool:
+    """Whether it is written in Python, and belongs to neither PyTorch nor the standard library."""
+    if not isinstance(function, FunctionType):
+        return False
+    package = str(inspect.unwrap(function).__module__).partition(".")[0]
+    return package == "__main__" or package not in ("torch", *sys.stdlib_module_names)
+
+
+def own_words(function: Any) -> frozenset[str]:
+    """The globals and attributes that it names, and its operators."""
+    return _words(getattr(inspect.unwrap(function), "__code__", None))
+
+
+def words(function: Any, owner: type | None = None) -> set[str]:
+    """With those of the functions that it may call."""
+    return {word for each in reached(function, owner) for word in own_words(each)}
+
+
+def reached(function: Any, owner: type | None = None) -> list[FunctionType]:
+    """It, and the nearby functions and methods of `owner` that it may call."""
+    found: dict[FunctionType, None] = {}
+    frontier = [type(function).forward if isinstance(function, nn.Module) else function]
+    for _ in range(_DEPTH):
+        new = [inspect.unwrap(each) for each in frontier if is_users(each)]
+        new = [each for each in new if isinstance(each, FunctionType) and each not in found]
+        found |= dict.fromkeys(new)
+        frontier = [callee for each in new for callee in _callees(each, owner)]
+    return list(found)
+
+
+def variables(function: FunctionType) -> Iterator[Callable[[], Any]]:
+    """For each global and each closed-over variable that it may read, a function that reads it."""
+    for name in sorted(own_words(function).intersection(function.__globals__)):
+        yield functools.partial(function.__globals__.get, name)
+    for cell in function.__closure__ or ():
+        yield functools.partial(contents, cell)
+
+
+def required_arguments(function: Any) -> int:
+    target = function.forward if isinstance(function, nn.Module) else function
+    return sum(
+        each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
+        for each in inspect.signature(target).parameters.values()
+    )
+
+
+def _callees(function: FunctionType, owner: type | None) -> Iterator[Any]:
+    yield from (read() for read in variables(function))
+    for base in owner.__mro__ if owner else ():
+        for name in own_words(function).intersection(vars(base)):
+            yield getattr(vars(base)[name], "__func__", vars(base)[name])
+
+
+def contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # It is empty.
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _words(code: CodeType | None) -> frozenset[str]:
+    if code is None:
+        return frozenset()
+    found = set(code.co_names)
+    for each in dis.get_instructions(code):
+        is_binary = each.opname == "BINARY_OP"
+        found.add(each.argrepr.rstrip("=") if is_binary else _OPERATORS.get(each.opname, ""))
+        if each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            found.add("global")
+    return frozenset(found).union(*(_words(c) for c in code.co_consts if isinstance(c, CodeType)))

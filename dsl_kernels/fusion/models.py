@@ -1,0 +1,156 @@
+"""`dsl_kernels.fuse` and `dsl_kernels.unfuse`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from dsl_kernels.fusion import code, patches
+from dsl_kernels.fusion.patches import FunctionPatch, MethodPatch, Patch
+from dsl_kernels.fusion.patterns import Pattern, Plan, gated, loss, norm, rotary
+from dsl_kernels.fusion.rebinding import rebound
+from dsl_kernels.fusion.report import Layer, Report
+from dsl_kernels.fusion.sites import Site
+from dsl_kernels.fusion.tape import Mismatch
+
+
+def fuse(model: nn.Module) -> Report:
+    """Runs each of the model's RMS norms, rotary embeddings and gated activations as one kernel.
+
+    Layers are known by what they compute. The model is changed in place, and no other is. The
+    report says what was fused, and why each near miss was not.
+    """
+    return Report.of(Fuser().fuse(_checked(model)))
+
+
+def unfuse(model: nn.Module) -> None:
+    """Undoes `fuse`."""
+    for module in _checked(model).modules():
+        patches.remove(vars(module))
+
+
+def _checked(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    return model
+
+
+class Fuser:
+    """Modules that it fuses share their traces."""
+
+    def __init__(self) -> None:
+        self._sites: dict[tuple[str, Any, type | None], Site | None] = {}
+
+    def fuse(self, model: nn.Module) -> Iterator[Layer]:
+        for name, module in model.named_modules():
+            yield from (replace(layer, name=name) for layer in self.fuse_module(module))
+
+    def fuse_module(self, module: nn.Module) -> list[Layer]:
+        """Only its own code, and not its children's."""
+        if not code.is_users(inspect.getattr_static(type(module), "forward")):
+            return []
+        patches.remove(vars(module))
+        missed: list[Layer] = []
+        for pattern in norm.PATTERN, gated.PATTERN, rotary.PATTERN:
+            layers = list(self._method(module, "forward", pattern))
+            if any(layer.is_fused for layer in layers):
+                return layers
+            missed = missed or layers
+        inner = [layer for name in _methods(type(module)) for layer in self._inside(module, name)]
+        return inner or missed
+
+    def _inside(self, module: nn.Module, name: str) -> Iterator[Layer]:
+        """What one of its methods is, or calls."""
+        method = inspect.getattr_static(type(module), name)
+        if isinstance(method, property):
+            yield from self._property(module, name, method)
+        elif isinstance(method, staticmethod):
+            site, layers = self._judge(rotary.PATTERN, method.__func__, None)
+            if site and name not in vars(module):
+                patches.install(module, name, FunctionPatch(site))
+            yield from layers
+        else:
+            layers = [] if name == "forward" else list(self._method(module, name, rotary.PATTERN))
+            yield from (
+                layers
+                if any(each.is_fused for each in layers)
+                else (list(self._globals(module, name, method)) or layers)
+            )
+
+    def _method(self, module: nn.Module, name: str, pattern: Pattern) -> Iterator[Layer]:
+        site, layers = self._judge(pattern, getattr(type(module), name), module)
+        yield from _patched(module, name, lambda: site.method, layers) if site else layers
+
+    def _globals(self, module: nn.Module, name: str, method: FunctionType) -> Iterator[Layer]:
+        space, found, fused = inspect.unwrap(method).__globals__, dict[str, Patch](), list[Layer]()
+        for word in sorted(code.own_words(method).intersection(space)):
+            site, layers = self._judge(rotary.PATTERN, space[word], None)
+            if site:
+                found[word] = FunctionPatch(site)
+                fused += layers
+            else:
+                yield from layers
+        if found:
+            yield from _patched(module, name, lambda: rebound(method, found), fused)
+
+    def _property(self, module: nn.Module, name: str, accessor: property) -> Iterator[Layer]:
+        """A function that the user may replace, as a transformers model's loss is."""
+        site, layers = self._judge(loss.PATTERN, getattr(module, name, None), None)
+        if site and accessor.fset:
+            before, patch = dict(vars(module)), FunctionPatch(site)
+            accessor.fset(module, patch)
+            slots = [slot for slot, value in vars(module).items() if value is patch]
+            vars(module).clear()
+            vars(module).update(before)
+            for slot in slots:
+                patches.install(module, slot, patch)
+        yield from layers
+
+    def _judge(
+        self, pattern: Pattern, function: Any, module: nn.Module | None
+    ) -> tuple[Site | None, list[Layer]]:
+        """The site, if the function matches, and what there is to report."""
+        if not isinstance(function, (FunctionType, nn.Module)):
+            return None, []
+        owner = None if module is None else type(module)
+        if (key := (pattern.title, function, owner)) not in self._sites:
+            is_hinted = pattern.is_hinted(code.words(function, owner))
+            self._sites[key] = Site(pattern, function, owner) if is_hinted else None
+        if (site := self._sites[key]) is None:
+            return None, []
+        found, title = site.guess(module), _title(function, owner)
+        if isinstance(found, Plan):
+            return site, [Layer("", title, pattern.title, True, found.form)]
+        return None, [Layer("", title, pattern.title, False, found.reason)] * found.is_near
+
+
+def _patched(
+    module: nn.Module, name: str, replacement: Callable[[], Any], layers: list[Layer]
+) -> list[Layer]:
+    try:
+        if (slot := patches.slot_for(module, name)) is None:
+            raise Mismatch(f"other code has replaced its {name}")
+        patches.install(module, slot, MethodPatch.of(module, name, replacement()))
+    except Mismatch as error:
+        return [replace(layer, is_fused=False, detail=str(error)) for layer in layers]
+    return layers
+
+
+def _methods(owner: type[nn.Module]) -> Iterator[str]:
+    """`forward`, and the methods and the settable properties that it may use."""
+    for name in sorted({"forward", *code.words(owner.forward, owner)}):
+        found = inspect.getattr_static(owner, name, None)
+        inner = found.fset if isinstance(found, property) else getattr(found, "__func__", found)
+        if code.is_users(inner) and not isinstance(found, classmethod):
+            yield name
+
+
+def _title(function: Any, owner: type | None) -> str:
+    if owner is None:
+        return str(getattr(function, "__name__", type(function).__name__))
+    return owner.__name__ + ("" if function is owner.forward else f".{function.__name__}")

@@ -1,0 +1,86 @@
+"""`x / sqrt(mean(x²) + eps) * (weight + offset)`, over the last dimension."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from dsl_kernels.fusion import attributes
+from dsl_kernels.fusion.examples import Example
+from dsl_kernels.fusion.patterns import Pattern, Plan, dtype_of, kernel_of, only_result
+from dsl_kernels.fusion.probing import Probe
+from dsl_kernels.fusion.tape import Kind, Mismatch, Tape
+from dsl_kernels.ops.norm import formula
+from dsl_kernels.ops.norm.formula import Form
+from dsl_kernels.ops.norm.rms import OP
+
+kernel = kernel_of(OP)
+
+
+def is_hinted(words: set[str]) -> bool:
+    has_root = not words.isdisjoint(["rsqrt", "sqrt", "pow", "**"])
+    has_mean = not words.isdisjoint(["mean", "sum", "var"])
+    return (has_root and has_mean) or not words.isdisjoint(["norm", "vector_norm", "normalize"])
+
+
+def examples(module: nn.Module | None, arguments: int) -> Iterator[tuple[Any, ...]]:
+    if module is not None and arguments == 1 and not any(True for _ in module.children()):
+        sizes = [each.shape[-1] for each in module.parameters() if each.ndim]
+        sizes += [each for each in vars(module).values() if type(each) is int and each < 1 << 16]
+        for width, batch in itertools.product(dict.fromkeys([*sizes, 64]), [(3, 5), (3, 5, 7)]):
+            if width > 1:
+                yield (Example((*batch, width), dtype_of(module)),)
+
+
+def match(tape: Tape, function: Callable[..., Any]) -> Plan:
+    result = only_result(tape)
+    used = tape.between((), [result])
+    given = [step for step in used if step.kind is Kind.ARGUMENT]
+    held = [step for step in used if step.kind is Kind.ATTRIBUTE]
+    if len(given) != 1:
+        raise Mismatch("it does not have one input")
+    x, shape = given[0], given[0].result.shape[-1:]
+    if len(held) > 1:
+        raise Mismatch(f"it uses {' and '.join(step.name for step in held)}, and not one weight")
+    if not shape or any(step.result.shape != shape for step in held):
+        raise Mismatch("its weight does not have one value for each element of a row")
+    eps, offset = _constants(Probe(tape, [x, *held], [result]), shape, bool(held))
+    if result.result.order != x.result.order:
+        raise Mismatch("it lays its result out differently from its input")
+
+    # The kernel rounds once, at the end, which is never further from the exact value.
+    form = Form(offset, False, result.result.dtype)
+    place, path = tape.arguments.index(x), held[0].args[1] if held else None
+
+    def run(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+        x = (*args, *kwargs.values())[place] if kwargs else args[place]
+        return kernel(x, shape, path and attributes.read(module, path), eps, form)  # type: ignore[no-any-return]
+
+    return Plan(f"{offset:g} + weight" if offset else "weight" if held else "no weight", run)
+
+
+def _constants(probe: Probe, shape: tuple[int, ...], has_weight: bool) -> tuple[float, float]:
+    """Eps and the weight's offset. Each is zero, or one of the numbers that the steps mention."""
+    numbers = [0.0, *probe.constants()]
+    epsilons = sorted({each / n for each in numbers if each >= 0 for n in (1, shape[0])})
+    for offset, eps in itertools.product(numbers if has_weight else [0.0], epsilons):
+
+        def candidate(x: Tensor, weight: Any = None, eps: float = eps, by: float = offset) -> Any:
+            return [formula.rms_norm(x, shape, weight, eps, Form(by))]
+
+        if probe.agrees_with(candidate):
+            return eps, offset
+    raise Mismatch("its values are not those of x / sqrt(mean(x ** 2) + eps) * weight")
+
+
+PATTERN = Pattern(
+    title="RMS norm",
+    op=OP,
+    is_hinted=is_hinted,
+    examples=examples,
+    is_near=lambda tape: True,
+    match=match,
+)

@@ -1,0 +1,142 @@
+"""A function that matched a pattern, and the plan for each way in which it is called.
+
+A function may branch on a dtype, a rank or an attribute, so a plan holds only for the calls and
+the modules that agree in all that its trace could see. Any other call is traced anew.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dsl_kernels import Decline
+from dsl_kernels.fusion import attributes, code
+from dsl_kernels.fusion.attributes import Path, facts
+from dsl_kernels.fusion.examples import Example, shrunk
+from dsl_kernels.fusion.patterns import Pattern, Plan
+from dsl_kernels.fusion.tape import Mismatch
+from dsl_kernels.fusion.tracing import autocast_dtype, trace
+from dsl_kernels.runtime import compat, signals, switches, tensors
+
+DEVICE_TYPE = "cuda"
+_MOST_TRACES, _MOST_SIGNATURES = 128, 1024
+
+
+class Miss(NamedTuple):
+    reason: str
+    is_near: bool = False
+    is_whole: bool = False
+    """Whether the function was traced to its end, which makes the reason the more telling."""
+
+
+@dataclass
+class _Memo:
+    """It is replaced when a trace reads a new attribute, so no lock is needed."""
+
+    paths: tuple[Path, ...] = ()
+    by_signature: dict[Hashable, Plan | Miss] = field(default_factory=dict)
+    by_example: dict[Hashable, Plan | Miss] = field(default_factory=dict)
+
+
+class Site:
+    """All the modules of a class share one. `owner` is that class, or None for a plain function."""
+
+    def __init__(self, pattern: Pattern, function: Callable[..., Any], owner: type | None) -> None:
+        self.pattern, self.function = pattern, function
+        self._arguments = code.required_arguments(function) - (owner is not None)
+        readers = (read for each in code.reached(function, owner) for read in code.variables(each))
+        self._variables = [read for read in readers if attributes.is_constant(read())]
+        self._router = switches.router_of(pattern.op)
+        self._memo, self._traces = _Memo(), 0
+
+    def guess(self, module: nn.Module | None) -> Plan | Miss:
+        """Whether the function matches, before any call has been seen."""
+        best = Miss("it takes other arguments")
+        with torch.inference_mode(False), torch.enable_grad():
+            for examples in self.pattern.examples(module, self._arguments):
+                if isinstance(found := self._judge(module, examples, ()), Plan):
+                    return found
+                best = max(best, found, key=lambda miss: (miss.is_near, miss.is_whole))
+        self._traces = 0
+        return best
+
+    def method(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        result = self.serve(module, args, kwargs)
+        return self.function(module, *args, **kwargs) if result is None else result
+
+    def serve(
+        self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """The call's result, or None if the original code must give it."""
+        given = (*args, *kwargs.values()) if kwargs else args
+        if not _are_ordinary(given):
+            return None
+        memo = self._memo
+        signature = *map(facts, given), *kwargs, self._state(module, memo)
+        if (found := memo.by_signature.get(signature)) is None:
+            found = self._judge(module, shrunk(given), tuple(kwargs))
+            if len(memo.by_signature) >= _MOST_SIGNATURES:
+                memo.by_signature.clear()
+            memo.by_signature[signature] = found
+        if type(found) is Plan:
+            return found.run(module, args, kwargs)
+        if not self._router.off:
+            why = Decline(f"a fused layer ran its own code, because {found[0]}")
+            self._router.decline(why).tally.count += 1
+        return None
+
+    def _state(self, module: nn.Module | None, memo: _Memo) -> Hashable:
+        state = [torch.is_grad_enabled(), autocast_dtype(DEVICE_TYPE)]
+        for path in memo.paths:
+            state.append(facts(attributes.read(module, path)))
+        for read in self._variables:
+            state.append(facts(read()))
+        return tuple(state)
+
+    def _judge(
+        self, module: nn.Module | None, examples: Sequence[Any], keywords: Sequence[str]
+    ) -> Plan | Miss:
+        memo = self._memo
+        call = *(each if type(each) is Example else facts(each) for each in examples), *keywords
+        if found := memo.by_example.get((call, self._state(module, memo))):
+            return found
+        if self._traces >= _MOST_TRACES:
+            return Miss("its arguments or attributes keep changing")
+        self._traces += 1
+        tape, paths = trace(self.function, module, examples, keywords)
+        try:
+            if tape.refusal:
+                raise Mismatch(tape.refusal)
+            found = self.pattern.match(tape, self.function)
+        except Exception as error:
+            signals.reraise_if_from_handler(error)
+            reason = str(error) if isinstance(error, Mismatch) else "its steps are unusual"
+            found = Miss(reason, self.pattern.is_near(tape), not tape.refusal)
+        if not set(paths).issubset(memo.paths):
+            memo = self._memo = _Memo(tuple(dict.fromkeys([*memo.paths, *paths])))
+        return memo.by_example.setdefault((call, self._state(module, memo)), found)
+
+
+def _are_ordinary(arguments: Sequence[Any]) -> bool:
+    """Whether a tensor is on the GPU, and nothing is watching or transforming the call."""
+    is_on_device = False
+    for each in arguments:
+        if type(each) is Tensor:
+            if each.is_nested or each.is_sparse:
+                return False
+            is_on_device = is_on_device or is_served(each)
+        elif isinstance(each, Tensor):
+            return False
+    return is_on_device and tensors.are_plain(()) and not compat.under_transform()
+
+
+def is_served(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+if not compat.HOOKS.missing:
+    compat.hide_from_dynamo(Site.serve)
