@@ -9,6 +9,7 @@ import os
 import sys
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, cast, get_args
 
@@ -17,6 +18,7 @@ import typer
 from dsl_kernels.cli import options
 from dsl_kernels.cli.job import Job
 from dsl_kernels.cli.output import BadInput, counted
+from dsl_kernels.fusion.report import Report
 from dsl_kernels.runtime.settings import CompileMode
 from dsl_kernels.runtime.stats import Stats
 
@@ -48,6 +50,9 @@ def run(
             show_default=False,
         ),
     ] = "wait",
+    fuses: Annotated[
+        bool, typer.Option("--fuse", help="Also fuse the layers that models spell out by hand.")
+    ] = False,
     modules: options.Imports = None,
     as_json: options.Json = False,
 ) -> Job:
@@ -77,16 +82,25 @@ def run(
     ending = ExitStack()
     if record:
         ending.enter_context(cutedsl.record(record))
-    ending.callback(lambda: _report(cutedsl.stats(), as_json))
+    fusion = None
+    if fuses:
+        from dsl_kernels.fusion.automatic import fuse_every_model
+
+        fusion = fuse_every_model()
+    ending.callback(lambda: _report(cutedsl.stats(), fusion and fusion(), as_json))
     # A job is not over until its threads and its own exit handlers are.
     atexit.register(ending.close)
     cutedsl.enable(ops=chosen if ops else None, compile=cast(CompileMode, mode))
     return job
 
 
-def _report(stats: Stats, as_json: bool) -> None:
+def _report(stats: Stats, fusion: Report | None, as_json: bool) -> None:
+    if as_json:
+        lines = [json.dumps({**stats, **(asdict(fusion) if fusion else {})})]
+    else:
+        said = *(fusion.lines() if fusion else ()), *_lines(stats)
+        lines = [f"dsl-kernels: {line}" for line in said]
     # One write, so that the reports of several ranks do not mingle.
-    lines = [json.dumps(stats)] if as_json else [f"dsl-kernels: {line}" for line in _lines(stats)]
     sys.stderr.write("\n".join(lines) + "\n")
 
 

@@ -5,4 +5,5 @@ tracing     runs the function on stand-ins, which gives a `tape` of its steps
 patterns    find their formula on the tape, test it by `probing`, and give a plan
 sites       keep a plan for each kind of call and each state of the module
 patches     put a site in one module's way, and keep it out of copies and pickles
+    automatic   does the same to every model of a job, for `dsl-kernels run --fuse`
 """

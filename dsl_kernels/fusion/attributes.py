@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor, nn
 
+from dsl_kernels.fusion.patches import Patch
 from dsl_kernels.runtime import compat
 
 Path = tuple[str, ...]
@@ -81,6 +82,8 @@ class Spy:
         value = observer.attribute(target, (*path, name))
         if value is ABSENT:
             raise AttributeError(name)
+        if isinstance(value, Patch):
+            value = value.__wrapped__
         if getattr(value, "__self__", None) is target:
             if not hasattr(value, "__func__"):  # Such as a list's `append`.
                 observer.refuse(f"it calls {'.'.join((*path, name))}")

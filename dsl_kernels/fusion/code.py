@@ -30,6 +30,10 @@ def is_users(function: Any) -> bool:
     return package == "__main__" or package not in ("torch", *sys.stdlib_module_names)
 
 
+def has_users_forward(module: nn.Module) -> bool:
+    return is_users(inspect.getattr_static(type(module), "forward"))
+
+
 def own_words(function: Any) -> frozenset[str]:
     """The globals and attributes that it names, and its operators."""
     return _words(getattr(inspect.unwrap(function), "__code__", None))

@@ -52,7 +52,7 @@ class Fuser:
 
     def fuse_module(self, module: nn.Module) -> list[Layer]:
         """Only its own code, and not its children's."""
-        if not code.is_users(inspect.getattr_static(type(module), "forward")):
+        if not code.has_users_forward(module):
             return []
         patches.remove(vars(module))
         missed: list[Layer] = []
@@ -72,7 +72,7 @@ class Fuser:
         elif isinstance(method, staticmethod):
             site, layers = self._judge(rotary.PATTERN, method.__func__, None)
             if site and name not in vars(module):
-                patches.install(module, name, FunctionPatch(site))
+                patches.install(module, name, FunctionPatch(site.function, site.serve))
             yield from layers
         else:
             layers = [] if name == "forward" else list(self._method(module, name, rotary.PATTERN))
@@ -91,7 +91,7 @@ class Fuser:
         for word in sorted(code.own_words(method).intersection(space)):
             site, layers = self._judge(rotary.PATTERN, space[word], None)
             if site:
-                found[word] = FunctionPatch(site)
+                found[word] = FunctionPatch(site.function, site.serve)
                 fused += layers
             else:
                 yield from layers
@@ -102,7 +102,7 @@ class Fuser:
         """A function that the user may replace, as a transformers model's loss is."""
         site, layers = self._judge(loss.PATTERN, getattr(module, name, None), None)
         if site and accessor.fset:
-            before, patch = dict(vars(module)), FunctionPatch(site)
+            before, patch = dict(vars(module)), FunctionPatch(site.function, site.serve)
             accessor.fset(module, patch)
             slots = [slot for slot, value in vars(module).items() if value is patch]
             vars(module).clear()
@@ -151,6 +151,7 @@ def _methods(owner: type[nn.Module]) -> Iterator[str]:
 
 
 def _title(function: Any, owner: type | None) -> str:
-    if owner is None:
-        return str(getattr(function, "__name__", type(function).__name__))
+    if owner is None:  # A decorator may have made a module of it.
+        wrapped = (each.__name__ for each in code.reached(function) if each.__name__ != "forward")
+        return next(wrapped, type(function).__name__)
     return owner.__name__ + ("" if function is owner.forward else f".{function.__name__}")

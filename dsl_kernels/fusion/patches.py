@@ -15,8 +15,6 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from dsl_kernels.fusion.sites import Site
-
 
 class Patch:
     """Attributes such as `__name__` are the original's, and a pickle or a copy is the original."""
@@ -26,7 +24,7 @@ class Patch:
     """The key that the module's `__dict__` did not have before, if there is one."""
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") and name not in _INTROSPECTED:
+        if name not in _INTROSPECTED:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
@@ -34,18 +32,15 @@ class Patch:
         return f"<fused {self.__qualname__}>"
 
 
-_INTROSPECTED = {
-    *("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__globals__"),
-    *("__annotations__", "__self__", "__func__"),
-}
+_INTROSPECTED = {"__name__", "__qualname__", "__code__", "__defaults__", "__globals__"}
 
 
 class FunctionPatch(Patch):
-    def __init__(self, site: Site) -> None:
-        self.__wrapped__, self._site = site.function, site
+    def __init__(self, function: Callable[..., Any], serve: Callable[..., Any]) -> None:
+        self.__wrapped__, self._serve = function, serve
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = None if is_dynamo_compiling() else self._site.serve(None, args, kwargs)
+        result = None if is_dynamo_compiling() else self._serve(None, args, kwargs)
         return self.__wrapped__(*args, **kwargs) if result is None else result
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,7 +52,7 @@ class MethodPatch(Patch):
 
     def __init__(self, module: nn.Module, name: str, replacement: Callable[..., Any]) -> None:
         self._module, self._name, self._replacement = weakref.ref(module), name, replacement
-        self._original = getattr(type(module), name, None)
+        self._function = getattr(type(module), name)
 
     @classmethod
     def of(cls, module: nn.Module, name: str, replacement: Callable[..., Any]) -> MethodPatch:
@@ -66,18 +61,17 @@ class MethodPatch(Patch):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (module := self._module()) is None:
             raise ReferenceError(f"the fused module that had this {self._name} has been deleted")
-        original = getattr(type(module), self._name, None)
-        if is_dynamo_compiling() or original is not self._original:
-            return original(module, *args, **kwargs)  # type: ignore[misc]
+        function = getattr(type(module), self._name)
+        if is_dynamo_compiling() or function is not self._function:
+            return function(module, *args, **kwargs)
         return self._replacement(module, *args, **kwargs)
 
     @property
     def __wrapped__(self) -> Any:  # type: ignore[override]
-        module = self._module()
-        return MethodType(getattr(type(module), self._name), module)
+        return original(self._module(), self._name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self.__func__, self.__self__)
+        return functools.partial, (self.__wrapped__.__func__, self._module())
 
 
 @functools.cache
@@ -87,12 +81,16 @@ def _own_class(*method: str) -> type[MethodPatch]:
     return type(MethodPatch.__name__, (MethodPatch,), {"__call__": call})
 
 
+def original(module: Any, name: str) -> MethodType:
+    return MethodType(getattr(type(module), name), module)
+
+
 def slot_for(module: nn.Module, name: str) -> str | None:
     """Where a patch of that method goes. A wrapper, such as accelerate's, may have set it aside."""
     if name not in vars(module):
         return name
-    original = MethodType(getattr(type(module), name), module)
-    slots = (k for k, v in vars(module).items() if type(v) is MethodType and v == original)
+    method = original(module, name)
+    slots = (k for k, v in vars(module).items() if type(v) is MethodType and v == method)
     return next(slots, None)
 
 
@@ -102,6 +100,13 @@ def install(module: nn.Module, slot: str, patch: Patch) -> None:
     for name, replacement in _COPYING.items():
         if name not in vars(module) and hasattr(type(module), name):
             install(module, name, MethodPatch(module, name, replacement))
+
+
+def method_of(module: nn.Module, name: str) -> Any:
+    """Its patch of that method, wherever a wrapper has put it, or else its class's."""
+    found = (each for each in vars(module).values() if isinstance(each, MethodPatch))
+    method = original(module, name)
+    return next((each for each in found if each.__wrapped__ == method), method)
 
 
 def remove(state: dict[str, Any]) -> None:

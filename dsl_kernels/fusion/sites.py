@@ -58,10 +58,10 @@ class Site:
         best = Miss("it takes other arguments")
         with torch.inference_mode(False), torch.enable_grad():
             for examples in self.pattern.examples(module, self._arguments):
+                self._traces = 0
                 if isinstance(found := self._judge(module, examples, ()), Plan):
                     return found
                 best = max(best, found, key=lambda miss: (miss.is_near, miss.is_whole))
-        self._traces = 0
         return best
 
     def method(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

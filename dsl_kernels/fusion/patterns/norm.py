@@ -15,7 +15,7 @@ from dsl_kernels.fusion.probing import Probe
 from dsl_kernels.fusion.tape import Kind, Mismatch, Tape
 from dsl_kernels.ops.norm import formula
 from dsl_kernels.ops.norm.formula import Form
-from dsl_kernels.ops.norm.rms import OP
+from dsl_kernels.ops.norm.general_rms import OP
 
 kernel = kernel_of(OP)
 
@@ -69,7 +69,7 @@ def _constants(probe: Probe, shape: tuple[int, ...], has_weight: bool) -> tuple[
     for offset, eps in itertools.product(numbers if has_weight else [0.0], epsilons):
 
         def candidate(x: Tensor, weight: Any = None, eps: float = eps, by: float = offset) -> Any:
-            return [formula.rms_norm(x, shape, weight, eps, Form(by))]
+            return [formula.result(x, shape, weight, eps, Form(by))]
 
         if probe.agrees_with(candidate):
             return eps, offset

@@ -1,0 +1,60 @@
+"""Fuses every model that a job builds. A module is whole by its first call, so it is fused then."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from dsl_kernels.fusion import code, patches
+from dsl_kernels.fusion.models import Fuser
+from dsl_kernels.fusion.report import Layer, Report
+from dsl_kernels.runtime import compat, tensors
+
+
+def fuse_every_model() -> Callable[[], Report]:
+    """From now on. Returns a function that gives the report so far."""
+    watcher = _Watcher()
+    register_module_module_registration_hook(watcher.on_registration)
+    return lambda: Report.of(watcher.layers)
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.layers: list[Layer] = []
+        self._fuser, self._lock = Fuser(), threading.RLock()
+        self._seen = WeakValueDictionary[int, nn.Module]()
+        self._waiting = WeakValueDictionary[int, nn.Module]()
+
+    def on_registration(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if is_dynamo_compiling():
+            return
+        for module in parent, *(() if child is None else child.modules()):
+            if id(module) not in self._seen and code.has_users_forward(module):
+                self._seen[id(module)] = module
+                if "forward" not in vars(module):
+                    self._waiting[id(module)] = module
+                    patch = patches.MethodPatch.of(module, "forward", self.on_call)
+                    patches.install(module, "forward", patch)
+
+    def on_call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.fused_forward(module)(*args, **kwargs)
+
+    def fused_forward(self, module: nn.Module) -> Any:
+        """A wrapper may keep the patch that leads here, so this can be asked again."""
+        with self._lock:
+            if id(module) in self._waiting:
+                if not tensors.are_plain(()) or compat.under_transform():
+                    return patches.original(module, "forward")
+                del self._waiting[id(module)]
+                self.layers += self._fuser.fuse_module(module)
+        return patches.method_of(module, "forward")
+
+
+if not compat.HOOKS.missing:
+    compat.hide_from_dynamo(_Watcher.fused_forward)

@@ -1,0 +1,49 @@
+"""Each test runs on the GPU's kernels, and on the CPU with each kernel's formula in its place."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from dsl_kernels import cutedsl
+from dsl_kernels.fusion import sites
+from dsl_kernels.fusion.patterns import gated, loss, norm, rotary
+from dsl_kernels.runtime import switches
+
+PATTERNS = {"norm": norm, "rotary": rotary, "gated": gated, "loss": loss}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def launches(device, monkeypatch):
+    """A function that counts the forward kernels that have run since it was last called."""
+    counts = Counter()
+
+    def in_place_of(name, op):
+        def kernel(*args):
+            if switches.router_of(op).off:
+                return None
+            counts[name] += 1
+            return op.stock(*args)
+
+        return kernel
+
+    def taken():
+        if device == "cuda":
+            calls = cutedsl.stats(reset=True)["calls"]
+            for name, module in PATTERNS.items():
+                counts[name] = calls.get(module.PATTERN.op.name, {}).get("jit", 0)
+        found = dict(+counts)
+        counts.clear()
+        return found
+
+    if device == "cpu":
+        monkeypatch.setattr(sites, "is_served", lambda tensor: True)
+        for name, module in PATTERNS.items():
+            monkeypatch.setattr(module, "kernel", in_place_of(name, module.PATTERN.op))
+    return taken

@@ -1,0 +1,236 @@
+"""A formula is fused however it is spelt, and what only resembles one is left alone."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fusion_cases import WIDTH, Mlp, Norm, assert_like_original, rms, swiglu, tokens, turn, variant
+from torch import nn
+
+import dsl_kernels
+
+KEPT = []
+
+
+def in_place(self, x):
+    scale = x.square().mean(-1, keepdim=True)
+    scale += self.eps
+    return (x * scale.rsqrt_()).mul_(self.weight)
+
+
+def flattened(self, x):
+    batch, length, width = x.shape
+    return (rms(x.reshape(batch * length, width)) * self.weight).view(batch, length, width)
+
+
+def sliced(self, x):
+    both = self.gate(x)
+    half = both.shape[-1] // 2
+    return F.gelu(both[..., :half]) * both[..., half:]
+
+
+def sigmoid_by_hand(self, x):
+    gate = self.gate(x)
+    return self.down(self.up(x) * gate * torch.sigmoid(gate))
+
+
+def erf_by_hand(self, x):
+    gate = self.gate(x)
+    return self.down(gate * 0.5 * (1 + torch.erf(gate / math.sqrt(2))) * self.up(x))
+
+
+def keeps_its_variance(self, x):
+    KEPT.append(x.pow(2).mean(-1, keepdim=True))
+    return x * torch.rsqrt(KEPT[-1] + self.eps) * self.weight
+
+
+def counts_its_calls(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return rms(x) * self.weight
+
+
+def reuses_its_gate(self, x):
+    gate = self.gate(x)
+    return self.down(F.silu(gate) * self.up(x) + gate)
+
+
+def scales_without_gradients(self, x):
+    with torch.no_grad():
+        scale = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)
+    return x * scale * self.weight
+
+
+def quick_gelu(self, x):
+    gate = self.gate(x)
+    return self.down(gate * torch.sigmoid(1.702 * gate) * self.up(x))
+
+
+NORMS = {
+    "weight": [
+        Norm.forward,
+        in_place,
+        flattened,
+        lambda self, x: self.weight * x / torch.sqrt((x * x).mean(-1, True) + self.eps),
+        lambda self, x: x * ((x**2).sum(-1, True) / x.size(-1) + 1e-5) ** -0.5 * self.weight,
+        lambda self, x: x / x.norm(dim=-1, keepdim=True) * math.sqrt(WIDTH) * self.weight,
+        lambda self, x: super(type(self), self).forward(x),
+    ],
+    "1 + weight": [lambda self, x: (rms(x.float()) * (1 + self.weight.float())).type_as(x)],
+    "no weight": [lambda self, x: rms(x)],
+}
+MLPS = {
+    "silu": [
+        Mlp.forward,
+        swiglu,
+        sigmoid_by_hand,
+        lambda self, x: x + self.down(F.silu(self.gate(x), inplace=True) * self.up(x)),
+        lambda self, x: F.silu(F.linear(x, self.gate.weight)) * (x @ self.up.weight.T),
+        lambda self, x: self.down(swiglu(self, x.flatten(0, 1))).view(x.shape),
+    ],
+    "gelu": [sliced, erf_by_hand],
+    "gelu_tanh": [lambda self, x: self.up(x) * F.gelu(self.gate(x), approximate="tanh")],
+}
+NEAR_NORMS = [
+    ("values", lambda self, x: rms(x - x.mean(-1, keepdim=True)) * self.weight),
+    ("values", lambda self, x: x / (x.pow(2).mean(-1, True).sqrt() + self.eps) * self.weight),
+    ("values", lambda self, x: x * (x.pow(2).mean(1, True) + self.eps).rsqrt() * self.weight),
+    ("values", lambda self, x: x * (x.pow(2).sum(-1, True) + self.eps).rsqrt() * self.weight),
+    ("values", lambda self, x: rms(x.unflatten(-1, (4, -1))).flatten(-2) * self.weight),
+    ("values", lambda self, x: rms(x) * self.weight * 1.00001),
+    ("values", lambda self, x: rms(x) + self.weight),
+    ("uses clamp", lambda self, x: rms(x.clamp(-6e4, 6e4)) * self.weight),
+    ("uses detach", lambda self, x: x * (x.detach().pow(2).mean(-1, True)).rsqrt()),
+    ("float64", lambda self, x: (rms(x.double()) * self.weight).to(x.dtype)),
+    ("float16", lambda self, x: rms(x.half().float()) * self.weight),
+    ("overwrites", lambda self, x: x.mul_(x.pow(2).mean(-1, True).rsqrt())),
+    ("size of the batch", lambda self, x: rms(x) if x.shape[1] < 4096 else x),
+    ("part of the batch", lambda self, x: rms(x[:, :4096])),
+    ("tensor's values", lambda self, x: x if x.isnan().any() else rms(x)),
+    ("keeps a tensor", keeps_its_variance),
+    ("sets the attribute calls", counts_its_calls),
+    ("without gradients", scales_without_gradients),
+]
+NEAR_MLPS = [
+    ("uses relu", lambda self, x: self.down(F.relu(self.gate(x)) * self.up(x))),
+    ("uses clamp", lambda self, x: self.down(F.silu(self.gate(x).clamp(max=7)) * self.up(x))),
+    ("values", lambda self, x: self.down(torch.sigmoid(self.gate(x)) * self.up(x))),
+    ("values", lambda self, x: self.down(F.silu(self.gate(x)) * (self.up(x) + 1))),
+    ("values", lambda self, x: self.down(F.silu(self.gate(x) * self.up(x)))),
+    ("values", quick_gelu),
+    ("again", reuses_its_gate),
+]
+
+
+def cases(base, name, by_form):
+    return [(base, name, form, each) for form, forwards in by_form.items() for each in forwards]
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "form", "forward"), cases(Norm, "norm", NORMS) + cases(Mlp, "gated", MLPS)
+)
+def test_any_spelling_is_fused(base, name, form, forward, device, launches):
+    model = variant(base, forward).to(device)
+    report = dsl_kernels.fuse(model)
+    assert [layer.detail for layer in report.fused] == [form], report
+    for shape in (2, 9, WIDTH), (1, 1, WIDTH), (4, 4, WIDTH):
+        assert_like_original(model, tokens(device, shape=shape))
+    assert launches() == {name: 3}
+
+
+@pytest.mark.parametrize(
+    ("base", "reason", "forward"),
+    [(Norm, *each) for each in NEAR_NORMS] + [(Mlp, *each) for each in NEAR_MLPS],
+)
+def test_a_look_alike_is_left_alone(base, reason, forward):
+    model = variant(base, forward)
+    before = dict(vars(model))
+    report = dsl_kernels.fuse(model)
+    assert not report.fused and reason in report.near_misses[0].detail, report
+    assert vars(model) == before
+
+
+def halves(x):
+    return torch.cat([-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]], -1)
+
+
+def neighbours(x):
+    return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+
+
+class Rotation(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cos", torch.randn(40, WIDTH))
+        self.register_buffer("sin", torch.randn(40, WIDTH))
+
+    def tables(self, x, width=WIDTH):
+        return [each[None, : x.size(1), None, :width] for each in (self.cos, self.sin)]
+
+
+def by(partner):
+    def forward(self, x):
+        cos, sin = self.tables(x)
+        return x * cos + partner(x) * sin
+
+    return forward
+
+
+def partial(self, x):
+    cos, sin = self.tables(x, 16)
+    return torch.cat([turn(x[..., :32], cos, sin), x[..., 32:]], -1)
+
+
+def by_pairs(self, x):
+    cos, sin = self.tables(x, WIDTH // 2)
+    a, b = x.float().reshape(*x.shape[:-1], -1, 2).unbind(-1)
+    return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(3).type_as(x)
+
+
+def rotates_the_end(self, x):
+    return torch.cat([x[..., :32], turn(x[..., 32:], *self.tables(x, 16))], -1)
+
+
+@pytest.mark.parametrize(
+    ("form", "forward"),
+    [
+        ("halves", by(halves)),
+        ("halves", partial),
+        ("interleaved", by(neighbours)),
+        ("interleaved", by_pairs),
+    ],
+)
+def test_a_rotation_is_fused(form, forward, device, launches):
+    model = variant(Rotation, forward).to(device, torch.bfloat16)
+    report = dsl_kernels.fuse(model)
+    assert [layer.detail for layer in report.fused] == [form], report
+    for x in (
+        tokens(device, torch.bfloat16, (2, 9, 3, WIDTH)),
+        tokens(device, torch.bfloat16, (2, 3, 20, WIDTH)).transpose(1, 2),
+    ):
+        assert_like_original(model, x, 0.01)
+    assert launches() == {"rotary": 2}
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        by(lambda x: -halves(x)),
+        by(lambda x: halves(x).flip(-1)),
+        by(lambda x: halves(x).detach()),
+        rotates_the_end,
+    ],
+)
+def test_another_rotation_is_left_alone(forward):
+    report = dsl_kernels.fuse(variant(Rotation, forward))
+    assert not report.fused and report.near_misses[0].formula == "rotary embedding", report
+
+
+def test_a_call_that_takes_another_branch_runs_the_original(device, launches):
+    model = variant(Norm, lambda self, x: rms(x) if x.dim() == 3 else 2 * rms(x)).to(device)
+    dsl_kernels.fuse(model)
+    for shape in (5, WIDTH), (2, 9, WIDTH), (5, WIDTH):
+        assert_like_original(model, tokens(device, shape=shape))
+    reasons = dsl_kernels.cutedsl.stats()["reasons"]["general_rms_norm"]
+    assert [count for why, count in reasons.items() if "its values are not" in why] == [2]
+    assert launches() == {"norm": 1}
