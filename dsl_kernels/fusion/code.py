@@ -12,6 +12,9 @@ from typing import Any
 
 from torch import nn
 
+ASSIGNS_GLOBAL, ASKS_TYPE = "global =", "type()"
+"""Words that are no names."""
+
 _DEPTH = 3
 _OPERATORS = {
     "BINARY_MULTIPLY": "*",
@@ -90,10 +93,12 @@ def contents(cell: Any) -> Any:
 def _words(code: CodeType | None) -> frozenset[str]:
     if code is None:
         return frozenset()
-    found = set(code.co_names)
+    found = {*code.co_names, *(name.rstrip("_") for name in code.co_names)}
     for each in dis.get_instructions(code):
         is_binary = each.opname == "BINARY_OP"
         found.add(each.argrepr.rstrip("=") if is_binary else _OPERATORS.get(each.opname, ""))
         if each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            found.add("global")
+            found.add(ASSIGNS_GLOBAL)
+        if (each.opname, each.argval) == ("LOAD_GLOBAL", "type"):
+            found.add(ASKS_TYPE)
     return frozenset(found).union(*(_words(c) for c in code.co_consts if isinstance(c, CodeType)))

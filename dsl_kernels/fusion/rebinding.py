@@ -27,7 +27,7 @@ def rebound(function: FunctionType, patches: dict[str, Patch]) -> FunctionType:
     """A decorator's wrapper is copied too, with the copy in the place of what it wraps."""
     cells = function.__closure__ or ()
     if (inner := getattr(function, "__wrapped__", None)) is None:
-        if "global" in code.own_words(function):
+        if code.ASSIGNS_GLOBAL in code.own_words(function):
             raise Mismatch("its caller assigns to a global")
         return _copy(function, _Globals(function.__globals__, patches), cells)
     holds = [code.contents(cell) is inner for cell in cells]

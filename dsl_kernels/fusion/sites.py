@@ -50,6 +50,7 @@ class Site:
         self._arguments = code.required_arguments(function) - (owner is not None)
         readers = (read for each in code.reached(function, owner) for read in code.variables(each))
         self._variables = [read for read in readers if attributes.is_constant(read())]
+        self._flaw = _flaw(code.words(function, owner), owner)
         self._router = switches.router_of(pattern.op)
         self._memo, self._traces = _Memo(), 0
 
@@ -109,8 +110,8 @@ class Site:
         self._traces += 1
         tape, paths = trace(self.function, module, examples, keywords)
         try:
-            if tape.refusal:
-                raise Mismatch(tape.refusal)
+            if refusal := tape.refusal or self._flaw:
+                raise Mismatch(refusal)
             found = self.pattern.match(tape, self.function)
         except Exception as error:
             signals.reraise_if_from_handler(error)
@@ -119,6 +120,15 @@ class Site:
         if not set(paths).issubset(memo.paths):
             memo = self._memo = _Memo(tuple(dict.fromkeys([*memo.paths, *paths])))
         return memo.by_example.setdefault((call, self._state(module, memo)), found)
+
+
+def _flaw(words: set[str], owner: type | None) -> str | None:
+    """What no trace could see."""
+    if code.ASSIGNS_GLOBAL in words:
+        return "it assigns to a global"
+    if owner and code.ASKS_TYPE in words:
+        return "it asks for an exact type, which a stand-in does not have"
+    return None
 
 
 def _are_ordinary(arguments: Sequence[Any]) -> bool:

@@ -43,6 +43,7 @@ def launches(device, monkeypatch):
         return found
 
     if device == "cpu":
+        monkeypatch.setattr(sites, "DEVICE_TYPE", "cpu")
         monkeypatch.setattr(sites, "is_served", lambda tensor: True)
         for name, module in PATTERNS.items():
             monkeypatch.setattr(module, "kernel", in_place_of(name, module.PATTERN.op))

@@ -216,7 +216,7 @@ def test_the_compiler_gets_the_graph_that_it_always_got(device, launches, fresh_
     graphs, x = [], tokens(device)
 
     def backend(module, inputs):
-        graphs.append([node.target for node in module.graph.nodes if node.op != "placeholder"])
+        graphs.append([(node.op, str(node.target)) for node in module.graph.nodes if node.op != "placeholder"])
         return module
 
     torch.compile(Block().to(device), backend=backend, fullgraph=True)(x)

@@ -74,7 +74,7 @@ NORMS = {
         lambda self, x: self.weight * x / torch.sqrt((x * x).mean(-1, True) + self.eps),
         lambda self, x: x * ((x**2).sum(-1, True) / x.size(-1) + 1e-5) ** -0.5 * self.weight,
         lambda self, x: x / x.norm(dim=-1, keepdim=True) * math.sqrt(WIDTH) * self.weight,
-        lambda self, x: super(type(self), self).forward(x),
+        lambda self, x: super(self.__class__, self).forward(x),
     ],
     "1 + weight": [lambda self, x: (rms(x.float()) * (1 + self.weight.float())).type_as(x)],
     "no weight": [lambda self, x: rms(x)],
@@ -118,6 +118,7 @@ NEAR_MLPS = [
     ("values", lambda self, x: self.down(F.silu(self.gate(x)) * (self.up(x) + 1))),
     ("values", lambda self, x: self.down(F.silu(self.gate(x) * self.up(x)))),
     ("values", quick_gelu),
+    ("exact type", lambda self, x: swiglu(self, x) if type(self.act) is not nn.SiLU else x),
     ("again", reuses_its_gate),
 ]
 
@@ -188,7 +189,8 @@ def by_pairs(self, x):
 
 
 def rotates_the_end(self, x):
-    return torch.cat([x[..., :32], turn(x[..., 32:], *self.tables(x, 16))], -1)
+    (cos, sin), end = self.tables(x, 32), x[..., 32:]
+    return torch.cat([x[..., :32], end * cos + halves(end) * sin], -1)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,8 @@ def examples(module: nn.Module | None, arguments: int) -> Iterator[tuple[Any, ..
 
 
 def is_near(tape: Tape) -> bool:
-    return any(step.name in PRODUCTS for step, _ in _products(tape))
+    products = (factors for step, factors in _products(tape) if step.name in PRODUCTS)
+    return any(a.result.shape == b.result.shape for a, b in products)
 
 
 def match(tape: Tape, function: Callable[..., Any]) -> Plan:
@@ -54,7 +55,7 @@ def _products(tape: Tape) -> Iterator[tuple[Step, list[Step]]]:
     """Each step that is a pointwise function of just two tensors, with those two."""
     origins: dict[Step, list[Step]] = {}
     for step in tape.steps:
-        if step.kind in _POINTWISE and step.name not in REDUCTIONS:
+        if step.result and step.kind in _POINTWISE and step.name not in REDUCTIONS:
             found = (origin for each in step.sources for origin in origins.get(each, [each]))
             origins[step] = factors = list(dict.fromkeys(found))
             if len(factors) == 2 and all(each.kind is not Kind.ATTRIBUTE for each in factors):

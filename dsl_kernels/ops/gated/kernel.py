@@ -12,6 +12,7 @@ from typing import Any
 import cutlass
 from cutlass import Float32, cute
 
+from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.elementwise import build_elementwise
 from dsl_kernels.ops.device.rows.vectors import to_values, to_words
@@ -70,13 +71,14 @@ class Gated:
 
     def times_sigmoid(self, x: Float32, u: Float32, du: Float32) -> tuple[Float32, Float32]:
         """`x * sigmoid(u)` and its derivative, where `du` is that of `u`."""
-        denominator = 1.0 + self.exp(-u)
+        odds = self.exp(-u)
         if self.dtype is Float32:
-            sigmoid, value = 1.0 / denominator, x / denominator
+            sigmoid, value = 1.0 / (1.0 + odds), x / (1.0 + odds)
+            complement = choose(u > 0.0, odds * sigmoid, 1.0 - sigmoid)  # Neither cancels.
         else:
-            sigmoid = cute.arch.rcp_approx(denominator)
-            value = x * sigmoid
-        return value, sigmoid + value * (1.0 - sigmoid) * du
+            sigmoid = cute.arch.rcp_approx(1.0 + odds)
+            value, complement = x * sigmoid, 1.0 - sigmoid
+        return value, sigmoid + value * complement * du
 
     def exp(self, x: Float32) -> Float32:
         """The hardware's approximation is far finer than a 16-bit result."""

@@ -1,6 +1,5 @@
 """Rotary embedding and its gradients, against float64 and against stock's chain of ops."""
 
-import functools
 import itertools
 
 import pytest
@@ -9,7 +8,6 @@ from witness import served
 
 import dsl_kernels
 from dsl_kernels import cutedsl
-from dsl_kernels.bench.passes import both_passes
 from dsl_kernels.ops.rotary import binding, formula
 from dsl_kernels.policy.rotary import calls as policy
 from dsl_kernels.runtime.prewarm import prewarm
@@ -35,14 +33,18 @@ def layouts(width, table, dtype=BF16, table_dtype=BF16, device="cuda"):
 
 
 def check(inputs, **options):
-    run = both_passes(functools.partial(dsl_kernels.rotary_embedding, **options))
+    def run(q, k, cos, sin, **changes):
+        """Every side gets the same gradients, which are q and k themselves."""
+        results = dsl_kernels.rotary_embedding(q, k, cos, sin, **options | changes)
+        grads = [each.detach().to(results[0].dtype) for each in (q, k)]
+        return *results, *torch.autograd.grad(results, (q, k), grads)
+
     before = [each.clone() for each in inputs]
     with served(OP), served(BACKWARD):
         results = run(*inputs)
     with cutedsl.disabled():
         theirs = run(*inputs)
-        exactly = functools.partial(dsl_kernels.rotary_embedding, **options | {"out_dtype": None})
-        exact = both_passes(exactly)(*(each.double() for each in inputs))
+        exact = run(*(each.double() for each in inputs), out_dtype=None)
     for result, their, right in zip(results, theirs, exact, strict=True):
         assert (result.shape, result.dtype) == (their.shape, their.dtype)
         assert (result - right).norm() <= 1.02 * (their - right).norm()
