@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor, nn
 
-from dsl_kernels.fusion.patches import Patch
+from dsl_kernels.fusion.patches import unpatched
 from dsl_kernels.runtime import compat
 
 Path = tuple[str, ...]
@@ -40,7 +40,7 @@ def facts(value: Any) -> Hashable:
     if isinstance(value, nn.Module):
         return type(value), is_wrapped(value)
     if isinstance(value, MethodType):
-        return value.__func__
+        return unpatched(value).__func__
     if isinstance(value, functools.partial) and is_constant(value):
         return value.func, value.args, *value.keywords.items()
     return value if is_constant(value) else type(value)
@@ -79,11 +79,9 @@ class Spy:
         target, path, observer = _state(self)
         if name == "__class__":  # For `isinstance` and `super`.
             return type(target)
-        value = observer.attribute(target, (*path, name))
+        value = unpatched(observer.attribute(target, (*path, name)))
         if value is ABSENT:
             raise AttributeError(name)
-        if isinstance(value, Patch):
-            value = value.__wrapped__
         if getattr(value, "__self__", None) is target:
             if not hasattr(value, "__func__"):  # Such as a list's `append`.
                 observer.refuse(f"it calls {'.'.join((*path, name))}")

@@ -39,7 +39,7 @@ class _Watcher:
                 self._seen[id(module)] = module
                 if "forward" not in vars(module):
                     self._waiting[id(module)] = module
-                    patch = patches.MethodPatch.of(module, "forward", self.on_call)
+                    patch = patches.method_patch(module, "forward", self.on_call)
                     patches.install(module, "forward", patch)
 
     def on_call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,10 +50,10 @@ class _Watcher:
         with self._lock:
             if id(module) in self._waiting:
                 if not tensors.are_plain(()) or compat.under_transform():
-                    return patches.original(module, "forward")
+                    return patches.original_method(module, "forward")
                 del self._waiting[id(module)]
                 self.layers += self._fuser.fuse_module(module)
-        return patches.method_of(module, "forward")
+        return patches.current_method(module, "forward")
 
 
 if not compat.HOOKS.missing:

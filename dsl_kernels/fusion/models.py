@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from dsl_kernels.fusion import code, patches
-from dsl_kernels.fusion.patches import FunctionPatch, MethodPatch, Patch
+from dsl_kernels.fusion.patches import FunctionPatch
 from dsl_kernels.fusion.patterns import Pattern, Plan, gated, loss, norm, rotary
 from dsl_kernels.fusion.rebinding import rebound
 from dsl_kernels.fusion.report import Layer, Report
@@ -87,7 +87,7 @@ class Fuser:
         yield from _patched(module, name, lambda: site.method, layers) if site else layers
 
     def _globals(self, module: nn.Module, name: str, method: FunctionType) -> Iterator[Layer]:
-        space, found, fused = inspect.unwrap(method).__globals__, dict[str, Patch](), list[Layer]()
+        space, found, fused = inspect.unwrap(method).__globals__, dict[str, FunctionPatch](), list[Layer]()
         for word in sorted(code.own_words(method).intersection(space)):
             site, layers = self._judge(rotary.PATTERN, space[word], None)
             if site:
@@ -135,7 +135,7 @@ def _patched(
     try:
         if (slot := patches.slot_for(module, name)) is None:
             raise Mismatch(f"other code has replaced its {name}")
-        patches.install(module, slot, MethodPatch.of(module, name, replacement()))
+        patches.install(module, slot, patches.method_patch(module, name, replacement()))
     except Mismatch as error:
         return [replace(layer, is_fused=False, detail=str(error)) for layer in layers]
     return layers

@@ -7,35 +7,28 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 import weakref
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 
-class Patch:
-    """Attributes such as `__name__` are the original's, and a pickle or a copy is the original."""
-
-    __wrapped__: Any
+class _Patch:
     added_as: str | None = None
     """The key that the module's `__dict__` did not have before, if there is one."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _INTROSPECTED:
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
-
-    def __repr__(self) -> str:
-        return f"<fused {self.__qualname__}>"
+    @property
+    def original(self) -> Any:
+        raise NotImplementedError
 
 
-_INTROSPECTED = {"__name__", "__qualname__", "__code__", "__defaults__", "__globals__"}
+class FunctionPatch(_Patch):
+    """Stands for a plain function. `serve(None, args, kwargs)` gives None to leave it a call."""
 
-
-class FunctionPatch(Patch):
     def __init__(self, function: Callable[..., Any], serve: Callable[..., Any]) -> None:
         self.__wrapped__, self._serve = function, serve
 
@@ -43,80 +36,104 @@ class FunctionPatch(Patch):
         result = None if is_dynamo_compiling() else self._serve(None, args, kwargs)
         return self.__wrapped__(*args, **kwargs) if result is None else result
 
+    @property
+    def original(self) -> Any:
+        return self.__wrapped__
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.itemgetter(0), ([self.__wrapped__],)
+        return _reduced_to(self.__wrapped__)
 
 
-class MethodPatch(Patch):
-    """It holds its module weakly, so that deleting a model still frees its memory at once."""
+class _Handle(_Patch):
+    """What a patched method is bound to. It is weak, so a deleted model is still freed at once."""
 
-    def __init__(self, module: nn.Module, name: str, replacement: Callable[..., Any]) -> None:
-        self._module, self._name, self._replacement = weakref.ref(module), name, replacement
-        self._function = getattr(type(module), name)
-
-    @classmethod
-    def of(cls, module: nn.Module, name: str, replacement: Callable[..., Any]) -> MethodPatch:
-        return _own_class(type(module).__qualname__, name)(module, name, replacement)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (module := self._module()) is None:
-            raise ReferenceError(f"the fused module that had this {self._name} has been deleted")
-        function = getattr(type(module), self._name)
-        if is_dynamo_compiling() or function is not self._function:
-            return function(module, *args, **kwargs)
-        return self._replacement(module, *args, **kwargs)
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name = weakref.ref(module), name
 
     @property
-    def __wrapped__(self) -> Any:  # type: ignore[override]
-        return original(self._module(), self._name)
+    def original(self) -> Any:
+        return original_method(self.module(), self.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self.__wrapped__.__func__, self._module())
+        return _reduced_to(self.module())
 
 
-@functools.cache
-def _own_class(*method: str) -> type[MethodPatch]:
-    """Dynamo allows each code object only a few compiles, so unlike methods must not share one."""
-    call = FunctionType(MethodPatch.__call__.__code__.replace(), globals())
-    return type(MethodPatch.__name__, (MethodPatch,), {"__call__": call})
+def method_patch(module: nn.Module, name: str, replacement: Callable[..., Any]) -> MethodType:
+    """A real method, since Dynamo would compile anew for each instance of any other callable."""
+    replaced = getattr(type(module), name)
+
+    def method(this: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper may have bound this function to the module itself.
+        if (module := this.module() if type(this) is _Handle else this) is None:
+            raise ReferenceError(f"the fused module that had this {name} has been deleted")
+        function = getattr(type(module), name)
+        if is_dynamo_compiling() or function is not replaced:
+            return function(module, *args, **kwargs)
+        return replacement(module, *args, **kwargs)
+
+    method.__code__ = _code_for(method.__code__, f"{type(module).__qualname__}.{name}")
+    functools.update_wrapper(method, replaced).__name__ = name  # Unpickling goes by the name.
+    return MethodType(method, _Handle(module, name))
 
 
-def original(module: Any, name: str) -> MethodType:
+def original_method(module: Any, name: str) -> MethodType:
     return MethodType(getattr(type(module), name), module)
+
+
+def unpatched(value: Any) -> Any:
+    patch = _patch_in(value)
+    return value if patch is None else patch.original
+
+
+def current_method(module: nn.Module, name: str) -> Any:
+    """The patch of that method, wherever a wrapper has put it, or else the original."""
+    method = original_method(module, name)
+    patches = (each for each in vars(module).values() if _patch_in(each))
+    return next((each for each in patches if unpatched(each) == method), method)
 
 
 def slot_for(module: nn.Module, name: str) -> str | None:
     """Where a patch of that method goes. A wrapper, such as accelerate's, may have set it aside."""
     if name not in vars(module):
         return name
-    method = original(module, name)
+    method = original_method(module, name)
     slots = (k for k, v in vars(module).items() if type(v) is MethodType and v == method)
     return next(slots, None)
 
 
-def install(module: nn.Module, slot: str, patch: Patch) -> None:
-    patch.added_as = None if slot in vars(module) else slot
-    vars(module)[slot] = patch
+def install(module: nn.Module, slot: str, value: Any) -> None:
+    if slot not in vars(module) and (patch := _patch_in(value)):
+        patch.added_as = slot
+    vars(module)[slot] = value
     for name, replacement in _COPYING.items():
         if name not in vars(module) and hasattr(type(module), name):
-            install(module, name, MethodPatch(module, name, replacement))
-
-
-def method_of(module: nn.Module, name: str) -> Any:
-    """Its patch of that method, wherever a wrapper has put it, or else its class's."""
-    found = (each for each in vars(module).values() if isinstance(each, MethodPatch))
-    method = original(module, name)
-    return next((each for each in found if each.__wrapped__ == method), method)
+            install(module, name, method_patch(module, name, replacement))
 
 
 def remove(state: dict[str, Any]) -> None:
     """Leaves a module's `__dict__`, or a copy of it, as it would be without patches."""
     for slot, value in list(state.items()):
-        if isinstance(value, Patch):
-            if slot == value.added_as:
+        if patch := _patch_in(value):
+            if slot == patch.added_as:
                 del state[slot]
             else:
-                state[slot] = value.__wrapped__
+                state[slot] = patch.original
+
+
+def _patch_in(value: Any) -> _Patch | None:
+    inner = value.__self__ if type(value) is MethodType else value
+    return inner if type(inner) in (FunctionPatch, _Handle) else None  # type: ignore[return-value]
+
+
+def _reduced_to(value: Any) -> tuple[Any, ...]:
+    """A pickle or a copy then holds `value`, and nothing of this package."""
+    return operator.itemgetter(0), ([value],)
+
+
+@functools.cache
+def _code_for(code: CodeType, method: str) -> CodeType:
+    """Dynamo allows each code object only a few compiles, so unlike methods must not share one."""
+    return code.replace(co_name="fused_" + re.sub(r"\W", "_", method))
 
 
 def _state(module: nn.Module) -> Any:

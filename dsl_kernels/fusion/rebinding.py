@@ -7,23 +7,23 @@ from types import CellType, FunctionType
 from typing import Any
 
 from dsl_kernels.fusion import code
-from dsl_kernels.fusion.patches import Patch
+from dsl_kernels.fusion.patches import FunctionPatch
 from dsl_kernels.fusion.tape import Mismatch
 
 
 class _Globals(dict[str, Any]):
     """Every name is looked up afresh, so that a later change to the real globals is followed."""
 
-    def __init__(self, real: dict[str, Any], patches: dict[str, Patch]) -> None:
+    def __init__(self, real: dict[str, Any], patches: dict[str, FunctionPatch]) -> None:
         super().__init__({name: value for name, value in real.items() if name.startswith("__")})
         self._real, self._patches = real, patches
 
     def __missing__(self, name: str) -> Any:
         value, patch = self._real[name], self._patches.get(name)
-        return patch if patch is not None and patch.__wrapped__ is value else value
+        return patch if patch is not None and patch.original is value else value
 
 
-def rebound(function: FunctionType, patches: dict[str, Patch]) -> FunctionType:
+def rebound(function: FunctionType, patches: dict[str, FunctionPatch]) -> FunctionType:
     """A decorator's wrapper is copied too, with the copy in the place of what it wraps."""
     cells = function.__closure__ or ()
     if (inner := getattr(function, "__wrapped__", None)) is None:

@@ -158,3 +158,28 @@ def test_a_gpu_job_s_workload_names_the_kernel_that_it_ran(cli, command, tmp_pat
     assert stats["calls"]["topk"] == {"aot": 0, "jit": 1, "stock": 0}
     report = cli("prewarm --json --workload", tmp_path / "job.json").json
     assert (report["compiled"], report["cached"], report["failed"]) == (0, 1, 0)
+
+
+FUSED_JOB = """
+import copy, functools, pickle, torch
+from fusion_cases import Block, Mlp, tokens
+
+model, root, x = Block(), Mlp(), tokens("cpu")
+expected = copy.deepcopy(model)(x)
+root.forward = functools.partial(root.forward.__func__, root)
+for _ in range(2):
+    assert torch.equal(model(x), expected) and root(x).shape == x.shape
+assert b"dsl_kernels" not in pickle.dumps(model) + pickle.dumps(Block())
+"""
+
+
+def test_fuse_reaches_the_models_that_a_job_builds(command, tmp_path):
+    (tmp_path / "job.py").write_text(FUSED_JOB)
+    result = command("run --fuse job.py", cwd=tmp_path)
+    assert result.status == 0, result.err
+    assert result.err.splitlines()[:4] == [
+        "dsl-kernels: fused 2 x Norm: RMS norm (weight)",
+        "dsl-kernels: fused 1 x turn: rotary embedding (halves)",
+        "dsl-kernels: fused 1 x Mlp: gated activation (silu)",
+        "dsl-kernels: left 1 x Mlp: like gated activation, but other code has replaced its forward",
+    ]
