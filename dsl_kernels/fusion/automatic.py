@@ -38,12 +38,14 @@ class _Watcher:
             if id(module) not in self._seen and code.has_users_forward(module):
                 self._seen[id(module)] = module
                 if "forward" not in vars(module):
-                    self._waiting[id(module)] = module
-                    patch = patches.method_patch(module, "forward", self.on_call)
-                    patches.install(module, "forward", patch)
+                    self._await_first_call(module)
 
-    def on_call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return self.fused_forward(module)(*args, **kwargs)
+    def _await_first_call(self, module: nn.Module) -> None:
+        def on_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return self.fused_forward(module)(*args, **kwargs)
+
+        self._waiting[id(module)] = module
+        patches.install(module, "forward", patches.method_patch(module, "forward", on_call))
 
     def fused_forward(self, module: nn.Module) -> Any:
         """A wrapper may keep the patch that leads here, so this can be asked again."""

@@ -84,7 +84,7 @@ class Fuser:
 
     def _method(self, module: nn.Module, name: str, pattern: Pattern) -> Iterator[Layer]:
         site, layers = self._judge(pattern, getattr(type(module), name), module)
-        yield from _patched(module, name, lambda: site.method, layers) if site else layers
+        yield from _patched(module, name, site.as_method, layers) if site else layers
 
     def _globals(self, module: nn.Module, name: str, method: FunctionType) -> Iterator[Layer]:
         space, found, fused = inspect.unwrap(method).__globals__, dict[str, FunctionPatch](), list[Layer]()

@@ -59,7 +59,10 @@ class _Handle(_Patch):
 
 
 def method_patch(module: nn.Module, name: str, replacement: Callable[..., Any]) -> MethodType:
-    """A real method, since Dynamo would compile anew for each instance of any other callable."""
+    """A real method, since Dynamo would compile anew for each instance of any other callable.
+
+    `replacement` must be a plain function, for Dynamo cannot take a method from a closure.
+    """
     replaced = getattr(type(module), name)
 
     def method(this: Any, /, *args: Any, **kwargs: Any) -> Any:

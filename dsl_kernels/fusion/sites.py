@@ -65,9 +65,12 @@ class Site:
                 best = max(best, found, key=lambda miss: (miss.is_near, miss.is_whole))
         return best
 
-    def method(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        result = self.serve(module, args, kwargs)
-        return self.function(module, *args, **kwargs) if result is None else result
+    def as_method(self) -> Callable[..., Any]:
+        def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            result = self.serve(module, args, kwargs)
+            return self.function(module, *args, **kwargs) if result is None else result
+
+        return method
 
     def serve(
         self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]

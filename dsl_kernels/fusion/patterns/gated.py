@@ -31,7 +31,7 @@ def examples(module: nn.Module | None, arguments: int) -> Iterator[tuple[Any, ..
     if module is not None and arguments in (1, 2):
         widths = (getattr(child, "in_features", None) for child in module.children())
         width = next((each for each in widths if type(each) is int), 64)
-        yield (Example((3, 5, width), dtype_of(module)),) * arguments
+        yield (Example((1, 3, width), dtype_of(module)),) * arguments
 
 
 def is_near(tape: Tape) -> bool:

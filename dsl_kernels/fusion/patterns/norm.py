@@ -30,7 +30,7 @@ def examples(module: nn.Module | None, arguments: int) -> Iterator[tuple[Any, ..
     if module is not None and arguments == 1 and not any(True for _ in module.children()):
         sizes = [each.shape[-1] for each in module.parameters() if each.ndim]
         sizes += [each for each in vars(module).values() if type(each) is int and each < 1 << 16]
-        for width, batch in itertools.product(dict.fromkeys([*sizes, 64]), [(3, 5), (3, 5, 7)]):
+        for width, batch in itertools.product(dict.fromkeys([*sizes, 64]), [(1, 3), (1, 3, 3)]):
             if width > 1:
                 yield (Example((*batch, width), dtype_of(module)),)
 
