@@ -32,7 +32,9 @@ def attention(
     folding = Folding.of((query, key, value), attn_mask)
     assert isinstance(folding, Folding)
     query, key, value, attn_mask = folding.fold(query, key, value, attn_mask)
-    return folding.unfold(through_custom_ops(query, key, value, attn_mask, *options, True))
+    result = through_custom_ops(query, key, value, attn_mask, *options, True)
+    # Stock's backward has no use for the result of such a call, so the caller may change it.
+    return folding.unfold(result).clone()
 
 
 COMPILED = Compiled(
