@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Float64, Int32, Int64, cute
 
 from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.launch import name_kernel, placeholder
@@ -46,21 +46,25 @@ from dsl_kernels.policy.spec import Spec
 
 def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     rung = dict(spec.rung)
-    dtypes = [
-        FLOATS[str(name)]
-        for name in (spec.dtype, *(rung.get(key, spec.dtype) for key in ("weight", "out")))
-    ]
+    dtype = FLOATS[spec.dtype]
+    weight, out = (FLOATS[str(rung.get(key, spec.dtype))] for key in ("weight", "out"))
     centres = spec.op.startswith("layer_norm")
     rows, rest = placeholder(Rows), (placeholder(Affine), placeholder(Plan))
     stream = cute.runtime.make_fake_stream()
     if not spec.op.endswith("backward"):
         name_kernel(Forward.kernel, spec.op, spec.dtype)
-        kernel = Forward(*dtypes, centres, Teams(spec.arch))
+        kernel = Forward(dtype, weight, out, centres, Teams(spec.arch))
         return kernel, (*[Int64(0)] * 6, Float32(0), rows, *rest, stream)
     name_kernel(Backward.kernel, spec.op, spec.dtype)
     name_kernel(ColumnSums.kernel, spec.op, "columns", spec.dtype)
     teams = Teams(spec.arch, most_threads=PERSISTENT_THREADS)
-    return Backward(*dtypes, centres, teams), (*[Int64(0)] * 9, rows, rows, *rest, stream)
+    return Backward(dtype, weight, out, centres, teams), (
+        *[Int64(0)] * 9,
+        rows,
+        rows,
+        *rest,
+        stream,
+    )
 
 
 @dataclass(frozen=True)
@@ -132,7 +136,7 @@ class Forward(Norm):
         out = source.beside(self.result, y, team.dense_offset)
         for back in cutlass.range(staged.share.count, unroll=1):
             i = staged.share.count - 1 - back
-            values = self.normalised(*staged.fetch_again(i), mean, rstd)
+            values = self.normalised(staged.fetch_again(i)[0], mean, rstd)
             column = staged.share.column(i)
             out.store(column, self.scaled(values, source, column, weight, bias, affine))
 
@@ -172,6 +176,11 @@ class Inputs(NamedTuple):
     rstds: Int64
     dy_rows: Rows
     x_rows: Rows
+
+
+def row_of(number: Int32, plan: Plan) -> Int32:
+    """The backward starts from the end, which is what the kernel before it left in L2."""
+    return cutlass.max(plan.rows - 1 - number, 0)
 
 
 @dataclass(frozen=True)
@@ -215,14 +224,14 @@ class Backward(Norm):
             self.stage(team, inputs, team.number + ahead * stride, ahead, weights).request()
 
         columns = [Float32(0)] * (PERSISTENT_DEPTH * self.width * (2 if self.centres else 1))
-        upcoming = self.statistics(inputs, team.row)
+        upcoming = self.statistics(inputs, team.number, plan)
         # All of a block's teams go round equally often, since they share its barriers.
         first, turn = team.number - (team.thread >> plan.lane_bits), Int32(0)
-        for block_row in cutlass.range(first, plan.rows, stride, unroll=1):
-            row = block_row + team.number - first
+        for block_first in cutlass.range(first, plan.rows, stride, unroll=1):
+            number = block_first + team.number - first
             mean, rstd = upcoming
-            upcoming = self.statistics(inputs, cutlass.min(row + stride, plan.rows - 1))
-            staged = self.stage(team, inputs, row, turn, weights)
+            upcoming = self.statistics(inputs, number + stride, plan)
+            staged = self.stage(team, inputs, number, turn, weights)
             cute.arch.cp_async_wait_group(1)
 
             sums = Sums(Float32(0), Float32(0))
@@ -232,11 +241,11 @@ class Backward(Norm):
                     sums, columns = self.accumulate(sums, columns, slot, *terms)
             if dx != 0:
                 sums = self.reduce(team, sums, turn)
-                out = weight_row.beside(self.dtype, dx, Int64(row) * Int64(plan.n))
+                out = weight_row.beside(self.dtype, dx, Int64(row_of(number, plan)) * Int64(plan.n))
                 for i in cutlass.range(staged.share.count, unroll=1):
                     terms = self.terms(staged, weights, i, mean, rstd, affine)
-                    out.store(staged.share.column(i), self.formula(*terms[1:], sums, rstd, plan.n))
-            self.stage(team, inputs, row + 2 * stride, turn, weights).request()
+                    out.store(staged.share.column(i), self.formula(sums, rstd, plan.n, *terms[1:]))
+            self.stage(team, inputs, number + 2 * stride, turn, weights).request()
             turn += 1
 
         if parts != 0:
@@ -244,14 +253,18 @@ class Backward(Norm):
             for which in cutlass.range_constexpr(len(columns) // count):
                 self.write_part(team, columns[which * count : (which + 1) * count], parts, which)
 
-    def stage(self, team: Team, inputs: Inputs, row: Int32, turn: Int32, weights: Staged) -> Staged:
+    def stage(
+        self, team: Team, inputs: Inputs, number: Int32, turn: Int32, weights: Staged
+    ) -> Staged:
         """Shared memory has the weights, and then two rows: one in use, and one on its way."""
+        row = row_of(number, team.plan)
         dy = weights.rows[0].beside(self.result, inputs.dy, offset_of(inputs.dy_rows, row))
         rows = [dy, dy.beside(self.dtype, inputs.x, offset_of(inputs.x_rows, row))]
         after = weights.size + (turn & 1) * Staged.of(team, rows).size
-        return Staged.of(team, rows, share=team.share(dy, row), after=after)
+        return Staged.of(team, rows, share=team.share(dy, number), after=after)
 
-    def statistics(self, inputs: Inputs, row: Int32) -> Values:
+    def statistics(self, inputs: Inputs, number: Int32, plan: Plan) -> Values:
+        row = row_of(number, plan)
         mean = read(inputs.means, row) if self.centres else Float32(0)
         return [mean, read(inputs.rstds, row)]
 
@@ -269,7 +282,7 @@ class Backward(Norm):
         dy, x = staged.read(slot)
         g = dy
         if weights.rows[0].address != 0:
-            g = self.times(dy, *weights.read(slot), affine)
+            g = self.times(dy, weights.read(slot)[0], affine)
         return dy, g, self.normalised(x, mean, rstd)
 
     def accumulate(
@@ -286,9 +299,9 @@ class Backward(Norm):
     def reduce(self, team: Team, sums: Sums, turn: Int32) -> Sums:
         if self.centres:
             return team.reduce(sums, turn)
-        return Sums(*team.reduce(Sum(sums.first), turn), sums.second)
+        return Sums(team.reduce(Sum(sums.first), turn).total, sums.second)
 
-    def formula(self, g: Values, normal: Values, sums: Sums, rstd: Float32, n: Int32) -> Values:
+    def formula(self, sums: Sums, rstd: Float32, n: Int32, g: Values, normal: Values) -> Values:
         slope, shift = (total * (1 / Float32(n)) for total in sums)
         pairs = zip(g, normal, strict=True)
         return [((a - shift if self.centres else a) - b * slope) * rstd for a, b in pairs]
@@ -313,9 +326,9 @@ class Backward(Norm):
         )
         for index in cutlass.range(team.thread, plan.depth * per_team, plan.threads, unroll=1):
             slot, within = index // per_team, index & (per_team - 1)
-            total = Float32(0)
+            total = Float64(0)  # A block may have hundreds of teams.
             for other in cutlass.range(team.per_block, unroll=4):
-                total += as_array(shared)[slot * tile + other * per_team + within]
+                total += Float64(as_array(shared)[slot * tile + other * per_team + within])
             column = ((slot << plan.block_bits) + team.block) * per_team + within
             if column < plan.n:
-                write(parts, Int64(part) * plan.n + column, total)
+                write(parts, Int64(part) * plan.n + column, Float32(total))
