@@ -5,7 +5,7 @@
         --kernel-name kns=dsl_kernels python scripts/sanitize.py
 
 Without PyTorch's cache each tensor has an allocation of its own, so a read past its end is seen.
-Arguments choose among topk, attention, backward, biases, elementwise and rows.
+Arguments choose among topk, attention, backward, biases, elementwise, rows and layers.
 """
 
 import functools
@@ -119,8 +119,29 @@ def rows() -> None:
                 step(lambda x, w: F.group_norm(x, 3, w, w), each, randn(24, dtype=dtype))
 
 
+def layers() -> None:
+    for width, rotated, interleaved in (128, 128, False), (80, 32, True), (20, 12, False):
+        q, k = (
+            randn(2, 37, heads, width, dtype=torch.bfloat16).requires_grad_() for heads in (7, 1)
+        )
+        for per_pair in False, True:
+            tables = [randn(37, 1, rotated >> per_pair, dtype=torch.bfloat16) for _ in "cs"]
+            options = {"interleaved": interleaved, "per_pair": per_pair}
+            results = dsl_kernels.rotary_embedding(q, k, *tables, **options)
+            torch.autograd.grad(results, (q, k), results)
+    for dtype in torch.float32, torch.bfloat16:
+        x = randn(67, 265, dtype=dtype)
+        for pair in (
+            (x, x.clone()),
+            (x[:, 1:], x[:, :-1]),
+            x.flatten()[:4096].view(8, -1).chunk(2, 1),
+        ):
+            with_gradients(dsl_kernels.gated_activation, pair)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (topk, attention, backward, biases, elementwise, rows)}
+    every = topk, attention, backward, biases, elementwise, rows, layers
+    parts = {part.__name__: part for part in every}
     os.environ["DSL_KERNELS_PROFILE"] = "none"
     with cutedsl.enabled(ops=list(dsl_kernels.registered_ops()), strict=True):
         for name in sys.argv[1:] or parts:

@@ -17,7 +17,8 @@ ALLOWED = {
     "cutedsl.py": ["dsl_kernels.runtime", "dsl_kernels.installed"],
 }
 FORBIDDEN = {
-    "ops": ["dsl_kernels.cache", "dsl_kernels.cli"],
+    "ops": ["dsl_kernels.cache", "dsl_kernels.cli", "dsl_kernels.fusion"],
+    "fusion": ["dsl_kernels.cache", "dsl_kernels.cli"],
     "bench": ["dsl_kernels.cache", "dsl_kernels.cli"],
 }
 
@@ -63,6 +64,8 @@ def test_the_upper_layers_do_not_reach_around_the_runtime(part):
         "cross_entropy",
         "norm",
         "group_norm",
+        "gated",
+        "rotary",
     ],
 )
 def test_an_op_shares_code_only_through_the_helpers(part):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 import numbers
-from collections.abc import Hashable
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NoReturn, Protocol
 
@@ -31,7 +30,7 @@ def read(owner: Any, path: Path) -> Any:
     return owner
 
 
-def facts(value: Any) -> Hashable:
+def facts(value: Any) -> Any:
     """All that a trace can have learnt from the value. While they are equal, it holds."""
     if type(value) in _COMMONEST:
         return value
@@ -109,4 +108,4 @@ class Spy:
 
 
 def _state(spy: Spy) -> tuple[Any, Path, Observer]:
-    return object.__getattribute__(spy, "state")  # type: ignore[no-any-return]
+    return object.__getattribute__(spy, "state")

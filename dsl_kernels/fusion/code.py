@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-ASSIGNS_GLOBAL, ASKS_TYPE = "global =", "type()"
+ASSIGNS_VARIABLE, ASKS_TYPE = "variable =", "type()"
 """Words that are no names."""
 
 _DEPTH = 3
@@ -26,11 +26,14 @@ _OPERATORS = {
 
 
 def is_users(function: Any) -> bool:
-    """Whether it is written in Python, and belongs to neither PyTorch nor the standard library."""
-    if not isinstance(function, FunctionType):
-        return False
-    package = str(inspect.unwrap(function).__module__).partition(".")[0]
-    return package == "__main__" or package not in ("torch", *sys.stdlib_module_names)
+    is_python = isinstance(function, FunctionType)
+    return is_python and not is_library(str(inspect.unwrap(function).__module__))
+
+
+def is_library(module: str) -> bool:
+    """Whether it is a part of PyTorch or of the standard library."""
+    package = module.partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names
 
 
 def has_users_forward(module: nn.Module) -> bool:
@@ -97,8 +100,9 @@ def _words(code: CodeType | None) -> frozenset[str]:
     for each in dis.get_instructions(code):
         is_binary = each.opname == "BINARY_OP"
         found.add(each.argrepr.rstrip("=") if is_binary else _OPERATORS.get(each.opname, ""))
-        if each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            found.add(ASSIGNS_GLOBAL)
+        is_nonlocal = each.opname == "STORE_DEREF" and each.argval in code.co_freevars
+        if is_nonlocal or each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            found.add(ASSIGNS_VARIABLE)
         if (each.opname, each.argval) == ("LOAD_GLOBAL", "type"):
             found.add(ASKS_TYPE)
     return frozenset(found).union(*(_words(c) for c in code.co_consts if isinstance(c, CodeType)))

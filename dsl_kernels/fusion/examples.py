@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,10 @@ class Example:
     dtype: torch.dtype
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
     order: tuple[int, ...] | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def make(self) -> Tensor:
         strides = dense_strides(self.shape, self.order and self.order[::-1])

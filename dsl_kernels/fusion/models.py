@@ -17,6 +17,7 @@ from dsl_kernels.fusion.rebinding import rebound
 from dsl_kernels.fusion.report import Layer, Report
 from dsl_kernels.fusion.sites import Site
 from dsl_kernels.fusion.tape import Mismatch
+from dsl_kernels.runtime import signals
 
 
 def fuse(model: nn.Module) -> Report:
@@ -55,50 +56,57 @@ class Fuser:
         if not code.has_users_forward(module):
             return []
         patches.remove(vars(module))
+        try:
+            return self._fuse(module)
+        except Exception as error:  # A lazy module, say, has no shapes yet.
+            signals.reraise_if_from_handler(error)
+            patches.remove(vars(module))
+            reason = f"examining it raised {type(error).__name__}"
+            return [Layer("", type(module).__name__, "a layer to fuse", False, reason)]
+
+    def _fuse(self, module: nn.Module) -> list[Layer]:
         missed: list[Layer] = []
         for pattern in norm.PATTERN, gated.PATTERN, rotary.PATTERN:
-            layers = list(self._method(module, "forward", pattern))
-            if any(layer.is_fused for layer in layers):
+            layers = self._method(module, "forward", pattern)
+            if _any_fused(layers):
                 return layers
             missed = missed or layers
-        inner = [layer for name in _methods(type(module)) for layer in self._inside(module, name)]
+        inner = [layer for name in _members(type(module)) for layer in self._member(module, name)]
         return inner or missed
 
-    def _inside(self, module: nn.Module, name: str) -> Iterator[Layer]:
-        """What one of its methods is, or calls."""
-        method = inspect.getattr_static(type(module), name)
-        if isinstance(method, property):
-            yield from self._property(module, name, method)
-        elif isinstance(method, staticmethod):
-            site, layers = self._judge(rotary.PATTERN, method.__func__, None)
-            if site and name not in vars(module):
-                patches.install(module, name, FunctionPatch(site.function, site.serve))
-            yield from layers
-        else:
-            layers = [] if name == "forward" else list(self._method(module, name, rotary.PATTERN))
-            yield from (
-                layers
-                if any(each.is_fused for each in layers)
-                else (list(self._globals(module, name, method)) or layers)
-            )
+    def _member(self, module: nn.Module, name: str) -> list[Layer]:
+        """Fuses something that `forward` uses, or else the global functions that this calls."""
+        member = inspect.getattr_static(type(module), name)
+        if isinstance(member, property):
+            return self._property(module, name, member)
+        if isinstance(member, staticmethod):
+            return self._static_method(module, name)
+        layers = [] if name == "forward" else self._method(module, name, rotary.PATTERN)
+        return layers if _any_fused(layers) else self._globals(module, name, member) or layers
 
-    def _method(self, module: nn.Module, name: str, pattern: Pattern) -> Iterator[Layer]:
+    def _method(self, module: nn.Module, name: str, pattern: Pattern) -> list[Layer]:
         site, layers = self._judge(pattern, getattr(type(module), name), module)
-        yield from _patched(module, name, site.as_method, layers) if site else layers
+        return _patched(module, name, site.as_method, layers) if site else layers
 
-    def _globals(self, module: nn.Module, name: str, method: FunctionType) -> Iterator[Layer]:
-        space, found, fused = inspect.unwrap(method).__globals__, dict[str, FunctionPatch](), list[Layer]()
+    def _static_method(self, module: nn.Module, name: str) -> list[Layer]:
+        site, layers = self._judge(rotary.PATTERN, getattr(module, name), None)
+        if site:
+            patches.install(module, name, FunctionPatch(site.function, site.serve))
+        return layers
+
+    def _globals(self, module: nn.Module, name: str, method: FunctionType) -> list[Layer]:
+        space = inspect.unwrap(method).__globals__
+        found, fused, missed = {}, list[Layer](), list[Layer]()
         for word in sorted(code.own_words(method).intersection(space)):
             site, layers = self._judge(rotary.PATTERN, space[word], None)
+            (fused if site else missed).extend(layers)
             if site:
                 found[word] = FunctionPatch(site.function, site.serve)
-                fused += layers
-            else:
-                yield from layers
         if found:
-            yield from _patched(module, name, lambda: rebound(method, found), fused)
+            fused = _patched(module, name, lambda: rebound(method, found), fused)
+        return fused + missed
 
-    def _property(self, module: nn.Module, name: str, accessor: property) -> Iterator[Layer]:
+    def _property(self, module: nn.Module, name: str, accessor: property) -> list[Layer]:
         """A function that the user may replace, as a transformers model's loss is."""
         site, layers = self._judge(loss.PATTERN, getattr(module, name, None), None)
         if site and accessor.fset:
@@ -109,7 +117,7 @@ class Fuser:
             vars(module).update(before)
             for slot in slots:
                 patches.install(module, slot, patch)
-        yield from layers
+        return layers
 
     def _judge(
         self, pattern: Pattern, function: Any, module: nn.Module | None
@@ -141,7 +149,7 @@ def _patched(
     return layers
 
 
-def _methods(owner: type[nn.Module]) -> Iterator[str]:
+def _members(owner: type[nn.Module]) -> Iterator[str]:
     """`forward`, and the methods and the settable properties that it may use."""
     for name in sorted({"forward", *code.words(owner.forward, owner)}):
         found = inspect.getattr_static(owner, name, None)
@@ -154,4 +162,9 @@ def _title(function: Any, owner: type | None) -> str:
     if owner is None:  # A decorator may have made a module of it.
         wrapped = (each.__name__ for each in code.reached(function) if each.__name__ != "forward")
         return next(wrapped, type(function).__name__)
-    return owner.__name__ + ("" if function is owner.forward else f".{function.__name__}")
+    method = "" if function.__name__ == "forward" else f".{function.__name__}"
+    return owner.__name__ + method
+
+
+def _any_fused(layers: list[Layer]) -> bool:
+    return any(layer.is_fused for layer in layers)

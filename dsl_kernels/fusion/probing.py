@@ -95,8 +95,8 @@ def _cuts_the_batch(step: Step) -> bool:
         place = 1 if step.name in ("unbind", "narrow", "select") else 2
         dim = step.args[place] if len(step.args) > place else step.kwargs.get("dim", 0)
         return step.name != "chunk" and dim % rank != rank - 1
-    index = step.args[1] if isinstance(step.args[1], tuple) else step.args[1:]
-    index = [each for each in index if each is not None]
+    given = step.args[1] if isinstance(step.args[1], tuple) else step.args[1:]
+    index = [each for each in given if each is not None]
     reaches_the_end = Ellipsis in index or len(index) == rank
     leading = index[:-1] if reaches_the_end else index
     return any(isinstance(each, slice) and each != slice(None) for each in leading)

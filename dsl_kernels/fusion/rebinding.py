@@ -27,8 +27,8 @@ def rebound(function: FunctionType, patches: dict[str, FunctionPatch]) -> Functi
     """A decorator's wrapper is copied too, with the copy in the place of what it wraps."""
     cells = function.__closure__ or ()
     if (inner := getattr(function, "__wrapped__", None)) is None:
-        if code.ASSIGNS_GLOBAL in code.own_words(function):
-            raise Mismatch("its caller assigns to a global")
+        if code.ASSIGNS_VARIABLE in code.own_words(function):
+            raise Mismatch("its caller assigns to a variable outside itself")
         return _copy(function, _Globals(function.__globals__, patches), cells)
     holds = [code.contents(cell) is inner for cell in cells]
     if not (any(holds) and isinstance(inner, FunctionType)):

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from dsl_kernels import Decline
-from dsl_kernels.fusion import attributes, code
+from dsl_kernels.fusion import attributes, code, surroundings
 from dsl_kernels.fusion.attributes import Path, facts
 from dsl_kernels.fusion.examples import Example, shrunk
 from dsl_kernels.fusion.patterns import Pattern, Plan
-from dsl_kernels.fusion.tape import Mismatch
+from dsl_kernels.fusion.tape import Mismatch, Tape
 from dsl_kernels.fusion.tracing import autocast_dtype, trace
 from dsl_kernels.runtime import compat, signals, switches, tensors
 
 DEVICE_TYPE = "cuda"
-_MOST_TRACES, _MOST_SIGNATURES = 128, 1024
+_MOST_TRACES, _MOST_SIGNATURES, _MOST_ELEMENTS = 128, 1024, 1 << 23
 
 
 class Miss(NamedTuple):
@@ -48,9 +48,9 @@ class Site:
     def __init__(self, pattern: Pattern, function: Callable[..., Any], owner: type | None) -> None:
         self.pattern, self.function = pattern, function
         self._arguments = code.required_arguments(function) - (owner is not None)
-        readers = (read for each in code.reached(function, owner) for read in code.variables(each))
-        self._variables = [read for read in readers if attributes.is_constant(read())]
-        self._flaw = _flaw(code.words(function, owner), owner)
+        self._settings = surroundings.settings(function, owner)
+        self._side_effect = surroundings.side_effect(function, owner)
+        self._blind_spot = surroundings.blind_spot(function, owner)
         self._router = switches.router_of(pattern.op)
         self._memo, self._traces = _Memo(), 0
 
@@ -80,7 +80,10 @@ class Site:
         if not _are_ordinary(given):
             return None
         memo = self._memo
-        signature = *map(facts, given), *kwargs, self._state(module, memo)
+        try:
+            signature = *map(facts, given), *kwargs, self._state(module, memo)
+        except RuntimeError:  # A nested or a compressed tensor has no strides.
+            return None
         if (found := memo.by_signature.get(signature)) is None:
             found = self._judge(module, shrunk(given), tuple(kwargs))
             if len(memo.by_signature) >= _MOST_SIGNATURES:
@@ -94,16 +97,20 @@ class Site:
         return None
 
     def _state(self, module: nn.Module | None, memo: _Memo) -> Hashable:
-        state = [torch.is_grad_enabled(), autocast_dtype(DEVICE_TYPE)]
+        state: list[Hashable] = [torch.is_grad_enabled(), autocast_dtype(DEVICE_TYPE)]
         for path in memo.paths:
             state.append(facts(attributes.read(module, path)))
-        for read in self._variables:
+        for read in self._settings:
             state.append(facts(read()))
         return tuple(state)
 
     def _judge(
         self, module: nn.Module | None, examples: Sequence[Any], keywords: Sequence[str]
     ) -> Plan | Miss:
+        if self._side_effect:
+            return Miss(self._side_effect, self.pattern.is_near(Tape()))
+        if any(type(each) is Example and each.size > _MOST_ELEMENTS for each in examples):
+            return Miss("its rows are too long to trace")
         memo = self._memo
         call = *(each if type(each) is Example else facts(each) for each in examples), *keywords
         if found := memo.by_example.get((call, self._state(module, memo))):
@@ -113,7 +120,7 @@ class Site:
         self._traces += 1
         tape, paths = trace(self.function, module, examples, keywords)
         try:
-            if refusal := tape.refusal or self._flaw:
+            if refusal := tape.refusal or self._blind_spot:
                 raise Mismatch(refusal)
             found = self.pattern.match(tape, self.function)
         except Exception as error:
@@ -125,22 +132,11 @@ class Site:
         return memo.by_example.setdefault((call, self._state(module, memo)), found)
 
 
-def _flaw(words: set[str], owner: type | None) -> str | None:
-    """What no trace could see."""
-    if code.ASSIGNS_GLOBAL in words:
-        return "it assigns to a global"
-    if owner and code.ASKS_TYPE in words:
-        return "it asks for an exact type, which a stand-in does not have"
-    return None
-
-
 def _are_ordinary(arguments: Sequence[Any]) -> bool:
     """Whether a tensor is on the GPU, and nothing is watching or transforming the call."""
     is_on_device = False
     for each in arguments:
         if type(each) is Tensor:
-            if each.is_nested or each.is_sparse:
-                return False
             is_on_device = is_on_device or is_served(each)
         elif isinstance(each, Tensor):
             return False

@@ -33,7 +33,7 @@ class Size(int):
 
 
 def size_of(tensor: Any, dim: int) -> int:
-    return tensor.shape[dim]  # type: ignore[no-any-return]
+    return tensor.shape[dim]
 
 
 def _arithmetic(function: Callable[..., int], is_reflected: bool) -> Callable[..., Any]:

@@ -41,7 +41,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Layout:
         dims = [dim for dim, size in enumerate(tensor.shape) if size > 1]
-        order = sorted(dims, key=lambda dim: -tensor.stride(dim))
+        order = sorted(dims, key=tensor.stride().__getitem__, reverse=True)
         return cls(tensor.dtype, tuple(tensor.shape), tuple(order))
 
     @property

@@ -216,7 +216,9 @@ def test_the_compiler_gets_the_graph_that_it_always_got(device, launches, fresh_
     graphs, x = [], tokens(device)
 
     def backend(module, inputs):
-        graphs.append([(node.op, str(node.target)) for node in module.graph.nodes if node.op != "placeholder"])
+        graphs.append(
+            [(node.op, str(node.target)) for node in module.graph.nodes if node.op != "placeholder"]
+        )
         return module
 
     torch.compile(Block().to(device), backend=backend, fullgraph=True)(x)
@@ -226,3 +228,29 @@ def test_the_compiler_gets_the_graph_that_it_always_got(device, launches, fresh_
     for block in blocks:
         passes(torch.compile(block, backend=backend, fullgraph=True), x)
     assert (graphs[1:], launches()) == (graphs[:1], {})
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_may_hold_a_first_call():
+    model, x, graph = Block().cuda(), tokens("cuda"), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        expected = model(x)
+        dsl_kernels.fuse(model)
+        model(x[:1])  # This loads the kernels, and leaves the trace for other sizes to be made.
+        with torch.cuda.graph(graph):
+            out = model(x)
+    graph.replay()
+    torch.testing.assert_close(out, expected, rtol=1e-4, atol=1e-4)
+    assert cutedsl.stats()["calls"]["gated_activation"]["jit"] == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", [Norm, Mlp])
+def test_a_layers_error_is_no_greater_than_the_originals(kind, dtype):
+    model, x = kind().to("cuda", dtype), tokens("cuda", dtype, (8, 300, WIDTH))
+    exact, theirs = passes(copy.deepcopy(model).double(), x.double()), passes(model, x)
+    dsl_kernels.fuse(model)
+    for our, their, right in zip(passes(model, x)[:3], theirs, exact, strict=False):
+        assert (our - right).norm() <= (their - right).norm()
+    assert all(routes["jit"] for routes in cutedsl.stats()["calls"].values())

@@ -1,6 +1,8 @@
 """A formula is fused however it is spelt, and what only resembles one is left alone."""
 
 import math
+from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 
 import dsl_kernels
 
-KEPT = []
+KEPT, CALLS, SETTINGS = deque(), [], SimpleNamespace(eps=1e-6)
 
 
 def in_place(self, x):
@@ -107,6 +109,7 @@ NEAR_NORMS = [
     ("size of the batch", lambda self, x: rms(x) if x.shape[1] < 4096 else x),
     ("part of the batch", lambda self, x: rms(x[:, :4096])),
     ("tensor's values", lambda self, x: x if x.isnan().any() else rms(x)),
+    ("uses a list", lambda self, x: CALLS.append(1) or rms(x)),
     ("keeps a tensor", keeps_its_variance),
     ("sets the attribute calls", counts_its_calls),
     ("without gradients", scales_without_gradients),
@@ -148,7 +151,7 @@ def test_a_look_alike_is_left_alone(base, reason, forward):
     before = dict(vars(model))
     report = dsl_kernels.fuse(model)
     assert not report.fused and reason in report.near_misses[0].detail, report
-    assert vars(model) == before
+    assert vars(model) == before and not CALLS
 
 
 def halves(x):
@@ -236,3 +239,48 @@ def test_a_call_that_takes_another_branch_runs_the_original(device, launches):
     reasons = dsl_kernels.cutedsl.stats()["reasons"]["general_rms_norm"]
     assert [count for why, count in reasons.items() if "its values are not" in why] == [2]
     assert launches() == {"norm": 1}
+
+
+def test_a_global_setting_is_followed(device, launches, monkeypatch):
+    model = variant(Norm, lambda self, x: rms(x, SETTINGS.eps)).to(device)
+    dsl_kernels.fuse(model)
+    for eps in 1e-6, 0.5:
+        monkeypatch.setattr(SETTINGS, "eps", eps)
+        assert_like_original(model, tokens(device))
+    assert launches() == {"norm": 2}
+
+
+class WithMethods(Rotation):
+    rotate_first = staticmethod(turn)
+
+    def rotate_again(self, x, cos, sin):
+        return x * cos + neighbours(x) * sin
+
+    def forward(self, x):
+        x = self.rotate_first(x, *self.tables(x, WIDTH // 2))
+        return self.rotate_again(x, *self.tables(x)).softmax(-1)
+
+
+def test_a_rotation_may_be_a_method(device, launches):
+    model = WithMethods().to(device, torch.bfloat16)
+    report = dsl_kernels.fuse(model)
+    assert [layer.code for layer in report.fused] == ["WithMethods.rotate_again", "turn"]
+    assert_like_original(model, tokens(device, torch.bfloat16, (2, 9, 3, WIDTH)), 0.05)
+    assert launches() == {"rotary": 2}
+
+
+@pytest.mark.parametrize(
+    ("forward", "layout"),
+    [
+        (Norm.forward, lambda x: x.transpose(0, 1)),
+        (lambda self, x: rms(x.contiguous()), lambda x: x.transpose(0, 1)),
+        (Norm.forward, lambda x: x[:, ::2]),
+        (Norm.forward, lambda x: x[:0]),
+        (Norm.forward, lambda x: x[..., :1]),
+    ],
+)
+def test_a_result_has_the_originals_strides(forward, layout, device, launches):
+    model, x = variant(Norm, forward).to(device), layout(tokens(device))
+    expected = model(x)
+    assert dsl_kernels.fuse(model).fused
+    torch.testing.assert_close(model(x), expected, check_stride=True)

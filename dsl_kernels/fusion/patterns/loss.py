@@ -86,7 +86,7 @@ def _launch(
     if size_average is not None or reduce is not None or reduction not in REDUCTIONS:
         return None
     options = REDUCTIONS.index(reduction), ignore_index, label_smoothing, torch.float32
-    return kernel(logits, target, weight, *options)  # type: ignore[no-any-return]
+    return kernel(logits, target, weight, *options)
 
 
 PATTERN = Pattern(

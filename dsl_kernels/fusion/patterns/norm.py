@@ -57,7 +57,7 @@ def match(tape: Tape, function: Callable[..., Any]) -> Plan:
 
     def run(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
         x = (*args, *kwargs.values())[place] if kwargs else args[place]
-        return kernel(x, shape, path and attributes.read(module, path), eps, form)  # type: ignore[no-any-return]
+        return kernel(x, shape, path and attributes.read(module, path), eps, form)
 
     return Plan(f"{offset:g} + weight" if offset else "weight" if held else "no weight", run)
 

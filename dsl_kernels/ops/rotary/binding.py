@@ -85,10 +85,10 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: RotaryCall, device: torch
     problem, index, allocate = host.pack(plan.problem), device.index, host.allocate
     dtype = getattr(torch, call.dtypes[-1])
     q_layout, k_layout = (
-        shape and (shape, strides or dense_strides(shape), dtype)
+        (shape, strides or dense_strides(shape), dtype)
         for shape, strides in (
             (call.q_shape, call.q_out_strides),
-            (call.k_shape, call.k_out_strides),
+            (call.k_shape or (), call.k_out_strides),
         )
     )
 

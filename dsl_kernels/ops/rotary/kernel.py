@@ -37,7 +37,9 @@ Values = list[Float32]
 def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     rung: dict[str, Any] = dict(spec.rung)
     kernel = Rotary(
-        *(FLOATS[name] for name in (spec.dtype, rung["table"], rung["out"])),
+        source=FLOATS[spec.dtype],
+        table=FLOATS[rung["table"]],
+        result=FLOATS[rung["out"]],
         vector=rung["vector"],
         interleaved=rung["interleaved"],
         per_pair=rung["per_pair"],
