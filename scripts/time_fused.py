@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Times eager transformers models: stock, routed, routed and fused, and rewritten by hand.
 
-Each side has a process of its own, and only `routed` and `fused` import this package. `by_hand`
-needs flash-attn-4, quack-kernels and liger-kernel. The models have their real widths, random
-weights and, for fine-tuning, a few layers.
+Each side has a process of its own, and only `routed` and `fused` import this package. The two
+`by_hand` sides need flash-attn-4, quack-kernels and liger-kernel. The models have their real
+widths, random weights and, for fine-tuning, a few layers.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from torch import Tensor
 
 Job = Callable[[], Tensor]
 
-SIDES = ("stock", "routed", "fused", "by_hand")
+SIDES = ("stock", "routed", "fused", "by_hand", "by_hand_16")
 TOKENS = 8192
 
 
@@ -48,7 +48,7 @@ def gemma3(layers: int) -> transformers.PreTrainedConfig:
 def packed_qwen3(side: str) -> Job:
     """Documents of 1,000 tokens, which transformers tells apart by their positions."""
     starts = torch.tensor([*range(0, TOKENS, 1000), TOKENS], dtype=torch.int32)
-    extra = {"starts": starts, "longest": 1000} if side == "by_hand" else {}
+    extra = {"starts": starts, "longest": 1000} if side.startswith("by_hand") else {}
     positions = torch.arange(TOKENS)[None] % 1000
     return fine_tuning(build(qwen3(4), side), (1, TOKENS), position_ids=positions, **extra)
 
@@ -88,8 +88,8 @@ def fine_tuning(model: Any, shape: tuple[int, ...], **inputs: Any) -> Job:
 
 
 def build(config: transformers.PreTrainedConfig, side: str) -> Any:
-    if side == "by_hand":
-        return rewritten(config)
+    if side.startswith("by_hand"):
+        return rewritten(config, widens_logits=side == "by_hand")
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if side != "stock":
         import dsl_kernels
@@ -100,10 +100,13 @@ def build(config: transformers.PreTrainedConfig, side: str) -> Any:
     return model
 
 
-def rewritten(config: transformers.PreTrainedConfig) -> Any:
-    """Liger's layers, FlashAttention-4 with no mask, and QuACK's loss on the bfloat16 logits."""
+def rewritten(config: transformers.PreTrainedConfig, widens_logits: bool) -> Any:
+    """Liger's layers, FlashAttention-4 with no mask, and QuACK's loss or Liger's.
+
+    QuACK 0.6.5 gives NaN for bfloat16 logits of these widths, so it gets them in float32.
+    """
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
-    from liger_kernel.transformers import monkey_patch
+    from liger_kernel.transformers import LigerCrossEntropyLoss, monkey_patch
     from quack import cross_entropy
 
     def attention(_: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **given: Any) -> Any:
@@ -118,7 +121,10 @@ def rewritten(config: transformers.PreTrainedConfig) -> Any:
         return out[0] if isinstance(out, tuple) else out, None
 
     def loss(logits: Tensor, labels: Tensor, *_: Any, **__: Any) -> Tensor:
-        return cross_entropy(logits.flatten(0, 1), F.pad(labels[:, 1:], (0, 1), value=-100).ravel())
+        rows, targets = logits.flatten(0, 1), F.pad(labels[:, 1:], (0, 1), value=-100).ravel()
+        if widens_logits:
+            return cross_entropy(rows.float(), targets)
+        return LigerCrossEntropyLoss()(rows, targets)
 
     patch = getattr(monkey_patch, f"apply_liger_kernel_to_{config.model_type}")
     patch(fused_linear_cross_entropy=False)
@@ -163,7 +169,7 @@ def main() -> None:
             print(json.dumps(measure(name, arguments.side)))
             continue
         for side in SIDES:
-            if (name, side) != ("generate", "by_hand"):
+            if name != "generate" or not side.startswith("by_hand"):
                 subprocess.run([sys.executable, __file__, name, "--side", side], check=True)
 
 

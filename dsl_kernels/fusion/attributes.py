@@ -26,18 +26,18 @@ _COMMONEST = frozenset([float, int, bool, str, type(None), FunctionType])
 
 def read(owner: Any, path: Path) -> Any:
     for name in path:
-        owner = getattr(owner, name, ABSENT)
+        owner = compat.attribute_of(owner, name, ABSENT)
     return owner
 
 
 def facts(value: Any) -> Any:
     """All that a trace can have learnt from the value. While they are equal, it holds."""
-    if type(value) in _COMMONEST:
+    if (kind := type(value)) in _COMMONEST:
         return value
-    if isinstance(value, Tensor):
+    if issubclass(kind, nn.Module):
+        return kind, is_wrapped(value)
+    if kind is Tensor or isinstance(value, Tensor):
         return value.dtype, value.shape, value.stride(), value.get_device()
-    if isinstance(value, nn.Module):
-        return type(value), is_wrapped(value)
     if isinstance(value, MethodType):
         return unpatched(value).__func__
     if isinstance(value, functools.partial) and is_constant(value):

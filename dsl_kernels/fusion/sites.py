@@ -18,6 +18,7 @@ from dsl_kernels.fusion import attributes, code, surroundings
 from dsl_kernels.fusion.attributes import Path, facts
 from dsl_kernels.fusion.examples import Example, shrunk
 from dsl_kernels.fusion.patterns import Pattern, Plan
+from dsl_kernels.fusion.resuming import Resumed
 from dsl_kernels.fusion.tape import Mismatch, Tape
 from dsl_kernels.fusion.tracing import autocast_dtype, trace
 from dsl_kernels.runtime import compat, signals, switches, tensors
@@ -68,14 +69,16 @@ class Site:
     def as_method(self) -> Callable[..., Any]:
         def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             result = self.serve(module, args, kwargs)
-            return self.function(module, *args, **kwargs) if result is None else result
+            if result is None:
+                return self.function(module, *args, **kwargs)
+            return self.function(result, *args, **kwargs) if type(result) is Resumed else result
 
         return method
 
     def serve(
         self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        """The call's result, or None if the original code must give it."""
+        """What the call's plan gives, or None if it has none."""
         given = (*args, *kwargs.values()) if kwargs else args
         if not _are_ordinary(given):
             return None
@@ -90,7 +93,7 @@ class Site:
                 memo.by_signature.clear()
             memo.by_signature[signature] = found
         if type(found) is Plan:
-            return found.run(module, args, kwargs)
+            return found.run(module, given)
         if not self._router.off:
             why = Decline(f"a fused layer ran its own code, because {found[0]}")
             self._router.decline(why).tally.count += 1
@@ -98,6 +101,8 @@ class Site:
 
     def _state(self, module: nn.Module | None, memo: _Memo) -> Hashable:
         state: list[Hashable] = [torch.is_grad_enabled(), autocast_dtype(DEVICE_TYPE)]
+        if module is not None:
+            state += map(type, compat.children_of(module).values())
         for path in memo.paths:
             state.append(facts(attributes.read(module, path)))
         for read in self._settings:
@@ -122,7 +127,7 @@ class Site:
         try:
             if refusal := tape.refusal or self._blind_spot:
                 raise Mismatch(refusal)
-            found = self.pattern.match(tape, self.function)
+            found = self.pattern.match(tape)
         except Exception as error:
             signals.reraise_if_from_handler(error)
             reason = str(error) if isinstance(error, Mismatch) else "its steps are unusual"

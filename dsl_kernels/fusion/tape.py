@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -81,9 +81,27 @@ class Step:
         return [each for each in self.inputs if each.kind is not Kind.SIZE and each is not MODULE]
 
     def run(self, look_up: Callable[[Any], Any]) -> Any:
-        kwargs = self.kwargs and {k: map_leaves(look_up, v) for k, v in self.kwargs.items()}
+        kwargs = {key: map_leaves(look_up, value) for key, value in self.kwargs.items()}
         return self.function(*map_leaves(look_up, self.args), **kwargs)
 
+    @functools.cached_property
+    def repeat(self) -> Callable[[Values], Any]:
+        """`run` on earlier steps' values. Most steps need no search for where those go."""
+        places = [(place, each) for place, each in enumerate(self.args) if type(each) is Step]
+        if len(places) < len(self.inputs):
+            return lambda values: self.run(lambda x: values[x] if type(x) is Step else x)
+        function, template, kwargs = self.function, list(self.args), self.kwargs
+
+        def repeat(values: Values) -> Any:
+            args = template.copy()
+            for place, step in places:
+                args[place] = values[step]
+            return function(*args, **kwargs)
+
+        return repeat
+
+
+Values = dict[Step, Any]
 
 MODULE = Step(Kind.ARGUMENT, "self")
 
@@ -126,33 +144,24 @@ class Tape:
         """What must be run to get from the arguments and `given` to `ends`."""
         return self.between({*self.arguments, *given}, ends, by="inputs")
 
-    def start(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Step, Any]:
+    def start(self, module: Any, arguments: Sequence[Any]) -> Values:
         """The values with which a real call begins."""
-        values = dict(zip(self.arguments, (*args, *kwargs.values()), strict=True))
-        values[MODULE] = module
+        values = {MODULE: module}
+        for place, step in enumerate(self.arguments):
+            values[step] = arguments[place]
         return values
 
 
-def replay(steps: Iterable[Step], values: dict[Step, Any]) -> None:
+def replay(steps: Iterable[Step], values: Values) -> None:
     """Adds each step's result to `values`."""
-
-    def look_up(leaf: Any) -> Any:
-        return values[leaf] if type(leaf) is Step else leaf
-
     for step in steps:
-        values[step] = step.run(look_up)
+        values[step] = step.repeat(values)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, (tuple, list)):
-        mapped = [
-            map_leaves(function, each) if isinstance(each, _NESTED) else function(each)
-            for each in value
-        ]
+        mapped = [map_leaves(function, each) for each in value]
         return mapped if isinstance(value, list) else tuple(mapped)
     if isinstance(value, slice):
         return slice(*map(function, (value.start, value.stop, value.step)))
     return function(value)
-
-
-_NESTED = (tuple, list, slice)

@@ -22,7 +22,7 @@ from dsl_kernels.fusion.attributes import Path, Spy
 from dsl_kernels.fusion.examples import SMALL_SIZES, Example, batch_rank
 from dsl_kernels.fusion.sizes import Size, size_of
 from dsl_kernels.fusion.tape import MODULE, Kind, Layout, Mismatch, Step, Tape, map_leaves
-from dsl_kernels.runtime import signals
+from dsl_kernels.runtime import compat, signals
 
 _MOST_STEPS = 200
 _VALUE_READS = {"bool", "item", "tolist", "numpy", "any", "all", "isnan", "isinf", "isfinite"}
@@ -43,11 +43,11 @@ def trace(
     except Exception as error:
         signals.reraise_if_from_handler(error)
         tracer.tape.refusal = tracer.tape.refusal or f"tracing it raised {type(error).__name__}"
-    return tracer.tape, list(tracer.paths)
+    return tracer.tape, [path for path in tracer.paths if path not in tracer.called]
 
 
 def call_child(module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(module, name)(*args, **kwargs)
+    return compat.attribute_of(module, name)(*args, **kwargs)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -59,11 +59,14 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self.tape = Tape()
         self.paths: dict[Path, Any] = {}
+        self.called: set[Path] = set()
+        """Children that a plan calls whatever they do, so that only their types need watching."""
         self._tensors: dict[int, tuple[Tensor, Step]] = {}
         self._is_paused = False
         self._records_gradients = torch.is_grad_enabled()
         self._autocast = autocast_dtype("cuda")
         self._given: set[int] = set()
+        self._is_on_cpu = True
 
     def run(
         self,
@@ -99,7 +102,7 @@ class _Tracer(TorchFunctionMode):
                 value = attributes.read(owner, path[-1:])
                 if isinstance(value, Tensor):
                     step = self._add(Kind.ATTRIBUTE, ".".join(path), attributes.read, MODULE, path)
-                    value = self._track(_blank(value), step, is_given=True)
+                    value = self._track(_blank(value, self._is_on_cpu), step, is_given=True)
             self.paths[path] = value
         return self.paths[path]
 
@@ -111,6 +114,8 @@ class _Tracer(TorchFunctionMode):
             return type(child).forward(Spy(child, path, self), *args, **kwargs)
         if len(path) != 1 or not args or not isinstance(args[0], Tensor):
             self.refuse(f"it calls {name}")
+        if not _is_stateless(child):  # Otherwise it may lose its hooks, and then be fused.
+            self.called.add(path)
         with self._paused():
             step = self._add(Kind.PROJECTION, name, call_child, MODULE, name, *args, **kwargs)
             width = getattr(child, "out_features", None)
@@ -211,6 +216,7 @@ class _Tracer(TorchFunctionMode):
         self.tape.arguments.append(step)
         if isinstance(example, Example):
             self.tape.steps.append(step)
+            self._is_on_cpu &= example.device.type == "cpu"
             return self._track(example.make(), step, is_given=True)
         if not attributes.is_constant(example):
             self.refuse(f"it is given a {type(example).__name__}")
@@ -260,9 +266,9 @@ def _concrete(leaf: Any) -> Any:
     return int.__int__(leaf) if type(leaf) is Size else leaf
 
 
-def _blank(like: Tensor) -> Tensor:
-    """It takes no memory. A model that is not loaded yet is traced on the CPU."""
-    device = "cpu" if like.is_meta else like.device
+def _blank(like: Tensor, is_on_cpu: bool) -> Tensor:
+    """It takes no memory. A guess is traced on the CPU, wherever the module is."""
+    device = "cpu" if is_on_cpu else like.device
     return torch.zeros((), dtype=like.dtype, device=device).expand(like.shape)
 
 

@@ -356,6 +356,20 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(forward or backward or _has_global_hooks())
 
 
+children_of = operator.attrgetter("_modules")
+_module_getattr = torch.nn.Module.__getattr__
+
+
+def attribute_of(owner: Any, name: str, default: Any = None) -> Any:
+    """`getattr`, less the microsecond that a module takes to find a child or a parameter."""
+    if getattr(type(owner), "__getattr__", None) is _module_getattr and name not in owner.__dict__:
+        if name in owner._modules:
+            return owner._modules[name]
+        if name in owner._parameters:
+            return owner._parameters[name]
+    return getattr(owner, name, default)
+
+
 is_deterministic = _prefer(
     "torch._C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )

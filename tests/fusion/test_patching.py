@@ -30,7 +30,7 @@ def attributes(model):
 
 
 def test_the_report_groups_the_layers():
-    model = Block()
+    model = Block().to("meta")
     model.mlp.act = nn.ReLU()
     report = dsl_kernels.fuse(model)
     assert [layer.name for layer in report.fused] == ["first", "mixer", "second"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,14 +12,17 @@ from torch import nn
 from dsl_kernels import Op, direct
 from dsl_kernels.fusion.tape import Mismatch, Step, Tape
 
-Run = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
+Run = Callable[[Any, Sequence[Any]], Any]
 
 
 class Plan(NamedTuple):
     form: str
     """Which variety of the formula it is, for the report."""
     run: Run
-    """`run(module, args, kwargs)` gives the result, or None if the original code must."""
+    """`run(module, arguments)` gives the result, or else None or a `Resumed` module.
+
+    The original code must then give it. Keyword arguments come last, without their names.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +35,8 @@ class Pattern:
     """Guesses at a call with so many arguments, for when no real one has been seen."""
     is_near: Callable[[Tape], bool]
     """Whether a tape that does not match is like enough to be reported."""
-    match: Callable[[Tape, Callable[..., Any]], Plan]
-    """Takes a whole tape and the function that it is of. Raises `Mismatch`."""
+    match: Callable[[Tape], Plan]
+    """Takes a whole tape. Raises `Mismatch`."""
 
 
 def kernel_of(op: Op) -> Callable[..., Any]:

@@ -6,9 +6,10 @@ The steps before the product and after it are run again as they were recorded.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dsl_kernels.fusion.examples import Example
@@ -39,13 +40,13 @@ def is_near(tape: Tape) -> bool:
     return any(a.result.shape == b.result.shape for a, b in products)
 
 
-def match(tape: Tape, function: Callable[..., Any]) -> Plan:
+def match(tape: Tape) -> Plan:
     if tape.switches_autocast:
         raise Mismatch("it switches autocast")
     mismatch = Mismatch("it does not multiply two tensors")
     for product, factors in reversed(list(_products(tape))):
         try:
-            return _plan(tape, function, product, *_roles(tape, product, factors))
+            return _plan(tape, product, *_roles(tape, product, factors))
         except Mismatch as error:
             mismatch = error if product.name in PRODUCTS else mismatch
     raise mismatch
@@ -78,9 +79,7 @@ def _formula(activation: str, gate: Tensor, up: Tensor) -> list[Tensor]:
     return [formula.gated_activation(gate, up, activation)]
 
 
-def _plan(
-    tape: Tape, function: Callable[..., Any], product: Step, gate: Step, up: Step, activation: str
-) -> Plan:
+def _plan(tape: Tape, product: Step, gate: Step, up: Step, activation: str) -> Plan:
     result = only_result(tape)
     before, after = tape.part((), [gate, up]), tape.part([product], [result])
     early, late = ([s for s in part if s.kind is Kind.PROJECTION] for part in (before, after))
@@ -98,18 +97,16 @@ def _plan(
     children = [step for step in early if step.function is call_child]
     spent = [step for step in before if step not in after and step.kind is not Kind.ATTRIBUTE]
 
-    def run(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        values, out = tape.start(module, args, kwargs), None
+    def run(module: nn.Module, arguments: Sequence[Any]) -> Any:
+        values, out = tape.start(module, arguments), None
         for step in before:
-            replay([step], values)
-            if step in expected and not _is_as_guessed(values[step], *expected[step]):
+            values[step] = value = step.repeat(values)
+            if step in expected and not _is_as_guessed(value, expected[step]):
                 break
         else:
             out = kernel(values[gate], values[up], activation)
         if out is None:
-            done = [(step.name, values.pop(step)) for step in children if step in values]
-            values.clear()
-            return function(Resumed(module, done), *args, **kwargs)
+            return Resumed(module, [(s.name, values[s]) for s in children if s in values])
         for step in spent:
             del values[step]
         values[product] = out
@@ -119,8 +116,10 @@ def _plan(
     return Plan(activation, run)
 
 
-def _is_as_guessed(value: Any, dtype: Any, width: int | None) -> bool:
-    return isinstance(value, Tensor) and value.dtype == dtype and width in (None, value.shape[-1])
+def _is_as_guessed(value: Any, guess: tuple[torch.dtype, int | None]) -> bool:
+    dtype, width = guess
+    is_like = isinstance(value, Tensor) and value.dtype is dtype
+    return is_like and (width is None or value.shape[-1:] == (width,))
 
 
 PATTERN = Pattern(

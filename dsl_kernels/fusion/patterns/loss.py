@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,7 @@ def examples(module: nn.Module | None, arguments: int) -> Iterator[tuple[Any, ..
         yield (logits, labels, _CLASSES)[:arguments]
 
 
-def match(tape: Tape, function: Callable[..., Any]) -> Plan:
+def match(tape: Tape) -> Plan:
     result, losses = only_result(tape), [step for step in tape.steps if step.kind is Kind.LOSS]
     if len(losses) != 1 or tape.switches_autocast or "dropout" in tape.names():
         raise Mismatch("it does more than take one cross-entropy")
@@ -44,8 +44,8 @@ def match(tape: Tape, function: Callable[..., Any]) -> Plan:
         raise Mismatch("it does more to the logits than widen them")
     launch = replace(loss, function=_launch)
 
-    def run(module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        values = tape.start(module, args, kwargs)
+    def run(module: nn.Module | None, arguments: Sequence[Any]) -> Any:
+        values = tape.start(module, arguments)
         values[cast] = values[logits]
         if not values[cast].is_contiguous():  # The copy would have allowed other views.
             return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,7 +35,7 @@ def examples(module: nn.Module | None, arguments: int) -> Iterator[tuple[Any, ..
                 yield (Example((*batch, width), dtype_of(module)),)
 
 
-def match(tape: Tape, function: Callable[..., Any]) -> Plan:
+def match(tape: Tape) -> Plan:
     result = only_result(tape)
     used = tape.between((), [result])
     given = [step for step in used if step.kind is Kind.ARGUMENT]
@@ -55,9 +55,8 @@ def match(tape: Tape, function: Callable[..., Any]) -> Plan:
     form = Form(offset, False, result.result.dtype)
     place, path = tape.arguments.index(x), held[0].args[1] if held else None
 
-    def run(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
-        x = (*args, *kwargs.values())[place] if kwargs else args[place]
-        return kernel(x, shape, path and attributes.read(module, path), eps, form)
+    def run(module: nn.Module, arguments: Sequence[Any]) -> Tensor | None:
+        return kernel(arguments[place], shape, path and attributes.read(module, path), eps, form)
 
     return Plan(f"{offset:g} + weight" if offset else "weight" if held else "no weight", run)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -46,7 +46,7 @@ def is_near(tape: Tape) -> bool:
     return "view_as_complex" in names or not any(map(names.isdisjoint, (CUTS, JOINS, PRODUCTS)))
 
 
-def match(tape: Tape, function: Callable[..., Any]) -> Plan:
+def match(tape: Tape) -> Plan:
     results = [tape.result] if isinstance(tape.result, Step) else tape.result
     if "view_as_complex" in tape.names():
         raise Mismatch("it multiplies complex numbers")
@@ -83,8 +83,8 @@ def _plan(tape: Tape, heads: Sequence[Step], results: Sequence[Step]) -> Plan:
         raise Mismatch("its tables depend on what it rotates")
     q, k, container = heads[0], heads[1] if heads[1:] else None, type(tape.result)
 
-    def run(module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        values = tape.start(module, args, kwargs)
+    def run(module: nn.Module | None, arguments: Sequence[Any]) -> Any:
+        values = tape.start(module, arguments)
         replay(preparation, values)
         pair = kernel(values[q], k and values[k], values[cos], values[sin], form)
         if pair is None:
