@@ -183,3 +183,25 @@ def test_fuse_reaches_the_models_that_a_job_builds(command, tmp_path):
         "dsl-kernels: fused 1 x Mlp: gated activation (silu)",
         "dsl-kernels: left 1 x Mlp: like gated activation, but other code has replaced its forward",
     ]
+
+
+FUSED_TRAINING = """
+import copy, torch
+from torch.utils.checkpoint import checkpoint
+from fusion_cases import Block, tokens
+
+model, x = Block().cuda(), tokens("cuda")
+models = copy.deepcopy(model), model
+losses = [checkpoint(each, x, use_reentrant=False).square().sum() for each in models]
+torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in losses), rtol=1e-3, atol=1e-3)
+"""
+
+
+@pytest.mark.gpu
+def test_fuse_serves_a_first_call_that_is_checkpointed(command, tmp_path):
+    (tmp_path / "job.py").write_text(FUSED_TRAINING)
+    result = command("run --fuse --ops topk --json job.py", cwd=tmp_path)
+    assert result.status == 0, result.err
+    report = json.loads(result.err.splitlines()[-1])
+    served = [report["calls"][op]["jit"] for op in ("general_rms_norm", "gated_activation")]
+    assert (served, len(report["fused"])) == ([4, 2], 4)
