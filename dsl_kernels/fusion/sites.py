@@ -6,7 +6,7 @@ the modules that agree in all that its trace could see. Any other call is traced
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from dsl_kernels.runtime import compat, signals, switches, tensors
 
 DEVICE_TYPE = "cuda"
 _MOST_TRACES, _MOST_SIGNATURES, _MOST_ELEMENTS = 128, 1024, 1 << 23
+_WIDEST_GUESS = 1 << 15
 
 
 class Miss(NamedTuple):
@@ -59,7 +60,7 @@ class Site:
         """Whether the function matches, before any call has been seen."""
         best = Miss("it takes other arguments")
         with torch.inference_mode(False), torch.enable_grad():
-            for examples in self.pattern.examples(module, self._arguments):
+            for examples in self._guesses(module):
                 self._traces = 0
                 if isinstance(found := self._judge(module, examples, ()), Plan):
                     return found
@@ -98,6 +99,13 @@ class Site:
             why = Decline(f"a fused layer ran its own code, because {found[0]}")
             self._router.decline(why).tally.count += 1
         return None
+
+    def _guesses(self, module: nn.Module | None) -> Iterator[tuple[Any, ...]]:
+        """The first traces show which integers the code reads, and one may be a row's width."""
+        yield from self.pattern.examples(module, self._arguments, [])
+        values = (attributes.read(module, path) for path in self._memo.paths)
+        if sizes := [each for each in values if type(each) is int and 1 < each <= _WIDEST_GUESS]:
+            yield from self.pattern.examples(module, self._arguments, sizes)
 
     def _state(self, module: nn.Module | None, memo: _Memo) -> Hashable:
         state: list[Hashable] = [torch.is_grad_enabled(), autocast_dtype(DEVICE_TYPE)]

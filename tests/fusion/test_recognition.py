@@ -284,3 +284,28 @@ def test_a_result_has_the_originals_strides(forward, layout, device, launches):
     expected = model(x)
     assert dsl_kernels.fuse(model).fused
     torch.testing.assert_close(model(x), expected, check_stride=True)
+
+
+class Rotator(nn.Module):
+    rotated = 96
+
+    def forward(self, x, cos, sin):
+        return torch.cat([turn(x[..., : self.rotated], cos, sin), x[..., self.rotated :]], -1)
+
+
+class TakesItsWidth(nn.Module):
+    width = 48
+
+    def forward(self, x):
+        return x * torch.rsqrt(x.square().sum(-1, keepdim=True) / self.width + 1e-6)
+
+
+def test_a_width_may_be_known_only_from_an_attribute():
+    report = dsl_kernels.fuse(nn.ModuleList([Rotator(), TakesItsWidth()]))
+    assert [layer.formula for layer in report.fused] == ["rotary embedding", "RMS norm"]
+
+
+def test_a_lazy_module_is_left_alone():
+    model = Norm()
+    model.weight = nn.UninitializedParameter()
+    assert not dsl_kernels.fuse(model).fused and "forward" not in vars(model)

@@ -12,6 +12,7 @@ from torch import nn
 from dsl_kernels import Op, direct
 from dsl_kernels.fusion.tape import Mismatch, Step, Tape
 
+Examples = Iterable[tuple[Any, ...]]
 Run = Callable[[Any, Sequence[Any]], Any]
 
 
@@ -31,8 +32,8 @@ class Pattern:
     op: Op
     is_hinted: Callable[[set[str]], bool]
     """Whether code with these words is worth tracing."""
-    examples: Callable[[nn.Module | None, int], Iterable[tuple[Any, ...]]]
-    """Guesses at a call with so many arguments, for when no real one has been seen."""
+    examples: Callable[[nn.Module | None, int, list[int]], Examples]
+    """Guesses at a call with so many arguments, given the integers that the code has read."""
     is_near: Callable[[Tape], bool]
     """Whether a tape that does not match is like enough to be reported."""
     match: Callable[[Tape], Plan]

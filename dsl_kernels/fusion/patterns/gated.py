@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dsl_kernels.fusion.examples import Example
-from dsl_kernels.fusion.patterns import Pattern, Plan, dtype_of, kernel_of, only_result
+from dsl_kernels.fusion.patterns import Examples, Pattern, Plan, dtype_of, kernel_of, only_result
 from dsl_kernels.fusion.probing import Probe
 from dsl_kernels.fusion.resuming import Resumed
 from dsl_kernels.fusion.tape import Kind, Mismatch, Step, Tape, replay
@@ -28,11 +28,12 @@ kernel = kernel_of(OP)
 _POINTWISE = (Kind.ANALYTIC, Kind.CAST, Kind.OTHER)
 
 
-def examples(module: nn.Module | None, arguments: int) -> Iterator[tuple[Any, ...]]:
+def examples(module: nn.Module | None, arguments: int, sizes: list[int]) -> Examples:
     if module is not None and arguments in (1, 2):
         widths = (getattr(child, "in_features", None) for child in module.children())
-        width = next((each for each in widths if type(each) is int), 64)
-        yield (Example((1, 3, width), dtype_of(module)),) * arguments
+        known = [each for each in widths if type(each) is int][:1]
+        for width in known or [*sizes, *(2 * each for each in sizes), 64]:
+            yield (Example((1, 3, width), dtype_of(module)),) * arguments
 
 
 def is_near(tape: Tape) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dsl_kernels.fusion.examples import Example
-from dsl_kernels.fusion.patterns import Pattern, Plan, kernel_of, only_result
+from dsl_kernels.fusion.patterns import Examples, Pattern, Plan, kernel_of, only_result
 from dsl_kernels.fusion.tape import Kind, Mismatch, Step, Tape, replay
 from dsl_kernels.fusion.vocabulary import JOINS
 from dsl_kernels.ops.cross_entropy.binding import OP
@@ -22,7 +22,7 @@ _CLASSES = 64
 _NARROW = (torch.bfloat16, torch.float16)
 
 
-def examples(module: nn.Module | None, arguments: int) -> Iterator[tuple[Any, ...]]:
+def examples(module: nn.Module | None, arguments: int, sizes: list[int]) -> Examples:
     """The logits, the labels, and perhaps the number of classes."""
     if arguments in (2, 3):
         logits, labels = Example((3, 5, _CLASSES), torch.bfloat16), Example((3, 5), torch.int64)

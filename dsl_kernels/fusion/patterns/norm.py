@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from dsl_kernels.fusion import attributes
 from dsl_kernels.fusion.examples import Example
-from dsl_kernels.fusion.patterns import Pattern, Plan, dtype_of, kernel_of, only_result
+from dsl_kernels.fusion.patterns import Examples, Pattern, Plan, dtype_of, kernel_of, only_result
 from dsl_kernels.fusion.probing import Probe
 from dsl_kernels.fusion.tape import Kind, Mismatch, Tape
 from dsl_kernels.ops.norm import formula
@@ -26,11 +26,10 @@ def is_hinted(words: set[str]) -> bool:
     return (has_root and has_mean) or not words.isdisjoint(["norm", "vector_norm", "normalize"])
 
 
-def examples(module: nn.Module | None, arguments: int) -> Iterator[tuple[Any, ...]]:
+def examples(module: nn.Module | None, arguments: int, sizes: list[int]) -> Examples:
     if module is not None and arguments == 1 and not any(True for _ in module.children()):
-        sizes = [each.shape[-1] for each in module.parameters() if each.ndim]
-        sizes += [each for each in vars(module).values() if type(each) is int and each < 1 << 16]
-        for width, batch in itertools.product(dict.fromkeys([*sizes, 64]), [(1, 3), (1, 3, 3)]):
+        held = [each.shape[-1] for each in module.parameters() if each.ndim]
+        for width, batch in itertools.product(held or [*sizes, 64], [(1, 3), (1, 3, 3)]):
             if width > 1:
                 yield (Example((*batch, width), dtype_of(module)),)
 

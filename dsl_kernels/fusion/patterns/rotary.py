@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dsl_kernels.fusion.examples import Example
-from dsl_kernels.fusion.patterns import Pattern, Plan, kernel_of
+from dsl_kernels.fusion.patterns import Examples, Pattern, Plan, kernel_of
 from dsl_kernels.fusion.probing import Probe
 from dsl_kernels.fusion.tape import Kind, Mismatch, Step, Tape, replay
 from dsl_kernels.fusion.vocabulary import CUTS, JOINS, PRODUCTS
@@ -27,10 +27,10 @@ def is_hinted(words: set[str]) -> bool:
     return "view_as_complex" in words or not any(map(words.isdisjoint, needed))
 
 
-def examples(module: nn.Module | None, arguments: int) -> Iterator[tuple[Any, ...]]:
+def examples(module: nn.Module | None, arguments: int, sizes: list[int]) -> Examples:
     """Every size of the batch is the same, so that any order of dimensions fits."""
     held = [each.shape[-1] for each in (module.buffers() if module else ()) if each.ndim > 1]
-    widths = dict.fromkeys([*held, *(2 * each for each in held), 64])
+    widths = dict.fromkeys([*held, *(2 * each for each in held), *sizes, 64])
     positions = [Example((3, 3), torch.int64)] * (arguments - 4)
     for width, heads, rank in itertools.product(widths, (2, 1), (4, 3)):
         if not 0 <= (tables := arguments - len(positions) - heads) <= 2 or arguments > 5:
