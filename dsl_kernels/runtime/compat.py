@@ -346,6 +346,30 @@ def compiling_backward_at_once() -> Any:
     return _look_up("torch._functorch.config:patch")(force_non_lazy_backward_lowering=True)
 
 
+_has_global_hooks = _prefer("torch.nn.modules.module._has_any_global_hook", lambda: True)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs more than its `forward`."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    backward = module._backward_hooks or module._backward_pre_hooks
+    return bool(forward or backward or _has_global_hooks())
+
+
+children_of = operator.attrgetter("_modules")
+_module_getattr = torch.nn.Module.__getattr__
+
+
+def attribute_of(owner: Any, name: str, default: Any = None) -> Any:
+    """`getattr`, less the microsecond that a module takes to find a child or a parameter."""
+    if getattr(type(owner), "__getattr__", None) is _module_getattr and name not in owner.__dict__:
+        if name in owner._modules:
+            return owner._modules[name]
+        if name in owner._parameters:
+            return owner._parameters[name]
+    return getattr(owner, name, default)
+
+
 is_deterministic = _prefer(
     "torch._C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )
