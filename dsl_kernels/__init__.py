@@ -9,7 +9,7 @@ from dsl_kernels.cache.environment import note_starting_folders as _note_startin
 from dsl_kernels.installed import registered_ops
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime.launch_record import Buffer, LaunchRecord
-from dsl_kernels.runtime.op import Backward, CallerError, Compiled, HigherOrder, Op
+from dsl_kernels.runtime.op import Backward, CallerError, Compiled, HigherOrder, Op, Packaged
 from dsl_kernels.runtime.registry import register
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from dsl_kernels.ops.flex_attention.trace import UnsupportedMod
     from dsl_kernels.ops.minmax.function import maximum_backward, minimum_backward
     from dsl_kernels.ops.topk.function import topk
+    from dsl_kernels.packaging import package
     from dsl_kernels.runtime.direct import direct
     from dsl_kernels.runtime.tensors import address, stream
 
@@ -34,6 +35,7 @@ __all__ = [
     "HigherOrder",
     "LaunchRecord",
     "Op",
+    "Packaged",
     "Spec",
     "UnsupportedMod",
     "address",
@@ -44,6 +46,7 @@ __all__ = [
     "flex_attention",
     "maximum_backward",
     "minimum_backward",
+    "package",
     "register",
     "registered_ops",
     "stream",
@@ -60,6 +63,7 @@ _LAZY_NAMES = {
     "flex_attention": "dsl_kernels.ops.flex_attention.function",
     "maximum_backward": "dsl_kernels.ops.minmax.function",
     "minimum_backward": "dsl_kernels.ops.minmax.function",
+    "package": "dsl_kernels.packaging",
     "stream": "dsl_kernels.runtime.tensors",
     "topk": "dsl_kernels.ops.topk.function",
 }

@@ -14,6 +14,7 @@ ALLOWED = {
     "cache": ["diskcache", "filelock", "fsspec"],
     "runtime": ["dsl_kernels.policy", "dsl_kernels.cache", "torch", "tvm_ffi", "cutlass"],
     "installed.py": ["dsl_kernels.runtime"],
+    "packaging.py": ["dsl_kernels.runtime", "dsl_kernels.installed", "torch"],
     "cutedsl.py": ["dsl_kernels.runtime", "dsl_kernels.installed"],
 }
 FORBIDDEN = {

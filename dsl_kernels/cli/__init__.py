@@ -13,7 +13,7 @@ import typer
 
 from dsl_kernels import __version__
 from dsl_kernels.cache import BundleError
-from dsl_kernels.cli import aot, bench, cache, doctor, explain, prewarm, run
+from dsl_kernels.cli import aot, bench, cache, doctor, explain, package, prewarm, run
 from dsl_kernels.cli.job import Job
 from dsl_kernels.cli.output import BadInput, complain
 from dsl_kernels.policy.workload import WorkloadError
@@ -27,6 +27,7 @@ app = typer.Typer(
 app.command()(prewarm.prewarm)
 app.command(context_settings=explain.PARSING)(explain.explain)
 app.command(context_settings=run.PARSING)(run.run)
+app.command()(package.package)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")

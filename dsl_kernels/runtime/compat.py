@@ -271,6 +271,16 @@ def stock_inductor(module: Any, inputs: Any) -> Any:
     return _look_up("torch._inductor:compile")(module, inputs)
 
 
+def compile_package(program: Any, path: str, options: dict[str, Any]) -> None:
+    """Compile an exported program with AOTInductor."""
+    compile_and_package = _look_up("torch._inductor:aoti_compile_and_package")
+    compile_and_package(program, package_path=path, inductor_configs=options)
+
+
+def inductor_setting(name: str) -> Any:
+    return _look_up(f"torch._inductor.config:{name}")
+
+
 def compiled_code() -> list[Callable[[], object]]:
     """A weak reference to each piece of code that Dynamo has made and not been told to forget."""
     tracker = getattr(sys.modules.get("torch._dynamo.convert_frame"), "output_codes", None)

@@ -80,6 +80,21 @@ class Compiled:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Packaged:
+    """How `dsl_kernels.package` serves an op's first overload, with no Python."""
+
+    record: Callable[..., LaunchRecord | None] | None = None
+    """`record(dim_orders, spec, call, device, *args, **kwargs)`, in the place of `launch_record`.
+
+    It is also told each result's dimensions in the order that the program has them in memory,
+    outermost first. A result that is laid out in another way costs a copy.
+    """
+
+    stock_forms: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    """For each of the op's custom ops, such as `"mine::clip"`, the same in PyTorch's own ops."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Op:
     """A policy, a kernel builder and a torch binding. Pass it to `dsl_kernels.register`."""
 
@@ -158,6 +173,9 @@ class Op:
     An op that Inductor leaves as a call through the dispatcher needs none: its hook serves it.
     """
 
+    packaged: Packaged | None = None
+    """Without it, a package leaves the op's calls to AOTInductor."""
+
     aliases: tuple[str, ...] = ()
     """Other PyTorch functions that end in those overloads, by name, so `explain` knows them."""
 
@@ -189,6 +207,8 @@ class Op:
             raise ValueError(f"{self.name}: device must be 'cuda' or 'cpu', not {self.device!r}")
         if self.launch_record and not self.transparent:
             raise ValueError(f"{self.name}: launch_record needs transparent=True")
+        if self.packaged and not (self.launch_record and self.overrides):
+            raise ValueError(f"{self.name}: packaged needs launch_record and overrides")
         if self.backward is not None:
             self._check_backward()
         if self.trials is not None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 import dsl_kernels
-from dsl_kernels import Buffer, Decline, LaunchRecord, Op, Spec, address
+from dsl_kernels import Buffer, Decline, LaunchRecord, Op, Packaged, Spec, address
 
 LONGEST = 1000
 
@@ -65,6 +65,7 @@ OP = dsl_kernels.register(
         bind=bind,
         transparent=True,
         launch_record=launch_record,
+        packaged=Packaged(),
         stock=torch.cummax,
         overrides=("aten::cummax",),
         dispatch_keys=("CPU",),

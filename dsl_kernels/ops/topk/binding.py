@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import Buffer, Decline, LaunchRecord, Op, Spec, address, register, stream
+from dsl_kernels import Buffer, Decline, LaunchRecord, Op, Packaged, Spec, address, register, stream
 from dsl_kernels.ops import aliasing, host
 from dsl_kernels.policy import topk as policy
 from dsl_kernels.policy.strided import dense_strides
@@ -156,6 +156,7 @@ OP = register(
         describe=describe,
         bind=bind,
         launch_record=launch_record,
+        packaged=Packaged(stock_forms={"dsl_kernels::topk": topk}),
         stock=topk,
         overrides=("aten::topk", "aten::topk.values"),
         benchmarks="dsl_kernels.ops.topk.benchmarks:cases",

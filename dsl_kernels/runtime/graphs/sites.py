@@ -42,7 +42,7 @@ Bindings = Mapping[Any, int]
 
 
 @dataclass(frozen=True)
-class _Number:
+class SiteNumber:
     """Comparing PyTorch's own symbolic numbers would add guards, and so cause recompiles."""
 
     expression: Any
@@ -55,7 +55,7 @@ class _Number:
 
 
 @dataclass(frozen=True)
-class _Tensor:
+class SiteTensor:
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
     dtype: torch.dtype
@@ -84,11 +84,11 @@ class Site:
         """`function` of the call's arguments, as fake tensors of the sizes that one run has."""
 
         def concrete(value: Any) -> Any:
-            if isinstance(value, _Tensor):
+            if isinstance(value, SiteTensor):
                 shape, strides = map_aggregate((value.shape, value.strides), concrete)
                 fake = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
                 return fake.requires_grad_(value.requires_grad)
-            return value.value(bindings) if isinstance(value, _Number) else value
+            return value.value(bindings) if isinstance(value, SiteNumber) else value
 
         with (
             compat.tracing().FakeTensorMode(),
@@ -156,6 +156,15 @@ def results_of(node: Node) -> list[Tensor]:
     return tensors.among([example_of(node)], {})
 
 
+def dim_order(example: Tensor) -> list[int]:
+    """Outermost first. Unlike `Tensor.dim_order`, it reads symbolic strides with no guard."""
+    sizes, strides = (
+        [each if isinstance(each, int) else each.node.hint for each in numbers]
+        for numbers in (example.shape, example.stride())
+    )
+    return sorted(range(example.ndim), key=lambda dim: (-strides[dim], sizes[dim] == 1))
+
+
 def site_of(op: Op, node: Node, arguments: Arguments, *, may_autocast: bool) -> Site | Decline:
     args, kwargs = map_arg(arguments, example_of)
     results = results_of(node)
@@ -170,14 +179,14 @@ def site_of(op: Op, node: Node, arguments: Arguments, *, may_autocast: bool) -> 
 
     def template(value: Any) -> Any:
         if isinstance(value, _SYMBOLIC):
-            numbers.append(_Number(value.node.expr, value.node.hint))
+            numbers.append(SiteNumber(value.node.expr, value.node.hint))
             return numbers[-1]
         if not isinstance(value, Tensor):
             return value
         shape, strides = map_aggregate((tuple(value.shape), value.stride()), template)
         casts = is_cast and value.is_floating_point() and value.dtype != torch.float64
         dtype = results[0].dtype if casts else value.dtype
-        return _Tensor(shape, strides, dtype, value.device, value.requires_grad)
+        return SiteTensor(shape, strides, dtype, value.device, value.requires_grad)
 
     args, kwargs = map_aggregate((args, kwargs), template)
     if any(number.hint is None for number in numbers):

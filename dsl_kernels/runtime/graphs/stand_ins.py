@@ -107,7 +107,7 @@ class StandIn:
 
     def replace(self, node: Node, arguments: Arguments) -> None:
         """The rest of the graph was traced with stock's layout, and may `view` the result."""
-        orders = [_dim_order(result) for result in sites.results_of(node)]
+        orders = [sites.dim_order(result) for result in sites.results_of(node)]
         node.op, node.target = "call_function", self.overload
         node.args, node.kwargs = (self._version, orders, *arguments[0]), arguments[1]
 
@@ -130,12 +130,6 @@ def of(op: Op) -> StandIn:
     if op.name not in _stand_ins:
         _stand_ins[op.name] = StandIn(op)
     return _stand_ins[op.name]
-
-
-def _dim_order(example: Tensor) -> list[int]:
-    """Outermost first. Unlike `Tensor.dim_order`, it reads symbolic strides with no guard."""
-    strides = [each if isinstance(each, int) else each.node.hint for each in example.stride()]
-    return sorted(range(example.ndim), key=lambda dim: -strides[dim])
 
 
 def _laid_out(result: Tensor, order: list[int]) -> Tensor:

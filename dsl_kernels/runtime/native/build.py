@@ -33,7 +33,7 @@ class NoCompiler(CompileError):
 def key() -> Key:
     """PyTorch's release is in the name, so that another finds no hook in a bundle, and no fault."""
     digest = hashlib.sha256()
-    for path in *sorted(_FOLDER.glob("*.h")), _FOLDER / "hook.cpp", _ffi_headers() / _FFI_HEADER:
+    for path in *sorted(_FOLDER.glob("*.h")), _FOLDER / "hook.cpp", ffi_headers() / _FFI_HEADER:
         digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
     facts = {
         "torch": str(torch.version.git_version),
@@ -55,7 +55,7 @@ def compile_entry() -> Entry:
     """Raises CompileError, whose first line says what happened."""
     root, wanted = Path(torch.__file__).parent, key()
     command = [find_compiler(), *_OPTIONS.split(), str(_FOLDER / "hook.cpp")]
-    command += [f"-I{root / 'include'}", f"-I{_ffi_headers()}"]
+    command += [f"-I{root / 'include'}", f"-I{ffi_headers()}"]
     command += [f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10", "-ldl"]
     watched = [str(_FOLDER / "watch.py"), str(os.getpid()), str(settings.compile_timeout())]
     # Files and not pipes, which a child that the job forks meanwhile would hold open.
@@ -81,7 +81,7 @@ def compile_entry() -> Entry:
     return Entry(wanted, payload, linked=True)
 
 
-def _ffi_headers() -> Path:
+def ffi_headers() -> Path:
     """Found without importing the package, which a job with no kernel to run never does."""
     package = importlib.util.find_spec("tvm_ffi")
     if package is None or package.origin is None:

@@ -66,7 +66,7 @@ class Hook final : public c10::OperatorKernel {
     if (!answer) return call_python(op, keys, stack, {&table_, &question});
     if (!answer->counter) return call_python(op, keys, stack);
     if (!answer->launch) return pass_on(op, keys, stack, answer->counter.get());
-    if (!Launching::run(*answer->launch, *stack, arity_)) return call_python(op, keys, stack);
+    if (!answer->launch->run(*stack, arity_)) return call_python(op, keys, stack);
     ++*answer->counter;
   }
 

@@ -1,4 +1,4 @@
-"""Writes a launch record as the moves that `launch.h` makes."""
+"""Writes a launch record as the moves that `moves.h` makes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dsl_kernels.runtime.native.tracing import Trace, TracedInt
 
 
 class Move(enum.IntEnum):
-    """In the order of `launch.h`, which says what each does."""
+    """In the order of `moves.h`, which says what each does."""
 
     INTEGER = 0
     BOOL = enum.auto()

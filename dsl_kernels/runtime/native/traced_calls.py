@@ -15,12 +15,14 @@ from dsl_kernels.runtime.tensors import address
 class TracedTensor:
     """It has only what a native signature holds, so a rung cannot depend on anything else."""
 
-    def __init__(self, tensor: Tensor, numbers: Sequence[TracedInt], position: int = 0) -> None:
+    def __init__(
+        self, tensor: Any, numbers: Sequence[Any], position: int = 0, misalignment: Any = None
+    ) -> None:
         self.position = position
         """Its place among the overload's arguments."""
-        self.misalignment = address(tensor) % 16
+        self.misalignment = address(tensor) % 16 if misalignment is None else misalignment
         """How many bytes past a multiple of 16 its address is."""
-        self.ndim, self.dtype, self.device = tensor.ndim, tensor.dtype, tensor.device
+        self.ndim, self.dtype, self.device = len(tensor.shape), tensor.dtype, tensor.device
         self.requires_grad = tensor.requires_grad
         self.shape: tuple[Any, ...] = tuple(numbers[: self.ndim])
         self._strides: tuple[Any, ...] = tuple(numbers[self.ndim :])

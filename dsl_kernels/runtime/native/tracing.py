@@ -15,7 +15,7 @@ from typing import Any
 
 
 class Operation(enum.IntEnum):
-    """In the order of `rungs.h`."""
+    """In the order of `steps.h`."""
 
     CONSTANT = 0
     ADD = enum.auto()
@@ -53,11 +53,31 @@ class Trace:
         return self.steps.setdefault(step, len(self.inputs) + len(self.steps))
 
 
+ARITHMETIC: dict[int, Callable[[int, int], int]] = {
+    Operation.ADD: operator.add,
+    Operation.SUBTRACT: operator.sub,
+    Operation.MULTIPLY: operator.mul,
+    Operation.DIVIDE: operator.floordiv,
+    Operation.REMAINDER: operator.mod,
+    Operation.SHIFT_LEFT: operator.lshift,
+    Operation.SHIFT_RIGHT: operator.rshift,
+    Operation.AND: operator.and_,
+    Operation.OR: operator.or_,
+    Operation.BIT_LENGTH: lambda number, _: number.bit_length(),
+}
+REQUIREMENTS: dict[int, Callable[[int, int], bool]] = {
+    Operation.REQUIRE_EQUAL: operator.eq,
+    Operation.REQUIRE_UNEQUAL: operator.ne,
+    Operation.REQUIRE_LESS: operator.lt,
+    Operation.REQUIRE_AT_MOST: operator.le,
+}
+
 Method = Callable[["TracedInt", Any], Any]
 
 
-def _arithmetic(operation: Operation | None, function: Callable[..., Any]) -> tuple[Method, Method]:
-    """An operator's method, and its reflected one."""
+def _arithmetic(how: Operation | Callable[..., Any]) -> tuple[Method, Method]:
+    """An operator's method, and its reflected one. `how` is a function where no step does it."""
+    operation, function = (how, ARITHMETIC[how]) if isinstance(how, Operation) else (None, how)
 
     def apply(trace: Trace, left: Any, right: Any) -> Any:
         if operation is None or not _are_integers(left, right):
@@ -106,17 +126,17 @@ class TracedInt:
     def __init__(self, trace: Trace, register: int, value: int) -> None:
         self.trace, self.register, self.value = trace, register, value
 
-    __add__, __radd__ = _arithmetic(Operation.ADD, operator.add)
-    __sub__, __rsub__ = _arithmetic(Operation.SUBTRACT, operator.sub)
-    __mul__, __rmul__ = _arithmetic(Operation.MULTIPLY, operator.mul)
-    __floordiv__, __rfloordiv__ = _arithmetic(Operation.DIVIDE, operator.floordiv)
-    __mod__, __rmod__ = _arithmetic(Operation.REMAINDER, operator.mod)
-    __lshift__, __rlshift__ = _arithmetic(Operation.SHIFT_LEFT, operator.lshift)
-    __rshift__, __rrshift__ = _arithmetic(Operation.SHIFT_RIGHT, operator.rshift)
-    __and__, __rand__ = _arithmetic(Operation.AND, operator.and_)
-    __or__, __ror__ = _arithmetic(Operation.OR, operator.or_)
-    __truediv__, __rtruediv__ = _arithmetic(None, operator.truediv)
-    __pow__, __rpow__ = _arithmetic(None, operator.pow)
+    __add__, __radd__ = _arithmetic(Operation.ADD)
+    __sub__, __rsub__ = _arithmetic(Operation.SUBTRACT)
+    __mul__, __rmul__ = _arithmetic(Operation.MULTIPLY)
+    __floordiv__, __rfloordiv__ = _arithmetic(Operation.DIVIDE)
+    __mod__, __rmod__ = _arithmetic(Operation.REMAINDER)
+    __lshift__, __rlshift__ = _arithmetic(Operation.SHIFT_LEFT)
+    __rshift__, __rrshift__ = _arithmetic(Operation.SHIFT_RIGHT)
+    __and__, __rand__ = _arithmetic(Operation.AND)
+    __or__, __ror__ = _arithmetic(Operation.OR)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+    __pow__, __rpow__ = _arithmetic(operator.pow)
 
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)

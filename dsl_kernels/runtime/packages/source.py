@@ -1,0 +1,137 @@
+"""Writes a package's calls, rungs and kernels as the tables that `serve.h` reads."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsl_kernels.policy.spec import Spec
+from dsl_kernels.runtime import compat, toolchain
+from dsl_kernels.runtime.graphs.sites import SiteNumber, SiteTensor
+from dsl_kernels.runtime.native.build import ffi_headers
+from dsl_kernels.runtime.native.launches import Move
+from dsl_kernels.runtime.packages.calls import Call, Served
+from dsl_kernels.runtime.packages.rungs import DTYPES, Launch
+
+_PARAMETERS = (
+    "int64_t call, const AtenTensorHandle* tensors, int64_t tensor_count, "
+    "const int64_t* integers, int64_t integer_count, ..."
+)
+DECLARATIONS = [
+    f"AOTITorchError aoti_torch_{device}_dsl_kernels_serve({_PARAMETERS})"
+    for device in ("cpu", "cuda")
+]
+"""As AOTInductor names the function of `calls.SERVE`."""
+
+_LEAST_DRIVER = {"cu12": "575.51", "cu13": "580"}
+
+
+def needs() -> str:
+    """What the host that runs a package must have."""
+    tools = toolchain.toolchain()
+    return (
+        f"nvidia-cutlass-dsl {tools.compiler} ({tools.cuda}), apache-tvm-ffi {tools.ffi} "
+        f"and NVIDIA driver {_LEAST_DRIVER[tools.cuda]} or later"
+    )
+
+
+def write(served: Sequence[Served], kernels: Mapping[Spec, str]) -> str:
+    """`kernels` has the name of the file that holds each one's library."""
+    lines = ['#include "serve.h"', "namespace dsl_kernels {"]
+    for place, (spec, file) in enumerate(kernels.items()):
+        lines.append(f"DSL_KERNELS_EMBED(kernel_{place}, {_text(str(spec))}, {_text(file)})")
+    libraries = (
+        _library(ffi_headers().parent / "lib" / "libtvm_ffi.so", depth=3),
+        _library(toolchain.runtime_library(), depth=4),
+    )
+    lines.append(f"const Needs kNeeds{_braces([_text(needs()), *libraries])};")
+    for each in served:
+        lines += _tables(each, list(kernels))
+    cases = (f"case {each.number}: return &call_{each.number};" for each in served)
+    lines += ["const Call* find_call(int64_t number) {", "switch (number) {", *cases, "}"]
+    return "\n".join([*lines, "return nullptr;", "}", "}", ""])
+
+
+def _library(path: Path, depth: int) -> str:
+    """The last `depth` parts of its path lead to it from a folder of Python packages."""
+    places = path.name, "/".join(path.parts[-depth:]), str(path.absolute())
+    return _braces(map(_text, places))
+
+
+def _tables(served: Served, specs: list[Spec]) -> Iterator[str]:
+    """Long tables are plain integers, which a compiler reads far sooner than structs."""
+    call, tree, number = served.call, served.tree, served.number
+    places = {rung: place for place, rung in enumerate(tree.rungs)}
+    steps: list[int] = []
+    moves: list[int] = []
+    rungs, dtypes = [], {}
+    for rung in tree.rungs:
+        start = len(steps) // 4, len(moves) // 2
+        for place in range(rung.first_own_step, len(rung.steps)):
+            otherwise = rung.otherwise.get(place)
+            steps += *rung.steps[place], places[otherwise] if otherwise else 0
+        kernel = "nullptr"
+        if isinstance(rung.answer, Launch):
+            kernel = f"&kernel_{specs.index(rung.answer.spec)}"
+            for kind, operand in rung.answer.moves:
+                if kind == Move.ALLOCATE:
+                    operand = dtypes.setdefault(DTYPES[operand], len(dtypes))
+                moves += kind, operand
+        ends = len(steps) // 4, len(moves) // 2
+        rungs.append(_braces([rung.first_own_step, start[0], ends[0], start[1], ends[1], kernel]))
+
+    yield f"const int64_t steps_{number}[]{_braces(map(_integer, steps))};"
+    yield f"const int64_t moves_{number}[]{_braces(map(_integer, moves))};"
+    yield f"const Rung rungs_{number}[]{_braces(rungs)};"
+    name, _, variant = call.overload.partition(".")
+    inputs = (_braces([len(x.shape), _dtype(x.dtype)]) for x in served.sizes.tensors)
+    fields = {
+        "name": _text(name),
+        "overload": _text(variant.removeprefix("default")),
+        "arguments": _braces(_stock_arguments(call)),
+        "inputs": _braces(inputs),
+        "device_type": f"aoti_torch_device_type_{call.op.device}",
+        "dim_orders": _braces(map(_braces, call.dim_orders)),
+        "buffer_types": _braces(map(_dtype, dtypes)),
+        "rungs": f"rungs_{number}",
+        "steps": f"steps_{number}",
+        "moves": f"moves_{number}",
+    }
+    yield f"const Call call_{number}{_braces(f'.{k} = {v}' for k, v in fields.items())};"
+
+
+def _stock_arguments(call: Call) -> Iterator[str]:
+    for place, parameter in enumerate(compat.schema_of(call.overload).arguments):
+        if parameter.kwarg_only:
+            value = call.site.kwargs.get(parameter.name, parameter.default_value)
+        else:
+            value = call.site.args[place]
+        is_boxed = isinstance(parameter.type, torch.OptionalType) and value is not None
+        wanted = parameter.type.getElementType() if is_boxed else parameter.type
+        kind = {SiteTensor: "kTensor", SiteNumber: "kInteger"}.get(type(value), "kConstant")
+        bits = 0
+        if kind == "kConstant" and value is not None:
+            is_float = isinstance(wanted, torch.FloatType)
+            bits = struct.unpack("q", struct.pack("d", value))[0] if is_float else int(value)
+        yield _braces([f"Argument::{kind}", _integer(bits), str(is_boxed).lower()])
+
+
+def _dtype(dtype: torch.dtype) -> str:
+    return f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}"
+
+
+def _integer(number: int) -> str:
+    return "INT64_MIN" if number == -(2**63) else str(int(number))
+
+
+def _braces(items: Iterable[Any]) -> str:
+    return "{" + ",".join(map(str, items)) + "}"
+
+
+def _text(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
