@@ -22,10 +22,10 @@ def register(op: Op) -> Op:
     if op.name in ops:
         raise ValueError(f"an op named {op.name!r} is already registered")
     for other in ops.values():
-        if other.device == op.device and (shared := set(other.overrides) & set(op.overrides)):
-            raise ValueError(f"{op.name}: {other.name} already overrides {min(shared)}")
-    if op.backward:
-        register(op.backward.op)
+        if shared := set(other.places) & set(op.places):
+            raise ValueError(f"{op.name}: {other.name} already overrides {min(shared)[0]}")
+    for later in op.with_backward()[1:]:
+        register(later)
     ops[op.name] = op
     for listener in listeners:
         listener()
@@ -36,6 +36,12 @@ def forward_of(op: Op) -> Op:
     """The op that declares this one as its backward, or else the op itself."""
     forwards = (each for each in list(ops.values()) if each.backward and each.backward.op is op)
     return next(map(forward_of, forwards), op)
+
+
+def as_called(op: Op, call: object) -> Op:
+    """The op that a workload's call is of. One with no kernel goes by its backward's name there."""
+    forward = forward_of(op)
+    return forward if not forward.builder and isinstance(call, forward.call) else op
 
 
 def paired(names: Collection[str]) -> frozenset[str]:

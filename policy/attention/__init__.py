@@ -7,13 +7,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dsl_kernels.policy.attention.arguments import QUERY_TILE, SHORT_ROWS, Rung
+from dsl_kernels.policy.attention.arguments import QUERY_TILE, SHORT_ROWS, WINDOW, Rung
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
 
 ARCH = "sm_90a"
 DTYPES = ("bfloat16", "float16")
-WIDTHS = {"long": (64, 96, 128, 192, 256), "short": (64, 128, 256)}
+WIDTHS = {"long": (64, 96, 128, 192, 256), "short": (64, 128, 256), "window": (32, 64)}
 """The sizes that each family pads heads to."""
 
 # An H100 does this many of the short-query kernel's row tiles in the time of one long-query tile on
@@ -42,21 +42,25 @@ class Shape:
 @dataclass(frozen=True, kw_only=True)
 class AttentionCall(Shape):
     mask_dtype: str | None = None
+    mask_layout: str = "shared"
+    """One mask for all heads. Or "keys" for one row, "heads", or "strided" along the keys."""
+    expanded_keys: bool = False
+    """Whether the key heads are views of a single one."""
     causal: bool = False
     dropout: bool = False
     gradients: str = ""
     """The letters of those among q, k and v that need one, such as "qkv"."""
     mask_gradient: str | None = None
     """For an additive mask that needs one: "full" if it has the scores' shape, else "summed"."""
+    dims: int = 4
+    """Those of the query. If they are not four, the sizes are those that they are folded into."""
 
 
 def decide(call: AttentionCall, arch: str) -> Spec | Decline:
-    """Gradients play no part, so a call gives the same bits with and without them."""
+    """Gradients play no part, so our kernels give the same bits with and without them."""
     rung = _servable_rung(call, arch)
     if isinstance(rung, Decline):
         return rung
-    if reason := where_stock_wins(call, rung):
-        return Decline(f"stock is as fast {reason}")
     return Spec.of("attention", call.dtype, arch, **rung)
 
 
@@ -68,7 +72,6 @@ def backward_call(call: AttentionCall) -> AttentionCall | None:
 
 
 def decide_backward(call: AttentionCall, arch: str) -> Spec | Decline:
-    """It has no speed edges, because only this kernel can follow our forward."""
     rung = _servable_rung(call, arch)
     if isinstance(rung, Decline):
         return rung
@@ -85,11 +88,13 @@ def decide_backward(call: AttentionCall, arch: str) -> Spec | Decline:
 def backward_rung(
     shape: Shape, forward: dict[str, RungValue], gradients: str
 ) -> dict[str, RungValue]:
-    """One family serves every backward. Raises ValueError for miswritten `gradients`."""
+    """One kernel follows both "long" and "short". Raises ValueError for miswritten `gradients`."""
     if not set(gradients) <= set("qkv"):
         raise ValueError(f'gradients must be letters of "qkv", not {gradients!r}')
-    rung = {name: value for name, value in forward.items() if name != "family"}
     letters = "".join(name for name in "qkv" if name in gradients)
+    if forward["family"] == "window":
+        return forward | {"gradients": letters}
+    rung = {name: value for name, value in forward.items() if name != "family"}
     return rung | {"width": _width(shape, "long"), "gradients": letters}
 
 
@@ -104,51 +109,47 @@ def _servable_rung(call: AttentionCall, arch: str) -> dict[str, RungValue] | Dec
     rung["mask"] = call.mask_dtype or "none"
     if call.dropout:  # Only the long-query kernel has it.
         rung |= {"family": "long", "width": _width(call, "long"), "dropout": True}
+    elif _fits_a_window(call):
+        rung |= {"family": "window", "width": _width(call, "window")}
     return rung
 
 
-def is_ours_at_any_length(call: AttentionCall) -> bool:
-    """Stock first converts a boolean mask, and may misread a float32 one."""
-    return call.mask_dtype in ("bool", "float32")
+def _fits_a_window(call: AttentionCall) -> bool:
+    """A single query is left out, since decoding would soon outgrow the kernel."""
+    is_narrow = max(call.head_dim, call.value_dim or 0) <= WIDTHS["window"][-1]
+    is_grouped = call.kv_heads not in (None, call.heads)
+    return is_narrow and not is_grouped and 1 < call.q_len <= WINDOW and call.kv_len <= WINDOW
 
 
-def where_stock_wins(call: AttentionCall, rung: dict[str, RungValue]) -> str | None:
-    """Set from sweeps on an H100, with masks that leave nothing to skip."""
-    if is_ours_at_any_length(call):
+def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
+    """A float32 mask has none, since stock may misread it."""
+    if call.mask_dtype == "float32":
         return None
-    mask = "an additive mask" if call.mask_dtype else "is_causal" if call.causal else "no mask"
-    edge = _short_edge if rung["family"] == "short" else _long_edge
-    where = edge(call, int(rung["width"]))
-    return where and f"with {mask}, for {where}"
-
-
-def _short_edge(call: AttentionCall, width: int) -> str | None:
-    if call.causal:
-        return None
-    key_heads = call.batch * (call.kv_heads or call.heads)
-    keys = key_heads * call.kv_len
-    if key_heads > 64:
-        return "few queries and over 64 key heads in all"
-    if call.mask_dtype and keys > 1 << 18:
-        return "few queries and over 262,144 keys in all"
-    if call.head_dim < width and keys > 1 << 15:
-        return "few queries, over 32,768 keys in all, and head sizes other than 64, 128 and 256"
-    return None
-
-
-def _long_edge(call: AttentionCall, width: int) -> str | None:
-    if not (call.mask_dtype or call.causal):
-        return "long queries"
-    if call.head_dim <= 32:
-        return "long queries and head sizes up to 32"
-    if call.mask_dtype:
-        if width == 64 and call.kv_len > 1024:
-            return "over 1024 keys and head sizes up to 64"
-        return "many heads of up to 64 queries" if call.q_len <= 64 else None
-    if not 768 <= call.q_len <= call.kv_len:
-        return "under 768 queries, or more queries than keys"
-    few = call.batch * call.heads * call.q_len <= 1 << 14
-    return "long queries and up to 16,384 rows in all" if few else None
+    rung = _servable_rung(call, ARCH)
+    assert not isinstance(rung, Decline)
+    kv_heads = call.kv_heads or call.heads
+    rows = call.batch * call.heads * call.q_len
+    mask = "bool" if call.mask_dtype == "bool" else "additive"
+    return {
+        "training": backward_call(call) is not None,
+        "mask": mask if call.mask_dtype else "causal" if call.causal else "none",
+        "mask_layout": call.mask_layout if call.mask_dtype else "none",
+        "learned_mask": call.mask_gradient is not None,
+        "dropout": call.dropout,
+        "kernel": rung["family"],
+        "head_dim": call.head_dim,
+        "padded_heads": call.head_dim < rung["width"],  # type: ignore[operator]
+        "q_len": call.q_len,
+        "kv_len": call.kv_len,
+        "group": call.heads // kv_heads,
+        "key_heads": call.batch * kv_heads,
+        "keys": call.batch * kv_heads * call.kv_len,
+        "rows": rows,
+        "scores": rows * call.kv_len,
+        "more_queries_than_keys": call.q_len > call.kv_len,
+        "expanded_keys": call.expanded_keys,
+        "four_dims": call.dims == 4,
+    }
 
 
 def rung_of(shape: Shape, arch: str) -> dict[str, RungValue] | Decline:
@@ -203,7 +204,10 @@ def grid(arch: str) -> Iterator[Spec]:
 def backward_grid(arch: str) -> Iterator[Spec]:
     """For all of q, k and v, and no mask's gradient. A workload file lists any others."""
     for spec in grid(arch):
-        if (rung := dict(spec.rung)).pop("family") == "long":
+        rung = dict(spec.rung)
+        if rung["family"] == "long":
+            del rung["family"]
+        if rung.get("family") != "short":
             yield Spec.of("attention_backward", spec.dtype, arch, **rung, gradients="qkv")
 
 

@@ -1,0 +1,42 @@
+"""Group norm on the torch side.
+
+Each direction is hooked at the backend's key, beneath stock's own autograd node.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from dsl_kernels import register
+from dsl_kernels.ops import rowwise
+from dsl_kernels.ops.group_norm import channels_last, contiguous
+from dsl_kernels.policy import group_norm as policy
+from dsl_kernels.policy.group_norm import GroupNormCall
+
+BACKWARD = rowwise.op(
+    "group_norm_backward",
+    policy,
+    contiguous.BACKWARD,
+    call=GroupNormCall,
+    builder=contiguous.BUILDER,
+    describe=contiguous.describe_backward,
+    stock=torch.ops.aten.native_group_norm_backward.default,
+    overrides=("aten::native_group_norm_backward",),
+    trials="dsl_kernels.ops.group_norm.benchmarks:BACKWARD_TRIALS",
+)
+OP = register(
+    rowwise.op(
+        "group_norm",
+        policy,
+        contiguous.FORWARD,
+        call=GroupNormCall,
+        builder=contiguous.BUILDER,
+        describe=contiguous.describe,
+        describe_function=contiguous.describe_function,
+        stock=torch.native_group_norm,
+        overrides=("aten::native_group_norm",),
+        companions=(BACKWARD, channels_last.OP),
+        benchmarks="dsl_kernels.ops.group_norm.benchmarks:cases",
+        trials="dsl_kernels.ops.group_norm.benchmarks:TRIALS",
+    )
+)
