@@ -53,7 +53,7 @@ class Trace:
         return self.steps.setdefault(step, len(self.inputs) + len(self.steps))
 
 
-ARITHMETIC: dict[int, Callable[[int, int], int]] = {
+ARITHMETIC: dict[int, Callable[[Any, Any], Any]] = {
     Operation.ADD: operator.add,
     Operation.SUBTRACT: operator.sub,
     Operation.MULTIPLY: operator.mul,
@@ -65,7 +65,7 @@ ARITHMETIC: dict[int, Callable[[int, int], int]] = {
     Operation.OR: operator.or_,
     Operation.BIT_LENGTH: lambda number, _: number.bit_length(),
 }
-REQUIREMENTS: dict[int, Callable[[int, int], bool]] = {
+REQUIREMENTS: dict[int, Callable[[Any, Any], Any]] = {
     Operation.REQUIRE_EQUAL: operator.eq,
     Operation.REQUIRE_UNEQUAL: operator.ne,
     Operation.REQUIRE_LESS: operator.lt,

@@ -7,11 +7,13 @@ its rungs are found now. Each is right for every size that passes its steps, tri
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from dsl_kernels.policy.spec import Decline, Spec
@@ -28,8 +30,6 @@ NO_RECORD = Decline("the op has no launch record for this call")
 NEEDS_BACKWARD = Decline("the call is one of training, as with dropout")
 
 MOST_RUNGS = 4096
-_ENOUGH_IN_A_ROW = 4000
-"""Random sizes are drawn until so many have found no new rung."""
 
 DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
 """A move names a scalar type by its place here."""
@@ -55,20 +55,12 @@ class Rung:
 
 
 class Tree:
-    def __init__(self, sizes: Sizes, trace: Callable[[list[int]], Rung]) -> None:
-        self.rungs = [trace(sizes.example())]
-        known = 0
-        for numbers in sizes.others():
-            last, failed = self.descend(numbers) if numbers else (self.rungs[0], None)
-            if numbers and failed is not None:
-                rung = last.otherwise[failed] = trace(numbers)
-                pairs = zip(last.steps[:failed], rung.steps, strict=False)
-                rung.first_own_step = len(list(itertools.takewhile(lambda x: x[0] == x[1], pairs)))
-                self.rungs.append(rung)
-            known = known + 1 if failed is None else 0
-            is_enough = known == _ENOUGH_IN_A_ROW and not sizes.can_be_listed
-            if is_enough or len(self.rungs) == MOST_RUNGS:
-                break
+    def __init__(self, batches: Iterable[Tensor], trace: Callable[[list[int]], Rung]) -> None:
+        self.rungs: list[Rung] = []
+        self._trace = trace
+        for runs in batches:
+            if runs.numel():
+                self._cover(runs)
 
     @property
     def specs(self) -> list[Spec]:
@@ -80,33 +72,47 @@ class Tree:
         answers = (rung.answer for rung in self.rungs)
         return list(dict.fromkeys(each.reason for each in answers if isinstance(each, Decline)))
 
-    def descend(self, numbers: list[int]) -> tuple[Rung, int | None]:
-        """The last rung that these numbers try, and the step that fails there if one does."""
-        rung, registers = self.rungs[0], list(numbers)
-        while True:
-            del registers[len(numbers) + rung.first_own_step :]
-            if _run(rung.steps[rung.first_own_step :], registers):
-                return rung, None
-            if (failed := len(registers) - len(numbers)) not in rung.otherwise:
-                return rung, failed
-            rung = rung.otherwise[failed]
+    def _cover(self, runs: Tensor) -> None:
+        """Send the runs down the tree, and trace one of those that fall off at each place."""
+        waiting = deque([(self.rungs[0] if self.rungs else self._add(runs, []), runs)])
+        while waiting:
+            rung, runs = waiting.popleft()
+            for place, failed in _failures(rung.steps, runs):
+                if place < rung.first_own_step:  # only where 64 bits have overflowed
+                    continue
+                if place not in rung.otherwise and len(self.rungs) < MOST_RUNGS:
+                    rung.otherwise[place] = self._add(failed, rung.steps[:place])
+                if place in rung.otherwise:
+                    waiting.append((rung.otherwise[place], failed))
+
+    def _add(self, runs: Tensor, passed: Sequence[Step]) -> Rung:
+        rung = self._trace(runs[:, 0].tolist())
+        pairs = zip(passed, rung.steps, strict=False)
+        rung.first_own_step = len(list(itertools.takewhile(lambda x: x[0] == x[1], pairs)))
+        self.rungs.append(rung)
+        return rung
 
 
-def _run(steps: Sequence[Step], registers: list[int]) -> bool:
-    """Add a register for each step, up to the first that fails."""
-    try:
-        for operation, left, right in steps:
-            if operation == Operation.CONSTANT:
-                registers.append(left)
-            elif function := ARITHMETIC.get(operation):
-                registers.append(function(registers[left], registers[right]))
-            elif REQUIREMENTS[operation](registers[left], registers[right]):
-                registers.append(0)
-            else:
-                return False
-    except (ArithmeticError, ValueError):
-        return False
-    return True
+def _failures(steps: Sequence[Step], runs: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each requirement that is the first to fail for some of the runs, with those runs."""
+    registers: list[Any] = list(runs)
+    is_left = torch.ones_like(runs[0], dtype=torch.bool)
+    for place, (operation, left, right) in enumerate(steps):
+        result: Any = None
+        if operation == Operation.CONSTANT:
+            result = left
+        elif operation == Operation.BIT_LENGTH:
+            result = registers[left].double().frexp().exponent.long()
+        elif operation in (Operation.DIVIDE, Operation.REMAINDER):
+            divisor = torch.as_tensor(registers[right])
+            is_left &= divisor != 0
+            result = ARITHMETIC[operation](registers[left], divisor.where(is_left, 1))
+        elif operation in ARITHMETIC:
+            result = ARITHMETIC[operation](registers[left], registers[right])
+        elif (fails := is_left & ~REQUIREMENTS[operation](registers[left], registers[right])).any():
+            yield place, runs[:, fails]
+            is_left ^= fails
+        registers.append(result)
 
 
 def explore(op: Op, site: Site, dim_orders: Sequence[Sequence[int]], sizes: Sizes) -> Tree:
@@ -142,8 +148,8 @@ def explore(op: Op, site: Site, dim_orders: Sequence[Sequence[int]], sizes: Size
             found = Decline(f"the op raised {error!r} on traced sizes")
         return Rung(list(trace.steps), found)
 
-    with torch.no_grad(), torch.autocast(op.device, enabled=False):
-        return Tree(sizes, rung)
+    with torch.no_grad(), torch.autocast(op.device, enabled=False), torch.device("cpu"):
+        return Tree(sizes.runs(), rung)
 
 
 def _stand_ins(site: Site, sizes: Sizes, trace: Trace) -> Any:

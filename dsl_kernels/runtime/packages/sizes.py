@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
-import random
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from dsl_kernels.runtime.graphs.sites import Site, SiteNumber, SiteTensor
 
 _LARGEST_SIZE = 1 << 27
 _LARGEST_TENSOR = 1 << 36  # elements; no card holds more
-_MOST_LISTED = 1 << 14
+_BATCH, _BATCHES = 1 << 16, 8
+
+_FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "Max": torch.maximum,
+    "Min": torch.minimum,
+}
 
 
 class Sizes:
@@ -29,38 +40,39 @@ class Sizes:
         self._dynamic = {n for n in (*layouts, *self.integers) if isinstance(n, SiteNumber)}
         symbols = {symbol for each in self._dynamic for symbol in each.expression.free_symbols}
         self._ranges = {each: _values(ranges.get(each)) for each in sorted(symbols, key=str)}
-        self.can_be_listed = math.prod(map(len, self._ranges.values())) <= _MOST_LISTED
 
-    def example(self) -> list[int]:
-        """Those of the run that was exported."""
-        return self._numbers({each: each.hint for each in self._dynamic})
-
-    def others(self) -> Iterator[list[int] | None]:
-        """All runs if they can be listed, or else random ones without end. None is no run."""
-        for values in self._choices():
+    def runs(self) -> Iterator[Tensor]:
+        """Batches with a column for each run. The one that was exported comes first."""
+        yield self._numbers({each: torch.tensor([each.hint]) for each in self._dynamic})
+        for values in self._choices() if self._ranges else ():
             bindings = dict(zip(self._ranges, values, strict=True))
-            try:
-                known = {each: int(each.expression.xreplace(bindings)) for each in self._dynamic}
-            except ArithmeticError:
-                yield None
-                continue
-            counts = (math.prod(known.get(n, n) for n in x.shape) for x in self.tensors)
-            yield self._numbers(known) if max(counts) <= _LARGEST_TENSOR else None
+            yield self._numbers({n: _evaluate(n.expression, bindings) for n in self._dynamic})
 
-    def _choices(self) -> Iterator[tuple[int, ...]]:
-        if self.can_be_listed:
-            return itertools.product(*self._ranges.values())
-        rng = random.Random(0)
-        return (tuple(_draw(rng, r) for r in self._ranges.values()) for _ in itertools.count())
+    def _choices(self) -> Iterator[list[Tensor]]:
+        """Every combination of the symbols' values, or random ones if those are too many."""
+        ranges = list(self._ranges.values())
+        if (count := math.prod(map(len, ranges))) <= _BATCH * _BATCHES:
+            for batch in torch.arange(count).split(_BATCH):
+                places = torch.unravel_index(batch, list(map(len, ranges)))
+                yield [values.start + place for values, place in zip(ranges, places, strict=True)]
+            return
+        generator = torch.Generator().manual_seed(0)
+        for _ in range(_BATCHES):
+            yield [_draw(generator, values) for values in ranges]
 
-    def _numbers(self, known: Mapping[Any, int]) -> list[int]:
-        numbers = []
+    def _numbers(self, known: Mapping[Any, Tensor]) -> Tensor:
+        def row(number: Any) -> Tensor:
+            return known[number] if number in known else torch.tensor([number])
+
+        rows, fits = [], torch.tensor([True])
         for tensor in self.tensors:
-            shape, strides = ([known.get(n, n) for n in ns] for ns in (tensor.shape, tensor.strides))
+            shape = list(map(row, tensor.shape))
             # Inductor gives a dimension of size 1 any stride.
-            steps = (1 if size == 1 else step for size, step in zip(shape, strides, strict=True))
-            numbers += [*shape, *steps, 0]
-        return numbers + [known[each] for each in self.integers]
+            pairs = zip(shape, map(row, tensor.strides), strict=True)
+            rows += [*shape, *(step.where(size != 1, 1) for size, step in pairs), row(0)]
+            fits = fits & (math.prod(size.double() for size in shape) <= _LARGEST_TENSOR)
+        *rows, fits = torch.broadcast_tensors(*rows, *map(row, self.integers), fits)
+        return torch.stack(rows)[:, fits]
 
 
 def _values(bounds: Any) -> range:
@@ -71,10 +83,32 @@ def _values(bounds: Any) -> range:
     return range(least, max(least, int(min(bounds.upper, _LARGEST_SIZE))) + 1)
 
 
-def _draw(rng: random.Random, values: range) -> int:
-    """Each order of magnitude is as likely, and round sizes are favoured, as jobs favour them."""
-    size = int(math.exp(rng.uniform(math.log(values.start), math.log(values.stop))))
-    if rng.random() < 0.3:
-        spare_bits = rng.randrange(size.bit_length())
-        size = size >> spare_bits << spare_bits
-    return min(max(size, values[0]), values[-1])
+def _draw(generator: torch.Generator, values: range) -> Tensor:
+    """Each order of magnitude is as likely. Like jobs, it favours round sizes and the extremes."""
+    place, roundness, kind = torch.rand(3, _BATCH, dtype=torch.float64, generator=generator)
+    sizes = values.start * (values.stop / values.start) ** place
+    spare_bits = (sizes.log2() * roundness).ceil().where(kind < 0.3, 0).long()
+    sizes = sizes.long() >> spare_bits << spare_bits
+    return sizes.clamp(values[0], values[-1]).where(kind < 0.98, values[-1])
+
+
+def _evaluate(expression: Any, bindings: Mapping[Any, Tensor]) -> Tensor:
+    """SymPy takes a good part of a millisecond for one run, so it gets only the rare functions."""
+    if expression.is_Symbol:
+        return bindings[expression]
+    if expression.is_Integer:
+        return torch.tensor([int(expression)])
+    function = _FUNCTIONS.get(type(expression).__name__)
+    if function and all(each.is_integer for each in expression.args):
+        return functools.reduce(function, (_evaluate(each, bindings) for each in expression.args))
+    symbols = list(expression.free_symbols)
+    runs, places = torch.stack([bindings[s] for s in symbols], 1).unique(dim=0, return_inverse=True)
+    values = (_at(expression, dict(zip(symbols, run, strict=True))) for run in runs.tolist())
+    return torch.tensor(list(values))[places]
+
+
+def _at(expression: Any, bindings: Mapping[Any, int]) -> int:
+    try:
+        return min(int(expression.xreplace(bindings)), _LARGEST_TENSOR + 1)
+    except (ArithmeticError, TypeError):  # The program cannot run with these sizes.
+        return 0
