@@ -10,6 +10,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from dsl_kernels.installed import load_all_ops
+from dsl_kernels.runtime.log import logger
 from dsl_kernels.runtime.packages.build import Contents, build
 
 
@@ -30,7 +31,11 @@ def package(
         ops: The names of the ops to serve. By default, all that can be packaged.
         inductor_configs: As for `torch._inductor.aoti_compile_and_package`.
     """
-    write_package(program, Path(path), ops, inductor_configs or {})
+    contents = write_package(program, Path(path), ops, inductor_configs or {})
+    if not contents.needs:
+        reasons = dict.fromkeys(reason for calls in contents.calls for reason in calls.stock)
+        why = "; ".join(reasons) or "the program has no call that they serve"
+        logger.warning("dsl-kernels: %s holds none of our kernels: %s.", path, why)
     return os.fspath(path)
 
 

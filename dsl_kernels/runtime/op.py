@@ -83,7 +83,7 @@ class Compiled:
 class Packaged:
     """How `dsl_kernels.package` serves an op's first overload, with no Python."""
 
-    record: Callable[..., LaunchRecord | None] | None = None
+    record: Callable[..., LaunchRecord | Decline] | None = None
     """`record(dim_orders, spec, call, device, *args, **kwargs)`, in the place of `launch_record`.
 
     It is also told each result's dimensions in the order that the program has them in memory,

@@ -75,7 +75,14 @@ class HeadSize80(Case):
     def runs(self):
         sizes = (2, 300, 400), (1, 1, 1), (1, 1, 5000), (3, 7, 129), (4, 1000, 1023), (64, 130, 77)
         return [
-            Run((randn(b, q, 8, 80), randn(b, k, 8, 80), randn(b, k, 8, 80), half_visible(b, 1, q, k)))
+            Run(
+                (
+                    randn(b, q, 8, 80),
+                    randn(b, k, 8, 80),
+                    randn(b, k, 8, 80),
+                    half_visible(b, 1, q, k),
+                )
+            )
             for b, q, k in sizes
         ]
 

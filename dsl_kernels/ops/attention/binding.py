@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from dsl_kernels import Backward, CallerError, Decline, Op, Packaged, Spec, register
+from dsl_kernels import Backward, CallerError, Decline, Op, Spec, register
 from dsl_kernels.ops import aliasing, host
 from dsl_kernels.ops.attention import backward, dropout, node, shapes
 from dsl_kernels.ops.attention.dense_mask import DenseMask
 from dsl_kernels.ops.attention.folding import Folding
 from dsl_kernels.ops.attention.formula import Formula
 from dsl_kernels.ops.attention.launcher import Launcher
-from dsl_kernels.ops.attention.record import laid_out_record, launch_record
+from dsl_kernels.ops.attention.packaged import PACKAGED
+from dsl_kernels.ops.attention.record import launch_record
 from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.policy import attention as policy
 from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention.arguments import Rung
 from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.graphs import sites
 
 
 class InGraph(NamedTuple):
@@ -260,15 +260,6 @@ def scaled_dot_product_attention(
     return deliver(result, out)
 
 
-def _in_stock_ops(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, *options: Any
-) -> Tensor:
-    """The custom op `dsl_kernels::attention`, with the layout that it promises."""
-    result = scaled_dot_product_attention(query, key, value, attn_mask, 0.0, *options)
-    promised = shapes.new_result(query, value)
-    return result if sites.dim_order(result) == sites.dim_order(promised) else promised.copy_(result)
-
-
 def deliver(result: Tensor, out: Tensor | None) -> Tensor:
     if out is None:
         return result
@@ -319,9 +310,7 @@ OP = register(
         describe=describe,
         bind=bind,
         launch_record=launch_record,
-        packaged=Packaged(
-            record=laid_out_record, stock_forms={"dsl_kernels::attention": _in_stock_ops}
-        ),
+        packaged=PACKAGED,
         stock=scaled_dot_product_attention,
         backward=Backward(op=backward.OP, call=policy.backward_call, is_random=_has_dropout),
         overrides=("aten::scaled_dot_product_attention",),

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dsl_kernels.runtime.native.tracing import Trace, TracedInt, exact
+from dsl_kernels.runtime.native.tracing import Trace, exact
 from dsl_kernels.runtime.tensors import address
 
 

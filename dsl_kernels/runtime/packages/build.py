@@ -71,17 +71,18 @@ def build(
         program = calls.in_stock_ops(program, known)
         traced, untraced = calls.route(program, chosen)
         served = [each for each in traced if each.tree.specs]
+        specs = list(dict.fromkeys(spec for each in served for spec in each.tree.specs))
         listed = [
             Calls(each.call.op.name, each.count, list(map(str, each.tree.specs)), each.tree.reasons)
             for each in traced
         ]
         others = Counter((op.name, why.reason) for op, why in untraced)
         listed += [Calls(name, count, [], [reason]) for (name, reason), count in others.items()]
-        contents = Contents(listed, source.needs() if served else None)
+        contents = Contents(listed, source.needs(specs) if specs else None)
 
         options = _with(options, "metadata", {METADATA_KEY: json.dumps(contents.as_data())})
         if served:
-            _compile(served, Path(folder), jobs)
+            _compile(served, specs, Path(folder), jobs)
             options = _with(options, "custom_ops_to_c_shims", {calls.SERVE: source.DECLARATIONS})
             options = _with(options, "custom_op_libs", [f":{_OBJECT}"])
         with _linking_from(folder):
@@ -90,10 +91,11 @@ def build(
     return contents
 
 
-def _compile(served: Sequence[calls.Served], folder: Path, jobs: int | None) -> None:
+def _compile(
+    served: Sequence[calls.Served], specs: list[Spec], folder: Path, jobs: int | None
+) -> None:
     """Leave an object file in `folder` that holds the function of `serve.h` and every kernel."""
-    specs = dict.fromkeys(spec for each in served for spec in each.tree.specs)
-    files: dict[Spec, str] = {spec: f"kernel-{place}" for place, spec in enumerate(specs)}
+    files = {spec: f"kernel-{place}" for place, spec in enumerate(specs)}
     command = [find_compiler(), *_OPTIONS.split(), "package.cpp", "-o", _OBJECT]
     with closing(prewarm(specs, jobs)) as outcomes:
         for outcome in outcomes:

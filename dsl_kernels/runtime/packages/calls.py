@@ -44,6 +44,8 @@ class Call:
     overload: str
     site: Site
     dim_orders: tuple[tuple[int, ...], ...]
+    dtypes: tuple[torch.dtype, ...]
+    """These two have an item for each result."""
 
     def stock(self, given: list[Tensor], integers: list[Any]) -> list[Tensor]:
         """Its results in the recorded layout, for the compiler to trace or to fold."""
@@ -132,8 +134,9 @@ def _call_of(op: Op, node: Node) -> Call | Decline:
     devices = {each.device for each in values if isinstance(each, SiteTensor)}
     if len(devices) != 1 or not all(map(_can_be_passed, values)):
         return UNUSUAL_ARGUMENT
-    orders = tuple(tuple(sites.dim_order(result)) for result in sites.results_of(node))
-    return Call(op, op.overrides[0], site, orders)
+    results = sites.results_of(node)
+    orders = tuple(tuple(sites.dim_order(each)) for each in results)
+    return Call(op, op.overrides[0], site, orders, tuple(each.dtype for each in results))
 
 
 def _can_be_passed(value: Any) -> bool:

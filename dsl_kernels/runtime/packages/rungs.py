@@ -30,6 +30,8 @@ NO_RECORD = Decline("the op has no launch record for this call")
 NEEDS_BACKWARD = Decline("the call is one of training, as with dropout")
 
 MOST_RUNGS = 4096
+MOST_TRIES = 128
+"""A policy that needs a size's exact value makes a chain of rungs, which a call tries in turn."""
 
 DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
 """A move names a scalar type by its place here."""
@@ -74,16 +76,17 @@ class Tree:
 
     def _cover(self, runs: Tensor) -> None:
         """Send the runs down the tree, and trace one of those that fall off at each place."""
-        waiting = deque([(self.rungs[0] if self.rungs else self._add(runs, []), runs)])
+        waiting = deque([(self.rungs[0] if self.rungs else self._add(runs, []), runs, 1)])
         while waiting:
-            rung, runs = waiting.popleft()
+            rung, runs, tries = waiting.popleft()
             for place, failed in _failures(rung.steps, runs):
                 if place < rung.first_own_step:  # only where 64 bits have overflowed
                     continue
-                if place not in rung.otherwise and len(self.rungs) < MOST_RUNGS:
+                has_room = len(self.rungs) < MOST_RUNGS and tries < MOST_TRIES
+                if has_room and place not in rung.otherwise:
                     rung.otherwise[place] = self._add(failed, rung.steps[:place])
                 if place in rung.otherwise:
-                    waiting.append((rung.otherwise[place], failed))
+                    waiting.append((rung.otherwise[place], failed, tries + 1))
 
     def _add(self, runs: Tensor, passed: Sequence[Step]) -> Rung:
         rung = self._trace(runs[:, 0].tolist())
@@ -134,8 +137,10 @@ def explore(op: Op, site: Site, dim_orders: Sequence[Sequence[int]], sizes: Size
         if op.packaged.record:
             record = op.packaged.record(dim_orders, spec, call, device, *args, **kwargs)
         else:
-            record = op.launch_record(spec, call, device, *args, **kwargs)
-        if record is None:
+            record = op.launch_record(spec, call, device, *args, **kwargs) or NO_RECORD
+        if isinstance(record, Decline):
+            return record
+        if len(record.results) != len(dim_orders) or None in record.results:
             return NO_RECORD
         return Launch(spec, NativeLaunch(record, None, device).moves(trace, DTYPES.index))
 
@@ -163,7 +168,8 @@ def _stand_ins(site: Site, sizes: Sizes, trace: Trace) -> Any:
         if not isinstance(value, SiteTensor):
             return value
         # A static size is checked once, and then costs no more steps.
-        shape = [next(inputs) if isinstance(n, SiteNumber) else exact(next(inputs)) for n in value.shape]
+        pairs = zip(value.shape, inputs, strict=False)
+        shape = [size if isinstance(given, SiteNumber) else exact(size) for given, size in pairs]
         strides = [next(inputs) for _ in value.strides]
         return TracedTensor(value, [*shape, *strides], next(places), misalignment=next(inputs))
 

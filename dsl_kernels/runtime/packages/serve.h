@@ -11,8 +11,6 @@
 
 namespace dsl_kernels {
 
-using Code = int32_t (*)();  // gives PyTorch's number for a dtype or a type of device
-
 // One of the arguments of stock's op. Tensors and integers are the call's own, taken in turn.
 struct Argument {
   enum Kind { kTensor, kInteger, kConstant } kind;
@@ -36,7 +34,7 @@ struct Call {
   std::vector<Argument> arguments;
   std::vector<Input> inputs;
   Code device_type;
-  std::vector<Numbers> dim_orders;  // one for each result
+  std::vector<Form> results;
   std::vector<Code> buffer_types;
   const Rung* rungs;
   const int64_t* steps;  // each a `Step`, and then the rung to try if it fails, or 0 for none
@@ -55,9 +53,9 @@ class Serving {
     read_numbers();
     const Rung* const rung = descend();
     rung && rung->kernel ? launch(*rung) : call_stock();
-    buffers.resize(call_.dim_orders.size());
+    buffers.resize(call_.results.size());
     for (size_t i = 0; i < buffers.size(); ++i) {
-      buffers[i] = laid_out(std::move(buffers[i]), call_.dim_orders[i]);
+      buffers[i] = in_form(std::move(buffers[i]), call_.results[i]);
     }
     return std::move(buffers);
   }
@@ -94,7 +92,9 @@ class Serving {
       }
       const int64_t* const strides = get(aoti_torch_get_strides, tensor);
       registers_.insert(registers_.end(), sizes.begin(), sizes.end());
-      for (size_t d = 0; d < sizes.size(); ++d) registers_.push_back(sizes[d] == 1 ? 1 : strides[d]);
+      for (size_t dim = 0; dim < sizes.size(); ++dim) {
+        registers_.push_back(sizes[dim] == 1 ? 1 : strides[dim]);
+      }
       registers_.push_back(reinterpret_cast<uintptr_t>(input(place)) % 16);
     }
     registers_.insert(registers_.end(), integers_.begin(), integers_.end());
@@ -139,9 +139,11 @@ class Serving {
       }
       stack.push_back(is_boxed ? reinterpret_cast<StableIValue>(new StableIValue(value)) : value);
     }
-    stack.resize(std::max(stack.size(), call_.dim_orders.size()));
-    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_call_dispatcher(call_.name, call_.overload, stack.data()));
-    for (size_t i = 0; i < call_.dim_orders.size(); ++i) {
+    stack.resize(std::max(stack.size(), call_.results.size()));
+    if (aoti_torch_call_dispatcher(call_.name, call_.overload, stack.data())) {
+      fail(std::string("PyTorch's own ") + call_.name + " refused this call.");
+    }
+    for (size_t i = 0; i < call_.results.size(); ++i) {
       buffers.emplace_back(reinterpret_cast<AtenTensorHandle>(stack[i]));
     }
   }

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dsl_kernels.policy.arch import HOST
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.runtime import compat, toolchain
 from dsl_kernels.runtime.graphs.sites import SiteNumber, SiteTensor
@@ -28,16 +29,17 @@ DECLARATIONS = [
 ]
 """As AOTInductor names the function of `calls.SERVE`."""
 
-_LEAST_DRIVER = {"cu12": "575.51", "cu13": "580"}
+_LEAST_DRIVERS = {"cu12": "575.51.03", "cu13": "580"}
 
 
-def needs() -> str:
-    """What the host that runs a package must have."""
+def needs(specs: Iterable[Spec]) -> str:
+    """What a host must have to run these kernels."""
     tools = toolchain.toolchain()
-    return (
-        f"nvidia-cutlass-dsl {tools.compiler} ({tools.cuda}), apache-tvm-ffi {tools.ffi} "
-        f"and NVIDIA driver {_LEAST_DRIVER[tools.cuda]} or later"
-    )
+    text = f"nvidia-cutlass-dsl {tools.compiler} ({tools.cuda}) and apache-tvm-ffi {tools.ffi}"
+    if not (archs := sorted({spec.arch for spec in specs} - {HOST})):
+        return text
+    driver = _LEAST_DRIVERS.get(tools.cuda, f"for CUDA {tools.cuda.removeprefix('cu')}")
+    return f"{text}, on an {' and an '.join(archs)} GPU with NVIDIA driver {driver} or later"
 
 
 def write(served: Sequence[Served], kernels: Mapping[Spec, str]) -> str:
@@ -49,7 +51,7 @@ def write(served: Sequence[Served], kernels: Mapping[Spec, str]) -> str:
         _library(ffi_headers().parent / "lib" / "libtvm_ffi.so", depth=3),
         _library(toolchain.runtime_library(), depth=4),
     )
-    lines.append(f"const Needs kNeeds{_braces([_text(needs()), *libraries])};")
+    lines.append(f"const Needs kNeeds{_braces([_text(needs(kernels)), *libraries])};")
     for each in served:
         lines += _tables(each, list(kernels))
     cases = (f"case {each.number}: return &call_{each.number};" for each in served)
@@ -90,13 +92,14 @@ def _tables(served: Served, specs: list[Spec]) -> Iterator[str]:
     yield f"const Rung rungs_{number}[]{_braces(rungs)};"
     name, _, variant = call.overload.partition(".")
     inputs = (_braces([len(x.shape), _dtype(x.dtype)]) for x in served.sizes.tensors)
+    results = zip(call.dim_orders, call.dtypes, strict=True)
     fields = {
         "name": _text(name),
         "overload": _text(variant.removeprefix("default")),
         "arguments": _braces(_stock_arguments(call)),
         "inputs": _braces(inputs),
         "device_type": f"aoti_torch_device_type_{call.op.device}",
-        "dim_orders": _braces(map(_braces, call.dim_orders)),
+        "results": _braces(_braces([_braces(order), _dtype(dtype)]) for order, dtype in results),
         "buffer_types": _braces(map(_dtype, dtypes)),
         "rungs": f"rungs_{number}",
         "steps": f"steps_{number}",

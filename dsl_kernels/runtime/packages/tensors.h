@@ -15,6 +15,13 @@ namespace dsl_kernels {
 
 using Owned = torch::aot_inductor::RAIIAtenTensorHandle;
 using Numbers = std::vector<int64_t>;
+using Code = int32_t (*)();  // gives PyTorch's number for a dtype or a type of device
+
+// How the program recorded a result. It is dense.
+struct Form {
+  Numbers dim_order;  // outermost first
+  Code dtype;
+};
 
 template <typename Value, typename Subject>
 Value get(AOTITorchError (*getter)(Subject, Value*), Subject subject) {
@@ -36,24 +43,24 @@ inline Owned empty(AtenTensorHandle beside, std::span<const int64_t> sizes, cons
   return tensor;
 }
 
-// The tensor, dense and with its dimensions in that order, outermost first.
-inline Owned laid_out(Owned tensor, const Numbers& order) {
+// Stock chooses a layout by the sizes, and under a caller's autocast it chooses the dtype too.
+inline Owned in_form(Owned tensor, const Form& form) {
   const auto sizes = sizes_of(tensor);
   const int64_t* const given = get(aoti_torch_get_strides, tensor.get());
   Numbers strides(sizes.size());
-  bool needs_copy = false;
+  bool needs_copy = get(aoti_torch_get_dtype, tensor.get()) != form.dtype();
   int64_t stride = 1;
-  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+  for (auto dim = form.dim_order.rbegin(); dim != form.dim_order.rend(); ++dim) {
     strides[*dim] = stride;
     needs_copy |= sizes[*dim] > 1 && given[*dim] != stride;
     stride *= std::max<int64_t>(sizes[*dim], 1);
   }
-  if (std::equal(strides.begin(), strides.end(), given)) return tensor;
   if (needs_copy) {
-    Owned copy = empty(tensor, sizes, strides.data(), get(aoti_torch_get_dtype, tensor.get()));
+    Owned copy = empty(tensor, sizes, strides.data(), form.dtype());
     AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy, tensor, /*non_blocking=*/0));
     return copy;
   }
+  if (std::equal(strides.begin(), strides.end(), given)) return tensor;
   AtenTensorHandle view;
   AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(
       tensor, sizes.size(), sizes.data(), strides.data(), /*offset_increment=*/0, &view));
