@@ -98,24 +98,34 @@ class Tree:
 
 def _failures(steps: Sequence[Step], runs: Tensor) -> Iterator[tuple[int, Tensor]]:
     """Each requirement that is the first to fail for some of the runs, with those runs."""
-    registers: list[Any] = list(runs)
+    # Most numbers are the same in every run, and arithmetic on a plain integer is far quicker.
+    are_same = (runs == runs[:, :1]).all(dim=1).tolist()
+    registers = [int(row[0]) if same else row for row, same in zip(runs, are_same, strict=True)]
     is_left = torch.ones_like(runs[0], dtype=torch.bool)
     for place, (operation, left, right) in enumerate(steps):
-        result: Any = None
         if operation == Operation.CONSTANT:
-            result = left
-        elif operation == Operation.BIT_LENGTH:
-            result = registers[left].double().frexp().exponent.long()
-        elif operation in (Operation.DIVIDE, Operation.REMAINDER):
-            divisor = torch.as_tensor(registers[right])
-            is_left &= divisor != 0
-            result = ARITHMETIC[operation](registers[left], divisor.where(is_left, 1))
+            registers.append(left)
         elif operation in ARITHMETIC:
-            result = ARITHMETIC[operation](registers[left], registers[right])
-        elif (fails := is_left & ~REQUIREMENTS[operation](registers[left], registers[right])).any():
-            yield place, runs[:, fails]
-            is_left ^= fails
-        registers.append(result)
+            registers.append(_compute(operation, registers[left], registers[right]))
+        else:
+            registers.append(0)
+            holds = REQUIREMENTS[operation](registers[left], registers[right])
+            if holds is not True and (fails := is_left > holds).any():
+                yield place, runs[:, fails]
+                is_left ^= fails
+                if not is_left.any():
+                    return
+
+
+def _compute(operation: int, left: Any, right: Any) -> Any:
+    """Any answer will do where there is none, as for a run that has already failed."""
+    if operation == Operation.BIT_LENGTH and isinstance(left, Tensor):
+        return left.double().frexp().exponent.long()
+    if operation in (Operation.DIVIDE, Operation.REMAINDER):
+        right = right + (right == 0)
+    elif operation in (Operation.SHIFT_LEFT, Operation.SHIFT_RIGHT):
+        right = abs(right)
+    return ARITHMETIC[operation](left, right)
 
 
 def explore(op: Op, site: Site, dim_orders: Sequence[Sequence[int]], sizes: Sizes) -> Tree:

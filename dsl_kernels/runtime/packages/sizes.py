@@ -15,7 +15,7 @@ from dsl_kernels.runtime.graphs.sites import Site, SiteNumber, SiteTensor
 
 _LARGEST_SIZE = 1 << 27
 _LARGEST_TENSOR = 1 << 36  # elements; no card holds more
-_BATCH, _BATCHES = 1 << 16, 8
+_BATCH, _BATCHES = 1 << 17, 2
 
 _FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": operator.add,
