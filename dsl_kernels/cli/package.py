@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import zipfile
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,6 +31,8 @@ def package(
     """
     if not program.is_file():
         raise BadInput(f"there is no file {program}")
+    if not zipfile.is_zipfile(program):
+        raise BadInput(f"{program} is not a file from torch.export.save")
     if out.exists() and out.samefile(program):
         raise BadInput("--out names the program itself, which would be lost")
     if jobs is not None and jobs < 1:
@@ -50,7 +53,8 @@ def package(
         return 0
     for calls in contents.calls:
         print(f"{calls.op}, {counted(calls.count, 'call')}:")
-        for line in *calls.kernels, *(f"stock, where {reason}" for reason in calls.stock):
+        stock = "stock for some sizes" if calls.kernels else "stock"
+        for line in *calls.kernels, *(f"{stock}: {reason}" for reason in calls.stock):
             print(f"  {line}")
     print(f"Wrote {out} ({size_text(out.stat().st_size)}).")
     print(f"It needs {contents.needs}." if contents.needs else "It holds none of our kernels.")

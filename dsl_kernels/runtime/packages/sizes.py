@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -16,6 +17,8 @@ from dsl_kernels.runtime.graphs.sites import Site, SiteNumber, SiteTensor
 _LARGEST_SIZE = 1 << 27
 _LARGEST_TENSOR = 1 << 36  # elements; no card holds more
 _BATCH, _BATCHES = 1 << 17, 2
+_MOST_FOR_SYMPY = 2000
+_NO_RUN = _LARGEST_TENSOR + 1
 
 _FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": operator.add,
@@ -23,6 +26,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Pow": operator.pow,
     "Max": torch.maximum,
     "Min": torch.minimum,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // (b + (b == 0))),
+    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a % (b + (b == 0))),
 }
 
 
@@ -93,7 +98,7 @@ def _draw(generator: torch.Generator, values: range) -> Tensor:
 
 
 def _evaluate(expression: Any, bindings: Mapping[Any, Tensor]) -> Tensor:
-    """SymPy takes a good part of a millisecond for one run, so it gets only the rare functions."""
+    """SymPy takes about a millisecond for one run. It gets the rare functions, for a few runs."""
     if expression.is_Symbol:
         return bindings[expression]
     if expression.is_Integer:
@@ -101,14 +106,10 @@ def _evaluate(expression: Any, bindings: Mapping[Any, Tensor]) -> Tensor:
     function = _FUNCTIONS.get(type(expression).__name__)
     if function and all(each.is_integer for each in expression.args):
         return functools.reduce(function, (_evaluate(each, bindings) for each in expression.args))
-    symbols = list(expression.free_symbols)
-    runs, places = torch.stack([bindings[s] for s in symbols], 1).unique(dim=0, return_inverse=True)
-    values = (_at(expression, dict(zip(symbols, run, strict=True))) for run in runs.tolist())
-    return torch.tensor(list(values))[places]
-
-
-def _at(expression: Any, bindings: Mapping[Any, int]) -> int:
-    try:
-        return min(int(expression.xreplace(bindings)), _LARGEST_TENSOR + 1)
-    except (ArithmeticError, TypeError):  # The program cannot run with these sizes.
-        return 0
+    runs = torch.stack(list(bindings.values()), dim=1)
+    values = torch.full_like(runs[:, 0], _NO_RUN)
+    for place in range(0, len(runs), len(runs) // _MOST_FOR_SYMPY + 1):
+        run = dict(zip(bindings, runs[place].tolist(), strict=True))
+        with contextlib.suppress(ArithmeticError, TypeError):  # The program would fail too.
+            values[place] = min(int(expression.xreplace(run)), _NO_RUN)
+    return values
