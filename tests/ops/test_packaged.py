@@ -26,6 +26,22 @@ def in_float32(args):
     return [each.float() if each.is_floating_point() else each for each in args]
 
 
+def symbols_of(program, args):
+    """The value of each of the program's dynamic sizes in a run with these arguments."""
+    examples = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    return {
+        symbol.node.expr: size
+        for example, given in zip(examples[-len(args) :], args, strict=True)
+        for symbol, size in zip(example.shape, given.shape, strict=True)
+        if isinstance(symbol, torch.SymInt)
+    }
+
+
+def has_strides_of(example, tensor, symbols):
+    strides = [n if isinstance(n, int) else n.node.expr.subs(symbols) for n in example.stride()]
+    return all(tensor.stride(dim) == n for dim, n in enumerate(strides) if tensor.shape[dim] > 1)
+
+
 @pytest.mark.parametrize("name", package_cases.CASES)
 def test_a_package_gives_stocks_answers_in_the_recorded_layout(name, tmp_path, profile):
     torch.manual_seed(0)
@@ -46,7 +62,7 @@ def test_a_package_gives_stocks_answers_in_the_recorded_layout(name, tmp_path, p
         assert served(result) == case.served(*each["args"]), result["ran"]
         for got, wanted, example in zip(result["outputs"], expected, recorded, strict=True):
             assert got.dtype == example.dtype
-            assert got.permute(example.dim_order()).is_contiguous()
+            assert has_strides_of(example, got, symbols_of(program, each["args"]))
             tolerance = 2e-2 if got.dtype == torch.bfloat16 else 0
             torch.testing.assert_close(got.to(wanted), wanted, atol=tolerance, rtol=tolerance)
 
@@ -56,7 +72,7 @@ def test_the_example_runs_from_cpp(tmp_path, monkeypatch):
     torch.manual_seed(0)
     with packages.cpp_example(tmp_path) as serve, packages.python_loader(tmp_path) as run:
         with config.patch(packages.QUICKLY):
-            model = runpy.run_path(packages.EXAMPLE / "export.py", run_name="__main__")["model"]
+            model = runpy.run_path(f"{packages.EXAMPLE}/export.py", run_name="__main__")["model"]
         args = [each.cuda() for each in torch.load("inputs.pt")]
         done, outputs = serve(tmp_path / "model.pt2", args)
         (result,), _ = run(tmp_path / "model.pt2", [{"args": args}])

@@ -105,6 +105,14 @@ def test_a_size_that_depends_on_the_data_is_left_to_inductor():
     assert calls.route(program, [hostscan.OP]) == ([], [(hostscan.OP, UNKNOWN_SIZE)])
 
 
+def test_a_result_that_stock_pads_is_left_to_inductor():
+    """As stock's attention does, where a head's size is no multiple of 8."""
+    program = exported()
+    (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.cummax.default)
+    node.meta["val"] = [each.new_empty(6, 48)[:, :40] for each in node.meta["val"]]
+    assert calls.route(program, [hostscan.OP]) == ([], [(hostscan.OP, calls.PADDED_RESULT)])
+
+
 @pytest.fixture
 def compiled(monkeypatch):
     """The graphs that AOTInductor would have been given, each with its options."""

@@ -156,12 +156,17 @@ def results_of(node: Node) -> list[Tensor]:
     return tensors.among([example_of(node)], {})
 
 
-def dim_order(example: Tensor) -> list[int]:
-    """Outermost first. Unlike `Tensor.dim_order`, it reads symbolic strides with no guard."""
-    sizes, strides = (
+def traced_layout(example: Tensor) -> list[list[int]]:
+    """Its sizes and its strides in the run that was traced. Reading them so adds no guard."""
+    return [
         [each if isinstance(each, int) else each.node.hint for each in numbers]
         for numbers in (example.shape, example.stride())
-    )
+    ]
+
+
+def dim_order(example: Tensor) -> list[int]:
+    """Outermost first."""
+    sizes, strides = traced_layout(example)
     return sorted(range(example.ndim), key=lambda dim: (-strides[dim], sizes[dim] == 1))
 
 

@@ -6,6 +6,7 @@ AOTInductor turns that op into a call of the function in `serve.h`.
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 UNUSUAL_ARGUMENT = Decline("a package passes only tensors on one device, numbers and None")
+PADDED_RESULT = Decline("the program has gaps between the elements of the result")
 
 _library = torch.library.Library("dsl_kernels_package", "DEF")
 _library.define(
@@ -134,9 +136,16 @@ def _call_of(op: Op, node: Node) -> Call | Decline:
     devices = {each.device for each in values if isinstance(each, SiteTensor)}
     if len(devices) != 1 or not all(map(_can_be_passed, values)):
         return UNUSUAL_ARGUMENT
-    results = sites.results_of(node)
+    if not all(map(_is_dense, results := sites.results_of(node))):
+        return PADDED_RESULT
     orders = tuple(tuple(sites.dim_order(each)) for each in results)
     return Call(op, op.overrides[0], site, orders, tuple(each.dtype for each in results))
+
+
+def _is_dense(example: Tensor) -> bool:
+    sizes, strides = sites.traced_layout(example)
+    last = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    return last + 1 == math.prod(sizes)
 
 
 def _can_be_passed(value: Any) -> bool:
