@@ -1,4 +1,4 @@
-"""Writes `model.pt2`, a package with masked attention and top-k, and `inputs.pt` for `serve.cpp`."""
+"""Writes `model.pt2`, a package of masked attention and top-k, and `inputs.pt` for `serve.cpp`."""
 
 import torch
 import torch.nn.functional as F

@@ -76,7 +76,8 @@ class HeadSize80(Case):
     def runs(self):
         sizes = (2, 300, 400), (1, 1, 1), (1, 1, 5000), (3, 7, 129), (4, 1000, 1023), (64, 130, 77)
         return [
-            (*(randn(b, n, 8, 80) for n in (q, k, k)), half_visible(b, 1, q, k)) for b, q, k in sizes
+            (*(randn(b, n, 8, 80) for n in (q, k, k)), half_visible(b, 1, q, k))
+            for b, q, k in sizes
         ]
 
 

@@ -1,4 +1,4 @@
-"""Runs packages with PyTorch's own loader, in a process that cannot import ours or start a compiler.
+"""Runs packages with PyTorch's own loader, in a process with no compiler and no dsl-kernels.
 
 Each line of standard input names a package and a file of runs, and gets a file of results back.
 """

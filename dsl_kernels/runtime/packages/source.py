@@ -71,7 +71,8 @@ def _tables(served: Served, specs: list[Spec]) -> Iterator[str]:
     places = {rung: place for place, rung in enumerate(tree.rungs)}
     steps: list[int] = []
     moves: list[int] = []
-    rungs, dtypes = [], {}
+    dtypes: dict[torch.dtype, int] = {}
+    rungs = []
     for rung in tree.rungs:
         start = len(steps) // 4, len(moves) // 2
         for place in range(rung.first_own_step, len(rung.steps)):
