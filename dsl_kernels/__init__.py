@@ -9,7 +9,7 @@ from dsl_kernels.cache.environment import note_starting_folders as _note_startin
 from dsl_kernels.installed import registered_ops
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime.launch_record import Buffer, LaunchRecord
-from dsl_kernels.runtime.op import Backward, CallerError, Compiled, HigherOrder, Op
+from dsl_kernels.runtime.op import Backward, CallerError, Compiled, HigherOrder, Op, Packaged
 from dsl_kernels.runtime.registry import register
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from dsl_kernels.ops.norm.function import rms_norm
     from dsl_kernels.ops.rotary.function import rotary_embedding
     from dsl_kernels.ops.topk.function import topk
+    from dsl_kernels.packaging import package
     from dsl_kernels.runtime.direct import direct
     from dsl_kernels.runtime.tensors import address, stream
 
@@ -39,6 +40,7 @@ __all__ = [
     "HigherOrder",
     "LaunchRecord",
     "Op",
+    "Packaged",
     "Spec",
     "UnsupportedMod",
     "address",
@@ -52,6 +54,7 @@ __all__ = [
     "gated_activation",
     "maximum_backward",
     "minimum_backward",
+    "package",
     "register",
     "registered_ops",
     "rms_norm",
@@ -74,6 +77,7 @@ _LAZY_NAMES = {
     "gated_activation": "dsl_kernels.ops.gated.function",
     "maximum_backward": "dsl_kernels.ops.minmax.function",
     "minimum_backward": "dsl_kernels.ops.minmax.function",
+    "package": "dsl_kernels.packaging",
     "rms_norm": "dsl_kernels.ops.norm.function",
     "rotary_embedding": "dsl_kernels.ops.rotary.function",
     "stream": "dsl_kernels.runtime.tensors",

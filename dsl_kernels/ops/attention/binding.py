@@ -17,6 +17,7 @@ from dsl_kernels.ops.attention.dense_mask import DenseMask
 from dsl_kernels.ops.attention.folding import Folding
 from dsl_kernels.ops.attention.formula import Formula
 from dsl_kernels.ops.attention.launcher import Launcher
+from dsl_kernels.ops.attention.packaged import PACKAGED
 from dsl_kernels.ops.attention.record import launch_record
 from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.policy import attention as policy
@@ -311,6 +312,7 @@ OP = register(
         describe=describe,
         bind=bind,
         launch_record=launch_record,
+        packaged=PACKAGED,
         stock=scaled_dot_product_attention,
         backward=Backward(op=backward.OP, call=policy.backward_call, is_random=_has_dropout),
         overrides=("aten::scaled_dot_product_attention",),

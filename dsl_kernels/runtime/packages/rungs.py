@@ -1,0 +1,186 @@
+"""Traces an op's policy ahead of time, over the sizes that a packaged call may have.
+
+The native hook asks Python when it meets a size that is in none of its rungs. A package cannot, so
+its rungs are found now. Each is right for every size that passes its steps, tried or not.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.runtime import devices, profiles, signals
+from dsl_kernels.runtime.graphs.sites import Site, SiteNumber, SiteTensor
+from dsl_kernels.runtime.native.launches import NativeLaunch
+from dsl_kernels.runtime.native.traced_calls import TracedTensor
+from dsl_kernels.runtime.native.tracing import ARITHMETIC, REQUIREMENTS, Operation, Trace, exact
+from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.packages.sizes import Sizes
+from dsl_kernels.runtime.settings import Environment
+
+NO_RECORD = Decline("the op has no launch record for this call")
+NEEDS_BACKWARD = Decline("the call is one of training, as with dropout")
+
+MOST_RUNGS = 4096
+MOST_TRIES = 128
+"""A policy that needs a size's exact value makes a chain of rungs, which a call tries in turn."""
+
+DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
+"""A move names a scalar type by its place here."""
+
+Step = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Launch:
+    spec: Spec
+    moves: list[tuple[int, int]]
+
+
+@dataclass(eq=False)
+class Rung:
+    """One path through the policy. Paths form a tree, as in `native/rungs.h`."""
+
+    steps: list[Step]
+    answer: Launch | Decline
+    first_own_step: int = 0
+    otherwise: dict[int, Rung] = field(default_factory=dict)
+    """The next to try, by the step that failed."""
+
+
+class Tree:
+    def __init__(self, batches: Iterable[Tensor], trace: Callable[[list[int]], Rung]) -> None:
+        self.rungs: list[Rung] = []
+        self._trace = trace
+        for runs in batches:
+            if runs.numel():
+                self._cover(runs)
+
+    @property
+    def specs(self) -> list[Spec]:
+        answers = (rung.answer for rung in self.rungs)
+        return list(dict.fromkeys(each.spec for each in answers if isinstance(each, Launch)))
+
+    @property
+    def reasons(self) -> list[str]:
+        answers = (rung.answer for rung in self.rungs)
+        return list(dict.fromkeys(each.reason for each in answers if isinstance(each, Decline)))
+
+    def _cover(self, runs: Tensor) -> None:
+        """Send the runs down the tree, and trace one of those that fall off at each place."""
+        waiting = deque([(self.rungs[0] if self.rungs else self._add(runs, []), runs, 1)])
+        while waiting:
+            rung, runs, tries = waiting.popleft()
+            for place, failed in _failures(rung.steps, runs):
+                if place < rung.first_own_step:  # only where 64 bits have overflowed
+                    continue
+                has_room = len(self.rungs) < MOST_RUNGS and tries < MOST_TRIES
+                if has_room and place not in rung.otherwise:
+                    rung.otherwise[place] = self._add(failed, rung.steps[:place])
+                if place in rung.otherwise:
+                    waiting.append((rung.otherwise[place], failed, tries + 1))
+
+    def _add(self, runs: Tensor, passed: Sequence[Step]) -> Rung:
+        rung = self._trace(runs[:, 0].tolist())
+        pairs = zip(passed, rung.steps, strict=False)
+        rung.first_own_step = len(list(itertools.takewhile(lambda x: x[0] == x[1], pairs)))
+        self.rungs.append(rung)
+        return rung
+
+
+def _failures(steps: Sequence[Step], runs: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each requirement that is the first to fail for some of the runs, with those runs."""
+    # Most numbers are the same in every run, and arithmetic on a plain integer is far quicker.
+    are_same = (runs == runs[:, :1]).all(dim=1).tolist()
+    registers = [int(row[0]) if same else row for row, same in zip(runs, are_same, strict=True)]
+    is_left = torch.ones_like(runs[0], dtype=torch.bool)
+    for place, (operation, left, right) in enumerate(steps):
+        if operation == Operation.CONSTANT:
+            registers.append(left)
+        elif operation in ARITHMETIC:
+            registers.append(_compute(operation, registers[left], registers[right]))
+        else:
+            registers.append(0)
+            holds = REQUIREMENTS[operation](registers[left], registers[right])
+            if holds is not True and (fails := is_left > holds).any():
+                yield place, runs[:, fails]
+                is_left ^= fails
+                if not is_left.any():
+                    return
+
+
+def _compute(operation: int, left: Any, right: Any) -> Any:
+    """Any answer will do where there is none, as for a run that has already failed."""
+    if operation == Operation.BIT_LENGTH and isinstance(left, Tensor):
+        return left.double().frexp().exponent.long()
+    if operation in (Operation.DIVIDE, Operation.REMAINDER):
+        right = right + (right == 0)
+    elif operation in (Operation.SHIFT_LEFT, Operation.SHIFT_RIGHT):
+        right = abs(right)
+    return ARITHMETIC[operation](left, right)
+
+
+def explore(op: Op, site: Site, dim_orders: Sequence[Sequence[int]], sizes: Sizes) -> Tree:
+    environment, device = Environment.read(), sizes.tensors[0].device
+
+    def answer(trace: Trace) -> Launch | Decline:
+        assert op.packaged and op.launch_record
+        args, kwargs = _stand_ins(site, sizes, trace)
+        if isinstance(call := op.describe(*args, **kwargs), Decline):
+            return call
+        if isinstance(card := devices.card(device), Decline):
+            return card
+        if isinstance(kernels := profiles.kernels(op, call, card, environment), Decline):
+            return kernels
+        (owner, traced), *backward = kernels
+        if backward or owner is not op:
+            return NEEDS_BACKWARD
+        spec = Spec.of(op.name, traced.dtype, traced.arch, **{k: exact(v) for k, v in traced.rung})
+        if op.packaged.record:
+            record = op.packaged.record(dim_orders, spec, call, device, *args, **kwargs)
+        else:
+            record = op.launch_record(spec, call, device, *args, **kwargs) or NO_RECORD
+        if isinstance(record, Decline):
+            return record
+        if len(record.results) != len(dim_orders) or None in record.results:
+            return NO_RECORD
+        return Launch(spec, NativeLaunch(record, None, device).moves(trace, DTYPES.index))
+
+    def rung(numbers: list[int]) -> Rung:
+        trace = Trace(numbers)
+        try:
+            found = answer(trace)
+        except Exception as error:
+            signals.reraise_if_from_handler(error)
+            found = Decline(f"the op raised {error!r} on traced sizes")
+        return Rung(list(trace.steps), found)
+
+    with torch.no_grad(), torch.autocast(op.device, enabled=False), torch.device("cpu"):
+        return Tree(sizes.runs(), rung)
+
+
+def _stand_ins(site: Site, sizes: Sizes, trace: Trace) -> Any:
+    """The call's arguments, with the trace's inputs as their numbers."""
+    inputs, places = iter(trace.inputs), itertools.count()
+    integers = iter(trace.inputs[len(trace.inputs) - len(sizes.integers) :])
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, SiteNumber):
+            return next(integers)
+        if not isinstance(value, SiteTensor):
+            return value
+        # A static size is checked once, and then costs no more steps.
+        pairs = zip(value.shape, inputs, strict=False)
+        shape = [size if isinstance(given, SiteNumber) else exact(size) for given, size in pairs]
+        strides = [next(inputs) for _ in value.strides]
+        return TracedTensor(value, [*shape, *strides], next(places), misalignment=next(inputs))
+
+    return map_aggregate((site.args, site.kwargs), stand_in)
