@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import signal
 import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 from dsl_kernels.bench.tuning.choosing import Trial
 from dsl_kernels.bench.tuning.measurements import Timing
 from dsl_kernels.policy import arch
+from dsl_kernels.policy.spec import Spec
 from dsl_kernels.runtime.settings import NO_PROFILE, PROFILE
 
 TIMEOUT = 300.0
@@ -67,11 +69,13 @@ class Worker:
 
 def check(workers: Sequence[Worker], trials: Sequence[Trial], deadline: float) -> Iterator[Outcome]:
     """Each worker keeps the trials that pass. None starts after the deadline."""
-    pending, idle = list(reversed(trials)), list(workers)
+    queues = dict(zip(workers, _shared_out(trials, len(workers)), strict=True))
+    idle = list(workers)
     busy: dict[Any, Worker] = {}
     while True:
-        while idle and pending and time.monotonic() < deadline:
-            (worker := idle.pop()).ask("check", pending.pop())
+        while idle and any(queues.values()) and time.monotonic() < deadline:
+            worker = idle.pop()
+            worker.ask("check", (queues[worker] or max(queues.values(), key=len)).popleft())
             busy[worker.connection] = worker
         if not busy:
             return
@@ -93,6 +97,19 @@ def time_checked(workers: Sequence[Worker], deadline: float) -> Iterator[Outcome
                     return
                 worker.ask("time", trial)
                 yield worker.answer(TIMEOUT)
+
+
+def _shared_out(trials: Sequence[Trial], count: int) -> list[deque[Trial]]:
+    """Calls of one kernel go to one worker, because stock compiles for them in each process."""
+    owners: dict[tuple[str, tuple[Spec, ...]], int] = {}
+    loads: dict[str, list[int]] = defaultdict(lambda: [0] * count)
+    for (op, specs), size in Counter((each.op, each.specs) for each in trials).most_common():
+        owner = owners[op, specs] = min(range(count), key=loads[op].__getitem__)
+        loads[op][owner] += size
+    queues: list[deque[Trial]] = [deque() for _ in range(count)]
+    for trial in trials:
+        queues[owners[trial.op, trial.specs]].append(trial)
+    return queues
 
 
 def _serve(connection: Connection, load_ops: Callable[[], object]) -> None:
