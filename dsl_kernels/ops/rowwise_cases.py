@@ -62,9 +62,10 @@ def case(
     run: Callable[..., Any],
     passes: int,
     name: str = "trial",
+    narrow_tolerance: float = 0.05,
 ) -> Case:
     """`passes` counts the tensors of the call's shape that must be read or written."""
-    tolerance = 1e-4 if call.dtype == "float32" else 5e-2
+    tolerance = 1e-4 if call.dtype == "float32" else narrow_tolerance
 
     def is_near_stock(result: Any, *arguments: Any) -> bool:
         pairs = zip(_tensors(result), _tensors(run(*arguments)), strict=True)

@@ -63,7 +63,10 @@ def heads_in_l2(heads: int, bytes_a_head: int) -> int:
 def _long_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:
     heads = problem.batch * problem.heads
     bytes_a_head = 2 * problem.kv_len * (problem.head_dim + problem.value_dim)
-    section = heads_in_l2(heads // problem.group, bytes_a_head) * problem.group
+    # A bias that is seldom shared streams through L2 and evicts the keys, so heads go one by one.
+    streams_bias = rung.is_additive and not summary.state_bytes
+    key_heads = 1 if streams_bias else heads_in_l2(heads // problem.group, bytes_a_head)
+    section = key_heads * problem.group
     query_tiles = heads * ceil_div(problem.q_len, QUERY_TILE)
     blocks = min(query_tiles, gpu.multiprocessors)
     steps = ceil_div(query_tiles, blocks) * ceil_div(problem.kv_len, 128)

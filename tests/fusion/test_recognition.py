@@ -258,7 +258,7 @@ class WithMethods(Rotation):
 
     def forward(self, x):
         x = self.rotate_first(x, *self.tables(x, WIDTH // 2))
-        return self.rotate_again(x, *self.tables(x)).softmax(-1)
+        return self.rotate_again(x, *self.tables(x)).cumsum(-1)
 
 
 def test_a_rotation_may_be_a_method(device, launches):

@@ -195,7 +195,8 @@ def test_threads_are_counted_exactly_and_forks_meanwhile_do_not_hang(entries):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
-def test_the_built_in_ops_are_declined_natively(mode):
+def test_the_built_in_ops_are_declined_natively(mode, profile):
+    profile(attention=["mask = none"], minimum_backward=["always"])
     x = torch.randn(1, 12, 197, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     calls = {
         "attention": lambda: F.scaled_dot_product_attention(x, x, x),

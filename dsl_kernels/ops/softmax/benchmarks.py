@@ -56,10 +56,13 @@ def backward(op: str, call: SoftmaxCall) -> Case:
 
 
 def logsumexp_step(call: SoftmaxCall) -> Case:
+    """In bfloat16, the last bit of a long row's result moves its whole gradient by 13%."""
+
+    def inputs() -> tuple[Tensor, Tensor]:
+        return _input(call), cases.randn(call.matrix.outer_shape, call.dtype)
+
     run = cases.Step(lambda x: x.logsumexp(call.dim))
-    return cases.case(
-        call, lambda: (_input(call), cases.randn(call.matrix.outer_shape, call.dtype)), run, 3
-    )
+    return cases.case(call, inputs, run, 3, narrow_tolerance=0.2)
 
 
 def _input(call: SoftmaxCall) -> Tensor:

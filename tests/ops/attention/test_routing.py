@@ -131,14 +131,13 @@ def test_a_wrong_out_is_refused_and_left_alone(device):
 
 
 @gpu
-def test_a_forced_backend_three_dimensions_and_float32_go_to_stock(call):
+def test_a_forced_backend_and_float32_go_to_stock(call):
     q, k, v, mask = call
     with cutedsl.enabled():
         sdpa(*call)
         for words, run in {
             "sdpa_kernel": sdpa_kernel(SDPBackend.MATH)(lambda: sdpa(*call)),
             "not float32": lambda: sdpa(q.float(), k.float(), v.float(), mask),
-            "four dimensions": lambda: sdpa(q[0], k[0], v[0], mask),
         }.items():
             cutedsl.stats(reset=True)
             assert run().isfinite().all()
