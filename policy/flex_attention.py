@@ -34,14 +34,12 @@ def decide(call: FlexCall, arch: str) -> Spec | Decline:
     )
 
 
-def features(call: FlexCall) -> dict[str, int | bool]:
-    """Our custom op keeps the host busy for longer than Inductor's own launch does."""
+def features(call: FlexCall) -> dict[str, int] | None:
+    """A call that learns a captured tensor has none, since Inductor may fail to compile it."""
+    if call.learned:
+        return None
     scores = call.batch * call.heads * call.q_len * call.kv_len
-    return {
-        "scores": scores,
-        "head_dim": call.head_dim,
-        "training": backward_call(call) is not None,
-    }
+    return {"scores": scores, "products": scores * call.head_dim}
 
 
 def backward_call(call: FlexCall) -> FlexCall | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -61,7 +60,6 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
     return (Spec.of(op, dtype, arch) for dtype in ITEM_SIZES)
 
 
-@functools.lru_cache(maxsize=64)
 def plan(call: MinMaxCall) -> Sweep | None:
     item_size, contiguous = ITEM_SIZES[call.dtype], strided.dense_strides(call.shape)
     dimensions = strided.merge(call.shape, [each or contiguous for each in call.layouts()])

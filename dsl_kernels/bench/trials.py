@@ -28,6 +28,18 @@ class Trials:
     calls: int = 1000
     """How many to measure, unless the user says otherwise."""
 
+    worthwhile: float = 1.0
+    """A lesser speed-up is left to stock too, where a simple rule can do that."""
+
+    gain_counts: Callable[[Any], bool] = lambda call: True
+    """False for a call that shares its route with one that keeps the host longer.
+
+    That is usually the same call in training. If it is short, its gain is then no reason to route.
+    """
+
+    host_counts: Callable[[Any], bool] = lambda call: True
+    """False for a call that is judged by device time alone."""
+
     compiled: bool = False
     """Whether the cases run under `torch.compile`. The rules then hold for compiled code only."""
 

@@ -25,7 +25,7 @@ def package(
     modules: options.Imports = None,
     as_json: options.Json = False,
 ) -> int:
-    """Make a package that runs an exported program, with our kernels and no Python.
+    """Package an exported program and our kernels, for use from C++.
 
     PyTorch's AOTInductor loaders run it, from C++ or Python. Build it on the kind of GPU that will.
     """

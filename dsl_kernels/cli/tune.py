@@ -60,10 +60,10 @@ def tune(
     modules: options.Imports = None,
     as_json: options.Json = False,
 ) -> int:
-    """Measure where our kernels beat stock on this GPU, and write its profile.
+    """Measure where our kernels beat stock on this GPU.
 
-    Times random calls of each op, or with --workload a job's own, and checks their results. Jobs
-    that use this cache then route by the profile. It takes a few minutes, and needs an idle GPU.
+    Times random calls of each op, or with --workload a job's own, checks their results, and writes
+    a profile that jobs with this cache then route by. It needs an idle GPU for a few minutes.
     """
     deadline = time.monotonic() + (seconds or math.inf)
     ops = _tunable(modules, options.words(op))

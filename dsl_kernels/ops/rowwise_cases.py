@@ -17,11 +17,18 @@ from dsl_kernels.policy.sizes import round_up
 from dsl_kernels.policy.strided import Strides
 from dsl_kernels.runtime import compat
 
-FEWEST_ELEMENTS, MOST_ELEMENTS = 1 << 12, 1 << 26
+FEWEST_ELEMENTS, MOST_ELEMENTS = 1 << 12, 1 << 28
+_WORTHWHILE = 1.2
+"""Small calls take both sides as long as the host does, and should keep stock's bits."""
 
 
-def trials(draw: Callable[[Random], Any], case: Callable[[Any], Case]) -> Trials:
-    """A kernel of stock's follows each call, as in a job. Two of ours in a row would overlap."""
+def trials(
+    draw: Callable[[Random], Any], case: Callable[[Any], Case], *, has_node: bool = False
+) -> Trials:
+    """A kernel of stock's follows each call, as in a job. Two of ours in a row would overlap.
+
+    An op that `has_node` in Python keeps the host longer in training, which sets its edges.
+    """
 
     def among_others(call: Any, rng: Random) -> Case:
         alone = case(call)
@@ -33,7 +40,13 @@ def trials(draw: Callable[[Random], Any], case: Callable[[Any], Case]) -> Trials
 
         return replace(alone, run=run)
 
-    return Trials(draw=draw, case=among_others, calls=400)
+    return Trials(
+        draw=draw,
+        case=among_others,
+        calls=250,
+        worthwhile=_WORTHWHILE,
+        gain_counts=lambda call: not has_node or bool(call.gradients),
+    )
 
 
 def draw_dtype(rng: Random) -> str:

@@ -79,7 +79,7 @@ class Compiled:
     """For an op that overrides a Python function, and no overload."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Packaged:
     """How `dsl_kernels.package` serves an op's first overload, with no Python."""
 

@@ -138,7 +138,10 @@ def _fits_a_window(call: AttentionCall) -> bool:
 
 
 def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
-    """A float32 mask has none, since stock may misread it."""
+    """Gradients are not among them, so a call gives the same bits with and without.
+
+    A float32 mask has none, since stock may misread it.
+    """
     if call.mask_dtype == "float32":
         return None
     rung = _servable_rung(call, ARCH)
@@ -147,10 +150,8 @@ def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
     rows = call.batch * call.heads * call.q_len
     mask = "bool" if call.mask_dtype == "bool" else "additive"
     return {
-        "training": backward_call(call) is not None,
         "mask": mask if call.mask_dtype else "causal" if call.causal else "none",
         "mask_layout": call.mask_layout if call.mask_dtype else "none",
-        "learned_mask": call.mask_gradient is not None,
         "dropout": call.dropout,
         "kernel": "packed" if packed(call) else rung["family"],
         "head_dim": call.head_dim,
@@ -162,6 +163,8 @@ def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
         "keys": call.batch * kv_heads * call.kv_len,
         "rows": rows,
         "scores": rows * call.kv_len,
+        "products": rows * call.kv_len * call.head_dim,
+        "elements": (rows + call.batch * kv_heads * call.kv_len) * call.head_dim,
         "more_queries_than_keys": call.q_len > call.kv_len,
         "expanded_keys": call.expanded_keys,
         "four_dims": call.dims == 4,

@@ -10,9 +10,16 @@ from dsl_kernels.cache.bundle import write_bundle
 from dsl_kernels.cli.selection import select
 from dsl_kernels.policy.arch import ROUTED, TARGETS
 from dsl_kernels.policy.attention import AttentionCall
+from dsl_kernels.policy.attention.multi_head import MultiHeadCall
 from dsl_kernels.policy.copy_into import CopyCall
+from dsl_kernels.policy.cross_entropy import CrossEntropyCall
 from dsl_kernels.policy.flex_attention import FlexCall
+from dsl_kernels.policy.gated import GatedCall
+from dsl_kernels.policy.group_norm import GroupNormCall
 from dsl_kernels.policy.minmax import MinMaxCall
+from dsl_kernels.policy.norm import NormCall
+from dsl_kernels.policy.rotary.calls import RotaryCall
+from dsl_kernels.policy.softmax import SoftmaxCall
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.policy.workload import read_calls
 from dsl_kernels.runtime import keys
@@ -71,11 +78,31 @@ CALLS = {
         alignment=st.sampled_from([1, 4, 16]),
     ),
 }
+rows = {"shape": shapes, "dtype": dtypes}
+images = st.tuples(st.integers(1, 8), st.sampled_from([32, 64]), sizes)
+heads_of_64 = st.tuples(st.just(8), st.just(64))
+for names, strategy in {
+    "cross_entropy": st.builds(CrossEntropyCall, **rows),
+    "softmax log_softmax logsumexp": st.builds(SoftmaxCall, **rows),
+    "softmax_to_float32 log_softmax_to_float32": st.builds(
+        SoftmaxCall, **rows, to_float32=st.just(True)
+    ),
+    "layer_norm rms_norm general_rms_norm": st.builds(NormCall, **rows),
+    "group_norm group_norm_channels_last": st.builds(GroupNormCall, images, st.just(8), dtypes),
+    "gated_activation": st.builds(GatedCall, **rows),
+    "rotary_embedding": st.builds(RotaryCall, heads_of_64, heads_of_64, dtype=dtypes),
+}.items():
+    CALLS |= {name + suffix: strategy for name in names.split() for suffix in ("", "_backward")}
+CALLS["multi_head_attention"] = st.builds(
+    MultiHeadCall, heads=heads["heads"], length=sizes, head_dim=heads["head_dim"]
+)
+CALLS = {name: each for name, each in CALLS.items() if name in registered_ops()}
 # A default bundle holds all of some ops' kernels, and none of one whose kernels are the user's.
 ROUTES = dict.fromkeys(CALLS, frozenset({"aot", "stock"})) | {
     "topk": {"aot", "jit", "stock"},
     "attention": {"aot", "jit", "stock"},
     "attention_backward": {"aot", "jit", "stock"},
+    "multi_head_attention": {"aot", "jit", "stock"},
     "flex_attention": {"jit", "stock"},
     "flex_attention_backward": {"jit", "stock"},
 }

@@ -5,7 +5,11 @@ from random import Random
 import pytest
 
 from dsl_kernels.bench import log_uniform
+from dsl_kernels.bench.tuning.findings import findings
 from dsl_kernels.bench.tuning.fitting import CLEAR_GAIN, Sample, fit
+from dsl_kernels.bench.tuning.measurements import Measurement, Times, Timing
+from dsl_kernels.ops.attention import binding
+from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.profile import Edges, Rule
 
 
@@ -23,7 +27,7 @@ def test_a_few_rules_hold_for_calls_that_they_were_not_fitted_to(margin):
     assert len(edges.stock_where) <= 3
     assert all(Rule.parse(str(rule)) == rule for rule in edges.stock_where)
     routed, declined = [], []
-    for features, speed_up in samples(1):
+    for features, speed_up, _ in samples(1):
         (declined if edges.rule_for(features) else routed).append(speed_up / margin)
     assert min(routed) >= 0.97
     assert sum(each >= CLEAR_GAIN for each in declined) < 0.05 * len(declined)
@@ -33,3 +37,39 @@ def test_calls_that_no_feature_tells_apart_go_to_stock():
     alike = [Sample({"n": 5}, speed_up) for speed_up in (0.5, 2, 2, 2)]
     assert fit(alike, 1.0) == (Rule(()),)
     assert fit(alike[1:], 1.0) == ()
+
+
+def test_one_odd_call_gets_no_rule_that_fences_in_its_size():
+    odd = [Sample({"n": n, "k": n % 7}, 0.5 if n == 500 else 2) for n in range(10, 1000, 10)]
+    (rule,) = fit(odd, 1.0)
+    assert rule.holds(odd[49].features)
+    assert len({each.feature for each in rule.conditions}) == len(rule.conditions)
+
+
+def test_a_gain_that_is_not_worthwhile_goes_to_stock_only_if_asked():
+    calls = [Sample({"n": n}, 1.15 if n <= 50 else 3) for n in range(1, 100)]
+    assert fit(calls, 1.0) == ()
+    assert list(map(str, fit(calls, 1.0, worthwhile=1.2))) == ["n <= 50"]
+
+
+def attention_finding(ours, stock, **fields):
+    call = AttentionCall(heads=8, q_len=512, kv_len=512, head_dim=64, **fields)
+    (found,) = findings([Measurement(binding.OP, call, Timing(Times(*ours), Times(*stock)))])
+    return found
+
+
+def test_attention_is_judged_alike_with_and_without_gradients():
+    quick, slow = ((10, 20), (20, 40)), ((40, 200), (80, 100))
+    forward = attention_finding(*quick, causal=True)
+    training = attention_finding(*slow, causal=True, gradients="qkv")
+    assert forward.features == training.features
+    assert (forward.speed_up, forward.gain_counts) == (2, False)
+    assert (training.speed_up, training.gain_counts) == (0.5, True)
+    assert attention_finding(*slow, mask_dtype="bool", gradients="qkv").speed_up == 2
+
+
+def test_like_calls_pool_their_host_times():
+    hosts = 9, 10, 10, 11, 30
+    call = AttentionCall(heads=8, q_len=1, kv_len=512, head_dim=64)
+    found = [Measurement(binding.OP, call, Timing(Times(1, us), Times(2, 10))) for us in hosts]
+    assert [each.speed_up for each in findings(found)] == pytest.approx([1, 1, 1, 1, 1 / 3])

@@ -60,3 +60,8 @@ def test_a_case_makes_its_call_and_can_be_timed(name):
         made = [call for each, call in calls if registry.as_called(registry.ops[each], call) is op]
         assert op.features(trial.call) in map(op.features, made)
         assert measuring.time(trial).speed_up > 0
+
+
+def test_every_op_can_be_a_key():
+    ops = installed.load_all_ops()
+    assert len(set(ops)) == len(ops)

@@ -163,6 +163,7 @@ def test_a_bundle_serves_just_the_devices_that_can_run_it(
     key = keys.key(hostop.OP, hostop.decide(hostop.ShrinkCall(COVERED), built))
     bundle(dataclasses.replace(entries[COVERED], key=key))
     monkeypatch.setattr(devices, "target", lambda *_: device)
+    monkeypatch.setenv("DSL_KERNELS_EXTRA_ARCHS", "sm_80,sm_89")
     with cutedsl.enabled(compile="never"):
         assert [shrink(8), shrink(7)] == [route, route]
     expected = [f"was built for {built}, not for {device}."] if route == "stock" else []

@@ -136,7 +136,7 @@ def test_a_forward_with_no_kernel_goes_by_its_backwards_name(tmp_path):
     call = MinMaxCall((1 << 24,), awaited_gradients=2)
     ((op, spec),) = forward.kernels(call, "sm_90a")
     assert op.name == spec.op == forward.public_name == "minimum_backward"
-    assert isinstance(forward.kernels(dataclasses.replace(call, shape=(8,)), "sm_90a"), Decline)
+    assert isinstance(forward.kernels(dataclasses.replace(call, shape=(0,)), "sm_90a"), Decline)
     with cutedsl.enabled(ops="minimum_backward"):
         assert router(forward).hooked and not router(registry.ops["maximum_forward"]).hooked
     with cutedsl.record(tmp_path / "job.json"):

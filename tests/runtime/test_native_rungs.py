@@ -16,6 +16,7 @@ from native_hook import python_calls
 from dsl_kernels import Decline, cutedsl
 from dsl_kernels.ops.attention import binding as attention
 from dsl_kernels.ops.minmax import binding as minmax
+from dsl_kernels.ops.norm import layer
 from dsl_kernels.ops.topk import binding as topk
 from dsl_kernels.runtime import router, switches
 from dsl_kernels.runtime.native.traced_calls import TracedTensor
@@ -69,6 +70,21 @@ def test_memory_is_bounded_over_a_million_shapes():
     """
     report = jobs.run(code, OMP_NUM_THREADS=1).report
     assert report["calls"]["scan"]["jit"] == 1_000_000 and report["grown"] < 8 << 20
+
+
+def test_a_list_of_sizes_is_traced_like_any_other_size():
+    def call(n):
+        return torch.native_layer_norm(HALVES[: 2 * n].view(2, n), [n], None, None, 1e-5)
+
+    def decide(call, arch):
+        return Decline("it is only a test")
+
+    with native_hook.on_the_cpu(layer.OP, decide=decide, companions=()), cutedsl.enabled():
+        [call(n) for n in (2, 3, 4)]
+        with python_calls() as entered:
+            [call(n) for n in range(5, 100)]
+    assert entered == []
+    assert cutedsl.stats()["reasons"] == {"cpu_layer_norm": {"it is only a test": 98}}
 
 
 def test_a_rung_ends_where_the_policy_says(shrink, change_op):

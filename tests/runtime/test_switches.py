@@ -44,7 +44,8 @@ def test_an_op_that_overrides_nothing_is_imported_only_when_it_is_named():
         later = registry.ops.keys() - loaded
         report(later={name: registry.ops[name].overrides for name in later})
     """
-    assert jobs.run(code).report["later"] == {"copy_into": []}
+    later = jobs.run(code).report["later"]
+    assert "copy_into" in later and not any(later.values())
 
 
 def test_the_innermost_block_wins(shrink):

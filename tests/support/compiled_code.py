@@ -29,8 +29,9 @@ def routed(original, device, monkeypatch):
     cutedsl.enable(ops=original.name)  # The hooks go in while the op is still the GPU's.
     on_cpu = dataclasses.replace(original.backward.op, device="cpu")
     declared = dataclasses.replace(original.backward, op=on_cpu)
-    op = dataclasses.replace(original, device="cpu", backward=declared, overrides=(), compiled=None)
-    for field in "overrides", "compiled":
+    unset = {"overrides": (), "compiled": None, "packaged": None}
+    op = dataclasses.replace(original, device="cpu", backward=declared, **unset)
+    for field in unset:
         object.__setattr__(op, field, getattr(original, field))
     monkeypatch.setattr(switches.router_of(original.backward.op), "op", on_cpu)
     monkeypatch.setattr(switches.router_of(original), "op", op)

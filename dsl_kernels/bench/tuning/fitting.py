@@ -1,18 +1,18 @@
-"""Finds a few rules that leave every slow call to stock, and as few gains as they can.
+"""Finds a few plain rules that leave every slow call to stock, and as few gains as they can.
 
-Rules are found one at a time. Each starts as `always`, and takes on the condition that best parts
-the slow calls that have no rule yet from the calls that gain, until it gives up almost no gain.
-Calls that were not measured lie just outside it, so it is then made as wide as that allows.
+Leaving a call to stock has a worth, which is positive for a slow call and negative for a gain.
+Rules are found one at a time, each by a beam search for the greatest worth. They must hold for
+calls that were not measured, so they are kept from fitting noise: limits are round numbers, a rule
+tests a feature only once, and each condition has a price.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
-import math
+import heapq
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dsl_kernels.policy.profile import (
     Bound,
@@ -24,125 +24,142 @@ from dsl_kernels.policy.profile import (
     word_for,
 )
 
-CLEAR_GAIN = 1.3
-_SLIGHT_GAIN = 1.03
-_SLIGHT_WORTH = 0.2
-"""What a slight gain is worth, where a clear one is worth 1."""
-_ALLOWANCE, _ALLOWANCE_A_CALL = 0.5, 0.03
-"""The worth that a rule may give up: so much, and more for each slow call that it covers."""
+SLOWER, CLEAR_GAIN = 0.97, 1.3
+_SLIGHT_GAIN, _GAIN_OVER_MARGIN = 1.06, 1.15
+_CLEAR_US = 50
+"""A slight speed-up of a long call is worth as much as a clear one of a short call."""
+
+_SLOW_WORTH, _EVEN_WORTH, _SLIGHT_WORTH, _CLEAR_WORTH = 8.0, 0.6, -0.1, -1.0
+_PRICE_OF_A_CONDITION = 2.0
+_MOST_CONDITIONS, _BEAM = 5, 4
+_OPTIMISM = (0.03, 0.2, 1.0)
+"""Shares of a rule's lost gains to count while it grows, since a later condition may spare them."""
+_URGENCIES = (1 / 16, 1 / 4, 1.0)
+"""Factors on what declining saves. A search that starts low first takes rules that lose little."""
+_ROUND_NUMBERS = (10, 12, 15, 20, 25, 30, 40, 50, 60, 80)
 
 Bits = int
 """A set of samples, with a bit for each."""
+Conditions = tuple[Condition, ...]
 
 
 class Sample(NamedTuple):
     features: Features
     speed_up: float
+    saved_us: float = 0.0
 
 
-def fit(samples: Sequence[Sample], margin: float) -> tuple[Rule, ...]:
-    search = _Search(samples, margin)
-    slow = _bits(sample.speed_up < margin for sample in samples)
-    rules: list[list[Condition]] = []
-    while uncovered := slow & search.routed:
-        rule = search.widened(search.grown(uncovered), uncovered)
-        search.routed &= ~search.inside(rule)
-        rules.append(rule)
-    return tuple(Rule(tuple(rule)) for rule in rules)
+def fit(samples: Sequence[Sample], margin: float, worthwhile: float = 1.0) -> tuple[Rule, ...]:
+    """Every call under the margin gets a rule. So does one under `worthwhile`, if that is cheap."""
+    search = _Search(samples, margin, worthwhile)
+    rules = search.completed([])
+    for rule in list(rules):  # An early rule was chosen without knowing the later ones.
+        rules = min(rules, search.completed([x for x in rules if x != rule]), key=search.cost)
+    return tuple(Rule(rule) for rule in rules)
 
 
 class _Search:
-    def __init__(self, samples: Sequence[Sample], margin: float) -> None:
-        self._passing = dict(_conditions(samples))
-        self._clear = _bits(each.speed_up >= margin * CLEAR_GAIN for each in samples)
-        self._slight = _bits(each.speed_up >= margin * _SLIGHT_GAIN for each in samples)
-        self._slight &= ~self._clear
-        self.routed = self._all = (1 << len(samples)) - 1
+    def __init__(self, samples: Sequence[Sample], margin: float, worthwhile: float) -> None:
+        def below(limit: float) -> Bits:
+            return _bits(each.speed_up < limit for each in samples)
 
-    def inside(self, rule: Iterable[Condition]) -> Bits:
+        self._all, self._passing = (1 << len(samples)) - 1, dict(_conditions(samples))
+        self._slow = below(SLOWER * margin)
+        self._even = below(max(_SLIGHT_GAIN * margin, worthwhile)) & ~self._slow
+        self._clear = self._all & ~below(max(CLEAR_GAIN, _GAIN_OVER_MARGIN * margin))
+        long = _bits(each.saved_us >= _CLEAR_US for each in samples)
+        self._clear |= long & ~self._slow & ~self._even
+        self._slight = self._all & ~(self._slow | self._even | self._clear)
+
+    def completed(self, rules: list[Conditions]) -> list[Conditions]:
+        return min((self._extended(rules, each) for each in _URGENCIES), key=self.cost)
+
+    def _extended(self, rules: list[Conditions], urgency: float) -> list[Conditions]:
+        """Adds rules while they pay, and then until no slow call is left, whatever that costs."""
+        while True:
+            routed = self._all & ~self._declined(rules)
+            worth, rule = self._best_rule(routed, urgency)
+            if worth > 0:
+                rules = [*rules, rule]
+            elif routed & self._slow or urgency < 1:
+                urgency *= 4
+            else:
+                return rules
+
+    def cost(self, rules: list[Conditions]) -> float:
+        saved, lost = self._worths(self._declined(rules), urgency=1)
+        return _PRICE_OF_A_CONDITION * sum(map(len, rules)) - saved - lost
+
+    def _best_rule(self, routed: Bits, urgency: float) -> tuple[float, Conditions]:
+        best: tuple[float, int, Conditions] = (0.0, 0, ())
+        grown: dict[Bits, Conditions] = {routed: ()}
+        for length in range(_MOST_CONDITIONS + 1):
+            worths = {inside: self._worths(inside, urgency) for inside in grown}
+            for inside, rule in grown.items():
+                worth = sum(worths[inside]) - _PRICE_OF_A_CONDITION * length
+                if worth >= best[0]:  # Of equals, the widest is the safest.
+                    found = worth, self._inside(rule).bit_count(), rule
+                    best = max(best, found, key=operator.itemgetter(0, 1))
+            beam = {
+                inside: grown[inside]
+                for share in _OPTIMISM
+                for inside in heapq.nlargest(
+                    _BEAM, grown, key=lambda each: worths[each][0] + share * worths[each][1]
+                )
+            }
+            grown = dict(self._narrowed(beam)) if length < _MOST_CONDITIONS else {}
+        return best[0], best[2]
+
+    def _narrowed(self, beam: dict[Bits, Conditions]) -> Iterator[tuple[Bits, Conditions]]:
+        for inside, rule in beam.items():
+            tested = {condition.feature for condition in rule}
+            for condition, passing in self._passing.items():
+                left = inside & passing
+                if left not in (0, inside) and condition.feature not in tested:
+                    yield left, (*rule, condition)
+
+    def _worths(self, declined: Bits, urgency: float) -> tuple[float, float]:
+        """What declining these calls saves, and what it loses."""
+        slow, even = (declined & self._slow).bit_count(), (declined & self._even).bit_count()
+        slight, clear = (declined & self._slight).bit_count(), (declined & self._clear).bit_count()
+        saved = urgency * _SLOW_WORTH * slow + min(urgency, 1) * _EVEN_WORTH * even
+        return saved, _SLIGHT_WORTH * slight + _CLEAR_WORTH * clear
+
+    def _inside(self, rule: Conditions) -> Bits:
         return functools.reduce(operator.and_, map(self._passing.__getitem__, rule), self._all)
 
-    def grown(self, slow: Bits) -> list[Condition]:
-        rule: list[Condition] = []
-        while self._loss(inside := self.inside(rule)) > _allowance(inside & slow):
-            gains = {
-                condition: self._information_gain(inside, inside & passing, slow)
-                for condition, passing in self._passing.items()
-            }
-            best = max(gains, key=gains.__getitem__, default=None)
-            if best is None or gains[best] <= 0:  # No feature tells these calls apart.
-                break
-            rule.append(best)
-        return rule
-
-    def widened(self, rule: list[Condition], slow: Bits) -> list[Condition]:
-        """Drops the conditions that it can spare, and then moves each bound outward."""
-        inside = self.inside(rule)
-        most = max(self._loss(inside), _allowance(inside & slow))
-        for condition in list(rule):
-            if self._loss(self.inside(rest := [x for x in rule if x != condition])) <= most:
-                rule = rest
-        for place, condition in enumerate(rule):
-            if isinstance(condition, Bound):
-                rest = rule[:place] + rule[place + 1 :]
-                rule[place] = self._widest(condition, self.inside(rest), most)
-        return rule
-
-    def _widest(self, bound: Bound, others: Bits, most: float) -> Bound:
-        fitting = [
-            each
-            for each, passing in self._passing.items()
-            if isinstance(each, Bound)
-            and each[:2] == bound[:2]
-            and self._loss(others & passing) <= most
-        ]
-        return max(fitting, key=lambda each: self._passing[each].bit_count())
-
-    def _loss(self, declined: Bits) -> float:
-        declined &= self.routed
-        slight = (declined & self._slight).bit_count()
-        return (declined & self._clear).bit_count() + _SLIGHT_WORTH * slight
-
-    def _information_gain(self, before: Bits, after: Bits, slow: Bits) -> float:
-        """As in Quinlan's FOIL."""
-
-        def purity(inside: Bits) -> float:
-            count = (inside & slow).bit_count()
-            return count / (count + self._loss(inside))
-
-        kept = (after & slow).bit_count()
-        return kept * math.log(purity(after) / purity(before)) if kept else 0.0
+    def _declined(self, rules: Iterable[Conditions]) -> Bits:
+        return functools.reduce(operator.or_, map(self._inside, rules), 0)
 
 
-def _allowance(slow: Bits) -> float:
-    return _ALLOWANCE + _ALLOWANCE_A_CALL * slow.bit_count()
-
-
-def _conditions(samples: Sequence[Sample]) -> Iterator[tuple[Condition, Bits]]:
-    """Every test worth trying, with the samples that pass it."""
-    everything = (1 << len(samples)) - 1
+def _conditions(samples: Sequence[Sample]) -> list[tuple[Condition, Bits]]:
+    """Every test worth trying, with the samples that pass it. The widest come last."""
+    everything, found = (1 << len(samples)) - 1, list[tuple[Condition, Bits]]()
     for name, example in samples[0].features.items():
-        having: dict[Any, Bits] = {}
-        for place, sample in enumerate(samples):
-            having[sample.features[name]] = having.get(sample.features[name], 0) | 1 << place
-        values = sorted(having)
+        values = [each.features[name] for each in samples]
         if is_category(example):
-            for value in values:
-                yield Choice(name, "=", (word_for(value),)), having[value]
-                if len(values) > 2:
-                    yield Choice(name, "!=", (word_for(value),)), everything & ~having[value]
+            for word in (words := sorted(set(map(word_for, values)))):
+                having = _bits(word_for(value) == word for value in values)
+                found.append((Choice(name, "=", (word,)), having))
+                if len(words) > 2:
+                    found.append((Choice(name, "!=", (word,)), everything & ~having))
             continue
-        below = 0
-        for low, high in itertools.pairwise(values):
-            below |= having[low]
-            yield Bound(name, "<=", limit := _roundest(low, high)), below
-            yield Bound(name, ">", limit), everything & ~below
+        for limit in _round_numbers(int(min(values)), int(max(values))):
+            below = _bits(int(value) <= limit for value in values)
+            found.append((Bound(name, "<=", limit), below))
+            found.append((Bound(name, ">", limit), everything & ~below))
+    return sorted(found, key=lambda pair: (pair[1].bit_count(), _reach(pair[0])))
 
 
-def _roundest(low: int, high: int) -> int:
-    """Of the numbers from `low` to under `high`, the one that ends in the most zeros."""
-    steps = (10**digits for digits in reversed(range(len(str(high)))))
-    return next(limit for step in steps if (limit := (high - 1) // step * step) >= low)
+def _reach(condition: Condition) -> int:
+    if isinstance(condition, Choice):
+        return 0
+    return condition.limit if condition.relation == "<=" else -condition.limit
+
+
+def _round_numbers(low: int, high: int) -> list[int]:
+    found = {each * 10**digits // 10 for digits in range(len(str(high))) for each in _ROUND_NUMBERS}
+    return sorted(each for each in found if low <= each < high)
 
 
 def _bits(truths: Iterable[bool]) -> Bits:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dsl_kernels.bench.tuning import fitting
 from dsl_kernels.bench.tuning.choosing import trials_of
+from dsl_kernels.bench.tuning.findings import findings
 from dsl_kernels.bench.tuning.fitting import CLEAR_GAIN as CLEAR_GAIN
+from dsl_kernels.bench.tuning.fitting import SLOWER as SLOWER
 from dsl_kernels.bench.tuning.fitting import Sample
-from dsl_kernels.bench.tuning.measurements import Measurement, Timing
-from dsl_kernels.policy.profile import Choice, Edges, Features, Rule
+from dsl_kernels.bench.tuning.measurements import Measurement
+from dsl_kernels.policy.profile import Choice, Edges, Rule
 from dsl_kernels.runtime import profiles
 from dsl_kernels.runtime.profiles import Source
 
-SLOWER = 0.97
 MOST_MISSED = 0.05
 
 _ALWAYS = Rule(())
@@ -43,11 +44,13 @@ class Summary:
 def fitted(found: Sequence[Measurement], margin: float) -> Edges:
     if fault := _fault(found):
         return Edges(off=fault)
-    samples = [Sample(features, timing.speed_up) for features, timing in _timed(found)]
-    rules = fitting.fit(samples, margin)
-    if trials_of(found[0].op).compiled:
+    trials, timed = trials_of(found[0].op), findings(found)
+    telling = [each for each in timed if each.gain_counts or each.speed_up < margin]
+    samples = [Sample(each.features, each.speed_up, each.saved_us) for each in telling or timed]
+    rules = fitting.fit(samples, margin, trials.worthwhile)
+    if trials.compiled:
         rules = tuple(Rule((_IF_COMPILED, *rule.conditions)) for rule in rules)
-    return Edges(rules, calls=len(samples))
+    return Edges(rules, calls=len(timed))
 
 
 def amended(found: Sequence[Measurement], sources: Sequence[Source], margin: float) -> Edges:
@@ -57,12 +60,12 @@ def amended(found: Sequence[Measurement], sources: Sequence[Source], margin: flo
     """
     if fault := _fault(found):
         return Edges(off=fault)
-    timed = list(_timed(found))
-    _, edges = profiles.speaker(found[0].op.public_name, timed[0][0], sources) or (None, None)
+    timed = findings(found)
+    _, edges = profiles.speaker(found[0].op.public_name, timed[0].features, sources) or (None, None)
     if edges is None or edges.off:
         edges = Edges((_ALWAYS,))
-    slow = {Rule.exactly(features) for features, timing in timed if timing.speed_up < margin}
-    for features, _ in timed:
+    slow = {Rule.exactly(each.features) for each in timed if each.speed_up < margin}
+    for features, *_ in timed:
         rule, stock, ours = Rule.exactly(features), edges.stock_where, edges.ours_where
         if rule in slow:
             ours = tuple(each for each in ours if not each.holds(features))
@@ -75,32 +78,24 @@ def amended(found: Sequence[Measurement], sources: Sequence[Source], margin: flo
 
 def summary(found: Sequence[Measurement], sources: Sequence[Source]) -> Summary:
     name = found[0].op.public_name
-    routed: list[Timing] = []
-    declined: list[Timing] = []
-    for features, timing in _timed(found):
-        is_declined = sources and profiles.objection(name, features, sources)
-        (declined if is_declined else routed).append(timing)
-    gains = [timing.speed_up for timing in routed]
+    routed, declined = [], []
+    for each in findings(found):
+        if not (sources and profiles.objection(name, each.features, sources)):
+            routed.append(each)
+        elif each.gain_counts:
+            declined.append(each)
+    gains = [each.speed_up for each in routed]
     return Summary(
         op=name,
         routed=len(routed),
         least=min(gains, default=None),
         mean=statistics.geometric_mean(gains) if gains else None,
         slower=sum(gain < SLOWER for gain in gains),
-        saved_us=sum(stock.end_to_end - ours.end_to_end for ours, stock in routed),
+        saved_us=sum(each.saved_us for each in routed),
         declined=len(declined),
-        missed=sum(timing.speed_up >= CLEAR_GAIN for timing in declined),
+        missed=sum(each.speed_up >= CLEAR_GAIN for each in declined),
         fault=_fault(found),
     )
-
-
-def _timed(found: Sequence[Measurement]) -> Iterator[tuple[Features, Timing]]:
-    compiled = trials_of(found[0].op).compiled
-    for each in found:
-        if each.timing and (
-            features := profiles.features_of(each.op, each.call, compiled=compiled)
-        ):
-            yield features, each.timing
 
 
 def _fault(found: Sequence[Measurement]) -> str | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -156,21 +155,23 @@ def _traced(
     wanted = shapes.wanted_gradients(query, key, value, attn_mask)
     if dropout_p or wanted:
         call = shapes.call_of([query, key, value], *arguments[3:], wanted)
-        if isinstance(call, Decline) or not _is_served(call, query.device):
+        if isinstance(call, Decline) or not _is_served(call, key, attn_mask):
             return OP.stock(*arguments, out)  # It is far quicker than these ops' own fallback.
     return deliver(through_custom_ops(*arguments), out)
 
 
-def _is_served(call: AttentionCall, device: torch.device) -> bool:
+def _is_served(call: AttentionCall, key: Tensor, mask: Tensor | None) -> bool:
     """A typical size stands for a symbolic one, since comparing that would cause recompiles."""
-    from torch.fx.experimental.symbolic_shapes import has_static_value  # It imports SymPy.
+    from torch.fx.experimental import symbolic_shapes  # It imports SymPy.
 
+    call = shapes.with_layouts(call, key, mask)
     fields = {each.name: getattr(call, each.name) for each in dataclasses.fields(call)}
     for name, size in _TYPICAL_SIZES.items():
-        fields[name] = int(fields[name]) if has_static_value(fields[name]) else size
-    for name in "heads", "kv_heads", "head_dim", "value_dim":
-        fields[name] = fields[name] and operator.index(fields[name])
-    return _is_routed(device.index, **fields)
+        fields[name] = fields[name] if symbolic_shapes.has_static_value(fields[name]) else size
+    for name, value in fields.items():
+        if isinstance(value, (int, torch.SymInt, torch.SymBool)):
+            fields[name] = symbolic_shapes.guard_scalar(value)
+    return _is_routed(key.device.index, **fields)
 
 
 @torch.compiler.assume_constant_result

@@ -19,6 +19,7 @@ from dsl_kernels.ops.attention.launcher import Launcher
 from dsl_kernels.policy.attention import multi_head as policy
 from dsl_kernels.policy.attention.arguments import Rung
 from dsl_kernels.policy.attention.multi_head import MultiHeadCall
+from dsl_kernels.runtime import compat
 
 # Stock's `mask_type`.
 _BY_POSITION, _BY_KEY, _BY_SCORE = range(3)
@@ -133,7 +134,7 @@ OP = register(
         transparent=True,
         describe=describe,
         bind=bind,
-        stock=torch.ops.aten._native_multi_head_attention,
+        stock=compat.overload_named("aten::_native_multi_head_attention"),
         overrides=("aten::_native_multi_head_attention",),
         benchmarks="dsl_kernels.ops.attention.multi_head_benchmarks:cases",
     )

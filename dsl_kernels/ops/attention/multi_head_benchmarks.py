@@ -72,4 +72,6 @@ def _draw(rng: Random) -> MultiHeadCall:
     return MultiHeadCall(batch=batch, heads=heads, length=length, head_dim=size)
 
 
-TRIALS = Trials(draw=_draw, case=lambda call, rng: case(call, shortest=call.length, layers=0))
+TRIALS = Trials(
+    draw=_draw, case=lambda call, rng: case(call, shortest=call.length, layers=0), calls=300
+)

@@ -14,9 +14,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from dsl_kernels.bench import Case, Trials, log_uniform
 from dsl_kernels.ops.attention.accuracy import agree
-from dsl_kernels.policy.attention import AttentionCall
+from dsl_kernels.policy.attention import AttentionCall, backward_call
 
-_MOST_SCORES, _MOST_ELEMENTS = 1 << 28, 1 << 27
+_MOST_SCORES, _MOST_ELEMENTS = 1 << 31, 1 << 27
+_FEW_QUERIES = 16
 _HEAD_DIMS = (32, 64, 64, 64, 80, 96, 128, 128, 128, 160, 192, 256)
 _MASKS = ("none", "causal", "causal", "bool", "bool", "bool", "bfloat16", "bfloat16", "bfloat16")
 
@@ -28,7 +29,7 @@ def draw(rng: Random) -> AttentionCall:
         elements = max(rows, call.batch * kv_heads * call.kv_len) * call.head_dim
         # Stock holds every score of some calls, in float32 and several times over.
         is_plain = call.mask_layout in ("shared", "keys") and not call.mask_gradient
-        most_scores = _MOST_SCORES >> (0 if is_plain else 2)
+        most_scores = _MOST_SCORES >> (0 if call.mask_dtype is None else 3 if is_plain else 5)
         if call.heads <= 128 and rows * call.kv_len <= most_scores and elements <= _MOST_ELEMENTS:
             return call
 
@@ -141,4 +142,23 @@ def _mask(call: AttentionCall) -> Tensor | None:
     return noise.to(getattr(torch, call.mask_dtype)).requires_grad_(bool(call.mask_gradient))
 
 
-TRIALS = Trials(draw=draw, case=case, calls=4000)
+def _trains(call: AttentionCall) -> bool:
+    return backward_call(call) is not None
+
+
+def _follows_inference(call: AttentionCall) -> bool:
+    """Our autograd node costs the host more than stock's, so most small calls go to stock.
+
+    These do not. Few queries are seldom trained, and a boolean mask comes with lengths that keep
+    changing, for each of which stock plans anew.
+    """
+    return call.mask_dtype == "bool" or call.q_len <= _FEW_QUERIES
+
+
+TRIALS = Trials(
+    draw=draw,
+    case=case,
+    calls=3000,
+    gain_counts=lambda call: _trains(call) or _follows_inference(call),
+    host_counts=lambda call: not (_trains(call) and _follows_inference(call)),
+)

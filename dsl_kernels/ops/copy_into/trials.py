@@ -61,4 +61,4 @@ def case(call: CopyCall, rng: Random) -> Case:
     )
 
 
-TRIALS = Trials(draw=draw, case=case, calls=800)
+TRIALS = Trials(draw=draw, case=case, calls=500)

@@ -54,4 +54,4 @@ def draw(rng: Random) -> CrossEntropyCall:
     )
 
 
-TRIALS = rowwise_cases.trials(draw, case)
+TRIALS = rowwise_cases.trials(draw, case, has_node=True)

@@ -56,4 +56,4 @@ def draw(rng: Random) -> GatedCall:
     return GatedCall(shape, dtype, activation, strides, strides, gradients=rng.random() < 0.5)
 
 
-TRIALS = Trials(draw=draw, case=case, calls=200)
+TRIALS = Trials(draw=draw, case=case, calls=100)

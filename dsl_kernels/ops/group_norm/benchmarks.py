@@ -68,5 +68,5 @@ def _draw(rng: Random, *gradients: str) -> GroupNormCall:
 TRIALS = rowwise_cases.trials(lambda rng: _draw(rng, ""), case)
 BACKWARD_TRIALS = rowwise_cases.trials(lambda rng: _draw(rng, "x", "xwb", "xwb"), backward)
 CHANNELS_LAST_TRIALS = rowwise_cases.trials(
-    lambda rng: _draw(rng, "", "xwb"), lambda call: case(call, is_channels_last=True)
+    lambda rng: _draw(rng, "", "xwb"), lambda call: case(call, is_channels_last=True), has_node=True
 )

@@ -41,6 +41,6 @@ def case(function: Callable[..., Tensor], call: MinMaxCall, rng: Random) -> Case
 
 
 MINIMUM, MAXIMUM = (
-    Trials(draw=draw, case=functools.partial(case, function), calls=150)
+    Trials(draw=draw, case=functools.partial(case, function), calls=80)
     for function in (torch.minimum, torch.maximum)
 )

@@ -14,6 +14,7 @@ from torch import Tensor
 from dsl_kernels.bench import Case
 from dsl_kernels.ops import rowwise_cases as cases
 from dsl_kernels.policy.norm import NormCall
+from dsl_kernels.runtime import compat
 
 
 def rms_norm_cases() -> Iterator[Case]:
@@ -59,11 +60,11 @@ def layer_norm_backward(call: NormCall) -> Case:
 def rms_norm_backward(call: NormCall) -> Case:
     def inputs() -> tuple[Any, ...]:
         x, weight = _inputs(replace(call, parameters=1))
-        _, rstd = torch.ops.aten._fused_rms_norm(x, weight.shape, weight, call.eps)
+        _, rstd = compat.overload_named("aten::_fused_rms_norm")(x, weight.shape, weight, call.eps)
         mask = [each in call.gradients for each in "xw"]
         return _gradient(call), x, list(weight.shape), rstd, weight, mask
 
-    return cases.case(call, inputs, torch.ops.aten._fused_rms_norm_backward.default, 3)
+    return cases.case(call, inputs, compat.overload_named("aten::_fused_rms_norm_backward"), 3)
 
 
 def _gradient(call: NormCall) -> Tensor:
@@ -98,7 +99,7 @@ RMS_NORM_BACKWARD_TRIALS = cases.trials(
     lambda rng: _draw_plain(rng, 1 << 16, gradients=rng.choice(["x", "xw", "xw"])),
     rms_norm_backward,
 )
-GENERAL_RMS_NORM_TRIALS = cases.trials(_draw_general, partial(case, "rms_norm"))
+GENERAL_RMS_NORM_TRIALS = cases.trials(_draw_general, partial(case, "rms_norm"), has_node=True)
 LAYER_NORM_TRIALS = cases.trials(
     lambda rng: _draw(rng, 1 << 22, parameters=2), partial(case, "layer_norm")
 )

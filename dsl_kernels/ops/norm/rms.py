@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from dsl_kernels import Decline, register
@@ -18,6 +17,7 @@ from dsl_kernels.ops.rowwise import Binding, Launch
 from dsl_kernels.policy import norm as policy
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.norm import NormCall
+from dsl_kernels.runtime import compat
 
 
 def describe(
@@ -62,7 +62,7 @@ BACKWARD = rowwise.op(
     call=NormCall,
     builder=launches.BUILDER,
     describe=describe_backward,
-    stock=torch.ops.aten._fused_rms_norm_backward.default,
+    stock=compat.overload_named("aten::_fused_rms_norm_backward"),
     overrides=("aten::_fused_rms_norm_backward",),
     trials="dsl_kernels.ops.norm.benchmarks:RMS_NORM_BACKWARD_TRIALS",
 )
@@ -75,7 +75,7 @@ OP = register(
         builder=launches.BUILDER,
         describe=describe,
         describe_function=describe,
-        stock=torch.ops.aten._fused_rms_norm.default,
+        stock=compat.overload_named("aten::_fused_rms_norm"),
         overrides=("aten::_fused_rms_norm",),
         companions=(BACKWARD, general_rms.OP),
         benchmarks="dsl_kernels.ops.norm.benchmarks:rms_norm_cases",

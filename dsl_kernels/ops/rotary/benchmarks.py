@@ -92,4 +92,4 @@ def draw(rng: Random) -> RotaryCall:
     )
 
 
-TRIALS = Trials(draw=draw, case=case, calls=200)
+TRIALS = Trials(draw=draw, case=case, calls=60)

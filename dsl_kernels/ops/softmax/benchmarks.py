@@ -86,7 +86,7 @@ def _draw_widening(rng: Random) -> SoftmaxCall:
 def _trials(
     case: Callable[..., Case], *op: str, draw: Callable[..., SoftmaxCall] = _draw
 ) -> Trials:
-    return cases.trials(draw, functools.partial(case, *op))
+    return cases.trials(draw, functools.partial(case, *op), has_node=draw is _draw_widening)
 
 
 SOFTMAX_TRIALS = _trials(forward, "softmax")

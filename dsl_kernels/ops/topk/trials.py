@@ -14,7 +14,7 @@ from dsl_kernels.bench import Case, Trials, log_uniform
 from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.policy.topk import MOST_K, TopKCall
 
-_MOST_ELEMENTS = 1 << 24
+_MOST_ELEMENTS = 1 << 25
 
 # A policy cannot see the data, and ties slow our kernels more than they slow stock's.
 KINDS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -26,10 +26,11 @@ KINDS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def draw(rng: Random) -> TopKCall:
-    """Half have a large k, which is where the edges lie."""
-    k = log_uniform(rng, rng.choice([1, 32]), MOST_K)
-    n = log_uniform(rng, max(k, 2), rng.choice([16 * k, 1 << 22]))
-    rows = log_uniform(rng, 1, min(_MOST_ELEMENTS // n, 1 << 18))
+    """Most have a large k or many rows, which is where the edges lie."""
+    k = log_uniform(rng, rng.choice([1, 32, 200]), MOST_K)
+    n = log_uniform(rng, max(k, 2), rng.choice([32 * k, 1 << 22]))
+    most_rows = min(_MOST_ELEMENTS // n, 1 << 18)
+    rows = log_uniform(rng, rng.choice([1, max(most_rows // 32, 1)]), most_rows)
     strides = rng.choice([None, None, (n + 3, 1), (1, rows)])
     dtype, is_sorted = rng.choice(["float32", "bfloat16"]), rng.random() < 0.5
     largest = k <= 32 or rng.random() < 0.7  # A small k has many kernels.
@@ -69,4 +70,4 @@ def cases(call: TopKCall, rng: Random) -> list[Case]:
     ]
 
 
-TRIALS = Trials(draw=draw, case=cases, calls=1500)
+TRIALS = Trials(draw=draw, case=cases, calls=1000)

@@ -68,6 +68,8 @@ def traced_call(
             given[name] = TracedTensor(value, numbers, position)
         elif type(value) is int:
             (given[name],) = numbers
+        elif type(value) is list and all(type(each) is int for each in value):
+            given[name] = numbers
         else:  # The op gets it untraced, or as a default that the dispatcher left out.
             for number in numbers:
                 exact(number)

@@ -225,7 +225,7 @@ def test_a_graph_follows_the_profile(routing, device, profile, monkeypatch, atte
     monkeypatch.setattr(function, "OP", switches.router_of(binding.OP).op)
     compiled = torch.compile(lambda *call: attend(*call, attention), fullgraph=True)
     call = inputs(device, training=True)
-    for rules, total in (["training = true"], 0), (["training = false"], 1):
+    for rules, total in (["mask = bool"], 0), (["mask = none"], 1):
         profile(attention=rules)
         with cutedsl.enabled(compile="wait" if device == "cuda" else "background"):
             assert_right(results(compiled, *call), *call)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from row_cases import DTYPES, SHAPES, VIEWS, check, randn, served, with_gradients, with_special_rows
 
 import dsl_kernels
+from dsl_kernels.ops import host
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Mismatch dtype")]
 each_op = pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
@@ -33,8 +34,16 @@ def check_op(op, x, parameters=None, dims=1):
 @each_op
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_rows_of_every_length(op, dtype, each_card):
-    for shape in *SHAPES[1:], (40_001, 96), (3001, 768), (1001, 5120), (301, 20_000):
+    """Each team gets several rows, on either card."""
+    count = host.gpu(torch.device("cuda", 0)).multiprocessors
+    many = [(share * count + 1, n) for share, n in ((300, 96), (24, 768), (8, 5120), (2, 20_000))]
+    for shape in *SHAPES[1:], *many:
         check_op(op, randn(*shape, dtype=dtype))
+
+
+@each_op
+def test_a_weights_gradient_is_accurate_where_a_team_sums_hundreds_of_rows(op):
+    check_op(op, randn(33_001, 4096))
 
 
 @each_op
