@@ -25,11 +25,13 @@ from dsl_kernels.policy.profile import (
 )
 
 SLOWER, CLEAR_GAIN = 0.97, 1.3
-_SLIGHT_GAIN, _GAIN_OVER_MARGIN = 1.06, 1.15
+_SLIGHT_GAIN, _GREAT_GAIN, _GAIN_OVER_MARGIN = 1.06, 1.8, 1.15
 _CLEAR_US = 50
 """A slight speed-up of a long call is worth as much as a clear one of a short call."""
 
 _SLOW_WORTH, _EVEN_WORTH, _SLIGHT_WORTH, _CLEAR_WORTH = 8.0, 0.6, -0.1, -1.0
+_GREAT_WORTH = -3.0
+"""On top of what a clear gain is worth."""
 _PRICE_OF_A_CONDITION = 2.0
 _MOST_CONDITIONS, _BEAM = 5, 4
 _OPTIMISM = (0.03, 0.2, 1.0)
@@ -69,6 +71,7 @@ class _Search:
         self._clear = self._all & ~below(max(CLEAR_GAIN, _GAIN_OVER_MARGIN * margin))
         long = _bits(each.saved_us >= _CLEAR_US for each in samples)
         self._clear |= long & ~self._slow & ~self._even
+        self._great = self._clear & ~below(_GREAT_GAIN * margin)
         self._slight = self._all & ~(self._slow | self._even | self._clear)
 
     def completed(self, rules: list[Conditions]) -> list[Conditions]:
@@ -123,7 +126,8 @@ class _Search:
         slow, even = (declined & self._slow).bit_count(), (declined & self._even).bit_count()
         slight, clear = (declined & self._slight).bit_count(), (declined & self._clear).bit_count()
         saved = urgency * _SLOW_WORTH * slow + min(urgency, 1) * _EVEN_WORTH * even
-        return saved, _SLIGHT_WORTH * slight + _CLEAR_WORTH * clear
+        great = (declined & self._great).bit_count()
+        return saved, _SLIGHT_WORTH * slight + _CLEAR_WORTH * clear + _GREAT_WORTH * great
 
     def _inside(self, rule: Conditions) -> Bits:
         return functools.reduce(operator.and_, map(self._passing.__getitem__, rule), self._all)
