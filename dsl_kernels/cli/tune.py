@@ -96,7 +96,7 @@ def tune(
         edges = {
             each.public_name: judging.amended(own, sources, margin)
             if workload
-            else judging.fitted(own, margin)
+            else judging.fitted(own, origin.arch, margin)
             for each, own in by_op.items()
         }
         profile = Profile(origin.card, {**_earlier(path), **edges}, origin.made_with)

@@ -26,13 +26,21 @@ from dsl_kernels.policy.profile import (
 
 SLOWER, CLEAR_GAIN = 0.97, 1.3
 _SLIGHT_GAIN, _GREAT_GAIN, _GAIN_OVER_MARGIN = 1.06, 1.8, 1.15
-_CLEAR_US = 50
+_TRIFLING_US, _CLEAR_US = 5, 50
 """A slight speed-up of a long call is worth as much as a clear one of a short call."""
 
-_SLOW_WORTH, _EVEN_WORTH, _SLIGHT_WORTH, _CLEAR_WORTH = 8.0, 0.6, -0.1, -1.0
-_GREAT_WORTH = -3.0
-"""On top of what a clear gain is worth."""
-_PRICE_OF_A_CONDITION = 2.0
+_WORTHS = {
+    "slow": 16.0,
+    "likely slow": 1.0,
+    "even": 1.5,
+    "slight gain": -0.1,
+    "likely gain": -0.3,
+    "clear gain": -1.0,
+    "great gain": -3.0,
+}
+"""Of leaving one call to stock."""
+_GUESSED = {"slow": "likely slow", "clear gain": "likely gain", "great gain": "likely gain"}
+_PRICE_OF_A_CONDITION = 3.0
 _MOST_CONDITIONS, _BEAM = 5, 4
 _OPTIMISM = (0.03, 0.2, 1.0)
 """Shares of a rule's lost gains to count while it grows, since a later condition may spare them."""
@@ -51,9 +59,14 @@ class Sample(NamedTuple):
     saved_us: float = 0.0
 
 
-def fit(samples: Sequence[Sample], margin: float, worthwhile: float = 1.0) -> tuple[Rule, ...]:
+def fit(
+    samples: Sequence[Sample],
+    margin: float,
+    worthwhile: float = 1.0,
+    guesses: Sequence[Sample] = (),
+) -> tuple[Rule, ...]:
     """Every call under the margin gets a rule. So does one under `worthwhile`, if that is cheap."""
-    search = _Search(samples, margin, worthwhile)
+    search = _Search(samples, guesses, margin, worthwhile)
     rules = search.completed([])
     for rule in list(rules):  # An early rule was chosen without knowing the later ones.
         rules = min(rules, search.completed([x for x in rules if x != rule]), key=search.cost)
@@ -61,18 +74,30 @@ def fit(samples: Sequence[Sample], margin: float, worthwhile: float = 1.0) -> tu
 
 
 class _Search:
-    def __init__(self, samples: Sequence[Sample], margin: float, worthwhile: float) -> None:
-        def below(limit: float) -> Bits:
-            return _bits(each.speed_up < limit for each in samples)
+    def __init__(
+        self, samples: Sequence[Sample], guesses: Sequence[Sample], margin: float, worthwhile: float
+    ) -> None:
+        least_clear = max(CLEAR_GAIN, _GAIN_OVER_MARGIN * margin)
 
-        self._all, self._passing = (1 << len(samples)) - 1, dict(_conditions(samples))
-        self._slow = below(SLOWER * margin)
-        self._even = below(max(_SLIGHT_GAIN * margin, worthwhile)) & ~self._slow
-        self._clear = self._all & ~below(max(CLEAR_GAIN, _GAIN_OVER_MARGIN * margin))
-        long = _bits(each.saved_us >= _CLEAR_US for each in samples)
-        self._clear |= long & ~self._slow & ~self._even
-        self._great = self._clear & ~below(_GREAT_GAIN * margin)
-        self._slight = self._all & ~(self._slow | self._even | self._clear)
+        def verdict(sample: Sample) -> str:
+            is_trifling = sample.speed_up < worthwhile and sample.saved_us < _TRIFLING_US
+            if sample.speed_up < _SLIGHT_GAIN * margin or is_trifling:
+                return "slow" if sample.speed_up < SLOWER * margin else "even"
+            if sample.speed_up >= _GREAT_GAIN * margin:
+                return "great gain"
+            is_clear = sample.speed_up >= least_clear or sample.saved_us >= _CLEAR_US
+            return "clear gain" if is_clear else "slight gain"
+
+        guessed = [each for each in guesses if verdict(each) in _GUESSED]
+        verdicts = [*map(verdict, samples), *(_GUESSED[verdict(each)] for each in guessed)]
+        having = {name: _bits(each == name for each in verdicts) for name in _WORTHS}
+        self._slow = having.pop("slow")
+        self._savings, self._losses = (
+            [(bits, _WORTHS[name]) for name, bits in having.items() if sign * _WORTHS[name] > 0]
+            for sign in (1, -1)
+        )
+        self._all = (1 << len(verdicts)) - 1
+        self._passing = dict(_conditions([*samples, *guessed]))
 
     def completed(self, rules: list[Conditions]) -> list[Conditions]:
         return min((self._extended(rules, each) for each in _URGENCIES), key=self.cost)
@@ -123,11 +148,12 @@ class _Search:
 
     def _worths(self, declined: Bits, urgency: float) -> tuple[float, float]:
         """What declining these calls saves, and what it loses."""
-        slow, even = (declined & self._slow).bit_count(), (declined & self._even).bit_count()
-        slight, clear = (declined & self._slight).bit_count(), (declined & self._clear).bit_count()
-        saved = urgency * _SLOW_WORTH * slow + min(urgency, 1) * _EVEN_WORTH * even
-        great = (declined & self._great).bit_count()
-        return saved, _SLIGHT_WORTH * slight + _CLEAR_WORTH * clear + _GREAT_WORTH * great
+        saved, lost = (
+            sum(worth * (declined & bits).bit_count() for bits, worth in classes)
+            for classes in (self._savings, self._losses)
+        )
+        slow = _WORTHS["slow"] * (declined & self._slow).bit_count()
+        return urgency * slow + min(urgency, 1) * saved, lost
 
     def _inside(self, rule: Conditions) -> Bits:
         return functools.reduce(operator.and_, map(self._passing.__getitem__, rule), self._all)

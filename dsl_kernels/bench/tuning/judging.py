@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dsl_kernels.bench.tuning import fitting
+from dsl_kernels.bench.tuning import choosing, fitting, guessing
 from dsl_kernels.bench.tuning.choosing import trials_of
 from dsl_kernels.bench.tuning.findings import findings
 from dsl_kernels.bench.tuning.fitting import CLEAR_GAIN as CLEAR_GAIN
@@ -20,6 +20,7 @@ from dsl_kernels.runtime.profiles import Source
 
 MOST_MISSED = 0.05
 
+_GUESSING_SEED, _GUESSES_A_SAMPLE = -1, 2
 _ALWAYS = Rule(())
 _IF_COMPILED = Choice(profiles.COMPILED, "=", ("true",))
 
@@ -41,13 +42,17 @@ class Summary:
         return not self.slower and self.missed <= MOST_MISSED * self.declined
 
 
-def fitted(found: Sequence[Measurement], margin: float) -> Edges:
+def fitted(found: Sequence[Measurement], arch: str, margin: float) -> Edges:
     if fault := _fault(found):
         return Edges(off=fault)
-    trials, timed = trials_of(found[0].op), findings(found)
+    op = found[0].op
+    trials, timed = trials_of(op), findings(found)
     telling = [each for each in timed if each.gain_counts or each.speed_up < margin]
     samples = [Sample(each.features, each.speed_up, each.saved_us) for each in telling or timed]
-    rules = fitting.fit(samples, margin, trials.worthwhile)
+    others = choosing.drawn(op, arch, _GUESSING_SEED, _GUESSES_A_SAMPLE * len(samples))
+    features = (profiles.features_of(op, each.call, compiled=trials.compiled) for each in others)
+    guesses = guessing.guesses(samples, list(filter(None, features)))
+    rules = fitting.fit(samples, margin, trials.worthwhile, guesses)
     if trials.compiled:
         rules = tuple(Rule((_IF_COMPILED, *rule.conditions)) for rule in rules)
     return Edges(rules, calls=len(timed))

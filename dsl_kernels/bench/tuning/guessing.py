@@ -1,0 +1,46 @@
+"""Guesses at calls that were not measured, so that rules keep close to their evidence."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from dsl_kernels.bench.tuning.fitting import Sample
+from dsl_kernels.policy.profile import Features, is_category
+
+_NEIGHBOURS = 3
+_CLOSE_OCTAVES, _OCTAVES_BETWEEN_CATEGORIES = 3.5, 4.0
+
+
+def guesses(measured: Sequence[Sample], others: Sequence[Features]) -> list[Sample]:
+    """Each of the others is like the worst of the measured calls that are nearest to it.
+
+    A call under 1.0 speaks only for those close by, since edges are mostly at small sizes.
+    """
+    if len(measured) < _NEIGHBOURS or not others:
+        return []
+    places = _places([*(each.features for each in measured), *others])
+    distances = torch.cdist(places[len(measured) :], places[: len(measured)])
+    distances, nearest = (each[:, :_NEIGHBOURS].tolist() for each in distances.sort(stable=True))
+    found = []
+    for features, neighbours, octaves in zip(others, nearest, distances, strict=True):
+        pairs = zip((measured[i] for i in neighbours), octaves, strict=True)
+        telling = [each for each, far in pairs if far <= _CLOSE_OCTAVES or each.speed_up >= 1]
+        if telling:
+            found.append(min(telling, key=lambda each: each.speed_up)._replace(features=features))
+    return found
+
+
+def _places(calls: Sequence[Features]) -> torch.Tensor:
+    """A coordinate for the logarithm of each size, and one for each value of a category."""
+    columns = []
+    for name, example in calls[0].items():
+        values = [each[name] for each in calls]
+        if is_category(example):
+            step = _OCTAVES_BETWEEN_CATEGORIES / math.sqrt(2)
+            columns += [[step * (x == word) for x in values] for word in dict.fromkeys(values)]
+        else:
+            columns.append([math.log2(1 + int(x)) for x in values])
+    return torch.tensor(columns, dtype=torch.float64, device="cpu").T
