@@ -7,6 +7,7 @@ import pytest
 from dsl_kernels.bench import log_uniform
 from dsl_kernels.bench.tuning.findings import findings
 from dsl_kernels.bench.tuning.fitting import CLEAR_GAIN, Sample, fit
+from dsl_kernels.bench.tuning.guessing import guesses
 from dsl_kernels.bench.tuning.measurements import Measurement, Times, Timing
 from dsl_kernels.ops.attention import binding
 from dsl_kernels.policy.attention import AttentionCall
@@ -73,3 +74,18 @@ def test_like_calls_pool_their_host_times():
     call = AttentionCall(heads=8, q_len=1, kv_len=512, head_dim=64)
     found = [Measurement(binding.OP, call, Timing(Times(1, us), Times(2, 10))) for us in hosts]
     assert [each.speed_up for each in findings(found)] == pytest.approx([1, 1, 1, 1, 1 / 3])
+
+
+def test_a_slow_call_speaks_only_for_those_close_by():
+    measured = [Sample({"n": n, "kind": "a"}, gain) for n, gain in ((10, 0.5), (20, 2), (40, 3))]
+    others = [{"n": 12, "kind": "a"}, {"n": 10**6, "kind": "a"}, {"n": 12, "kind": "b"}]
+    found = guesses(measured, others)
+    assert [each.features for each in found] == others
+    assert [each.speed_up for each in found] == [0.5, 2, 2]
+
+
+def test_guessed_gains_keep_a_rule_from_reaching_them():
+    measured = [Sample({"n": n, "k": 1}, 0.5 if n > 50 else 2) for n in range(1, 100)]
+    unseen = [Sample({"n": n, "k": 100}, 2) for n in range(1, 100)]
+    assert Edges(fit(measured, 1.0)).rule_for(unseen[-1].features)
+    assert not Edges(fit(measured, 1.0, guesses=unseen)).rule_for(unseen[-1].features)

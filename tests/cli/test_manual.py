@@ -1,6 +1,7 @@
 """The manual and the command agree."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,7 @@ def test_every_command_and_option_is_described(words):
 def test_every_example_is_a_valid_command_line():
     lines = EXAMPLE.findall("".join(blocks("sh", "console", "dockerfile")))
     assert len(lines) > 10
-    for words in map(str.split, lines):
+    for words in map(shlex.split, lines):
         [name] = [name for name in COMMANDS if tuple(words[: len(name)]) == name]
         COMMANDS[name].make_context(" ".join(name), words[len(name) :])
 

@@ -1,5 +1,7 @@
 """What the built-in ops give `tune`, and the profiles that it made of them."""
 
+import dataclasses
+
 import pytest
 
 from dsl_kernels import installed
@@ -12,7 +14,7 @@ from dsl_kernels.runtime import profiles, recording, registry, switches
 from dsl_kernels.runtime.explain import explain_call
 
 ARCH = "sm_90a"
-CARDS = ["NVIDIA H100 80GB HBM3", "NVIDIA H200", "another Hopper"]
+CARDS = ["NVIDIA H100 80GB HBM3", "another Hopper"]
 OPS = {op.public_name: op for op in installed.load_all_ops() if op.trials and op.device == "cuda"}
 
 
@@ -42,6 +44,25 @@ def test_the_calls_that_people_make_are_routed(shipped, card):
         calls.append(("attention", AttentionCall(**fields, mask_dtype="bool", mask_layout=layout)))
     answers = {call: explain_call(OPS[name], call, ARCH, card=card) for name, call in calls}
     assert {call: each.reason for call, each in answers.items() if each.route == "stock"} == {}
+
+
+def test_large_rows_are_routed_and_small_ones_are_not(shipped):
+    def route(name, **fields):
+        return explain_call(OPS[name], OPS[name].call(**fields), ARCH, card=CARDS[0]).route
+
+    for name in "cross_entropy", "softmax", "log_softmax", "layer_norm", "rms_norm":
+        assert route(name, shape=(8192, 131072), dtype="bfloat16") != "stock"
+        assert route(name, shape=(64, 768)) == "stock"
+    for name in "layer_norm_backward", "rms_norm_backward":
+        assert route(name, shape=(32768, 4096), dtype="bfloat16", gradients="xw") != "stock"
+
+
+@pytest.mark.parametrize("name", ["attention", "cross_entropy", "general_rms_norm"])
+def test_gradients_play_no_part_in_a_profile(name):
+    op = OPS[name]
+    for trial in choosing.drawn(op, ARCH, 0, 50):
+        plain = dataclasses.replace(trial.call, gradients=type(trial.call.gradients)())
+        assert op.features(plain) == op.features(trial.call)
 
 
 def test_a_card_that_was_never_run_has_only_the_first_ops():

@@ -26,7 +26,8 @@ from dsl_kernels.policy.profile import (
 
 SLOWER, CLEAR_GAIN = 0.97, 1.3
 _SLIGHT_GAIN, _GREAT_GAIN, _GAIN_OVER_MARGIN = 1.06, 1.8, 1.15
-_TRIFLING_US, _CLEAR_US = 5, 50
+_TRIFLING_US = 5
+_CLEAR_US = 50
 """A slight speed-up of a long call is worth as much as a clear one of a short call."""
 
 _WORTHS = {

@@ -17,13 +17,13 @@ _CLOSE_OCTAVES, _OCTAVES_BETWEEN_CATEGORIES = 3.5, 4.0
 def guesses(measured: Sequence[Sample], others: Sequence[Features]) -> list[Sample]:
     """Each of the others is like the worst of the measured calls that are nearest to it.
 
-    A call under 1.0 speaks only for those close by, since edges are mostly at small sizes.
+    A slow call speaks only for those close by, or it would rule out all that is larger still.
     """
     if len(measured) < _NEIGHBOURS or not others:
         return []
     places = _places([*(each.features for each in measured), *others])
-    distances = torch.cdist(places[len(measured) :], places[: len(measured)])
-    distances, nearest = (each[:, :_NEIGHBOURS].tolist() for each in distances.sort(stable=True))
+    ranked = torch.cdist(places[len(measured) :], places[: len(measured)]).sort(stable=True)
+    distances, nearest = (each[:, :_NEIGHBOURS].tolist() for each in ranked)
     found = []
     for features, neighbours, octaves in zip(others, nearest, distances, strict=True):
         pairs = zip((measured[i] for i in neighbours), octaves, strict=True)

@@ -1,0 +1,72 @@
+"""A launch that was traced at one width is the launch for every other width of its rung."""
+
+import itertools
+
+import pytest
+import torch
+
+from dsl_kernels import installed
+from dsl_kernels.ops import host
+from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.runtime.native.launches import Move, NativeLaunch
+from dsl_kernels.runtime.native.traced_calls import traced_call
+from dsl_kernels.runtime.native.tracing import ARITHMETIC, REQUIREMENTS, Operation, Trace
+
+OPS = {op.name: op for op in installed.load_all_ops()}
+ROWS, DEVICE = 300, torch.device("cuda", 0)
+
+
+def arguments(name, n):
+    x, weight, statistic = torch.empty(ROWS, n), torch.empty(n), torch.empty(ROWS, 1)
+    return {
+        "logsumexp": (x, [-1], False),
+        "layer_norm": (x, [n], weight, weight, 1e-5),
+        "rms_norm": (x, [n], weight, 1e-5),
+        "layer_norm_backward": (x, x, [n], statistic, statistic, weight, weight, [True] * 3),
+        "rms_norm_backward": (x, x, [n], statistic, weight, [True] * 2),
+    }[name]
+
+
+def numbers_of(value):
+    if isinstance(value, torch.Tensor):
+        return [*value.shape, *value.stride()]
+    return [each for each in value if type(each) is int] if isinstance(value, list) else []
+
+
+def traced(name, n):
+    """The trace, and the moves of the launch."""
+    op, args = OPS[name], arguments(name, n)
+    groups = list(map(numbers_of, args))
+    ends = itertools.pairwise([0, *itertools.accumulate(map(len, groups))])
+    trace = Trace([each for group in groups for each in group])
+    args, _ = traced_call(trace, {str(i): range(*end) for i, end in enumerate(ends)}, args, {})
+    call = op.describe(*args)
+    record = op.launch_record(op.decide(call, "sm_90a"), call, DEVICE, *args)
+    return trace, NativeLaunch(record, None, DEVICE).moves(trace, hash)
+
+
+def replayed(trace, moves, inputs):
+    """None if the inputs are not on the trace's rung."""
+    registers = [each.value for each in inputs]
+    for operation, left, right in trace.steps:
+        if operation == Operation.CONSTANT:
+            registers.append(left)
+            continue
+        registers.append((ARITHMETIC | REQUIREMENTS)[operation](registers[left], registers[right]))
+        if operation in REQUIREMENTS and not registers[-1]:
+            return None
+    return [(kind, registers[value] if kind == Move.INTEGER else value) for kind, value in moves]
+
+
+@pytest.mark.parametrize(
+    "name", ["logsumexp", "layer_norm", "rms_norm", "layer_norm_backward", "rms_norm_backward"]
+)
+def test_a_record_holds_for_its_whole_rung(name, monkeypatch):
+    monkeypatch.setattr(host, "gpu", lambda device: Gpu(132, 227 << 10))
+    traces = [traced(name, n) for n in (40, 48, 197, 199, 776, 800, 4104, 4200, 20_000, 20_008)]
+    shared = 0
+    for (first, first_moves), (second, moves) in itertools.permutations(traces, 2):
+        if found := replayed(first, first_moves, second.inputs):
+            assert found == replayed(second, moves, second.inputs)
+            shared += 1
+    assert shared >= 6
