@@ -5,6 +5,8 @@ says `cuda` needs a GPU, and one of our kernels must serve it. A block that is a
 `examples/` is imported from there. To show code that is not meant to run, fence it as `py`.
 """
 
+import importlib
+import inspect
 import re
 import textwrap
 from pathlib import Path
@@ -74,3 +76,27 @@ def test_a_page_runs_our_kernels(page, gpu_jobs):
 @pytest.mark.parametrize("page", GPU_PAGES)
 def test_a_page_for_the_gpu_is_valid_python(page):
     assert compile(SCRIPTS[page], page, "exec").co_names
+
+
+@pytest.mark.parametrize("module", ["dsl_kernels", "dsl_kernels.cutedsl"])
+def test_the_api_page_has_every_name_and_signature(module):
+    module, page = importlib.import_module(module), (ROOT / "docs" / "api.md").read_text()
+    for name in set(module.__all__) - {"cutedsl"}:
+        signature = ""
+        if inspect.isfunction(value := getattr(module, name)):
+            parameters = inspect.signature(value).parameters.values()
+            signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+        assert f"`{name}{signature}`" in page
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    prose = re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)

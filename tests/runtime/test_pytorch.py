@@ -71,7 +71,7 @@ def test_compile_with_a_full_graph(function, backend):
     launches()
     assert torch.equal(compiled(x), Y)
     # AOTAutograd decomposes hardshrink, so there only the custom op keeps the call.
-    assert launches() == 1 or (backend == "aot_eager" and function is not traceable)
+    assert launches() == (backend == "eager" or function is traceable)
 
 
 def test_compile_does_not_trace_the_hook_after_a_graph_break():

@@ -30,7 +30,7 @@ def flex_attention(
     *,
     return_aux: AuxRequest | None = None,
 ) -> Any:
-    """The forward pass of PyTorch's `flex_attention`, with no need for `torch.compile`.
+    """PyTorch's `flex_attention` on our kernels, with no need for `torch.compile`.
 
     `score_mod` and the block mask's `mask_mod` are compiled into the kernel. One that cannot be
     raises `UnsupportedMod`. Where no kernel applies, as with gradients, on the CPU or in float32,
