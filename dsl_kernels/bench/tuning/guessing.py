@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import torch
-
 from dsl_kernels.bench.tuning.fitting import Sample
 from dsl_kernels.policy.profile import Features, is_category
 
@@ -19,9 +17,12 @@ def guesses(measured: Sequence[Sample], others: Sequence[Features]) -> list[Samp
 
     A slow call speaks only for those close by, or it would rule out all that is larger still.
     """
+    import torch  # The command line imports this module even to show its help.
+
     if len(measured) < _NEIGHBOURS or not others:
         return []
-    places = _places([*(each.features for each in measured), *others])
+    columns = _coordinates([*(each.features for each in measured), *others])
+    places = torch.tensor(columns, dtype=torch.float64, device="cpu").T
     ranked = torch.cdist(places[len(measured) :], places[: len(measured)]).sort(stable=True)
     distances, nearest = (each[:, :_NEIGHBOURS].tolist() for each in ranked)
     found = []
@@ -33,7 +34,7 @@ def guesses(measured: Sequence[Sample], others: Sequence[Features]) -> list[Samp
     return found
 
 
-def _places(calls: Sequence[Features]) -> torch.Tensor:
+def _coordinates(calls: Sequence[Features]) -> list[list[float]]:
     """A coordinate for the logarithm of each size, and one for each value of a category."""
     columns = []
     for name, example in calls[0].items():
@@ -43,4 +44,4 @@ def _places(calls: Sequence[Features]) -> torch.Tensor:
             columns += [[step * (x == word) for x in values] for word in dict.fromkeys(values)]
         else:
             columns.append([math.log2(1 + int(x)) for x in values])
-    return torch.tensor(columns, dtype=torch.float64, device="cpu").T
+    return columns
