@@ -11,16 +11,13 @@ import json
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 import transformers
+from time_compiled import Job, milliseconds
 from torch import Tensor
-
-Job = Callable[[], Tensor]
 
 SIDES = ("stock", "routed", "fused", "by_hand", "by_hand_16")
 TOKENS = 8192
@@ -134,14 +131,6 @@ def rewritten(config: transformers.PreTrainedConfig, widens_logits: bool) -> Any
     )
     model.loss_function = loss
     return model
-
-
-def milliseconds(job: Job) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    job()
-    torch.cuda.synchronize()
-    return 1000 * (time.perf_counter() - start)
 
 
 def measure(name: str, side: str, runs: int = 7) -> dict[str, Any]:

@@ -161,6 +161,15 @@ def each_hook(request):
 
 
 @pytest.fixture
+def repeatable(monkeypatch):
+    """A fixed seed, and the setting that cuBLAS needs in deterministic mode."""
+    import torch
+
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
 def kernel_names():
     """A function that calls its argument, and returns the names of the CUDA kernels that ran."""
     from profiling import kernel_names

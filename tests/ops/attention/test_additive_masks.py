@@ -17,13 +17,7 @@ from witness import served
 
 from dsl_kernels.ops.attention.accuracy import gradients
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def seeded(monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.manual_seed(0)
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("repeatable")]
 
 
 LENGTH = 1536

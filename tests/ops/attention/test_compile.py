@@ -49,4 +49,5 @@ def test_a_learned_bias_compiles(family, length):
         call = dataclasses.replace(call, gradients="qkv", mask_gradient="summed")
     kernels = dsl_kernels.registered_ops()["attention"].kernels(call, attention.ARCH)
     for outcome in prewarm([spec for _, spec in kernels]):
-        assert outcome.error is None and family.encode() in outcome.entry.payload
+        name = f"dsl_kernels_{outcome.spec.op.capitalize()}_{family}"
+        assert outcome.error is None and name.encode() in outcome.entry.payload

@@ -21,17 +21,11 @@ from witness import served
 from dsl_kernels.ops.attention.accuracy import gradients
 from dsl_kernels.policy import attention
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("repeatable")]
 
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 every_width = pytest.mark.parametrize("size", attention.WIDTHS["long"])
 both_modes = pytest.mark.parametrize("ordered", [False, True], ids=["usual", "deterministic"])
-
-
-@pytest.fixture(autouse=True)
-def seeded(monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.manual_seed(0)
 
 
 @pytest.mark.parametrize("size", range(8, 257, 8))

@@ -20,13 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from dsl_kernels.ops.attention.accuracy import gradient_errors, gradients
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def seeded(monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.manual_seed(0)
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("repeatable")]
 
 
 def windows(count=700, length=49, size=32, dtype=torch.bfloat16):
