@@ -9,6 +9,7 @@ from dsl_kernels.cache.environment import note_starting_folders as _note_startin
 from dsl_kernels.installed import registered_ops
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime.launch_record import Buffer, LaunchRecord
+from dsl_kernels.runtime.moved import keep_old_names as _keep_old_names
 from dsl_kernels.runtime.op import Backward, CallerError, Compiled, HigherOrder, Op, Packaged
 from dsl_kernels.runtime.registry import register
 
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
     from dsl_kernels.ops.rotary.function import rotary_embedding
     from dsl_kernels.ops.topk.function import topk
     from dsl_kernels.packaging import package
-    from dsl_kernels.runtime.direct import direct
-    from dsl_kernels.runtime.tensors import address, stream
+    from dsl_kernels.runtime.dispatch.direct import direct
+    from dsl_kernels.runtime.dispatch.tensors import address, stream
 
 __version__ = "0.1.0"
 
@@ -67,11 +68,11 @@ __all__ = [
 # These need torch, which a compile worker should not wait for.
 _LAZY_NAMES = {
     "UnsupportedMod": "dsl_kernels.ops.flex_attention.trace",
-    "address": "dsl_kernels.runtime.tensors",
+    "address": "dsl_kernels.runtime.dispatch.tensors",
     "attention": "dsl_kernels.ops.attention.function",
     "copy_into": "dsl_kernels.ops.copy_into.function",
     "cross_entropy": "dsl_kernels.ops.cross_entropy.function",
-    "direct": "dsl_kernels.runtime.direct",
+    "direct": "dsl_kernels.runtime.dispatch.direct",
     "flex_attention": "dsl_kernels.ops.flex_attention.function",
     "fuse": "dsl_kernels.fusion.models",
     "gated_activation": "dsl_kernels.ops.gated.function",
@@ -80,12 +81,13 @@ _LAZY_NAMES = {
     "package": "dsl_kernels.packaging",
     "rms_norm": "dsl_kernels.ops.norm.function",
     "rotary_embedding": "dsl_kernels.ops.rotary.function",
-    "stream": "dsl_kernels.runtime.tensors",
+    "stream": "dsl_kernels.runtime.dispatch.tensors",
     "topk": "dsl_kernels.ops.topk.function",
     "unfuse": "dsl_kernels.fusion.models",
 }
 
 _note_starting_folders()
+_keep_old_names()
 
 
 def __getattr__(name: str) -> Any:

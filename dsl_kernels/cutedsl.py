@@ -13,13 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from dsl_kernels.installed import load_all_ops, load_overriding_ops, registered_ops
-from dsl_kernels.runtime import compat, hooks, inspection, recording, registry, signals, switches
-from dsl_kernels.runtime import stats as counters
-from dsl_kernels.runtime.explain import Explanation
+from dsl_kernels.runtime import compat, registry, signals
+from dsl_kernels.runtime.dispatch import hooks, switches
+from dsl_kernels.runtime.dispatch.router import KernelUnavailable
 from dsl_kernels.runtime.graphs import export, inductor
-from dsl_kernels.runtime.router import KernelUnavailable
+from dsl_kernels.runtime.reporting import inspection, recording
+from dsl_kernels.runtime.reporting import stats as counters
+from dsl_kernels.runtime.reporting.explain import Explanation
+from dsl_kernels.runtime.reporting.stats import Stats
 from dsl_kernels.runtime.settings import CompileMode, Switch
-from dsl_kernels.runtime.stats import Stats
 
 if TYPE_CHECKING:
     from dsl_kernels.runtime.graphs.export import ExportedProgram
@@ -98,7 +100,7 @@ def stats(*, reset: bool = False) -> Stats:
 @contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """Add the calls made inside a block to a workload file, whether or not routing is on."""
-    from dsl_kernels.runtime import workload_file
+    from dsl_kernels.runtime.reporting import workload_file
 
     load_overriding_ops()
     file = Path(path).absolute()  # The job may change its directory.

@@ -7,10 +7,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from dsl_kernels.policy import attention, expression_cost
+from dsl_kernels.policy import attention
 from dsl_kernels.policy.expression import ExpressionError, Node
-from dsl_kernels.policy.expression_gradient import differentiate, simplified
-from dsl_kernels.policy.expression_text import parse, write
+from dsl_kernels.policy.expression import cost as expression_cost
+from dsl_kernels.policy.expression.gradient import differentiate, simplified
+from dsl_kernels.policy.expression.text import parse, write
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
 
 

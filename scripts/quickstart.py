@@ -9,7 +9,7 @@ import torch
 from dsl_kernels import cli, cutedsl
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.policy.workload import read_calls
-from dsl_kernels.runtime.devices import local_targets
+from dsl_kernels.runtime.dispatch.devices import local_targets
 
 WORKLOAD = Path(__file__).with_name("quickstart.json")
 

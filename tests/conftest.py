@@ -47,17 +47,18 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def runtime_at_rest():
     """Loaded kernels are kept, to save time. The `cold` fixture drops those too."""
-    if switches := sys.modules.get("dsl_kernels.runtime.switches"):
-        from dsl_kernels.runtime import layers, settings
+    if switches := sys.modules.get("dsl_kernels.runtime.dispatch.switches"):
+        from dsl_kernels.runtime import settings
+        from dsl_kernels.runtime.resolving import layers
 
         layers.failed.clear()
         switches.set_base(settings.Switch())
         for router in switches._routers.values():
             router.forget()
             router._environment, router.has_pins = None, False
-    if checkpoints := sys.modules.get("dsl_kernels.runtime.checkpoints"):
+    if checkpoints := sys.modules.get("dsl_kernels.runtime.dispatch.checkpoints"):
         checkpoints._by_draw.clear()  # The other pins go with their checkpoints.
-    if stats := sys.modules.get("dsl_kernels.runtime.stats"):
+    if stats := sys.modules.get("dsl_kernels.runtime.reporting.stats"):
         stats.reset()
     if log := sys.modules.get("dsl_kernels.runtime.log"):
         log._warned.clear()
@@ -105,7 +106,8 @@ def remote_server(remote_folder, monkeypatch):
 @pytest.fixture
 def restart():
     """A function that makes this process forget its kernels, bundles, profiles and sources."""
-    from dsl_kernels.runtime import aot, jit, layers, profiles, remote, sources, switches
+    from dsl_kernels.runtime.dispatch import profiles, switches
+    from dsl_kernels.runtime.resolving import aot, jit, layers, remote, sources
 
     def forget():
         for memory in (jit._loaded, jit._stores, aot._loaded, remote._caches, layers.failed):

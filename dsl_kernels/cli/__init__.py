@@ -17,7 +17,7 @@ from dsl_kernels.cli import aot, bench, cache, doctor, explain, package, prewarm
 from dsl_kernels.cli.job import Job
 from dsl_kernels.cli.output import BadInput, complain
 from dsl_kernels.policy.workload import WorkloadError
-from dsl_kernels.runtime.toolchain import Missing
+from dsl_kernels.runtime.compiling.toolchain import Missing
 
 app = typer.Typer(
     add_completion=False,

@@ -17,7 +17,8 @@ from dsl_kernels.cli import building, options
 from dsl_kernels.cli.output import BadInput, counted, print_json, print_table, size_text
 from dsl_kernels.cli.selection import select
 from dsl_kernels.policy.profile import ProfileError, file_name
-from dsl_kernels.runtime import linker, profiles
+from dsl_kernels.runtime.compiling import linker
+from dsl_kernels.runtime.dispatch import profiles
 from dsl_kernels.runtime.settings import Environment
 
 app = typer.Typer(help="Build and check bundles of precompiled kernels.", rich_markup_mode=None)

@@ -13,8 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from dsl_kernels.cli import hook
 from dsl_kernels.cli.output import BadInput, counted, print_json
 from dsl_kernels.cli.selection import Selection
-from dsl_kernels.runtime.prewarm import Outcome, prewarm
-from dsl_kernels.runtime.toolchain import toolchain
+from dsl_kernels.runtime.compiling.toolchain import toolchain
+from dsl_kernels.runtime.resolving.prewarm import Outcome, prewarm
 
 _REASONS_SHOWN = 10
 

@@ -21,9 +21,12 @@ from dsl_kernels.cli import hook, options, remote
 from dsl_kernels.cli.output import counted, print_json, print_table, size_text
 from dsl_kernels.policy import arch
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import keys, linker, loader, profiles, registry, toolchain
-from dsl_kernels.runtime.compiler import CompileError, Compiler
+from dsl_kernels.runtime import registry
+from dsl_kernels.runtime.compiling import linker, toolchain
+from dsl_kernels.runtime.compiling.compiler import CompileError, Compiler
+from dsl_kernels.runtime.dispatch import profiles
 from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.resolving import keys, loader
 from dsl_kernels.runtime.settings import Environment
 
 
@@ -55,7 +58,7 @@ def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
     except (ImportError, OSError) as error:
         yield Check("torch", "error", str(error))
         return
-    from dsl_kernels.runtime.devices import card, local_targets
+    from dsl_kernels.runtime.dispatch.devices import card, local_targets
 
     yield Check("torch", "ok", f"{torch.__version__}, CUDA {torch.version.cuda or 'not built in'}")
     yield from _compatibility(has_cuda=bool(torch.version.cuda))
@@ -111,7 +114,8 @@ def _card(
 
 
 def _compatibility(has_cuda: bool) -> Iterator[Check]:
-    from dsl_kernels.runtime import compat, torch_overrides
+    from dsl_kernels.runtime import compat
+    from dsl_kernels.runtime.dispatch import torch_overrides
 
     if not compat.OLDEST_TESTED <= compat.RELEASE <= compat.NEWEST_TESTED:
         tested = "{}.{} to {}.{}".format(*compat.OLDEST_TESTED, *compat.NEWEST_TESTED)

@@ -13,10 +13,10 @@ import typer
 from dsl_kernels.cli import options
 from dsl_kernels.cli.output import BadInput, print_json, print_table
 from dsl_kernels.cli.selection import Call, read_workloads
-from dsl_kernels.policy import workload_fields as fields
 from dsl_kernels.policy.arch import HOST, ROUTED
-from dsl_kernels.runtime.explain import Explanation, explain_call
+from dsl_kernels.policy.workload import fields as fields
 from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.reporting.explain import Explanation, explain_call
 
 PARSING = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -98,7 +98,7 @@ def _print_help(context: typer.Context, op: Op | None) -> None:
 def _local_card(target: str) -> str | None:
     if target == HOST:
         return HOST
-    from dsl_kernels.runtime.devices import local_cards
+    from dsl_kernels.runtime.dispatch.devices import local_cards
 
     return next((card.name for card in local_cards() if card.arch == target), None)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dsl_kernels.cache import Entry
-from dsl_kernels.runtime.compiler import CompileError
+from dsl_kernels.runtime.compiling.compiler import CompileError
 from dsl_kernels.runtime.settings import Environment
 
 

@@ -34,7 +34,7 @@ def this_card(ops: Iterable[Op]) -> Origin:
     """The current GPU, or the host if all of the ops run there."""
     import torch
 
-    from dsl_kernels.runtime import devices
+    from dsl_kernels.runtime.dispatch import devices
 
     needs_gpu = any(op.device == "cuda" for op in ops)
     if needs_gpu and not torch.cuda.is_available():

@@ -77,7 +77,7 @@ def targets(spellings: Iterable[str] | None, ops: Iterable[Op]) -> list[str]:
         return list(dict.fromkeys(named))
     if all(op.device == "cpu" for op in ops):
         return [arch.HOST]
-    from dsl_kernels.runtime.devices import local_targets
+    from dsl_kernels.runtime.dispatch.devices import local_targets
 
     return local_targets()
 

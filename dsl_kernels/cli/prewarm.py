@@ -8,7 +8,7 @@ from dsl_kernels.cache.store import Store
 from dsl_kernels.cli import options, remote
 from dsl_kernels.cli.building import build
 from dsl_kernels.cli.selection import select
-from dsl_kernels.runtime.prewarm import Outcome
+from dsl_kernels.runtime.resolving.prewarm import Outcome
 
 
 def prewarm(

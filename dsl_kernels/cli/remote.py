@@ -11,7 +11,8 @@ from dsl_kernels.cache import Entry, Key
 from dsl_kernels.cache.entry import DamagedEntry
 from dsl_kernels.cache.environment import REMOTE_KEY
 from dsl_kernels.cache.remote import Remote, RemoteFault
-from dsl_kernels.runtime import remote, stats
+from dsl_kernels.runtime.reporting import stats
+from dsl_kernels.runtime.resolving import remote
 
 Finding = tuple[Literal["ok", "warning", "error"], str]
 

@@ -19,8 +19,8 @@ from dsl_kernels.cli import options
 from dsl_kernels.cli.job import Job
 from dsl_kernels.cli.output import BadInput, counted
 from dsl_kernels.fusion.report import Report
+from dsl_kernels.runtime.reporting.stats import Stats
 from dsl_kernels.runtime.settings import CompileMode
-from dsl_kernels.runtime.stats import Stats
 
 PARSING = {"allow_extra_args": True, "allow_interspersed_args": False}
 _REASONS_SHOWN = 5

@@ -21,7 +21,8 @@ from dsl_kernels.cli import measuring, options
 from dsl_kernels.cli.output import BadInput, complain, print_json, print_table
 from dsl_kernels.cli.selection import read_workloads
 from dsl_kernels.policy.profile import Edges, Profile, ProfileError, file_name
-from dsl_kernels.runtime import profiles, registry
+from dsl_kernels.runtime import registry
+from dsl_kernels.runtime.dispatch import profiles
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.settings import Environment
 

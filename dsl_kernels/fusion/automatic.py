@@ -14,7 +14,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from dsl_kernels.fusion import code, patches
 from dsl_kernels.fusion.models import Fuser
 from dsl_kernels.fusion.report import Layer, Report
-from dsl_kernels.runtime import compat, tensors
+from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.dispatch import tensors
 
 
 def fuse_every_model() -> Callable[[], Report]:

@@ -21,7 +21,8 @@ from dsl_kernels.fusion.patterns import Pattern, Plan
 from dsl_kernels.fusion.resuming import Resumed
 from dsl_kernels.fusion.tape import Mismatch, Tape
 from dsl_kernels.fusion.tracing import autocast_dtype, trace
-from dsl_kernels.runtime import compat, signals, switches, tensors
+from dsl_kernels.runtime import compat, signals
+from dsl_kernels.runtime.dispatch import switches, tensors
 
 DEVICE_TYPE = "cuda"
 _MOST_TRACES, _MOST_SIGNATURES, _MOST_ELEMENTS = 128, 1024, 1 << 23

@@ -22,9 +22,9 @@ from dsl_kernels.policy.rotary.calls import RotaryCall
 from dsl_kernels.policy.softmax import SoftmaxCall
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.policy.workload import read_calls
-from dsl_kernels.runtime import keys
-from dsl_kernels.runtime.explain import explain_call
-from dsl_kernels.runtime.workload_file import add_calls
+from dsl_kernels.runtime.reporting.explain import explain_call
+from dsl_kernels.runtime.reporting.workload_file import add_calls
+from dsl_kernels.runtime.resolving import keys
 
 sizes = st.integers(0, 18).flatmap(lambda bits: st.integers(1 << bits, 2 << bits))
 shapes = st.tuples(sizes, sizes)

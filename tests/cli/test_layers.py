@@ -22,7 +22,7 @@ LAYERS = Path(__file__).parent / "layers"
 def bundle(command, tmp_path_factory):
     if prebuilt := os.environ.get("PREBUILT_BUNDLE"):
         return os.path.abspath(prebuilt)
-    from dsl_kernels.runtime.devices import local_targets
+    from dsl_kernels.runtime.dispatch.devices import local_targets
 
     folder = tmp_path_factory.mktemp("layers") / "bundle"
     line = f"aot build --arch {local_targets()[0]} --workload"

@@ -9,12 +9,12 @@ import pytest
 from dsl_kernels.cache.locks import locked
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.policy.workload import WorkloadError, read_records
-from dsl_kernels.runtime import workload_file
+from dsl_kernels.runtime.reporting import workload_file
 
 RANK = """
 import sys
 from dsl_kernels.policy.topk import TopKCall
-from dsl_kernels.runtime.workload_file import add_calls
+from dsl_kernels.runtime.reporting.workload_file import add_calls
 
 print("ready", flush=True)
 sys.stdin.read()

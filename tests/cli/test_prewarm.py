@@ -10,7 +10,8 @@ from jobs import is_running, wait_until
 
 from dsl_kernels import Spec
 from dsl_kernels.cli.selection import select
-from dsl_kernels.runtime import registry, toolchain
+from dsl_kernels.runtime import registry
+from dsl_kernels.runtime.compiling import toolchain
 
 PREWARM = "prewarm --import hostop --op shrink"
 

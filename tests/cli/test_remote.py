@@ -7,7 +7,7 @@ import remotes
 
 from dsl_kernels.cli import remote
 from dsl_kernels.cli.run import _lines
-from dsl_kernels.runtime import stats
+from dsl_kernels.runtime.reporting import stats
 
 PREWARM = "prewarm --import hostop --op shrink --dtype fp32 --jobs 1"
 

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from dsl_kernels.runtime import profiles, registry, switches
+from dsl_kernels.runtime import registry
+from dsl_kernels.runtime.dispatch import profiles, switches
 
 TUNE = "tune --import hostop_trials --op tuned --jobs 1 --json"
 EXPLAIN = "explain tuned --import hostop_trials --json --n"

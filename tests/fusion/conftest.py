@@ -8,7 +8,7 @@ import torch
 from dsl_kernels import cutedsl
 from dsl_kernels.fusion import sites
 from dsl_kernels.fusion.patterns import gated, loss, norm, rotary
-from dsl_kernels.runtime import switches
+from dsl_kernels.runtime.dispatch import switches
 
 PATTERNS = {"norm": norm, "rotary": rotary, "gated": gated, "loss": loss}
 

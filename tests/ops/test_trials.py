@@ -10,8 +10,10 @@ from dsl_kernels.ops.attention import benchmarks as attention
 from dsl_kernels.ops.topk import benchmarks as topk
 from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.topk import TopKCall
-from dsl_kernels.runtime import profiles, recording, registry, switches
-from dsl_kernels.runtime.explain import explain_call
+from dsl_kernels.runtime import registry
+from dsl_kernels.runtime.dispatch import profiles, switches
+from dsl_kernels.runtime.reporting import recording
+from dsl_kernels.runtime.reporting.explain import explain_call
 
 ARCH = "sm_90a"
 CARDS = ["NVIDIA H100 80GB HBM3", "another Hopper"]

@@ -7,9 +7,9 @@ from layouts import INTEGERS, divide, random_shape, random_view, sweep_offsets, 
 
 from dsl_kernels.policy import copy_into as policy
 from dsl_kernels.policy.copy_into import CopyCall, Rows, Tiles
-from dsl_kernels.policy.copy_tiles import Cell
+from dsl_kernels.policy.copy_into.tiles import Cell
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.policy.workload_fields import from_json, to_json
+from dsl_kernels.policy.workload.fields import from_json, to_json
 
 ARCH = "sm_90a"
 

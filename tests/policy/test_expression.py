@@ -4,8 +4,8 @@ import random
 import pytest
 
 from dsl_kernels.policy.expression import Builder, Expression, ExpressionError, divisor_scalars
-from dsl_kernels.policy.expression_gradient import simplified
-from dsl_kernels.policy.expression_text import parse, write
+from dsl_kernels.policy.expression.gradient import simplified
+from dsl_kernels.policy.expression.text import parse, write
 
 # Texts like these are in people's workload files. Add to them, but change none.
 STORED = [

@@ -7,7 +7,7 @@ from layouts import random_shape, random_view
 from dsl_kernels.policy import minmax as policy
 from dsl_kernels.policy.minmax import MinMaxCall
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.policy.workload_fields import from_json, to_json
+from dsl_kernels.policy.workload.fields import from_json, to_json
 
 OP, ARCH = "minimum_backward", "sm_90a"
 

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsl_kernels.policy import Decline, Spec, topk, topk_plan
+from dsl_kernels.policy import Decline, Spec, topk
 from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.strided_rows import layout_of
 from dsl_kernels.policy.topk import TopKCall
-from dsl_kernels.policy.topk_layout import layout_of
+from dsl_kernels.policy.topk import plan as topk_plan
 
 ARCH = "sm_90a"
 GRID = set(topk.grid(ARCH))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from dsl_kernels.policy import workload
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.policy.workload import WorkloadError
-from dsl_kernels.policy.workload_fields import FieldError
+from dsl_kernels.policy.workload.fields import FieldError
 
 SAMPLE = Path(__file__).parent / "samples/workload-v1.json"
 SAMPLE_CALLS = [

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from dsl_kernels import cutedsl, registered_ops
-from dsl_kernels.runtime import registry, switches
-from dsl_kernels.runtime.prewarm import prewarm
+from dsl_kernels.runtime import registry
+from dsl_kernels.runtime.dispatch import switches
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 
 @pytest.fixture

@@ -15,8 +15,9 @@ from dsl_kernels import cutedsl, registered_ops
 from dsl_kernels.cache import Entry, Key
 from dsl_kernels.cache.bundle import write_bundle
 from dsl_kernels.policy.arch import ROUTED
-from dsl_kernels.runtime import devices, keys
-from dsl_kernels.runtime.explain import explain_call
+from dsl_kernels.runtime.dispatch import devices
+from dsl_kernels.runtime.reporting.explain import explain_call
+from dsl_kernels.runtime.resolving import keys
 
 COVERED, UNCOVERED = 8, 16
 

@@ -13,7 +13,10 @@ from dsl_kernels import Backward, Decline, Spec, cutedsl, registered_ops
 from dsl_kernels.cli import main
 from dsl_kernels.cli.selection import select
 from dsl_kernels.policy.minmax import MinMaxCall
-from dsl_kernels.runtime import background, jit, layers, recording, registry, switches
+from dsl_kernels.runtime import registry
+from dsl_kernels.runtime.dispatch import switches
+from dsl_kernels.runtime.reporting import recording
+from dsl_kernels.runtime.resolving import background, jit, layers
 
 pytestmark = pytest.mark.usefixtures("each_hook")
 

@@ -14,7 +14,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from dsl_kernels import Decline, cutedsl
-from dsl_kernels.runtime import checkpoints, layers, switches
+from dsl_kernels.runtime.dispatch import checkpoints, switches
+from dsl_kernels.runtime.resolving import layers
 
 pytestmark = pytest.mark.usefixtures("each_hook")
 
@@ -140,7 +141,7 @@ def test_the_first_pass_may_come_before_any_hook_and_notes_go_with_their_checkpo
     code = """
         import gc, hostdrop
         from torch.utils.checkpoint import checkpoint
-        from dsl_kernels.runtime import checkpoints
+        from dsl_kernels.runtime.dispatch import checkpoints
 
         x = torch.ones(64, requires_grad=True)
         step = lambda: checkpoint(torch.alpha_dropout, x, 0.5, True, use_reentrant=False).sum()

@@ -14,8 +14,9 @@ import pytest
 import torch
 
 from dsl_kernels import Spec, cutedsl
-from dsl_kernels.runtime import jit, loader, toolchain
-from dsl_kernels.runtime.prewarm import prewarm
+from dsl_kernels.runtime.compiling import toolchain
+from dsl_kernels.runtime.resolving import jit, loader
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 
 @pytest.mark.parametrize(

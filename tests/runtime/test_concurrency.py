@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from dsl_kernels import cutedsl
-from dsl_kernels.runtime import jit
+from dsl_kernels.runtime.resolving import jit
 
 # Without torch, a second process takes a tenth of the time to start.
 HOLDER = """
     from dsl_kernels.policy.spec import Spec
-    from dsl_kernels.runtime import jit
-    from dsl_kernels.runtime.compiler import Compiler
+    from dsl_kernels.runtime.resolving import jit
+    from dsl_kernels.runtime.compiling.compiler import Compiler
     from types import SimpleNamespace
     op = SimpleNamespace(builder="hostop_kernel:build")
     jit.build(op, Spec.of("shrink", "float32", "host", width=8), Compiler())

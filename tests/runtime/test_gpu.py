@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dsl_kernels import cutedsl
-from dsl_kernels.runtime import devices
+from dsl_kernels.runtime.dispatch import devices
 
 pytestmark = pytest.mark.gpu
 

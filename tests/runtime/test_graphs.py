@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import dsl_kernels
 from dsl_kernels import cutedsl
-from dsl_kernels.runtime import compat, switches
+from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.dispatch import switches
 from dsl_kernels.runtime.graphs import inductor, sites, stand_ins
 
 ONCE_EACH = {"clip": {"jit": 1}, "clip_backward": {"jit": 1}}

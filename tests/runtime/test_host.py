@@ -13,8 +13,8 @@ import pytest
 from dsl_kernels import cutedsl, registered_ops
 from dsl_kernels.cache import Key, maintenance
 from dsl_kernels.cache.bundle import write_bundle
-from dsl_kernels.runtime import jit
-from dsl_kernels.runtime.prewarm import prewarm
+from dsl_kernels.runtime.resolving import jit
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 
 @pytest.mark.skipif(

@@ -7,7 +7,7 @@ import jobs
 import pytest
 
 from dsl_kernels import cutedsl
-from dsl_kernels.runtime import jit
+from dsl_kernels.runtime.resolving import jit
 
 ONE_CALL = """
     with cutedsl.enabled(strict=True):

@@ -14,7 +14,8 @@ import torch
 
 import dsl_kernels
 from dsl_kernels import Spec, cutedsl
-from dsl_kernels.runtime import keys, sources, toolchain
+from dsl_kernels.runtime.compiling import toolchain
+from dsl_kernels.runtime.resolving import keys, sources
 
 BUILDER = "fancy.kernel:build"
 FILES = {

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from dsl_kernels import Decline, cutedsl
-from dsl_kernels.runtime import router, tensors
+from dsl_kernels.runtime.dispatch import router, tensors
 
 pytestmark = pytest.mark.usefixtures("native")
 

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from dsl_kernels import Buffer, LaunchRecord, cutedsl
-from dsl_kernels.runtime import switches
+from dsl_kernels.runtime.dispatch import switches
 
 pytestmark = pytest.mark.usefixtures("native")
 

@@ -18,7 +18,7 @@ from dsl_kernels.ops.attention import binding as attention
 from dsl_kernels.ops.minmax import binding as minmax
 from dsl_kernels.ops.norm import layer
 from dsl_kernels.ops.topk import binding as topk
-from dsl_kernels.runtime import router, switches
+from dsl_kernels.runtime.dispatch import router, switches
 from dsl_kernels.runtime.native.traced_calls import TracedTensor
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -98,7 +98,7 @@ def test_a_rung_ends_where_the_policy_says(shrink, change_op):
 
 
 def test_a_missing_kernel_speaks_only_for_its_own_sizes(entries, cold, shrink, change_op):
-    from dsl_kernels.runtime import jit
+    from dsl_kernels.runtime.resolving import jit
 
     jit.store().put(entries[8])
     change_op(transparent=True)

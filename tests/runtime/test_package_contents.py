@@ -12,7 +12,7 @@ from torch.export import Dim
 import dsl_kernels
 from dsl_kernels import Decline, Spec
 from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.compiler import CompileError
+from dsl_kernels.runtime.compiling.compiler import CompileError
 from dsl_kernels.runtime.graphs.sites import UNKNOWN_SIZE
 from dsl_kernels.runtime.packages import calls, rungs
 

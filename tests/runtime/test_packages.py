@@ -14,7 +14,7 @@ from hostscan import LONGEST
 from torch.export import Dim
 
 from dsl_kernels.ops.attention.function import through_custom_ops
-from dsl_kernels.runtime import toolchain
+from dsl_kernels.runtime.compiling import toolchain
 
 
 class Model(torch.nn.Module):

@@ -12,8 +12,9 @@ import torch
 import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.policy.profile import Rule
-from dsl_kernels.runtime import compat, profiles
-from dsl_kernels.runtime.explain import explain_call
+from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.dispatch import profiles
+from dsl_kernels.runtime.reporting.explain import explain_call
 
 
 def features(call):

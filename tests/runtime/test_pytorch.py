@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import dsl_kernels
 from dsl_kernels import Decline, cutedsl
-from dsl_kernels.runtime import hooks, switches, tensors
+from dsl_kernels.runtime.dispatch import hooks, switches, tensors
 
 pytestmark = pytest.mark.usefixtures("each_hook")
 

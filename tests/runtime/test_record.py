@@ -7,8 +7,8 @@ import torch
 import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.policy.workload import WorkloadError
-from dsl_kernels.runtime import recording
-from dsl_kernels.runtime.prewarm import prewarm
+from dsl_kernels.runtime.reporting import recording
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 pytestmark = pytest.mark.usefixtures("each_hook")
 

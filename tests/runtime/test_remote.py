@@ -13,8 +13,8 @@ import torch
 
 from dsl_kernels import cutedsl
 from dsl_kernels.cache.remote import Remote, signing
-from dsl_kernels.runtime import jit, remote
-from dsl_kernels.runtime.compiler import Compiler
+from dsl_kernels.runtime.compiling.compiler import Compiler
+from dsl_kernels.runtime.resolving import jit, remote
 
 SECRET = remotes.SECRET.encode()
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import dsl_kernels
 from dsl_kernels import Decline, Spec, cutedsl
-from dsl_kernels.runtime import devices, router, switches, tensors
+from dsl_kernels.runtime.dispatch import devices, router, switches, tensors
 
 pytestmark = pytest.mark.usefixtures("each_hook")
 

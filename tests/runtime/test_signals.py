@@ -13,7 +13,8 @@ import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.cache.locks import locked
 from dsl_kernels.cache.store import Store
-from dsl_kernels.runtime import jit, keys, linker, loader
+from dsl_kernels.runtime.compiling import linker
+from dsl_kernels.runtime.resolving import jit, keys, loader
 
 SPEC = hostop.decide(hostop.ShrinkCall(8), "host")
 

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from dsl_kernels import cutedsl
-from dsl_kernels.runtime import background, devices, jit, layers, switches
+from dsl_kernels.runtime.dispatch import devices, switches
 from dsl_kernels.runtime.graphs import stand_ins
+from dsl_kernels.runtime.resolving import background, jit, layers
 
 on_each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -8,7 +8,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction
 from dsl_kernels.ops.flex_attention.trace import trace_mask_mod, trace_score_mod
-from dsl_kernels.policy.expression_text import parse
+from dsl_kernels.policy.expression.text import parse
 
 GRID = B, H, Q, KV = 2, 3, 7, 9
 POINTS = math.prod(GRID)

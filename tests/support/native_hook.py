@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
-from dsl_kernels.runtime import hooks, registry, switches
+from dsl_kernels.runtime import registry
+from dsl_kernels.runtime.dispatch import hooks, switches
 from dsl_kernels.runtime.native import supply
 from dsl_kernels.runtime.native.traced_calls import TracedTensor
 from dsl_kernels.runtime.native.tracing import Trace

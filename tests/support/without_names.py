@@ -46,7 +46,8 @@ def job(path):
     warnings = []
     logging.getLogger("dsl_kernels").addFilter(lambda record: warnings.append(record.getMessage()))
     with removed(path):
-        from dsl_kernels.runtime import compat, tensors  # noqa: F401
+        from dsl_kernels.runtime import compat
+        from dsl_kernels.runtime.dispatch import tensors  # noqa: F401
     import hostop
 
     import dsl_kernels

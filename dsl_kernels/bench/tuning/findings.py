@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dsl_kernels.bench.tuning.choosing import trials_of
 from dsl_kernels.bench.tuning.measurements import Measurement, Timing
 from dsl_kernels.policy.profile import Features, is_category
-from dsl_kernels.runtime import profiles
+from dsl_kernels.runtime.dispatch import profiles
 
 _HIDES_THE_HOST_US = 200
 _HOST_NOISE = 1.25

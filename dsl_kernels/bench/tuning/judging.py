@@ -15,8 +15,8 @@ from dsl_kernels.bench.tuning.fitting import SLOWER as SLOWER
 from dsl_kernels.bench.tuning.fitting import Sample
 from dsl_kernels.bench.tuning.measurements import Measurement
 from dsl_kernels.policy.profile import Choice, Edges, Rule
-from dsl_kernels.runtime import profiles
-from dsl_kernels.runtime.profiles import Source
+from dsl_kernels.runtime.dispatch import profiles
+from dsl_kernels.runtime.dispatch.profiles import Source
 
 MOST_MISSED = 0.05
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dsl_kernels.policy.workload_fields import from_json, to_json
+from dsl_kernels.policy.workload.fields import from_json, to_json
 from dsl_kernels.runtime.op import Op
 
 FORMAT_VERSION = 1

@@ -17,7 +17,7 @@ from dsl_kernels.ops.attention.node import run_backward
 from dsl_kernels.ops.attention.shapes import HALF
 from dsl_kernels.policy import attention as policy
 from dsl_kernels.policy.attention import AttentionCall
-from dsl_kernels.runtime import devices, profiles
+from dsl_kernels.runtime.dispatch import devices, profiles
 from dsl_kernels.runtime.settings import Environment
 
 _TYPICAL_SIZES = {"batch": 8, "q_len": 1024, "kv_len": 1024}

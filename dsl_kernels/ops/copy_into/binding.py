@@ -13,8 +13,9 @@ from dsl_kernels import Op, Spec, address, register, stream
 from dsl_kernels.ops import aliasing, host
 from dsl_kernels.ops.copy_into import stock
 from dsl_kernels.policy import copy_into as policy
-from dsl_kernels.policy import copy_tiles, strided
+from dsl_kernels.policy import strided
 from dsl_kernels.policy.copy_into import CopyCall, Rows, Tiles
+from dsl_kernels.policy.copy_into import tiles as copy_tiles
 from dsl_kernels.policy.overlap import Footprint, overlap
 from dsl_kernels.policy.strided import VECTOR_BYTES
 

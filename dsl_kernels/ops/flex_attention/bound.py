@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from dsl_kernels.policy.expression import Node
-from dsl_kernels.policy.expression_text import parse
-from dsl_kernels.runtime.tensors import address
+from dsl_kernels.policy.expression.text import parse
+from dsl_kernels.runtime.dispatch.tensors import address
 
 
 class Bound(NamedTuple):

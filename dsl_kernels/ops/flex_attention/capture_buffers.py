@@ -16,7 +16,7 @@ from dsl_kernels.policy.attention.backward_arguments import (
     FIND_PEAKS,
     CaptureBuffer,
 )
-from dsl_kernels.policy.expression_text import parse
+from dsl_kernels.policy.expression.text import parse
 from dsl_kernels.runtime import compat
 
 T = TypeVar("T")

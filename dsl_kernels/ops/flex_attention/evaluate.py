@@ -13,7 +13,7 @@ from torch import Tensor
 from dsl_kernels.ops.flex_attention.bound import Bound
 from dsl_kernels.ops.flex_attention.trace.values import STORED
 from dsl_kernels.policy.expression import COUNTERS, DIVISOR, ONE_SIDED, REDUCTIONS, Node, in_loop
-from dsl_kernels.policy.expression_text import parse
+from dsl_kernels.policy.expression.text import parse
 
 _DTYPES = {name: dtype for dtype, name in STORED.items()} | {DIVISOR: torch.int32}
 _RANK = 4 + len(COUNTERS)

@@ -17,7 +17,7 @@ from dsl_kernels.ops.flex_attention.trace import (
     trace_score_mod,
 )
 from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.tensors import are_plain
+from dsl_kernels.runtime.dispatch.tensors import are_plain
 
 _UNUSUAL_TENSOR = Decline("a captured tensor is on another device, or is not a plain tensor")
 _LEARNED_ON_THE_CPU = Decline("a captured tensor on the CPU needs a gradient")

@@ -18,8 +18,9 @@ from dsl_kernels import direct
 from dsl_kernels.ops.flex_attention import blocks, original
 from dsl_kernels.ops.flex_attention.binding import OP, autocast
 from dsl_kernels.ops.flex_attention.mods import Mods
-from dsl_kernels.runtime import checkpoints, hooks, recording, switches
+from dsl_kernels.runtime.dispatch import checkpoints, hooks, switches
 from dsl_kernels.runtime.log import warn_once
+from dsl_kernels.runtime.reporting import recording
 
 _router, _run = switches.router_of(OP), direct(OP)
 

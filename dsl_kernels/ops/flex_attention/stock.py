@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from dsl_kernels.ops.flex_attention import block_lists, blocks, original
-from dsl_kernels.runtime import compat, signals, tensors
+from dsl_kernels.runtime import compat, signals
+from dsl_kernels.runtime.dispatch import tensors
 from dsl_kernels.runtime.log import warn_once
 
 MOST_SCORES = {"cuda": 1 << 25, "cpu": 1 << 28}

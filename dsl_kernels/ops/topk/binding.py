@@ -12,9 +12,9 @@ from dsl_kernels import Buffer, Decline, LaunchRecord, Op, Packaged, Spec, addre
 from dsl_kernels.ops import aliasing, host
 from dsl_kernels.policy import topk as policy
 from dsl_kernels.policy.strided import dense_strides
+from dsl_kernels.policy.strided_rows import Layout
 from dsl_kernels.policy.topk import TopKCall
-from dsl_kernels.policy.topk_layout import Layout
-from dsl_kernels.policy.topk_plan import Plan, plan
+from dsl_kernels.policy.topk.plan import Plan, plan
 from dsl_kernels.runtime.compat import is_deterministic, topk
 
 Pair = tuple[Tensor, Tensor]

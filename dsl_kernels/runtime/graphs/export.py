@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import hooks
+from dsl_kernels.runtime.dispatch import hooks
 from dsl_kernels.runtime.graphs import sites, stand_ins
 from dsl_kernels.runtime.op import Op
 

@@ -12,8 +12,9 @@ from typing import Any, Literal, cast
 
 import torch
 
-from dsl_kernels.runtime import checkpoints, compat, profiles
-from dsl_kernels.runtime.router import Router
+from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.dispatch import checkpoints, profiles
+from dsl_kernels.runtime.dispatch.router import Router
 from dsl_kernels.runtime.settings import Environment
 
 State = Literal["off", "on", "built kernels only"]

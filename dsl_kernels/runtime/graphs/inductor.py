@@ -16,12 +16,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import compat, layers, recording, registry, signals, switches
+from dsl_kernels.runtime import compat, registry, signals
+from dsl_kernels.runtime.dispatch import switches
+from dsl_kernels.runtime.dispatch.router import Router
 from dsl_kernels.runtime.graphs import guards, inlining, sites, stand_ins
 from dsl_kernels.runtime.graphs.sites import Site
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Op
-from dsl_kernels.runtime.router import Router
+from dsl_kernels.runtime.reporting import recording
+from dsl_kernels.runtime.resolving import layers
 from dsl_kernels.runtime.settings import CompileMode, Environment
 
 PRECOMPILED = Decline("the compiled code is being saved for other processes, so it stays portable")

@@ -10,12 +10,12 @@ import torch
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat, signals
+from dsl_kernels.runtime.dispatch.router import Route, device_of
 from dsl_kernels.runtime.log import logger
 from dsl_kernels.runtime.native.launches import NativeLaunch
 from dsl_kernels.runtime.native.table import Question, Table
 from dsl_kernels.runtime.native.traced_calls import traced_call
 from dsl_kernels.runtime.native.tracing import Trace, exact
-from dsl_kernels.runtime.router import Route, device_of
 
 
 def give(table: Table, question: Question, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

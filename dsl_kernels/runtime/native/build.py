@@ -17,8 +17,8 @@ import torch
 from dsl_kernels.cache import Entry, Key
 from dsl_kernels.cache.entry import HOOK_NAME
 from dsl_kernels.runtime import settings
-from dsl_kernels.runtime.compiler import CompileError
-from dsl_kernels.runtime.scratch import scratch_file
+from dsl_kernels.runtime.compiling.compiler import CompileError
+from dsl_kernels.runtime.compiling.scratch import scratch_file
 
 _FOLDER = Path(__file__).parent
 _FFI_HEADER = "tvm/ffi/c_api.h"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from dsl_kernels.cache import Entry
 from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.scratch import path_to, scratch_file
+from dsl_kernels.runtime.compiling.scratch import path_to, scratch_file
 
 # The type of each function's result, and then those of its arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {

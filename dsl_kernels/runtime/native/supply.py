@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from dsl_kernels.cache import BundleError, Entry
-from dsl_kernels.runtime import aot, compat, settings, signals
+from dsl_kernels.runtime import compat, settings, signals
 from dsl_kernels.runtime.log import logger, warn_once
 from dsl_kernels.runtime.native import build
 from dsl_kernels.runtime.native.library import Library
+from dsl_kernels.runtime.resolving import aot
 from dsl_kernels.runtime.settings import Environment
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from dsl_kernels.runtime import recording, stats
+from dsl_kernels.runtime.dispatch.router import MAX_SIGNATURES, Router
 from dsl_kernels.runtime.native.launches import NativeLaunch
 from dsl_kernels.runtime.native.library import Library
 from dsl_kernels.runtime.native.tracing import Trace
-from dsl_kernels.runtime.router import MAX_SIGNATURES, Router
+from dsl_kernels.runtime.reporting import recording, stats
 
 _FILE = os.fsencode(__file__)  # where the dispatcher says that our kernel comes from
 _SETTLE_MICROSECONDS = 1000

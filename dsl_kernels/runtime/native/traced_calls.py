@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from dsl_kernels.runtime.dispatch.tensors import address
 from dsl_kernels.runtime.native.tracing import Trace, exact
-from dsl_kernels.runtime.tensors import address
 
 
 class TracedTensor:

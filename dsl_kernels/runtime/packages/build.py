@@ -17,12 +17,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from dsl_kernels.policy.spec import Spec
-from dsl_kernels.runtime import compat, toolchain
-from dsl_kernels.runtime.compiler import CompileError
+from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.compiling import toolchain
+from dsl_kernels.runtime.compiling.compiler import CompileError
 from dsl_kernels.runtime.native.build import ffi_headers, find_compiler
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.packages import calls, source
-from dsl_kernels.runtime.prewarm import prewarm
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

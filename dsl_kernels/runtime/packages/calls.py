@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import compat, tensors
+from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.dispatch import tensors
 from dsl_kernels.runtime.graphs import sites
 from dsl_kernels.runtime.graphs.sites import Site, SiteNumber, SiteTensor
 from dsl_kernels.runtime.op import Op

@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import devices, profiles, signals
+from dsl_kernels.runtime import signals
+from dsl_kernels.runtime.dispatch import devices, profiles
 from dsl_kernels.runtime.graphs.sites import Site, SiteNumber, SiteTensor
 from dsl_kernels.runtime.native.launches import NativeLaunch
 from dsl_kernels.runtime.native.traced_calls import TracedTensor

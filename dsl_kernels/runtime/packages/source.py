@@ -12,7 +12,8 @@ import torch
 
 from dsl_kernels.policy.arch import HOST
 from dsl_kernels.policy.spec import Spec
-from dsl_kernels.runtime import compat, toolchain
+from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.compiling import toolchain
 from dsl_kernels.runtime.graphs.sites import SiteNumber, SiteTensor
 from dsl_kernels.runtime.native.build import ffi_headers
 from dsl_kernels.runtime.native.launches import Move

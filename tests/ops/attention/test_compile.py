@@ -6,7 +6,7 @@ import pytest
 
 import dsl_kernels
 from dsl_kernels.policy import attention, flex_attention
-from dsl_kernels.runtime.prewarm import prewarm
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 
 @pytest.mark.parametrize(("family", "q_len"), [("short", 1), ("long", 4096)])

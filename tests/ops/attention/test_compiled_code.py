@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.ops.attention import binding, function
-from dsl_kernels.runtime import switches
+from dsl_kernels.runtime.dispatch import switches
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.usefixtures("fresh_compiler")

@@ -11,8 +11,8 @@ from cutlass import Float32, Int64, cute
 from dsl_kernels.ops.flex_attention.kernels.gradient import DifferentiableFunction
 from dsl_kernels.ops.flex_attention.trace import trace_score_mod
 from dsl_kernels.policy import expression
-from dsl_kernels.policy.expression_gradient import differentiate
-from dsl_kernels.policy.expression_text import parse
+from dsl_kernels.policy.expression.gradient import differentiate
+from dsl_kernels.policy.expression.text import parse
 
 GRID = B, H, Q, KV = 2, 2, 4, 5
 POINTS = math.prod(GRID)

@@ -20,7 +20,7 @@ from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction
 from dsl_kernels.policy.attention import ARCH
 from dsl_kernels.policy.attention.arguments import COUNTER_BYTES, BlockLayout, Rung
 from dsl_kernels.policy.flex_attention import FlexCall
-from dsl_kernels.runtime.prewarm import prewarm
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 SIZES = {"heads": 8, "q_len": 4096, "kv_len": 4096}
 DOT = "n0:i32; t0:f32[_,_]; add(score,sum(i0,n0,mul(t0[q,i0],t0[kv,i0])))"

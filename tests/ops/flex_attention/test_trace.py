@@ -14,7 +14,7 @@ from mod_cases import FLOATS, INTEGERS, cases
 from mod_probe import trace
 
 from dsl_kernels.ops.flex_attention.trace import trace_mask_mod, trace_score_mod
-from dsl_kernels.policy.expression_text import parse, write
+from dsl_kernels.policy.expression.text import parse, write
 
 SHIFT = 1.0
 

@@ -12,7 +12,7 @@ from dsl_kernels import cutedsl
 from dsl_kernels.bench.passes import both_passes
 from dsl_kernels.ops.gated import formula
 from dsl_kernels.policy.gated import ACTIVATIONS
-from dsl_kernels.runtime.prewarm import prewarm
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 OP, BACKWARD = "gated_activation", "gated_activation_backward"
 LAYOUTS = {

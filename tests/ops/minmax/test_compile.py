@@ -3,7 +3,7 @@
 import pytest
 
 import dsl_kernels
-from dsl_kernels.runtime.prewarm import prewarm
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 ARCHS = ("sm_80", "sm_90a", "sm_100f", "sm_120a")
 

@@ -10,7 +10,7 @@ import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.ops.rotary import binding, formula
 from dsl_kernels.policy.rotary import calls as policy
-from dsl_kernels.runtime.prewarm import prewarm
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 OP, BACKWARD = policy.FORWARD, policy.BACKWARD
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

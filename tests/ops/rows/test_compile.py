@@ -4,7 +4,7 @@ import pytest
 
 import dsl_kernels
 from dsl_kernels.policy.arch import TARGETS
-from dsl_kernels.runtime.prewarm import prewarm
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 KERNELS = [
     *("softmax", "log_softmax_backward", "logsumexp", "logsumexp_backward"),

@@ -5,7 +5,7 @@ import pytest
 import dsl_kernels
 from dsl_kernels.policy import topk
 from dsl_kernels.policy.arch import TARGETS
-from dsl_kernels.runtime.prewarm import prewarm
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 
 @pytest.mark.parametrize("arch", TARGETS)

@@ -7,7 +7,7 @@ from cutlass import Int64, Uint32, cute
 from dsl_kernels.ops.copy_into.kernels.tiles import TiledCopy
 from dsl_kernels.ops.device.elementwise import build_elementwise
 from dsl_kernels.ops.device.launch import can_start_early, name_kernel, unsigned_placeholder
-from dsl_kernels.policy.copy_tiles import Cell, tiling
+from dsl_kernels.policy.copy_into.tiles import Cell, tiling
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.policy.strided import Dimension
 

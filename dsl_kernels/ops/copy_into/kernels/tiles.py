@@ -1,4 +1,4 @@
-"""Copies between layouts that disagree, through shared memory. See `policy.copy_tiles`."""
+"""Copies between layouts that disagree, through shared memory. See `policy.copy_into.tiles`."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from dsl_kernels.ops.device.bits import opaque
 from dsl_kernels.ops.device.launch import await_previous_kernel
 from dsl_kernels.ops.device.memory import global_pointer, load_vector, prefetch, store_vector
 from dsl_kernels.ops.device.walk import Words, divide, load_bytes, locate, store_bytes
-from dsl_kernels.policy.copy_tiles import Cell, TileAxis, Tiling
+from dsl_kernels.policy.copy_into.tiles import Cell, TileAxis, Tiling
 
 
 class Place(NamedTuple):

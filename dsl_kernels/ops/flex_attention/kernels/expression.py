@@ -12,10 +12,10 @@ from cutlass._mlir import ir
 
 from dsl_kernels.ops.flex_attention.kernels.emit import SCALARS
 from dsl_kernels.ops.flex_attention.kernels.program import Point, Program
-from dsl_kernels.policy import expression_cost
 from dsl_kernels.policy.expression import INPUTS, REDUCTIONS, Expression, Node
-from dsl_kernels.policy.expression_gradient import simplified
-from dsl_kernels.policy.expression_text import parse
+from dsl_kernels.policy.expression import cost as expression_cost
+from dsl_kernels.policy.expression.gradient import simplified
+from dsl_kernels.policy.expression.text import parse
 from dsl_kernels.policy.spec import Spec
 
 Inputs = Sequence[Any]

@@ -14,10 +14,10 @@ from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction, Inputs
 from dsl_kernels.ops.flex_attention.kernels.facts import follows_diagonals
 from dsl_kernels.ops.flex_attention.kernels.program import Point
-from dsl_kernels.policy import expression_cost
 from dsl_kernels.policy.expression import Expression, Node
-from dsl_kernels.policy.expression_gradient import Derivatives, LoadGradient, differentiate
-from dsl_kernels.policy.expression_text import parse
+from dsl_kernels.policy.expression import cost as expression_cost
+from dsl_kernels.policy.expression.gradient import Derivatives, LoadGradient, differentiate
+from dsl_kernels.policy.expression.text import parse
 
 
 class Capture(NamedTuple):

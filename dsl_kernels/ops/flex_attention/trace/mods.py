@@ -17,7 +17,7 @@ from dsl_kernels.ops.flex_attention.trace.replay import RESULT, Replay, StepErro
 from dsl_kernels.ops.flex_attention.trace.tape import Proxy, Step, Tape
 from dsl_kernels.ops.flex_attention.trace.values import Reader
 from dsl_kernels.policy.expression import INPUTS, Expression
-from dsl_kernels.policy.expression_text import write
+from dsl_kernels.policy.expression.text import write
 from dsl_kernels.runtime import compat
 
 _CUDA = torch.device("cuda")

@@ -12,8 +12,8 @@ import torch
 from dsl_kernels.ops.flex_attention.trace import elementwise, indexing
 from dsl_kernels.ops.flex_attention.trace.tape import Step, Tape
 from dsl_kernels.ops.flex_attention.trace.values import Graph, Number, Value
-from dsl_kernels.policy import expression_cost
 from dsl_kernels.policy.expression import INPUTS, ExpressionError
+from dsl_kernels.policy.expression import cost as expression_cost
 
 _NUMBERS = {"int": torch.int32, "long": torch.int64, "float": torch.float64}
 

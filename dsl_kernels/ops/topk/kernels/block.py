@@ -20,8 +20,8 @@ from dsl_kernels.ops.topk.kernels.order import Order
 from dsl_kernels.ops.topk.kernels.ranking import write_ranked
 from dsl_kernels.ops.topk.kernels.rows import locate_results, locate_row
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
-from dsl_kernels.policy.topk_layout import Layout
-from dsl_kernels.policy.topk_plan import MOST_THREADS, SPLIT_THREADS, Plan
+from dsl_kernels.policy.strided_rows import Layout
+from dsl_kernels.policy.topk.plan import MOST_THREADS, SPLIT_THREADS, Plan
 
 
 @dataclass(frozen=True)

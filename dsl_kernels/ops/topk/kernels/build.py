@@ -9,8 +9,8 @@ from dsl_kernels.ops.topk.kernels.block import BlockTopK
 from dsl_kernels.ops.topk.kernels.order import Order
 from dsl_kernels.ops.topk.kernels.team import TeamTopK
 from dsl_kernels.policy.spec import Spec
-from dsl_kernels.policy.topk_layout import Layout
-from dsl_kernels.policy.topk_plan import Plan
+from dsl_kernels.policy.strided_rows import Layout
+from dsl_kernels.policy.topk.plan import Plan
 
 
 def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:

@@ -14,7 +14,7 @@ from dsl_kernels.ops.device.bits import choose, high_word, join, opaque
 from dsl_kernels.ops.device.elements import pack
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, prefetch
 from dsl_kernels.ops.topk.kernels.rows import Row
-from dsl_kernels.policy.topk_plan import LOADS
+from dsl_kernels.policy.topk.plan import LOADS
 
 NO_KEY = 0xFFFFFFFF
 

@@ -9,7 +9,7 @@ from cutlass import Int32, Uint32, Uint64, cute
 from dsl_kernels.ops.device.bits import bit_length, choose, join
 from dsl_kernels.ops.device.memory import count_up, load_vector, store_vector
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
-from dsl_kernels.policy.topk_plan import BINS_PER_THREAD
+from dsl_kernels.policy.topk.plan import BINS_PER_THREAD
 
 # A round settles at least 7 of an entry's 64 bits, so this many are reached only if the input is
 # being written while we read it. The result is then garbage, but the kernel still ends.

@@ -15,7 +15,7 @@ from dsl_kernels.ops.topk.kernels.groups import GroupedRow
 from dsl_kernels.ops.topk.kernels.narrow import Window
 from dsl_kernels.ops.topk.kernels.rows import Results
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
-from dsl_kernels.policy.topk_plan import BINS_PER_THREAD, RANK_STEP
+from dsl_kernels.policy.topk.plan import BINS_PER_THREAD, RANK_STEP
 
 # Ranking within a bin is quadratic. Sorting a sample first is cheaper where a bin is over this
 # size, and every survivor in a bin like it would take over this many comparisons in all.

@@ -7,7 +7,7 @@ from cutlass import Int32, Int64, Uint32, cute
 from dsl_kernels.ops.device.bits import split_index
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
 from dsl_kernels.ops.topk.kernels.order import Order
-from dsl_kernels.policy.topk_layout import Layout
+from dsl_kernels.policy.strided_rows import Layout
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from dsl_kernels.ops.device.launch import await_previous_kernel
 from dsl_kernels.ops.device.memory import as_array
 from dsl_kernels.ops.topk.kernels.order import Order
 from dsl_kernels.ops.topk.kernels.rows import Row, locate_results, locate_row
-from dsl_kernels.policy.topk_layout import Layout
+from dsl_kernels.policy.strided_rows import Layout
 
 THREADS = 128
 _LOOK_AHEAD = 4

@@ -8,7 +8,7 @@ from cutlass import Int32, Uint32, Uint64, cute
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.memory import as_array, load_vector, store_vector
-from dsl_kernels.policy.topk_plan import BINS_PER_THREAD, HEADER_WORDS, MOST_THREADS, Plan
+from dsl_kernels.policy.topk.plan import BINS_PER_THREAD, HEADER_WORDS, MOST_THREADS, Plan
 
 # Offsets in the header, in words. A value for each warp takes 32.
 _LOWS, _HIGHS, _TOTALS, _CUT, _GROUP_COUNT, _SURVIVOR_COUNT, _CROWDED = 0, 32, 64, 96, 100, 101, 102

@@ -1,0 +1,1 @@
+"""Runs the compiler and the linker, outside the process of the job."""

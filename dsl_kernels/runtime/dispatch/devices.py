@@ -1,0 +1,68 @@
+"""From a call's device to its compile target, and onto that device for the launch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from dsl_kernels.policy import arch
+from dsl_kernels.policy.spec import Decline
+from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.dispatch.profiles import Card
+from dsl_kernels.runtime.op import Launch
+
+
+def target(device: torch.device, opted_in: Collection[str]) -> str | Decline:
+    if device.type == "cpu":
+        return arch.HOST
+    if torch.version.hip:
+        return Decline("kernels need an NVIDIA GPU")
+    return arch.target(_capability(device.index), opted_in)
+
+
+def card(device: torch.device) -> Card | Decline:
+    """For any device that kernels compile for, routed or not."""
+    found = target(device, arch.OPT_IN)
+    if isinstance(found, Decline):
+        return found
+    return Card(found, arch.HOST if device.type == "cpu" else name(device.index))
+
+
+def local_cards() -> list[Card]:
+    """The kinds of GPU that are visible."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    cards = (card(torch.device("cuda", index)) for index in range(count))
+    return list(dict.fromkeys(each for each in cards if isinstance(each, Card)))
+
+
+def local_targets() -> list[str]:
+    return list(dict.fromkeys(each.arch for each in local_cards()))
+
+
+def guarded(launch: Launch, device: torch.device) -> Launch:
+    """`launch` with `device` current, which the dispatcher does not see to for Python kernels."""
+    if device.type != "cuda" or torch.cuda.device_count() == 1:
+        return launch
+    index, current_device = device.index, compat.current_device
+
+    def launch_on_device(*args: Any, **kwargs: Any) -> Any:
+        if current_device() == index:
+            return launch(*args, **kwargs)
+        with torch.cuda.device(index):
+            return launch(*args, **kwargs)
+
+    return launch_on_device
+
+
+@functools.cache
+def name(index: int) -> str | None:
+    """A fake tensor may be on a device that is not there."""
+    return torch.cuda.get_device_name(index) if torch.cuda.is_available() else None
+
+
+@functools.cache
+def _capability(index: int) -> arch.Device:
+    return arch.Device(*torch.cuda.get_device_capability(index))

@@ -1,0 +1,249 @@
+"""Decides how each of an op's calls is served, and remembers the decision by signature."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.runtime import signals
+from dsl_kernels.runtime.dispatch import devices, profiles, tensors
+from dsl_kernels.runtime.log import warn_once
+from dsl_kernels.runtime.op import CallerError, Kernel, Launch, Op
+from dsl_kernels.runtime.reporting import recording, stats
+from dsl_kernels.runtime.resolving import layers
+from dsl_kernels.runtime.settings import Environment, Switch
+
+MAX_SIGNATURES = 4096
+_AT_ANY_SPEED = object()
+
+# What a launch raises over an argument that it cannot take. A device's faults are RuntimeErrors.
+_ARGUMENT_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+class KernelUnavailable(RuntimeError):
+    """Under `strict=True`, a call that the policy accepts could not run its kernel."""
+
+
+@dataclass(slots=True)
+class Route:
+    """How calls of one signature are served: by `launch`, or by stock if there is none."""
+
+    tally: stats.Tally
+    launch: Launch | None = None
+    spec: Spec | None = None
+    kernel: Kernel | None = None
+
+
+class Mirror(Protocol):
+    """A copy of a router's decisions, which the native hook reads."""
+
+    def follow(self) -> None: ...
+    def forget(self, *, only_stopgaps: bool) -> None: ...
+
+
+class Router:
+    """`hooks.py` and `direct.py` look in `routes`, and come here only when that fails."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.signature = op.signature or tensors.default_signature
+        self.switch = Switch()
+        self.has_hooks = False  # whether they are all in the dispatcher
+        self.hooked = False  # whether calls through the dispatcher are ours
+        self.off = False  # whether even direct calls go to stock
+        self.mirrors: list[Mirror] = []
+        self._has_pins = False
+        self.is_random = op.backward.is_random if op.backward else None
+        self._environment: Environment | None = None
+        # To forget is to replace a memo, never to empty it. A thread that is still deciding then
+        # writes its stale answer to the old one, so no lock is needed.
+        self.routes: dict[Hashable, Route] = {}
+        self._stopgaps: dict[Hashable, Route] = {}  # for calls whose kernel is not there yet
+        self._proven: set[Spec | None] = set()  # kernels that have served a call
+        _routers.append(self)
+
+    @property
+    def has_pins(self) -> bool:
+        """Whether a checkpoint may need a call served, whatever the switches and memos say."""
+        return self._has_pins
+
+    @has_pins.setter
+    def has_pins(self, value: bool) -> None:
+        if value != self._has_pins:
+            self._has_pins = value
+            for mirror in self.mirrors:
+                mirror.forget(only_stopgaps=False)
+                mirror.follow()
+
+    def configure(self, switch: Switch, environment: Environment, *, vetoed: bool) -> None:
+        self.switch = switch
+        if environment != self._environment:
+            self._environment = environment
+            self.forget()
+        self._forget_stopgaps()
+        self.off = vetoed or switch.state == "disabled"
+        self.hooked = not vetoed and switch.hooks(self.op.name)
+        for mirror in self.mirrors:
+            mirror.follow()
+
+    def forget(self) -> None:
+        self.routes, self._stopgaps, self._proven = {}, {}, set()
+        for mirror in self.mirrors:
+            mirror.forget(only_stopgaps=False)
+
+    def recall(self, signature: Hashable) -> tuple[Route | None, bool]:
+        """The remembered route, and whether it only stands in until a kernel is there."""
+        route = self.routes.get(signature)
+        return route or self._stopgaps.get(signature), route is None
+
+    def key(self, args: Sequence[Any], kwargs: Mapping[str, Any], use_rules: bool) -> Hashable:
+        signature = self.signature(*args, **kwargs)
+        return signature if use_rules else (signature, _AT_ANY_SPEED)
+
+    def find(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        use_rules: bool = True,
+        switch: Switch | None = None,
+    ) -> tuple[Hashable, Route]:
+        """A call's route, and the key under which it is remembered."""
+        key = self.key(args, kwargs, use_rules)
+        route = self.routes.get(key) or self.learn(key, args, kwargs, switch, use_rules=use_rules)
+        return key, route
+
+    def learn(
+        self,
+        signature: Hashable,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        switch: Switch | None = None,
+        *,
+        use_rules: bool = True,
+    ) -> Route:
+        """The route for a signature that `routes` lacks, under `switch` or the current one."""
+        routes, stopgaps = self.routes, {} if switch else self._stopgaps
+        if route := stopgaps.get(signature):
+            return route
+        op, switch = self.op, switch or self.switch
+
+        described = describe(op, args, kwargs)
+        if isinstance(described, Decline):
+            return _remember(routes, signature, self.decline(described))
+        call, device = described
+        recording.note(op, call)
+        kernels = self.kernels(call, device, use_rules=use_rules)
+        if isinstance(kernels, Decline):
+            return _remember(routes, signature, self.decline(kernels))
+
+        found = layers.resolve_all(
+            kernels, self.environment(), switch.compile, _forget_all_stopgaps
+        )
+        if isinstance(found, Decline):
+            if switch.strict:
+                raise KernelUnavailable(found.reason)
+            return _remember(stopgaps, signature, self.decline(found))
+        kernel, spec = (found.kernel, kernels[0][1]) if op.builder else (None, None)
+        launch = devices.guarded(op.bind(kernel, spec, call, device), device)
+        route = Route(stats.tally(op.public_name, found.route), launch, spec, kernel)
+        if spec not in self._proven:
+            route.launch = functools.partial(self._prove, route, launch)
+        return _remember(routes, signature, route)
+
+    def environment(self) -> Environment:
+        self._environment = self._environment or Environment.read()
+        return self._environment
+
+    def kernels(
+        self, call: Any, device: torch.device, *, use_rules: bool = True
+    ) -> list[tuple[Op, Spec]] | Decline:
+        if isinstance(card := devices.card(device), Decline):
+            return card
+        return profiles.kernels(self.op, call, card, self.environment(), use_rules=use_rules)
+
+    def _prove(self, route: Route, launch: Launch, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for a launch until it has worked once."""
+        result = launch(*args, **kwargs)
+        self._proven.add(route.spec)
+        route.launch = launch
+        return result
+
+    def decline(self, why: Decline) -> Route:
+        return Route(stats.tally(self.op.public_name, "stock", why.reason))
+
+    def rescue(self, error: Exception, route: Route | None, stock: Callable[[], Any]) -> Any:
+        """Serve a call on which the op's own code raised.
+
+        Only a kernel that cannot run here is retired. One that has run before, or whose launch
+        objects to an argument, has met an odd call, and the next call should have it again.
+        """
+        signals.reraise_if_from_handler(error)
+        if isinstance(error, KernelUnavailable):
+            raise error
+        if isinstance(error, CallerError):
+            raise (error.__cause__ or error) from None
+        try:
+            result = stock()
+        except Exception as refusal:
+            raise refusal from None  # The call was at fault, and not the kernel.
+        name, spec = self.op.public_name, route.spec if route else None
+        if isinstance(error, torch.OutOfMemoryError):
+            why = Decline("there was no memory for the kernel's buffers")
+        elif spec and spec not in self._proven and not isinstance(error, _ARGUMENT_ERRORS):
+            why = layers.give_up(spec, error)
+            for router in _routers:  # A forward must not count on a backward that is gone.
+                router.forget()
+        else:
+            why = Decline(f"the binding raised {type(error).__name__}")
+            warn_once(("binding", name), f"Stock PyTorch served a call to {name}: {error!r}")
+        if self.switch.strict:
+            raise KernelUnavailable(why.reason) from error
+        self.decline(why).tally.count += 1
+        return result
+
+    def _forget_stopgaps(self) -> None:
+        self._stopgaps = {}
+        for mirror in self.mirrors:
+            mirror.forget(only_stopgaps=True)
+
+
+_routers: list[Router] = []
+
+
+def _forget_all_stopgaps() -> None:
+    """A backward's kernel may be awaited by its own router and by those of its forwards."""
+    for router in _routers:
+        router._forget_stopgaps()
+
+
+def describe(
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, torch.device] | Decline:
+    """A call as plain data, and the device that it runs on."""
+    if isinstance(device := device_of(op, args, kwargs), Decline):
+        return device
+    call = op.describe(*args, **kwargs)
+    return call if isinstance(call, Decline) else (call, device)
+
+
+def device_of(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device | Decline:
+    # PyTorch lets a CPU scalar go with tensors on any device.
+    found = {t.device for t in tensors.among(args, kwargs) if not (t.is_cpu and t.ndim == 0)}
+    if len(found) > 1:
+        return Decline("the tensors are on different devices")
+    device = found.pop() if found else torch.device("cpu")
+    if device.type != op.device:
+        return Decline(f"the tensors are not on a {op.device} device")
+    return device
+
+
+def _remember(memo: dict[Hashable, Route], signature: Hashable, route: Route) -> Route:
+    if len(memo) >= MAX_SIGNATURES:
+        memo.clear()  # Relearning takes microseconds, and keeping an order would slow every hit.
+    memo[signature] = route
+    return route

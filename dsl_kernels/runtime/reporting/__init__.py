@@ -1,0 +1,1 @@
+"""Counts, records and explains how calls are served."""

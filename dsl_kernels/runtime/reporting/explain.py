@@ -1,0 +1,68 @@
+"""Says how a call would be served. It compiles nothing, loads nothing and counts nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.runtime import registry, signals
+from dsl_kernels.runtime.compiling import toolchain
+from dsl_kernels.runtime.dispatch import profiles
+from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.reporting.stats import RouteName
+from dsl_kernels.runtime.resolving import layers
+from dsl_kernels.runtime.settings import CompileMode, Environment
+
+
+@dataclass(frozen=True)
+class Explanation:
+    route: RouteName
+    kernel: str | None
+    reason: str
+    backward: Explanation | None = None
+    """Where a call that needs gradients is served by a kernel of ours, the same of its backward."""
+
+    @classmethod
+    def stock(cls, why: Decline) -> Explanation:
+        return cls("stock", None, why.reason)
+
+    def __str__(self) -> str:
+        text = f"{self.route}{f' {self.kernel}' if self.kernel else ''}: {self.reason}"
+        return f"{text}; backward: {self.backward}" if self.backward else text
+
+
+def explain_call(
+    op: Op, call: Any, arch: str, mode: CompileMode = "wait", *, card: str | None = None
+) -> Explanation:
+    """For a call as plain data, and a card by name, so it needs neither torch nor a GPU."""
+    op, environment = registry.as_called(op, call), Environment.read()
+    kernels = profiles.kernels(op, call, profiles.Card(op.target(arch), card), environment)
+    if isinstance(kernels, Decline):
+        return Explanation.stock(kernels)
+    return signals.sheltered(lambda: _explain_kernels(kernels, environment, mode))
+
+
+def _explain_kernels(
+    kernels: list[tuple[Op, Spec]], environment: Environment, mode: CompileMode
+) -> Explanation:
+    (op, spec), *later = kernels
+    try:
+        first = _explain_spec(op, spec, environment, mode)
+    except (toolchain.Missing, ImportError, OSError, SyntaxError) as error:
+        return Explanation.stock(Decline(f"{spec} is unavailable: {error}"))
+    if first.route == "stock" or not later:
+        return first
+    backward = _explain_kernels(later, environment, mode)
+    if backward.route == "stock":
+        return Explanation.stock(Decline(f"for the backward, {backward.reason}"))
+    return replace(first, backward=backward)
+
+
+def _explain_spec(op: Op, spec: Spec, environment: Environment, mode: CompileMode) -> Explanation:
+    if spec in layers.failed:
+        return Explanation.stock(layers.failed[spec])
+    seen = layers.look(layers.ordered(environment, mode), op, spec)
+    if isinstance(seen, Decline):
+        return Explanation.stock(seen)
+    return Explanation(seen.route, seen.kernel, seen.reason)

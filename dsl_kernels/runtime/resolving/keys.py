@@ -1,0 +1,22 @@
+"""The name under which a kernel is cached and bundled."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from dsl_kernels.cache import Key
+from dsl_kernels.policy.spec import Spec
+from dsl_kernels.runtime.compiling.toolchain import toolchain
+from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.resolving import sources
+
+
+def key(op: Op, spec: Spec) -> Key:
+    # In the name, 1 and "1" look alike, and so do rungs whose strings hold commas.
+    facts = {"op": spec.op, "dtype": spec.dtype, "arch": spec.arch, "rung": repr(spec.rung)}
+    return Key(str(spec), facts | provenance(op))
+
+
+def provenance(op: Op) -> dict[str, str]:
+    """What all of an op's kernels depend on."""
+    return dataclasses.asdict(toolchain()) | {"sources": sources.digest(op.builder)}

@@ -1,0 +1,225 @@
+"""The places that a kernel can come from, in order, and the search through them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.runtime import signals
+from dsl_kernels.runtime.compiling import toolchain
+from dsl_kernels.runtime.log import warn_once
+from dsl_kernels.runtime.op import Kernel, Op
+from dsl_kernels.runtime.reporting import stats
+from dsl_kernels.runtime.resolving import aot, background, jit, keys, loader, remote
+from dsl_kernels.runtime.settings import CompileMode, Environment
+
+JIT_IS_OFF = Decline(
+    "no bundle has this kernel, and JIT is off "
+    "(DSL_KERNELS_DISABLE_JIT or TORCH_DISABLE_NATIVE_JIT)"
+)
+NOT_BUILT = Decline('the kernel is not built and compile="never"; `dsl-kernels prewarm` builds it')
+COMPILING = Decline("the kernel is being compiled in the background")
+EXITING = Decline("Python is exiting, and the kernel is not loaded")
+
+failed: dict[Spec, Decline] = {}
+"""Kernels that this process will not try again."""
+
+
+@dataclass(frozen=True)
+class Found:
+    route: Literal["aot", "jit"]
+    kernel: Kernel
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Where a kernel would be found, in words."""
+
+    route: Literal["aot", "jit"]
+    kernel: str
+    reason: str
+    step: str = "loaded"
+    """What must happen to the kernel before it can run."""
+
+
+class Layer(ABC):
+    """Both methods answer None to pass the question to the next layer."""
+
+    @abstractmethod
+    def find(self, op: Op, spec: Spec) -> Found | Decline | None: ...
+
+    @abstractmethod
+    def look(self, op: Op, spec: Spec) -> Seen | Decline | None:
+        """What `find` would answer. It compiles, loads and stores nothing."""
+
+
+def ordered(
+    environment: Environment, mode: CompileMode, on_ready: Callable[[], None] = lambda: None
+) -> list[Layer]:
+    """The layers that routing and `explain` ask in turn. The last one always answers."""
+    bundles = [_Bundles(environment.bundles)] if environment.aot else []
+    if not environment.jit:
+        return [*bundles, _Stock(JIT_IS_OFF)]
+    slow = [_RemoteCache(), _Stock(NOT_BUILT) if mode == "never" else _Compiler()]
+    if mode == "background":
+        return [*bundles, _Pending(), _LocalCache(), _Background(slow, on_ready)]
+    return [*bundles, _LocalCache(), *slow]
+
+
+def find(layers: Sequence[Layer], op: Op, spec: Spec) -> Found | Decline:
+    """The first answer. Raises no fault of ours."""
+    try:
+        return next(filter(None, (layer.find(op, spec) for layer in layers)))
+    except Exception as error:
+        return give_up(spec, error)
+
+
+def look(layers: Sequence[Layer], op: Op, spec: Spec) -> Seen | Decline:
+    return next(filter(None, (layer.look(op, spec) for layer in layers)))
+
+
+@dataclass(frozen=True)
+class _Bundles(Layer):
+    paths: tuple[str, ...]
+
+    def find(self, op: Op, spec: Spec) -> Found | None:
+        kernel = aot.kernel(op, spec, self.paths)
+        return Found("aot", kernel) if kernel else None
+
+    def look(self, op: Op, spec: Spec) -> Seen | None:
+        for path in self.paths:
+            if entry := next(aot.entries(op, spec, path), None):
+                return Seen("aot", entry.key.name, f"the kernel is in the bundle {path}")
+        return None
+
+
+class _LocalCache(Layer):
+    def find(self, op: Op, spec: Spec) -> Found | None:
+        kernel = jit.built_kernel(op, spec)
+        return Found("jit", kernel) if kernel else None
+
+    def look(self, op: Op, spec: Spec) -> Seen | None:
+        return Seen("jit", str(spec), "the kernel is cached") if jit.is_built(op, spec) else None
+
+
+class _RemoteCache(Layer):
+    def find(self, op: Op, spec: Spec) -> Found | None:
+        kernel = jit.fetched_kernel(op, spec)
+        return Found("jit", kernel) if kernel else None
+
+    def look(self, op: Op, spec: Spec) -> Seen | None:
+        if (cache := remote.current()) and cache.has(keys.key(op, spec)):
+            reason = f"the kernel is in the remote cache {cache.label}"
+            return Seen("jit", str(spec), reason, step="fetched from the remote cache")
+        return None
+
+
+class _Compiler(Layer):
+    def find(self, op: Op, spec: Spec) -> Found | Decline:
+        with jit.turn(spec):
+            try:
+                return failed.get(spec) or Found("jit", jit.compile_kernel(op, spec))
+            except Exception as error:
+                return give_up(spec, error)  # within the turn, so that the next thread knows
+
+    def look(self, op: Op, spec: Spec) -> Seen:
+        return Seen("jit", str(spec), "the kernel will be compiled on first use", step="compiled")
+
+
+@dataclass(frozen=True)
+class _Background(Layer):
+    """Has another thread ask the layers that no call may wait for."""
+
+    slow: Sequence[Layer]
+    on_ready: Callable[[], None]
+
+    def find(self, op: Op, spec: Spec) -> Decline:
+        background.submit(spec, lambda: find(self.slow, op, spec), then=self.on_ready)
+        return COMPILING
+
+    def look(self, op: Op, spec: Spec) -> Seen | Decline:
+        if isinstance(seen := look(self.slow, op, spec), Decline):
+            return seen
+        return replace(seen, reason=f"stock serves it until the kernel has been {seen.step}")
+
+
+class _Pending(Layer):
+    """Spares each new shape a read of the disk while its kernel is on the way."""
+
+    def find(self, op: Op, spec: Spec) -> Decline | None:
+        return COMPILING if spec in background.pending else None
+
+    def look(self, op: Op, spec: Spec) -> None:
+        return None  # The later layers say where it is coming from.
+
+
+@dataclass(frozen=True)
+class _Stock(Layer):
+    why: Decline
+
+    def find(self, op: Op, spec: Spec) -> Decline:
+        return self.why
+
+    def look(self, op: Op, spec: Spec) -> Decline:
+        return self.why
+
+
+def resolve_all(
+    kernels: Iterable[tuple[Op, Spec]],
+    environment: Environment,
+    mode: CompileMode,
+    on_ready: Callable[[], None],
+) -> Found | Decline:
+    """The first of a call's kernels, if all are at hand. In the background, all are queued."""
+    answers = [resolve(op, spec, environment, mode, on_ready) for op, spec in kernels]
+    return next((each for each in answers if isinstance(each, Decline)), answers[0])
+
+
+def resolve(
+    op: Op, spec: Spec, environment: Environment, mode: CompileMode, on_ready: Callable[[], None]
+) -> Found | Decline:
+    """Raises no fault of ours. Calls `on_ready` when a compile that it left running has ended."""
+    if spec in failed:
+        return failed[spec]
+    search = functools.partial(find, ordered(environment, mode, on_ready), op, spec)
+    is_known = aot.is_loaded(spec, environment.bundles) or jit.is_loaded(spec)
+    if is_known or (mode == "background" and spec in background.pending):
+        return search()  # A job whose shapes never repeat comes here on every call.
+    return EXITING if sys.is_finalizing() else signals.sheltered(search)
+
+
+def prepare(op: Op, environment: Environment) -> None:
+    """Do now the tens of milliseconds of work that the first miss would otherwise do."""
+    signals.sheltered(lambda: _prepare(op, environment))
+
+
+def _prepare(op: Op, environment: Environment) -> None:
+    with suppress(Exception):  # That miss will report it.
+        if op.builder:
+            keys.provenance(op)
+        loader.load_libraries()
+        for path in environment.bundles if environment.aot else ():
+            aot.open_bundle(path)
+        if environment.jit:
+            jit.store()
+            background.start()
+
+
+def give_up(spec: Spec, error: Exception) -> Decline:
+    """Leave `spec` to stock for the rest of this process, and say so once."""
+    signals.reraise_if_from_handler(error)
+    message = str(error).strip() or repr(error)
+    decline = Decline(f"{spec} is unavailable: {message.splitlines()[0]}")
+    if failed.setdefault(spec, decline) is decline:
+        stats.failures.count += 1
+    if isinstance(error, toolchain.Missing):
+        warn_once("toolchain", f"Stock PyTorch will serve every call: {message}.")
+    else:
+        warn_once(spec, f"Stock PyTorch will serve calls to {spec}: {message}")
+    return decline

@@ -1,0 +1,118 @@
+"""Which kernel serves a call to `torch.topk`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dsl_kernels.policy.sizes import ceil_div, next_power_of_two
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.strided import dense_strides, malformed
+from dsl_kernels.policy.strided_rows import Layout, layout_of
+
+ITEM_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
+MOST_K = 4096
+MOST_N = 1 << 27
+MOST_ROWS = (1 << 31) - 1024
+
+# The longest row that a team of so many lanes takes.
+_TEAM_REACH = {8: 128, 16: 256, 32: 2048}
+
+
+@dataclass(frozen=True)
+class TopKCall:
+    shape: tuple[int, ...]
+    k: int
+    dtype: str = "float32"
+    dim: int = -1
+    largest: bool = True
+    sorted: bool = True
+    strides: tuple[int, ...] | None = None
+    """None for a contiguous tensor."""
+    deterministic: bool = False
+
+    def layout(self) -> Layout | None:
+        strides = self.strides or dense_strides(self.shape)
+        return layout_of(self.shape, strides, self.dim % len(self.shape), self.k)
+
+
+def decide(call: TopKCall, arch: str) -> Spec | Decline:
+    if problem := _outside_contract(call):
+        return Decline(problem)
+    layout = call.layout()
+    if layout is None:
+        return Decline("the input's other dimensions do not merge into four; make it contiguous")
+    if layout.n > MOST_N or layout.rows > MOST_ROWS:
+        return Decline(f"top-k serves up to {MOST_ROWS:,} rows of up to {MOST_N:,} elements")
+    # As k nears the number of lanes a team's bound loosens, and a long row then takes many merges.
+    if layout.k <= 32 and layout.n <= (_TEAM_REACH[32] if layout.k <= 24 else 512):
+        return _team(call.dtype, arch, call.largest, layout.n, layout.k)
+    return _block(call.dtype, arch, call.largest, strided=layout.step != 1)
+
+
+def features(call: TopKCall) -> dict[str, int | bool]:
+    """Our cost grows with k. Stock's grows with the row, and includes a sort only if asked."""
+    layout = call.layout()
+    assert layout is not None
+    return {
+        "k": layout.k,
+        "n": layout.n,
+        "rows": layout.rows,
+        "elements": layout.rows * layout.n,
+        "n_over_k": layout.n // layout.k,
+        "item_size": ITEM_SIZES[call.dtype],
+        "sorted": bool(call.sorted),
+        "strided": layout.step != 1,
+    }
+
+
+def grid(arch: str) -> Iterator[Spec]:
+    for dtype, largest in itertools.product(ITEM_SIZES, (True, False)):
+        yield _block(dtype, arch, largest, strided=False)
+        yield _block(dtype, arch, largest, strided=True)
+        sizes = [1 << bits for bits in range(_TEAM_REACH[32].bit_length())]
+        pairs = ((n, k) for n in sizes for k in sizes if k <= min(n, 32))
+        yield from dict.fromkeys(_team(dtype, arch, largest, n, k) for n, k in pairs)
+
+
+def common(spec: Spec) -> bool:
+    """The largest of any row, and the smallest of long ones, as searches by distance take."""
+    rung = dict(spec.rung)
+    return not rung.get("strided") and bool(rung["largest"] or rung["family"] == "block")
+
+
+def _outside_contract(call: TopKCall) -> str | None:
+    rank = len(call.shape)
+    if call.dtype not in ITEM_SIZES:
+        return f"top-k serves float32, bfloat16 and float16, not {call.dtype}"
+    if rank == 0 or min(call.shape) <= 0 or call.k == 0:
+        return "the input is empty or a scalar, or k is 0"
+    if not -rank <= call.dim < rank:
+        return "dim is out of range"
+    if problem := malformed(call.shape, [call.strides]):
+        return problem
+    if not 0 < call.k <= call.shape[call.dim]:
+        return "k is negative, or larger than the dimension"
+    if call.k > MOST_K:
+        return f"top-k serves k up to {MOST_K}"
+    if call.deterministic and call.k > 1 and (call.k <= 32 or not call.sorted):
+        return (
+            "deterministic mode promises stock's exact order, which for k from 2 to 32 and for "
+            "sorted=False only stock gives"
+        )
+    return None
+
+
+def _team(dtype: str, arch: str, largest: bool, n: int, k: int) -> Spec:
+    """The narrowest team that has a lane for each element, or two for each result."""
+    fits = (lanes for lanes, reach in _TEAM_REACH.items() if min(n, 2 * k) <= lanes and n <= reach)
+    lanes = next(fits, 32)
+    per_lane = next_power_of_two(ceil_div(n, lanes))
+    return Spec.of(
+        "topk", dtype, arch, family="team", largest=largest, lanes=lanes, per_lane=per_lane
+    )
+
+
+def _block(dtype: str, arch: str, largest: bool, *, strided: bool) -> Spec:
+    return Spec.of("topk", dtype, arch, family="block", largest=largest, strided=strided)
