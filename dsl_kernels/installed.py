@@ -22,6 +22,13 @@ _BUILT_IN_OPS = {
     "layer_norm": "dsl_kernels.ops.norm.layer:OP",
     "rms_norm": "dsl_kernels.ops.norm.rms:OP",
     "group_norm": "dsl_kernels.ops.group_norm.binding:OP",
+    "sort": "dsl_kernels.ops.sort.binding:OP",
+    "kthvalue": "dsl_kernels.ops.selection.binding:KTHVALUE",
+    "median": "dsl_kernels.ops.selection.binding:MEDIAN",
+    "nanmedian": "dsl_kernels.ops.selection.binding:NANMEDIAN",
+    "cumsum": "dsl_kernels.ops.cumsum.binding:OP",
+    "index_add": "dsl_kernels.ops.scatter.binding:INDEX_ADD",
+    "embedding_backward": "dsl_kernels.ops.scatter.binding:EMBEDDING_BACKWARD",
 }
 # These override nothing, so a switch need not import them. Their functions do.
 _DIRECT_ONLY_OPS = {

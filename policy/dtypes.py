@@ -7,6 +7,11 @@ import re
 ANY = "any"
 """The dtype in the spec of a kernel that only moves bits."""
 
+FLOAT_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
+"""The floating-point dtypes that most kernels serve, and the bytes in an element."""
+KEY_SIZES = FLOAT_SIZES | {"int32": 4, "int64": 8}
+"""The same for the kernels that put elements in order."""
+
 _ALIASES = {
     "float32": ("fp32", "f32", "float", "single"),
     "bfloat16": ("bf16",),

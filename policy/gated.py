@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsl_kernels.policy import strided
+from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.order import memory_order
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import Strides, Sweep
 
-ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
+ITEM_SIZES = FLOAT_SIZES
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 FORWARD, BACKWARD = "gated_activation", "gated_activation_backward"
 

@@ -1,4 +1,4 @@
-"""A tensor of any rank and strides, seen as the rows that top-k selects from."""
+"""A tensor of any rank and strides, seen as rows that run along one of its dimensions."""
 
 from __future__ import annotations
 
@@ -7,8 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dsl_kernels.policy.sizes import Wide
+from dsl_kernels.policy.spec import Decline
+from dsl_kernels.policy.strided import Strides, dense_strides, malformed
 
 MOST_ROW_DIMENSIONS = 4
+MOST_N = 1 << 28
+MOST_ROWS = (1 << 31) - 1024
+MOST_STEP = (1 << 28) - 1
 
 
 class Layout(NamedTuple):
@@ -17,6 +22,7 @@ class Layout(NamedTuple):
     rows: int
     n: int
     k: int
+    """The length of a row of the outputs."""
     step: Wide
     """The stride along a row."""
     inner: int
@@ -49,3 +55,44 @@ def layout_of(shape: Sequence[int], strides: Sequence[int], dim: int, k: int) ->
     steps += [0] * spare
     inner = math.prod(shape[dim + 1 :])
     return Layout(math.prod(sizes), shape[dim], k, strides[dim], inner, *sizes[:3], *steps)
+
+
+def locate(
+    shape: Sequence[int], strides: Strides | None, dim: int, k: int | None = None
+) -> Layout | Decline:
+    """`layout_of` for any arguments. Without `k`, the outputs' rows are as long as the input's."""
+    if problem := outside_contract(shape, strides, dim):
+        return Decline(problem)
+    dim = range(len(shape))[dim]
+    layout = layout_of(shape, strides or dense_strides(shape), dim, k or shape[dim])
+    if layout is None:
+        return Decline("the input's other dimensions do not merge into four; make it contiguous")
+    if layout.n > MOST_N or layout.rows > MOST_ROWS:
+        return Decline(f"the kernels serve up to {MOST_ROWS:,} rows of up to {MOST_N:,} elements")
+    if layout.step > MOST_STEP or layout.inner > MOST_STEP:
+        return Decline(f"a row's elements may be up to {MOST_STEP:,} elements apart")
+    return layout
+
+
+def outside_contract(shape: Sequence[int], strides: Strides | None, dim: int) -> str | None:
+    if problem := malformed(shape, [strides]):
+        return problem
+    if not shape or 0 in shape:
+        return "the input is empty or a scalar"
+    return None if -len(shape) <= dim < len(shape) else "dim is out of range"
+
+
+def accepted(layout: Layout | Decline) -> Layout:
+    """The layout of a call that `decide` has accepted."""
+    assert not isinstance(layout, Decline)
+    return layout
+
+
+def features(layout: Layout, item_size: int) -> dict[str, int | bool]:
+    return {
+        "n": layout.n,
+        "rows": layout.rows,
+        "elements": layout.rows * layout.n,
+        "item_size": item_size,
+        "strided": layout.step != 1,
+    }

@@ -5,7 +5,7 @@
         --kernel-name kns=dsl_kernels python scripts/sanitize.py
 
 Without PyTorch's cache each tensor has an allocation of its own, so a read past its end is seen.
-Arguments choose among topk, attention, backward, biases, elementwise, rows and layers.
+Arguments choose among topk, attention, backward, biases, elementwise, rows, layers and ordering.
 """
 
 import functools
@@ -148,8 +148,28 @@ def layers() -> None:
             with_gradients(dsl_kernels.gated_activation, pair)
 
 
+def ordering() -> None:
+    def each_op(x: torch.Tensor, dim: int) -> None:
+        x.sort(dim, descending=True)
+        x.nanmedian(dim)
+        x.cumsum(dim)
+
+    # On a small card, a block takes several tiles of a row that is still short.
+    with mock.patch.object(host, "gpu", lambda device: Gpu(2, 99 << 10)):
+        for dtype in torch.float32, torch.bfloat16, torch.int64:
+            for shape in (37, 5), (5, 255), (2, 3001), (1, 140_001):
+                each_op(make("small-integers", shape, torch.float32).to(dtype), 1)
+            each_op(make("small-integers", (9001, 3), torch.float32).to(dtype), 0)
+        torch.topk(make("relu", (2, 20_001), torch.float32), 4500)
+    for count, width in (300, 7), (9001, 16):
+        index = (50 ** torch.rand(count, device="cuda") - 1).long()
+        source = randn(count, width, dtype=torch.bfloat16)
+        source.new_zeros(500, width).index_add(0, index, source).index_add_(0, index, source)
+        torch.ops.aten.embedding_dense_backward(source, index, 50, 0, True)
+
+
 if __name__ == "__main__":
-    every = topk, attention, backward, biases, elementwise, rows, layers
+    every = topk, attention, backward, biases, elementwise, rows, layers, ordering
     parts = {part.__name__: part for part in every}
     os.environ["DSL_KERNELS_PROFILE"] = "none"
     with cutedsl.enabled(ops=list(dsl_kernels.registered_ops()), strict=True):

@@ -50,16 +50,6 @@ def start(page, folder):
         return jobs.start("-c", RUN, script)
 
 
-@pytest.fixture(scope="module")
-def gpu_jobs(tmp_path_factory):
-    """All start at once, since each spends most of its time importing torch."""
-    processes = {page: start(page, tmp_path_factory.mktemp("page")) for page in GPU_PAGES}
-    yield processes
-    for process in processes.values():
-        process.kill()
-        process.wait()
-
-
 @pytest.mark.parametrize("page", [page for page in SCRIPTS if page not in GPU_PAGES])
 def test_a_page_runs(page, tmp_path):
     assert jobs.finish(start(page, tmp_path)).report["failures"] == 0
@@ -67,8 +57,8 @@ def test_a_page_runs(page, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("page", GPU_PAGES)
-def test_a_page_runs_our_kernels(page, gpu_jobs):
-    stats = jobs.finish(gpu_jobs[page]).report
+def test_a_page_runs_our_kernels(page, tmp_path):
+    stats = jobs.finish(start(page, tmp_path)).report
     assert stats["failures"] == 0
     assert any(routes["jit"] for routes in stats["calls"].values()), stats["reasons"]
 

@@ -67,10 +67,14 @@ def test_the_upper_layers_do_not_reach_around_the_runtime(part):
         "group_norm",
         "gated",
         "rotary",
+        "sort",
+        "selection",
+        "cumsum",
+        "scatter",
     ],
 )
 def test_an_op_shares_code_only_through_the_helpers(part):
-    helpers = "device", "host", "aliasing", "rowwise", "rowwise_cases"
+    helpers = "device", "host", "aliasing", "outputs", "rowwise", "rowwise_cases", "strided_cases"
     allowed = [f"dsl_kernels.ops.{name}" for name in (part, *helpers)]
     used = [name for _, name in imports(f"ops/{part}") if within(name, ["dsl_kernels.ops"])]
     assert used and [name for name in used if not within(name, allowed)] == []

@@ -35,9 +35,11 @@ def measure(op: Op, case: Case) -> Result:
         before = _calls(op)
         result = case.run(*sets[0])
         served = [route for route, count in _calls(op).items() if count > before.get(route, 0)]
+    with cutedsl.disabled():  # Before the timing, since a case may work in place.
+        correct = case.check(result, *sets[0])
+    with cutedsl.enabled():
         ours_us = timing.device_us(case.run, sets)
     with cutedsl.disabled():
-        correct = case.check(result, *sets[0])
         stock_us = timing.device_us(case.stock or case.run, sets)
     del sets, result
     torch.cuda.empty_cache()  # The graphs' pools are not reused by later cases.

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dsl_kernels.policy import strided
+from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.order import memory_order
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.rotary.arguments import HEADS_PER_THREAD, Operand, Problem, Steps
@@ -17,7 +18,7 @@ from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES, Strides
 
-ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
+ITEM_SIZES = FLOAT_SIZES
 FORWARD, BACKWARD = "rotary_embedding", "rotary_embedding_backward"
 _RANK = 4
 

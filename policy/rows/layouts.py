@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.rows.arguments import Rows
 from dsl_kernels.policy.strided import Strides, dense_strides, malformed
 
-ITEM_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
+ITEM_SIZES = FLOAT_SIZES
 MOST_N = 1 << 30
 MOST_ROWS = (1 << 31) - (1 << 24)
 

@@ -6,15 +6,16 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.sizes import ceil_div, next_power_of_two
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import dense_strides, malformed
-from dsl_kernels.policy.strided_rows import Layout, layout_of
+from dsl_kernels.policy.strided_rows import MOST_ROWS, MOST_STEP, Layout, layout_of
 
-ITEM_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
+ITEM_SIZES = FLOAT_SIZES
 MOST_K = 4096
+"""The most results that a block can rank in shared memory. A larger k is sorted."""
 MOST_N = 1 << 27
-MOST_ROWS = (1 << 31) - 1024
 
 # The longest row that a team of so many lanes takes.
 _TEAM_REACH = {8: 128, 16: 256, 32: 2048}
@@ -45,6 +46,10 @@ def decide(call: TopKCall, arch: str) -> Spec | Decline:
         return Decline("the input's other dimensions do not merge into four; make it contiguous")
     if layout.n > MOST_N or layout.rows > MOST_ROWS:
         return Decline(f"top-k serves up to {MOST_ROWS:,} rows of up to {MOST_N:,} elements")
+    if layout.k > MOST_K:
+        if layout.step > MOST_STEP or layout.inner > MOST_STEP:
+            return Decline(f"for this k, a row's elements may be up to {MOST_STEP:,} apart")
+        return _large(call.dtype, arch, call.largest)
     # As k nears the number of lanes a team's bound loosens, and a long row then takes many merges.
     if layout.k <= 32 and layout.n <= (_TEAM_REACH[32] if layout.k <= 24 else 512):
         return _team(call.dtype, arch, call.largest, layout.n, layout.k)
@@ -71,15 +76,18 @@ def grid(arch: str) -> Iterator[Spec]:
     for dtype, largest in itertools.product(ITEM_SIZES, (True, False)):
         yield _block(dtype, arch, largest, strided=False)
         yield _block(dtype, arch, largest, strided=True)
+        yield _large(dtype, arch, largest)
         sizes = [1 << bits for bits in range(_TEAM_REACH[32].bit_length())]
         pairs = ((n, k) for n in sizes for k in sizes if k <= min(n, 32))
         yield from dict.fromkeys(_team(dtype, arch, largest, n, k) for n, k in pairs)
 
 
 def common(spec: Spec) -> bool:
-    """The largest of any row, and the smallest of long ones, as searches by distance take."""
+    """Most jobs want the largest elements. Searches by distance want the smallest of long rows."""
     rung = dict(spec.rung)
-    return not rung.get("strided") and bool(rung["largest"] or rung["family"] == "block")
+    if rung.get("strided") or rung["family"] == "large":
+        return False
+    return bool(rung["largest"] or rung["family"] == "block")
 
 
 def _outside_contract(call: TopKCall) -> str | None:
@@ -94,8 +102,6 @@ def _outside_contract(call: TopKCall) -> str | None:
         return problem
     if not 0 < call.k <= call.shape[call.dim]:
         return "k is negative, or larger than the dimension"
-    if call.k > MOST_K:
-        return f"top-k serves k up to {MOST_K}"
     if call.deterministic and call.k > 1 and (call.k <= 32 or not call.sorted):
         return (
             "deterministic mode promises stock's exact order, which for k from 2 to 32 and for "
@@ -116,3 +122,7 @@ def _team(dtype: str, arch: str, largest: bool, n: int, k: int) -> Spec:
 
 def _block(dtype: str, arch: str, largest: bool, *, strided: bool) -> Spec:
     return Spec.of("topk", dtype, arch, family="block", largest=largest, strided=strided)
+
+
+def _large(dtype: str, arch: str, largest: bool) -> Spec:
+    return Spec.of("topk", dtype, arch, family="large", largest=largest)

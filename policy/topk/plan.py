@@ -7,13 +7,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from dsl_kernels.policy import histogram
 from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.histogram import MOST_THREADS
 from dsl_kernels.policy.sizes import ceil_div, next_power_of_two, round_up
 from dsl_kernels.policy.strided_rows import Layout
 
-MOST_THREADS = 1024
-BINS_PER_THREAD = 4
-HEADER_WORDS = 104
 RANK_STEP = 4
 """Survivors that are compared at once. Their list ends in as much padding."""
 SPLIT_THREADS = 128
@@ -84,7 +83,7 @@ def sized(
     vectors, k = layout.n * item_size // 16, layout.k
     group_bytes = _group_bytes(vectors, group_bits)
     group_room = round_up(k + k // 4 + 32, 4)
-    fixed = 4 * (HEADER_WORDS + BINS_PER_THREAD * threads + group_room)
+    fixed = histogram.shared_bytes(threads) + 4 * group_room
     room = min(layout.n, k + k * 5 // 8 + 64, (gpu.shared_bytes - fixed) // 16 - RANK_STEP)
     shared_bytes = fixed + max(16 * room + 8 * RANK_STEP, 0 if split else group_bytes)
     splits = ceil_div(vectors, SPLIT_THREADS * LOADS) if split else 0

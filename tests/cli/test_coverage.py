@@ -13,13 +13,17 @@ from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention.multi_head import MultiHeadCall
 from dsl_kernels.policy.copy_into import CopyCall
 from dsl_kernels.policy.cross_entropy import CrossEntropyCall
+from dsl_kernels.policy.cumsum import CumsumCall
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.policy.gated import GatedCall
 from dsl_kernels.policy.group_norm import GroupNormCall
 from dsl_kernels.policy.minmax import MinMaxCall
 from dsl_kernels.policy.norm import NormCall
 from dsl_kernels.policy.rotary.calls import RotaryCall
+from dsl_kernels.policy.scatter import ScatterCall
+from dsl_kernels.policy.selection import SelectCall
 from dsl_kernels.policy.softmax import SoftmaxCall
+from dsl_kernels.policy.sort import SortCall
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.policy.workload import read_calls
 from dsl_kernels.runtime.reporting.explain import explain_call
@@ -93,6 +97,15 @@ for names, strategy in {
     "rotary_embedding": st.builds(RotaryCall, heads_of_64, heads_of_64, dtype=dtypes),
 }.items():
     CALLS |= {name + suffix: strategy for name in names.split() for suffix in ("", "_backward")}
+CALLS |= {
+    "sort": st.builds(SortCall, **rows),
+    "cumsum": st.builds(CumsumCall, **rows, dim=st.sampled_from([-1, 0])),
+    **dict.fromkeys(["kthvalue", "median", "nanmedian"], st.builds(SelectCall, **rows)),
+    **dict.fromkeys(
+        ["index_add", "index_add_in_place", "embedding_backward"],
+        st.builds(ScatterCall, **rows, count=sizes),
+    ),
+}
 CALLS["multi_head_attention"] = st.builds(
     MultiHeadCall, heads=heads["heads"], length=sizes, head_dim=heads["head_dim"]
 )

@@ -27,7 +27,16 @@ SERVED_BY = {
     "nn.functional.layer_norm": "layer_norm",
     "nn.functional.rms_norm": "rms_norm",
     "nn.functional.group_norm": "group_norm",
+    "sort": "sort",
+    "kthvalue": "kthvalue",
+    "median": "median",
+    "nanmedian": "nanmedian",
+    "cumsum": "cumsum",
+    "index_add": "index_add",
+    "nn.functional.embedding": "embedding_backward",
 }
+# Where values tie, stock may give other indices, and therefore other gradients.
+BY_VALUES_ALONE = {"sort", "kthvalue", "median", "nanmedian"}
 each_function = pytest.mark.parametrize("name", SERVED_BY)
 
 
@@ -57,7 +66,8 @@ def results_and_gradients(info, sample):
     if not (wanted and first.requires_grad):
         return results
     upstream = torch.arange(first.numel(), device="cuda").view(first.shape) % 7 - 3
-    return [*results, *torch.autograd.grad(first, wanted, upstream.to(first), allow_unused=True)]
+    gradients = torch.autograd.grad(first, wanted, upstream.to(first), allow_unused=True)
+    return [*results, *(None if each is None else each.to_dense() for each in gradients)]
 
 
 @each_function
@@ -66,7 +76,7 @@ def test_samples_give_stocks_results_and_gradients(op_db, name, dtype):
     tolerance = 1e-4 if dtype == torch.float32 else 5e-2
     for info in (each for each in op_db if each.name == name):
         for sample in info.sample_inputs("cuda", dtype, requires_grad=True):
-            if sample.kwargs.get("dropout_p"):
+            if sample.kwargs.get("dropout_p") or sample.kwargs.get("max_norm"):  # Runs differ.
                 continue
             try:
                 with cutedsl.disabled():
@@ -79,6 +89,8 @@ def test_samples_give_stocks_results_and_gradients(op_db, name, dtype):
                 ours = results_and_gradients(info, sample)
             if name == "topk":  # Ties may be broken otherwise.
                 ours, stock = ([each[0].flatten().sort().values] for each in (ours, stock))
+            if name in BY_VALUES_ALONE:
+                ours, stock = ours[:1], stock[:1]
             for one, other in zip(ours, stock, strict=True):
                 size = (
                     other.nan_to_num(0, 0, 0).abs().max().item()

@@ -17,6 +17,10 @@ from dsl_kernels.runtime.reporting.explain import explain_call
 
 ARCH = "sm_90a"
 CARDS = ["NVIDIA H100 80GB HBM3", "another Hopper"]
+UNPROVEN = [
+    *("sort", "kthvalue", "median", "nanmedian", "cumsum"),
+    *("index_add", "index_add_in_place", "embedding_backward"),
+]
 OPS = {op.public_name: op for op in installed.load_all_ops() if op.trials and op.device == "cuda"}
 
 
@@ -65,6 +69,16 @@ def test_gradients_play_no_part_in_a_profile(name):
     for trial in choosing.drawn(op, ARCH, 0, 50):
         plain = dataclasses.replace(trial.call, gradients=type(trial.call.gradients)())
         assert op.features(plain) == op.features(trial.call)
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_kernels_that_have_not_passed_on_a_gpu_are_not_routed(shipped, card):
+    large_k = [("topk", TopKCall((rows, 100_000), 4097)) for rows in (1, 1000)]
+    for name, call in (
+        *large_k,
+        *((n, choosing.drawn(OPS[n], ARCH, 0, 1)[0].call) for n in UNPROVEN),
+    ):
+        assert explain_call(OPS[name], call, ARCH, card=card).route == "stock"
 
 
 def test_a_card_that_was_never_run_has_only_the_first_ops():

@@ -70,7 +70,7 @@ def test_a_sweep_of_n_needs_few_kernels(k):
         (TopKCall((4, 8), 2, dim=2), "dim is out of range"),
         (TopKCall((4, 8), 2, strides=(1,)), "differ in length"),
         (TopKCall((4, 8), 2, strides=(-8, 1)), "negative"),
-        (TopKCall((4, 8000), 4097), "k up to 4096"),
+        (TopKCall((8000, 1 << 28), 4097, dim=0), "apart"),
         (TopKCall((1, 1 << 28), 4), "elements"),
         (TopKCall((4, 800), 8, deterministic=True), "deterministic"),
         (TopKCall((4, 800), 64, sorted=False, deterministic=True), "deterministic"),

@@ -6,6 +6,9 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from dsl_kernels.policy.sizes import Wide
 
+WITHIN_64_REGISTERS = {"max_number_threads": (1024, 1, 1), "min_blocks_per_mp": 1}
+"""Options of a launch whose block size is chosen at run time."""
+
 _SCALARS = {int: Int32, Wide: Int64, float: Float32}
 
 
@@ -43,6 +46,12 @@ def await_previous_kernel(started_early: bool = True) -> None:
     """Must come before any access to global memory in a kernel launched with `use_pdl`."""
     if started_early:
         cute.arch.griddepcontrol_wait()
+
+
+def follow_previous_kernel(started_early: bool) -> None:
+    """For a kernel in a chain: waits for the previous one, and lets the next one start."""
+    await_previous_kernel(started_early)
+    release_next_kernel(started_early)
 
 
 def release_next_kernel(starts_early: bool = True) -> None:

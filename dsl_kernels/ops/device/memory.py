@@ -8,6 +8,12 @@ def global_pointer(dtype: type[cutlass.Numeric], address: Int64) -> cute.Pointer
     return cute.make_ptr(dtype, address, cute.AddressSpace.gmem, assumed_align=dtype.width // 8)
 
 
+def shared_pointer(dtype: type[cutlass.Numeric], offset: Int32 | int = 0) -> cute.Pointer:
+    """So many bytes into dynamic shared memory. The offset must be a multiple of 16."""
+    address = Int32(cute.arch.get_dyn_smem(Int32, alignment=16).toint()) + offset
+    return cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=16)
+
+
 def generic_pointer(pointer: cute.Pointer) -> Int64:
     """A shared-memory pointer as an address that may stand where a global one does."""
     return cute.arch.inline_ptx(
@@ -51,9 +57,9 @@ def count_up(counter: cute.Pointer, by: Int32 | int = 1) -> Int32:
     return cute.arch.atomic_add(counter, Int32(by), sem="relaxed", scope="cta")
 
 
-def add_to_global(pointer: cute.Pointer, value: cutlass.Float32 | Int64) -> None:
+def add_to_global(pointer: cute.Pointer, value: cutlass.Float32 | Int32 | Int64) -> None:
     """An atomic addition that nobody waits for."""
-    kind = "u64" if value.width == 64 else "f32"
+    kind = "u64" if value.width == 64 else "u32" if isinstance(value, Int32) else "f32"
     cute.arch.inline_ptx(
         f"red.relaxed.gpu.global.add.{kind} [{{$r0}}], {{$r1}};", read_only_args=[pointer, value]
     )

@@ -20,6 +20,11 @@ def from_partner(value: T, flip: Int32 | int) -> T:
     return cute.arch.shuffle_sync_bfly(value, flip)
 
 
+def from_earlier(value: T, distance: Int32) -> T:
+    """The value of the lane that is so many before this one in the warp, or else this lane's."""
+    return cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0)
+
+
 def running_sum(value: Int32, lanes: int = WARP) -> Int32:
     """The sum over this lane and those before it in the team."""
     for step in range(lanes.bit_length() - 1):

@@ -14,6 +14,8 @@ from dsl_kernels.policy import topk as policy
 from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.policy.strided_rows import Layout
 from dsl_kernels.policy.topk import TopKCall
+from dsl_kernels.policy.topk.large_arguments import LargePlan
+from dsl_kernels.policy.topk.large_plan import large_plan
 from dsl_kernels.policy.topk.plan import Plan, plan
 from dsl_kernels.runtime.compat import is_deterministic, topk
 
@@ -97,35 +99,41 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.d
 def launch_record(
     spec: Spec, call: TopKCall, device: torch.device, x: Tensor, *_: Any
 ) -> LaunchRecord:
-    layout, chosen = _planned(spec, call, device)
+    layout, chosen, scratch_bytes = _planned(spec, call, device)
     shape = _result_shape(call)
     results = [Buffer(shape, dense_strides(shape), dtype) for dtype in (x.dtype, torch.int64)]
     if chosen is None:
         return LaunchRecord(arguments=(x, *results, layout, LaunchRecord.STREAM), results=results)
-    scratch = Buffer([layout.rows * chosen.scratch_pitch], [1], torch.uint8) if chosen.splits else 0
+    scratch = Buffer([scratch_bytes], [1], torch.uint8) if scratch_bytes else 0
     arguments = x, *results, scratch, layout, chosen, LaunchRecord.STREAM
     return LaunchRecord(arguments=arguments, results=results)
 
 
-def _planned(spec: Spec, call: TopKCall, device: torch.device) -> tuple[Layout, Plan | None]:
-    """A team's kernel takes no plan."""
-    layout = call.layout()
+def _planned(
+    spec: Spec, call: TopKCall, device: torch.device
+) -> tuple[Layout, Plan | LargePlan | None, int]:
+    """The layout, the plan, and the bytes of scratch. A team's kernel takes no plan."""
+    layout, family = call.layout(), dict(spec.rung)["family"]
     assert layout is not None
-    if dict(spec.rung)["family"] == "team":
-        return layout, None
-    return layout, plan(layout, policy.ITEM_SIZES[call.dtype], host.gpu(device))
+    if family == "team":
+        return layout, None, 0
+    item_size, gpu = policy.ITEM_SIZES[call.dtype], host.gpu(device)
+    if family == "large":
+        return layout, *large_plan(layout, item_size, gpu)
+    chosen = plan(layout, item_size, gpu)
+    return layout, chosen, layout.rows * chosen.scratch_pitch if chosen.splits else 0
 
 
 def _runner(
     kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.device
 ) -> Callable[[int, int, int], None]:
     """A function of the input's and the two outputs' addresses."""
-    layout, chosen = _planned(spec, call, device)
+    layout, chosen, scratch_bytes = _planned(spec, call, device)
     packed_layout, index = host.pack(layout), device.index
     if chosen is None:
         return lambda x, values, indices: kernel(x, values, indices, packed_layout, stream(index))
 
-    packed_plan, scratch_bytes = host.pack(chosen), layout.rows * chosen.scratch_pitch
+    packed_plan = host.pack(chosen)
 
     def run(x: int, values: int, indices: int) -> None:
         _buffer, scratch = host.scratch(scratch_bytes)

@@ -11,23 +11,17 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.bench import Case, Trials, log_uniform
+from dsl_kernels.ops.strided_cases import KINDS
 from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.policy.topk import MOST_K, TopKCall
 
 _MOST_ELEMENTS = 1 << 25
 
-# A policy cannot see the data, and ties slow our kernels more than they slow stock's.
-KINDS: dict[str, Callable[[Tensor], Tensor]] = {
-    "normal": lambda x: x.normal_(),
-    "small-integers": lambda x: x.random_(50),
-    "near-one": lambda x: x.uniform_(0.99, 1.01),
-    "mostly-zero": lambda x: x.normal_(-2.3).relu_(),
-}
-
 
 def draw(rng: Random) -> TopKCall:
     """Most have a large k or many rows, which is where the edges lie."""
-    k = log_uniform(rng, rng.choice([1, 32, 200]), MOST_K)
+    least = rng.choice([1, 1, 32, 32, 200, 200, MOST_K])
+    k = log_uniform(rng, least, 1 << 18 if least == MOST_K else MOST_K)
     n = log_uniform(rng, max(k, 2), rng.choice([32 * k, 1 << 22]))
     most_rows = min(_MOST_ELEMENTS // n, 1 << 18)
     rows = log_uniform(rng, rng.choice([1, max(most_rows // 32, 1)]), most_rows)

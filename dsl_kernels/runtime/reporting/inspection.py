@@ -78,7 +78,7 @@ def _explain(
 
 def _answers_to(op: Op, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if name in op.aliases:  # Only some of its forms may end in the op, as with `torch.min`.
-        return _as_dispatched(op, args, kwargs) is not None
+        return bool(op.describe_function or _as_dispatched(op, args, kwargs))
     return name == op.name or name in op.overridden_names
 
 

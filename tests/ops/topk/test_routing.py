@@ -157,7 +157,7 @@ def test_no_synchronisation_and_little_scratch(rows, n, k):
 @gpu
 @pytest.mark.parametrize(
     ("shape", "k", "dim"),
-    [((0, 8), 2, 1), ((4, 0), 0, 1), ((4, 8), 0, 1), ((), 1, 0), ((2, 5000), 4097, 1)],
+    [((0, 8), 2, 1), ((4, 0), 0, 1), ((4, 8), 0, 1), ((), 1, 0)],
 )
 def test_declined_calls_get_stocks_result(shape, k, dim):
     x = torch.randn(shape, device="cuda")

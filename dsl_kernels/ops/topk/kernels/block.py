@@ -11,22 +11,24 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, Uint32, Uint64, cute
 
 from dsl_kernels.ops.device.bits import choose, high_word
+from dsl_kernels.ops.device.histogram import Window
 from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
 from dsl_kernels.ops.device.memory import as_array, generic_pointer, global_pointer
 from dsl_kernels.ops.topk.kernels.candidates import Candidates, GroupBests
 from dsl_kernels.ops.topk.kernels.groups import NO_KEY, GroupedRow, summarise_tile
-from dsl_kernels.ops.topk.kernels.narrow import Search, Window, first_with, last_with, narrow
-from dsl_kernels.ops.topk.kernels.order import Order
+from dsl_kernels.ops.topk.kernels.narrow import Search, first_with, last_with, narrow
+from dsl_kernels.ops.topk.kernels.order import WordOrder
 from dsl_kernels.ops.topk.kernels.ranking import write_ranked
 from dsl_kernels.ops.topk.kernels.rows import locate_results, locate_row
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
+from dsl_kernels.policy.histogram import MOST_THREADS
 from dsl_kernels.policy.strided_rows import Layout
-from dsl_kernels.policy.topk.plan import MOST_THREADS, SPLIT_THREADS, Plan
+from dsl_kernels.policy.topk.plan import SPLIT_THREADS, Plan
 
 
 @dataclass(frozen=True)
 class BlockTopK:
-    order: Order
+    order: WordOrder
     strided: bool
     early: bool
 
@@ -78,7 +80,8 @@ class BlockTopK:
         layout: Layout,
         plan: Plan,
     ) -> None:
-        row, space, k = self.own_row(source, layout, plan), Workspace.of(plan), layout.k
+        row, k = self.own_row(source, layout, plan), layout.k
+        space = Workspace.of(plan.threads, plan.group_room, plan.room)
         address = choose(
             plan.splits > 0, self.own_scratch(scratch, plan), generic_pointer(space.group_bests)
         )

@@ -7,9 +7,9 @@ import cutlass
 from cutlass import Int32, Uint32, Uint64, cute
 
 from dsl_kernels.ops.device.bits import choose, high_word, highest_bit
+from dsl_kernels.ops.device.histogram import Window
 from dsl_kernels.ops.device.memory import as_array, count_up, load_vector
 from dsl_kernels.ops.topk.kernels.groups import NO_KEY, GroupedRow
-from dsl_kernels.ops.topk.kernels.narrow import Window
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
 
 _GATHERS_IN_FLIGHT, _KEY_LOADS_IN_FLIGHT = 2, 4

@@ -1,8 +1,4 @@
-"""The total order that top-k selects by.
-
-A *key* is an unsigned integer that is smaller for a better element, so that `largest` and its
-opposite share all code past this file. Every NaN has one key, and the two zeros have two.
-"""
+"""What top-k adds to the order of keys: comparisons of many elements at once."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -12,29 +8,15 @@ from cutlass import Boolean, Float32, Int32, Uint16, Uint32, Uint64, cute
 
 from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.elements import unpack
+from dsl_kernels.ops.device.order import Order
 
-# Width in bits, the PTX type of a 32-bit word of elements, and the bits of infinity.
-_FORMATS = {
-    "float32": (32, "f32", 0x7F800000),
-    "bfloat16": (16, "bf16x2", 0x7F80),
-    "float16": (16, "f16x2", 0x7C00),
-}
+# The PTX type of a 32-bit word of elements.
+_WORD_TYPES = {"float32": "f32", "bfloat16": "bf16x2", "float16": "f16x2"}
 
 
 @dataclass(frozen=True)
-class Order:
-    """Works on *bits*, an element zero-extended to 32 bits, and on *words* of packed elements."""
-
-    dtype: str
-    largest: bool
-
-    @property
-    def width(self) -> int:
-        return _FORMATS[self.dtype][0]
-
-    @property
-    def storage(self) -> type[Uint16] | type[Uint32]:
-        return Uint32 if self.width == 32 else Uint16
+class WordOrder(Order):
+    """Works on 32-bit *words* of packed floats. A *better* element is one that comes earlier."""
 
     @property
     def per_word(self) -> int:
@@ -46,11 +28,6 @@ class Order:
         return 128 // self.width
 
     @property
-    def nan_key(self) -> int:
-        """One short of all ones at most, which leaves that key for padding."""
-        return 0 if self.largest else (1 << self.width) - 2
-
-    @property
     def no_bound(self) -> Uint64:
         """As a key above an index: every element comes before this, and padding after."""
         return Uint64((((1 << self.width) - 1) << 32) - 1)
@@ -58,27 +35,13 @@ class Order:
     @property
     def worst_word(self) -> int:
         """A word of the infinity that loses to every number."""
-        bits = _FORMATS[self.dtype][2] | self.largest << (self.width - 1)
+        bits = self.infinity | self.largest << (self.width - 1)
         return bits if self.width == 32 else bits << 16 | bits
 
     @property
     def padding_word(self) -> int:
         """A word of an element that beats no other."""
         return self.worst_word if self.largest else 0xFFFFFFFF
-
-    def key(self, bits: Uint32) -> Uint32:
-        infinity = _FORMATS[self.dtype][2] << (33 - self.width)
-        is_nan = bits << Uint32(33 - self.width) > Uint32(infinity)
-        return choose(is_nan, Uint32(self.nan_key), self.number_key(bits))
-
-    def number_key(self, bits: Uint32) -> Uint32:
-        """The key of an element that is known not to be NaN."""
-        key = self._flip_negative(bits)
-        return key ^ Uint32(self._flip_all)
-
-    def bits(self, key: Uint32) -> Uint32:
-        """The element that has this key; for NaN's key, some NaN."""
-        return self._flip_negative(key ^ Uint32(self._flip_all))
 
     def element(self, words: list[Uint32], index: Int32) -> Uint32:
         """The bits of one element of a vector, chosen at run time."""
@@ -128,24 +91,11 @@ class Order:
         """Whether the NaNs that `contenders` leaves out may belong among the results."""
         return Boolean(False) if self.largest else bound >= Uint32(self._infinity_keys[1])
 
-    def is_nan(self, key: Uint32) -> Boolean:
-        return key == Uint32(self.nan_key)
-
     @property
     def _infinity_keys(self) -> tuple[int, int]:
         """Those of the best and the worst number, which are the same for either direction."""
-        best = (1 << (self.width - 1)) - 1 - _FORMATS[self.dtype][2]
+        best = (1 << (self.width - 1)) - 1 - self.infinity
         return best, (1 << self.width) - 1 - best
-
-    @property
-    def _flip_all(self) -> int:
-        """Turns sign-and-magnitude made two's complement into unsigned, best first."""
-        sign = 1 << (self.width - 1)
-        return sign - 1 if self.largest else sign
-
-    def _flip_negative(self, bits: Uint32) -> Uint32:
-        negative = Uint32(Int32(bits << Uint32(32 - self.width)) >> 31)
-        return bits ^ (negative & Uint32((1 << (self.width - 1)) - 1))
 
     def _reduce(self, instruction: str, words: list[Uint32]) -> Uint32:
         """PTX's max and min order the zeros as we do, and take two 16-bit elements at once."""
@@ -153,7 +103,7 @@ class Order:
         def combine(a: Uint32, b: Uint32) -> Uint32:
             return cute.arch.inline_ptx(
                 "{ .reg .b32 a, b; mov.b32 a, {$r0}; mov.b32 b, {$r1};"
-                f"{instruction}.{_FORMATS[self.dtype][1]} {{$w0}}, a, b; }}",
+                f"{instruction}.{_WORD_TYPES[self.dtype]} {{$w0}}, a, b; }}",
                 write_only_types=[Uint32],
                 read_only_args=[a, b],
             )

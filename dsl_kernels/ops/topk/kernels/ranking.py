@@ -10,12 +10,13 @@ import cutlass
 from cutlass import Int32, Uint32, Uint64, cute
 
 from dsl_kernels.ops.device.bits import bit_length, choose
+from dsl_kernels.ops.device.histogram import Window
 from dsl_kernels.ops.device.memory import as_array, count_up, store_vector
 from dsl_kernels.ops.topk.kernels.groups import GroupedRow
-from dsl_kernels.ops.topk.kernels.narrow import Window
 from dsl_kernels.ops.topk.kernels.rows import Results
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
-from dsl_kernels.policy.topk.plan import BINS_PER_THREAD, RANK_STEP
+from dsl_kernels.policy.histogram import BINS_PER_THREAD
+from dsl_kernels.policy.topk.plan import RANK_STEP
 
 # Ranking within a bin is quadratic. Sorting a sample first is cheaper where a bin is over this
 # size, and every survivor in a bin like it would take over this many comparisons in all.

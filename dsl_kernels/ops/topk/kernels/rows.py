@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 from cutlass import Int32, Int64, Uint32, cute
 
-from dsl_kernels.ops.device.bits import split_index
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
-from dsl_kernels.ops.topk.kernels.order import Order
+from dsl_kernels.ops.device.strided_rows import input_offset, output_offset
+from dsl_kernels.ops.topk.kernels.order import WordOrder
 from dsl_kernels.policy.strided_rows import Layout
 
 
 @dataclass(frozen=True)
 class Row:
-    order: Order
+    order: WordOrder
     address: Int64
     length: Int32
     step: Int64 | int
@@ -31,18 +31,9 @@ class Row:
         return self.address + Int64(Uint32(index)) * self.step * (self.order.width // 8)
 
 
-@cute.jit
-def locate_row(order: Order, source: Int64, layout: Layout, number: Int32, step: Int64) -> Row:
-    offset = Int64(number) * layout.stride0
-    if layout.size0 < layout.rows:
-        offset = _offset_in_four_dimensions(layout, number)
-    return Row(order, source + offset * (order.width // 8), layout.n, step)
-
-
-def _offset_in_four_dimensions(layout: Layout, number: Int32) -> Int64:
-    digits = split_index(number, layout.size0, layout.size1, layout.size2)
-    strides = layout.stride0, layout.stride1, layout.stride2, layout.stride3
-    return sum(Int64(digit) * stride for digit, stride in zip(digits, strides, strict=True))
+def locate_row(order: WordOrder, source: Int64, layout: Layout, number: Int32, step: Int64) -> Row:
+    address = source + input_offset(layout, number) * (order.width // 8)
+    return Row(order, address, layout.n, Int64(step))
 
 
 @dataclass(frozen=True)
@@ -66,12 +57,7 @@ class Results:
         as_array(global_pointer(Int64, self.indices) + offset)[0] = Int64(Uint32(index))
 
 
-@cute.jit
 def locate_results(
     row: Row, values: Int64, indices: Int64, layout: Layout, number: Int32
 ) -> Results:
-    first = Int64(number) * Int64(layout.k)
-    if layout.inner > 1:
-        column = Int32(Uint32(number) % Uint32(layout.inner))
-        first = Int64(number - column) * Int64(layout.k) + Int64(column)
-    return Results(row, values, indices, first, layout.inner)
+    return Results(row, values, indices, output_offset(layout, number), layout.inner)

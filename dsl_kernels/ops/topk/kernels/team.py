@@ -16,7 +16,7 @@ from dsl_kernels.ops.device import elements, warp
 from dsl_kernels.ops.device.bits import choose, high_word, highest_bit, join
 from dsl_kernels.ops.device.launch import await_previous_kernel
 from dsl_kernels.ops.device.memory import as_array
-from dsl_kernels.ops.topk.kernels.order import Order
+from dsl_kernels.ops.topk.kernels.order import WordOrder
 from dsl_kernels.ops.topk.kernels.rows import Row, locate_results, locate_row
 from dsl_kernels.policy.strided_rows import Layout
 
@@ -30,7 +30,7 @@ Entry: TypeAlias = Uint32 | Uint64
 
 @dataclass(frozen=True)
 class TeamTopK:
-    order: Order
+    order: WordOrder
     lanes: int
     per_lane: int
     early: bool

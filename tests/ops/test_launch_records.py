@@ -24,13 +24,24 @@ def arguments(name, n):
         "rms_norm": (x, [n], weight, 1e-5),
         "layer_norm_backward": (x, x, [n], statistic, statistic, weight, weight, [True] * 3),
         "rms_norm_backward": (x, x, [n], statistic, weight, [True] * 2),
+        "sort": (x,),
+        "median": (x,),
+        "cumsum": (x, 1),
+        "topk": (x, n // 4),
+        "index_add": (
+            x.T.contiguous(),
+            0,
+            torch.empty(n // 2, dtype=torch.int64),
+            x.view(n, -1)[: n // 2],
+        ),
+        "embedding_backward": (x.view(n, -1), torch.empty(n, dtype=torch.int32), 999, -1, False),
     }[name]
 
 
 def numbers_of(value):
     if isinstance(value, torch.Tensor):
         return [*value.shape, *value.stride()]
-    return [each for each in value if type(each) is int] if isinstance(value, list) else []
+    return [each for each in (value if isinstance(value, list) else [value]) if type(each) is int]
 
 
 def traced(name, n):
@@ -59,7 +70,11 @@ def replayed(trace, moves, inputs):
 
 
 @pytest.mark.parametrize(
-    "name", ["logsumexp", "layer_norm", "rms_norm", "layer_norm_backward", "rms_norm_backward"]
+    "name",
+    [
+        *("logsumexp", "layer_norm", "rms_norm", "layer_norm_backward", "rms_norm_backward"),
+        *("sort", "median", "cumsum", "topk", "index_add", "embedding_backward"),
+    ],
 )
 def test_a_record_holds_for_its_whole_rung(name, monkeypatch):
     monkeypatch.setattr(host, "gpu", lambda device: Gpu(132, 227 << 10))

@@ -1,0 +1,1 @@
+"""`torch.index_add` and the backward of `torch.nn.functional.embedding`."""

@@ -1,0 +1,179 @@
+"""Sums the slices of each piece and of each segment. A thread takes a few neighbouring elements."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, cute
+
+from dsl_kernels.ops.device.bits import choose, split_index, tile_count
+from dsl_kernels.ops.device.launch import follow_previous_kernel
+from dsl_kernels.ops.device.memory import global_pointer, load_vector, store_vector
+from dsl_kernels.ops.scatter.kernels.segments import Scratch, Segment
+from dsl_kernels.policy.scatter.arguments import ITEMS_PER_THREAD, THREADS, Plan, Problem, Slices
+
+_LOADS_IN_FLIGHT = 4
+
+
+class Addresses(NamedTuple):
+    base: Int64
+    """With 0, the result starts from zeros. It is `out` for a call that works in place."""
+    source: Int64
+    out: Int64
+    scratch: Int64
+
+
+@dataclass(frozen=True)
+class Column:
+    """This thread's elements in each slice of a tensor."""
+
+    dtype: Any
+    width: int
+    address: Int64
+    slice_stride: Int64
+
+    def load(self, number: Int32 | Int64) -> list[Any]:
+        pointers = self._pointers(number)
+        return [each for at in pointers for each in load_vector(at, self.width // len(pointers))]
+
+    def store(self, number: Int32, values: list[Any]) -> None:
+        pointers = self._pointers(number)
+        step = self.width // len(pointers)
+        for i, pointer in enumerate(pointers):
+            store_vector(pointer, [self.dtype(each) for each in values[i * step : (i + 1) * step]])
+
+    def _pointers(self, number: Int32 | Int64) -> list[cute.Pointer]:
+        size = self.dtype.width // 8
+        start = self.address + Int64(number) * (self.slice_stride * size)
+        return [global_pointer(self.dtype, start + i) for i in range(0, self.width * size, 16)]
+
+
+class Terms(Protocol):
+    def load(self, number: Int32) -> list[Any]: ...
+
+
+@dataclass(frozen=True)
+class _Gathered:
+    """The source's slices at the sorted positions from `start` on, less those in a gap."""
+
+    source: Column
+    scratch: Scratch
+    start: Int32
+    gap_start: Int32
+    gap: Int32
+
+    def load(self, number: Int32) -> list[Any]:
+        place = self.start + number
+        place += choose(place >= self.gap_start, self.gap, 0)
+        return self.source.load(Int64(self.scratch.positions[place]))
+
+
+@cute.jit
+def _add_terms(sums: list[Float32], terms: Terms, start: Int32, stop: Int32) -> list[Float32]:
+    for first in cutlass.range(start, stop, _LOADS_IN_FLIGHT, unroll=1):
+        loaded = [terms.load(cutlass.min(first + i, stop - 1)) for i in range(_LOADS_IN_FLIGHT)]
+        for i in cutlass.range_constexpr(_LOADS_IN_FLIGHT):
+            sums = _add_if(first + i < stop, sums, loaded[i])
+    return sums
+
+
+def _add_if(condition: cutlass.Boolean, sums: list[Float32], terms: list[Any]) -> list[Float32]:
+    pairs = zip(sums, terms, strict=True)
+    return [choose(condition, total + Float32(term), total) for total, term in pairs]
+
+
+@dataclass(frozen=True)
+class Summing:
+    dtype: Any
+    width: int
+    """The elements that a thread takes: a whole vector, or one where vectors would be unaligned."""
+    early: bool
+
+    @cute.jit
+    def launch(self, at: Addresses, problem: Problem, plan: Plan, stream: CUstream) -> None:
+        columns, pieces = self.columns(problem), problem.terms >> plan.piece_bits
+        if pieces > 0:
+            self.sum_pieces(at, problem, plan).launch(
+                grid=tile_count(pieces * columns, THREADS),
+                block=THREADS,
+                stream=stream,
+                use_pdl=self.early,
+            )
+        self.sum_segments(at, problem, plan).launch(
+            grid=tile_count(tile_count(plan.items, ITEMS_PER_THREAD) * columns, THREADS),
+            block=THREADS,
+            stream=stream,
+            use_pdl=self.early,
+        )
+
+    @cute.kernel
+    def sum_pieces(self, at: Addresses, problem: Problem, plan: Plan) -> None:
+        scratch, size = Scratch(at.scratch, plan), 1 << plan.piece_bits
+        column, piece = self.own_column_and_item(problem)
+        follow_previous_kernel(self.early)
+        if piece < problem.terms >> plan.piece_bits:
+            key = scratch.sorted_keys[piece * size]
+            if (key == scratch.sorted_keys[piece * size + size - 1]) & (key < problem.slices):
+                source = self.column_of(at.source, problem.source, problem, column)
+                terms = _Gathered(source, scratch, piece * size, Int32(0), Int32(0))
+                sums = _add_terms([Float32(0)] * self.width, terms, Int32(0), size)
+                self.piece_sums(at, problem, column).store(piece, sums)
+
+    @cute.kernel
+    def sum_segments(self, at: Addresses, problem: Problem, plan: Plan) -> None:
+        """A thread's items lie far apart, since the long segments are often neighbours."""
+        scratch, stride = Scratch(at.scratch, plan), tile_count(plan.items, ITEMS_PER_THREAD)
+        column, first = self.own_column_and_item(problem)
+        follow_previous_kernel(self.early)
+        if first < stride:
+            segment = scratch.segment(first)
+            for item in cutlass.range(first, plan.items, stride, unroll=1):
+                following = scratch.segment(cutlass.min(item + stride, plan.items - 1))
+                if (segment.start < segment.stop) | (at.base != at.out):
+                    self.write_slice(segment, at, problem, scratch, column)
+                segment = following
+
+    @cute.jit
+    def write_slice(
+        self, segment: Segment, at: Addresses, problem: Problem, scratch: Scratch, column: Int32
+    ) -> None:
+        """A slice that nothing is added to keeps its bits."""
+        values = [self.dtype(0)] * self.width
+        if at.base != 0:
+            values = self.column_of(at.base, problem.base, problem, column).load(segment.slice)
+        if segment.start < segment.stop:
+            count = choose(problem.takes_mean != 0, segment.stop - segment.start, 1)
+            scale = problem.alpha / Float32(count)
+            sums = self.segment_sums(segment, at, problem, scratch, column)
+            values = [self.dtype(Float32(values[i]) + scale * sums[i]) for i in range(self.width)]
+        self.column_of(at.out, problem.out, problem, column).store(segment.slice, values)
+
+    def segment_sums(
+        self, segment: Segment, at: Addresses, problem: Problem, scratch: Scratch, column: Int32
+    ) -> list[Float32]:
+        bits, (_, start, stop) = scratch.plan.piece_bits, segment
+        first_piece = ((start - 1) >> bits) + 1
+        end_piece = cutlass.max(stop >> bits, first_piece)
+        in_pieces = (end_piece - first_piece) << bits
+        source = self.column_of(at.source, problem.source, problem, column)
+        ends = _Gathered(source, scratch, start, first_piece << bits, in_pieces)
+        sums = _add_terms([Float32(0)] * self.width, ends, Int32(0), stop - start - in_pieces)
+        return _add_terms(sums, self.piece_sums(at, problem, column), first_piece, end_piece)
+
+    def columns(self, problem: Problem) -> Int32:
+        return problem.batches * (problem.width // self.width)
+
+    def own_column_and_item(self, problem: Problem) -> list[Int32]:
+        thread = cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0]
+        return split_index(thread, self.columns(problem))
+
+    def column_of(self, address: Int64, slices: Slices, problem: Problem, column: Int32) -> Column:
+        within, batch = split_index(column * self.width, problem.width)
+        offset = Int64(batch) * slices.batch_stride + Int64(within)
+        start = address + offset * (self.dtype.width // 8)
+        return Column(self.dtype, self.width, start, slices.slice_stride)
+
+    def piece_sums(self, at: Addresses, problem: Problem, column: Int32) -> Column:
+        start = at.scratch + Int64(column) * (4 * self.width)
+        return Column(Float32, self.width, start, Int64(problem.batches * problem.width))

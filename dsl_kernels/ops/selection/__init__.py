@@ -1,0 +1,1 @@
+"""`torch.kthvalue`, `torch.median` and `torch.nanmedian`."""

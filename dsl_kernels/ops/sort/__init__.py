@@ -1,0 +1,1 @@
+"""`torch.sort` and `torch.argsort`."""

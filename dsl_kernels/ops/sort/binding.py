@@ -1,0 +1,74 @@
+"""Sort on the torch side. Every form of `sort`, `argsort` and `msort` ends in its two overloads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsl_kernels import Buffer, Decline, register
+from dsl_kernels.ops import host, outputs, rowwise
+from dsl_kernels.ops.rowwise import Launch
+from dsl_kernels.policy import sort as policy
+from dsl_kernels.policy.dtypes import FLOAT_SIZES, KEY_SIZES
+from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.sort import SortCall, plans
+from dsl_kernels.policy.strided_rows import accepted
+
+
+def describe(
+    x: Tensor,
+    *,
+    stable: bool | None = None,
+    dim: int = -1,
+    descending: bool = False,
+    values: Tensor | None = None,
+    indices: Tensor | None = None,
+) -> SortCall | Decline:
+    call = SortCall(
+        tuple(x.shape), host.dtype_name(x.dtype), dim, descending, rowwise.strides_of(x)
+    )
+    return outputs.objection(x, x.shape, (values, x.dtype), (indices, torch.int64)) or call
+
+
+def describe_function(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False, out: Any = None
+) -> SortCall | Decline:
+    values, indices = out if isinstance(out, (tuple, list)) else (None, out)
+    return describe(input, dim=dim, descending=descending, values=values, indices=indices)
+
+
+def arrange(call: SortCall, gpu: Gpu, arch: str) -> Launch:
+    layout, item_size, scratch = accepted(call.layout()), KEY_SIZES[call.dtype], None
+    plan: tuple[Any, ...]
+    match plans.family(layout.n, item_size):
+        case "network":
+            plan = plans.for_network(layout.n, call.descending)
+        case "block":
+            plan = plans.for_block(layout.n, call.descending)
+        case _:
+            options = {"descending": call.descending, "is_float": call.dtype in FLOAT_SIZES}
+            plan = plans.for_passes(layout.rows, layout.n, item_size, gpu, **options)
+            scratch = rowwise.dense([layout.rows * plan.scratch_pitch], torch.uint8)
+    dtypes, strides = (getattr(torch, call.dtype), torch.int64), call.result_strides()
+    results = [Buffer(call.shape, strides, dtype) for dtype in dtypes]
+    return Launch([*results, scratch], (layout, plan), results=(0, 1))
+
+
+OP = register(
+    rowwise.op(
+        "sort",
+        policy,
+        outputs.WritingBinding(lambda x, **_: (x,), arrange, ("values", "indices")),
+        call=SortCall,
+        builder="dsl_kernels.ops.sort.kernels:build",
+        describe=describe,
+        describe_function=describe_function,
+        stock=torch.ops.aten.sort.stable,
+        overrides=("aten::sort.stable", "aten::sort.values_stable"),
+        aliases=("argsort",),
+        benchmarks="dsl_kernels.ops.sort.benchmarks:cases",
+        trials="dsl_kernels.ops.sort.benchmarks:TRIALS",
+    )
+)

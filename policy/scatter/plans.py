@@ -1,0 +1,66 @@
+"""How a scatter is launched. It uses only integers, so that the native hook can repeat it."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.scatter import ScatterCall, slices_of, sort_family
+from dsl_kernels.policy.scatter.arguments import SEGMENT_WORDS, Indices, Plan, Problem
+from dsl_kernels.policy.sizes import ceil_div, round_up
+from dsl_kernels.policy.sort import plans as sorting
+from dsl_kernels.policy.sort.arguments import DIGIT_BITS, BlockPlan, PassesPlan
+from dsl_kernels.policy.strided_rows import Layout
+
+
+class Constants(NamedTuple):
+    """The kernel's arguments that follow its addresses."""
+
+    indices: Indices
+    problem: Problem
+    plan: Plan
+    sort_layout: Layout
+    sort_plan: BlockPlan | PassesPlan
+
+
+def constants(call: ScatterCall, gpu: Gpu, *, in_place: bool) -> tuple[Constants, int]:
+    """With the bytes of scratch that the launch needs."""
+    count = call.count
+    sort_plan, sort_bytes = _sort(call, gpu)
+    by_position = in_place and count < call.slices
+    items = count if by_position else call.slices
+    # Pieces of about the square root of the count share a long segment evenly between the launch
+    # that sums each piece and the one that sums the pieces.
+    piece_bits = max(count.bit_length() // 2 - 1, 4)
+    piece_bytes = (count >> piece_bits) * call.batches * call.width * 4
+    sizes = piece_bytes, 8 * count, 4 * count, 4 * count, 4 * SEGMENT_WORDS * items, sort_bytes
+    *offsets, size = itertools.accumulate(round_up(each, 16) for each in sizes)
+
+    plan = Plan(items, int(by_position), piece_bits, *offsets)
+    keys = Layout(1, count, count, 1, 1, 1, 1, 1, 0, 0, 0, 0)
+    return Constants(_indices(call), _problem(call, in_place), plan, keys, sort_plan), size
+
+
+def _sort(call: ScatterCall, gpu: Gpu) -> tuple[BlockPlan | PassesPlan, int]:
+    if sort_family(call) == "block":
+        return sorting.for_block(call.count, descending=False), 0
+    passes = sorting.for_passes(1, call.count, 4, gpu, descending=False, is_float=False)
+    # No key is above the number of slices.
+    digits = ceil_div(call.slices.bit_length(), DIGIT_BITS)
+    return passes._replace(digits=digits, skips=0), passes.scratch_pitch
+
+
+def _indices(call: ScatterCall) -> Indices:
+    """In deterministic mode stock goes through `index_put_`, which takes negative indices."""
+    is_wide = call.index_dtype == "int64"
+    return Indices(call.index_step, int(is_wide), call.padding_idx, int(call.deterministic))
+
+
+def _problem(call: ScatterCall, in_place: bool) -> Problem:
+    base = slices_of(call.shape, call.strides, call.axis)
+    source = slices_of(call.source_shape, call.source_strides, call.axis)
+    out = base if in_place else slices_of(call.shape, None, call.axis)
+    assert base and source and out
+    sizes = call.count, call.slices, call.batches, call.width
+    return Problem(*sizes, base, source, out, call.alpha, int(call.scale_grad_by_freq))

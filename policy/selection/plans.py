@@ -1,0 +1,35 @@
+"""How a selection is launched. It uses only integers, so that the native hook can repeat it."""
+
+from __future__ import annotations
+
+from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.histogram import BINS_PER_THREAD
+from dsl_kernels.policy.selection.arguments import ROUND_WORDS, SPLIT_THREADS, Plan
+from dsl_kernels.policy.sizes import ceil_div, next_power_of_two, round_up
+
+_SWEEP_BYTES = SPLIT_THREADS * 64
+"""What a block reads with one round of loads in flight."""
+_WORTH_SPLITTING = 8 * _SWEEP_BYTES
+
+
+def plan(statistic: int, k: int, rows: int, n: int, item_size: int, gpu: Gpu) -> Plan:
+    """Rows are split only where they are long, and too few to give every multiprocessor one."""
+    if rows < gpu.multiprocessors and n * item_size >= _WORTH_SPLITTING:
+        return split(statistic, k, rows, n, item_size, gpu)
+    threads = min(max(next_power_of_two(ceil_div(n, 16)), 32), SPLIT_THREADS)
+    return Plan(statistic, k, _rounds(item_size, threads), threads, 0, 0)
+
+
+def split(statistic: int, k: int, rows: int, n: int, item_size: int, gpu: Gpu) -> Plan:
+    wanted = max(2 * gpu.multiprocessors // rows, 1)
+    size = round_up(ceil_div(n, wanted), _SWEEP_BYTES // item_size)
+    rounds = _rounds(item_size, SPLIT_THREADS)
+    return Plan(statistic, k, rounds, SPLIT_THREADS, ceil_div(n, size), size)
+
+
+def scratch_words(rows: int, chosen: Plan) -> int:
+    return rows * chosen.rounds * ROUND_WORDS if chosen.chunks else 0
+
+
+def _rounds(item_size: int, threads: int) -> int:
+    return ceil_div(8 * item_size, (threads * BINS_PER_THREAD).bit_length() - 1)
