@@ -65,7 +65,8 @@ __all__ = [
     "unfuse",
 ]
 
-# These need torch, which a compile worker should not wait for.
+# These names are imported on first use. They need torch, and a compile worker should not have to
+# wait for that import.
 _LAZY_NAMES = {
     "UnsupportedMod": "dsl_kernels.ops.flex_attention.trace",
     "address": "dsl_kernels.runtime.dispatch.tensors",

@@ -71,12 +71,12 @@ def disabled() -> Iterator[None]:
 def enable(
     *, ops: str | Iterable[str] | None = None, compile: CompileMode = "wait", strict: bool = False
 ) -> None:
-    """`enabled` with no block. It holds wherever no block is open."""
+    """Like `enabled`, but with no `with` block. It applies whenever no block is open."""
     switches.set_base(_on(ops, compile, strict))
 
 
 def disable() -> None:
-    """`disabled` with no block. It holds wherever no block is open."""
+    """Like `disabled`, but with no `with` block. It applies whenever no block is open."""
     switches.set_base(_off())
 
 
@@ -134,16 +134,18 @@ def _on(ops: str | Iterable[str] | None, compile: CompileMode, strict: bool) -> 
     switch = Switch("enabled", names and registry.paired(names), compile, bool(strict))
     for op in list(registry.ops.values()) if strict else ():
         if switch.hooks(op.name) and (obstacle := hooks.obstacle(op)):
-            raise KernelUnavailable(obstacle.reason)  # With no hook, no call could raise it later.
+            # With no hook installed, no call could raise this later.
+            raise KernelUnavailable(obstacle.reason)
     if obstacle := compat.INDUCTOR.obstacle():
         compat.warn_of(obstacle)
     return switch
 
 
 def _off() -> Switch:
-    load_overriding_ops()  # PyTorch's own overrides of these are to be bypassed too.
+    load_overriding_ops()  # PyTorch's own overrides of these ops must be bypassed too.
     return Switch("disabled")
 
 
-# Now, and not at the first switch, so that code compiled meanwhile can follow that switch too.
+# Install at import, and not at the first switch, so that code compiled before that switch follows
+# it too.
 inductor.install(load_overriding_ops)

@@ -30,7 +30,8 @@ _BUILT_IN_OPS = {
     "index_add": "dsl_kernels.ops.scatter.binding:INDEX_ADD",
     "embedding_backward": "dsl_kernels.ops.scatter.binding:EMBEDDING_BACKWARD",
 }
-# These override nothing, so a switch need not import them. Their functions do.
+# These ops override no PyTorch op, so a switch need not import them. Their direct functions import
+# them.
 _DIRECT_ONLY_OPS = {
     "copy_into": "dsl_kernels.ops.copy_into.binding:OP",
     "gated_activation": "dsl_kernels.ops.gated.binding:OP",
@@ -58,14 +59,15 @@ def load_overriding_ops() -> None:
 
     for name, value in _BUILT_IN_OPS.items():
         _load(name, value)
-    # Most environments have none, and parsing all their entry points takes three times as long.
+    # Most environments have no entry point in our group. Parsing every package's entry points takes
+    # three times as long as this text search.
     if any(_GROUP in (each.read_text("entry_points.txt") or "") for each in distributions()):
         for entry in entry_points(group=_GROUP):
             _load(entry.name, entry.value)
 
 
 def _load(name: str, value: str) -> None:
-    """`value` names an op, or a module that registers its own."""
+    """Import the entry point `value`, which names an op, or a module that registers its own."""
     from importlib.metadata import EntryPoint
 
     try:

@@ -1,8 +1,9 @@
 """Every private name of PyTorch's that this package uses, looked up once.
 
-Any release may drop one of them. A name that the public interface can stand in for, more slowly,
-is found with `_prefer`. Any other belongs to a `Feature`, and the routing that needs that feature
-stays off when the name is gone. What is exported is PyTorch's own object, so a call costs no more.
+Any release may drop one of them. A name that has a slower public substitute is looked up with
+`_prefer`. Every other name belongs to a `Feature`, and the routing that needs that feature stays
+off when the name is missing. This module exports PyTorch's own objects, not wrappers, so it adds no
+cost to a call.
 """
 
 from __future__ import annotations
@@ -32,7 +33,10 @@ features: list[Feature] = []
 
 
 class Feature:
-    """Names that are needed together. An op lists those that only it needs in `Op.needs`."""
+    """A group of private names that are needed together.
+
+    An op lists the features that are specific to it in `Op.needs`.
+    """
 
     def __init__(self, purpose: str) -> None:
         self.purpose = purpose
@@ -40,7 +44,7 @@ class Feature:
         features.append(self)
 
     def need(self, path: str) -> Any:
-        """The object at `path`, or else a function that raises, so that importing still works."""
+        """The object at `path`. If it is missing, a stub that raises, so importing still works."""
 
         def absent(*args: Any, **kwargs: Any) -> NoReturn:
             raise NotImplementedError(f"PyTorch {torch.__version__} has no {path}")
@@ -73,7 +77,7 @@ class Feature:
 
 
 def obstacle(op: Op, *others: Feature) -> Decline | None:
-    """Why this PyTorch cannot run the op's kernels with those other features, if it cannot."""
+    """Why this PyTorch cannot run the op's kernels or the `others` features. None if it can."""
     needed = KERNELS, *others, *op.needs, *([CHECKPOINTS] if op.backward else [])
     return next(filter(None, (feature.obstacle() for feature in needed)), None)
 
@@ -83,7 +87,7 @@ def warn_of(obstacle: Decline) -> None:
 
 
 def intercept(path: str, wrapper: Callable[..., Any]) -> None:
-    """Have each call of the function at `path` go to `wrapper(function, ...)`, if it is there."""
+    """Redirect calls of the function at `path` to `wrapper(function, ...)`, if it exists."""
     if found.get(path):
         owner, _, name = path.rpartition(".")
         function = _look_up(path)
@@ -102,7 +106,7 @@ def _prefer(path: str, substitute: Any) -> Any:
 
 
 def _look_up(path: str) -> Any:
-    """`path` is an attribute of `torch`, or reads `module:attribute` if that needs importing."""
+    """Resolve `path`: either `torch.a.b`, or `module:attribute` for a module to import first."""
     module, _, attributes = path.partition(":" if ":" in path else ".")
     return functools.reduce(getattr, attributes.split("."), importlib.import_module(module))
 
@@ -145,7 +149,10 @@ _SKIP = HOOKS.need("torch._C._dynamo.eval_frame._FrameAction.SKIP")
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """After a graph break, `torch.compile` would trace any Python that the dispatcher calls."""
+    """Keep `torch.compile` from tracing `function`.
+
+    After a graph break, Dynamo would otherwise trace any Python that the dispatcher calls.
+    """
     _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
 
 
@@ -158,7 +165,7 @@ NATIVE_REBUILD = f"{_REGISTRY}._register_overrides_from_graph"
 
 
 def _switched_off(name: str) -> set[str]:
-    """A set that PyTorch's switches change in place."""
+    """PyTorch's live set of disabled names, which its switches update in place."""
     if not _HAS_SWITCHES:
         return set()
     names = HOOKS.need(f"{_REGISTRY}._filter_state.{name}")
@@ -211,7 +218,7 @@ class CheckpointPosition(NamedTuple):
 
 
 def checkpoint_position(pack_hook: Any) -> CheckpointPosition | None:
-    """Where a checkpoint stands, if this saved-tensor hook is a checkpoint's."""
+    """The checkpoint's current position, or None if this saved-tensor hook is no checkpoint's."""
     owner = getattr(pack_hook, "__qualname__", "").partition(".")[0]
     if owner == "_checkpoint_hook":
         frame = _variable(pack_hook, "frame")
@@ -234,7 +241,8 @@ InductorBackend = INDUCTOR.need("torch._TorchCompileInductorWrapper")
 class _Tracing:
     """Names that take seconds to import, so they are looked up once something is being traced.
 
-    If one is gone this raises, and the graph is compiled as it is, with one warning.
+    If a name is missing, the constructor raises. The graph is then compiled without routing, with
+    one warning.
     """
 
     def __init__(self) -> None:
@@ -256,7 +264,10 @@ class _Tracing:
         self._install_guard(source.make_guard(self._is_unchanged))
 
     def is_precompiling(self) -> bool:
-        """Whether the result will be loaded with no backend run, perhaps by another process."""
+        """Whether the compiled code is saved, to be loaded later without running the backend.
+
+        The process that loads it may be a different one.
+        """
         return bool(self._dynamo.caching_precompile or self._autograd.bundled_autograd_cache)
 
     def uses_cuda_graphs(self, options: dict[str, Any]) -> bool:
@@ -282,7 +293,7 @@ def inductor_setting(name: str) -> Any:
 
 
 def compiled_code() -> list[Callable[[], object]]:
-    """A weak reference to each piece of code that Dynamo has made and not been told to forget."""
+    """Weak references to the code objects that Dynamo has generated since its last reset."""
     tracker = getattr(sys.modules.get("torch._dynamo.convert_frame"), "output_codes", None)
     return list(getattr(tracker, "seen", ()))
 
@@ -306,7 +317,7 @@ is_alias_of = FUNCTION_MODES.need("torch._C._is_alias_of")
 
 
 def schema_of(overload: str) -> Any:
-    """For a name such as `"aten::add.Tensor"`, with or without `.default`."""
+    """The schema of an overload such as `"aten::add.Tensor"`, with or without `.default`."""
     name, _, variant = overload.partition(".")
     return _get_schema(name, variant.removeprefix("default"))
 
@@ -335,7 +346,7 @@ is_transformed = _prefer(
     "torch._C._functorch.is_functorch_wrapped_tensor", lambda tensor: not _has_storage(tensor)
 )
 increment_version = _prefer("torch._C._increment_version", torch.autograd.graph.increment_version)
-# Without these two, reading a copy-on-write tensor gives it memory of its own.
+# Without these two, reading a copy-on-write tensor's address forces the copy.
 is_copy_on_write = _prefer("torch._C._is_cow_tensor", lambda tensor: False)
 storage_address = _prefer(
     "torch._C._data_address", lambda tensor: tensor.untyped_storage().data_ptr()
@@ -352,7 +363,7 @@ scaled_dot_product_attention = _prefer(
 
 
 def compiling_backward_at_once() -> Any:
-    """A context in which a backward that cannot compile fails its forward's compile."""
+    """A context that compiles the backward with the forward, so that its errors surface then."""
     return _look_up("torch._functorch.config:patch")(force_non_lazy_backward_lowering=True)
 
 
@@ -371,7 +382,7 @@ _module_getattr = torch.nn.Module.__getattr__
 
 
 def attribute_of(owner: Any, name: str, default: Any = None) -> Any:
-    """`getattr`, less the microsecond that a module takes to find a child or a parameter."""
+    """A faster `getattr`: it skips the microsecond that `Module.__getattr__` takes."""
     if getattr(type(owner), "__getattr__", None) is _module_getattr and name not in owner.__dict__:
         if name in owner._modules:
             return owner._modules[name]
@@ -402,5 +413,6 @@ empty_strided_cuda = _prefer(
     "torch._C._dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
-# Only benchmarks hold the GPU back. Without this, a slow host can add gaps to their timings.
+# Only benchmarks use this, to stall the GPU while launches queue up. Without it, a slow host can
+# add gaps to their timings.
 cuda_sleep = _prefer("torch.cuda._sleep", lambda cycles: None)

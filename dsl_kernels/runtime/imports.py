@@ -1,4 +1,4 @@
-"""Acts on a module as soon as the job has imported it, where importing it ourselves is too slow."""
+"""Runs a callback when the job imports a module that would be too slow to import ourselves."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
 
 
 class _Watcher:
-    """A finder that lets the later ones find the module, and then follows its loading."""
+    """An import finder that defers to the later finders, and wraps the loader that they return."""
 
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self._name, self._action = name, action

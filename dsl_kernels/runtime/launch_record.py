@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A tensor that each launch allocates on the call's device. It starts with any content."""
+    """A tensor that each launch allocates on the call's device. It is uninitialised."""
 
     shape: Sequence[int]
     strides: Sequence[int]
@@ -27,13 +27,14 @@ class _Stream(enum.Enum):
 @dataclass(frozen=True, kw_only=True)
 class LaunchRecord:
     arguments: Sequence[Any]
-    """The kernel's: numbers, `STREAM`, tuples, and for their addresses, buffers and input tensors.
+    """The kernel's arguments: numbers, `STREAM`, tuples, buffers and input tensors.
 
-    A buffer that is no result is scratch memory. The kernel must not write to an input.
+    A buffer or a tensor is passed as its address. A buffer that is not in `results` is scratch
+    memory. The kernel must not write to an input.
     """
 
     results: Sequence[Buffer | None]
-    """What the call returns, in the order of its overload's schema. None is no tensor."""
+    """What the call returns, in the order of its overload's schema. An absent tensor is None."""
 
     STREAM = _Stream.CURRENT
     """Stands for the handle of the device's current stream."""

@@ -30,7 +30,7 @@ NEW_NAMES = {
 
 
 class Finder:
-    """For `sys.meta_path`. An old name gives the very module that the new name gives."""
+    """A `sys.meta_path` finder that resolves an old name to the same module as the new name."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         return ModuleSpec(name, self) if name in NEW_NAMES else None  # type: ignore[arg-type]

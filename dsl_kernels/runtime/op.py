@@ -23,7 +23,7 @@ Launch = Callable[..., Any]
 
 
 class CallerError(Exception):
-    """For a launch that runs the caller's own code, such as a saved-tensor hook.
+    """Wraps an error from the caller's own code that a launch runs, such as a saved-tensor hook.
 
     After `raise CallerError from error`, the caller gets `error`, and stock is not tried.
     """
@@ -41,22 +41,23 @@ class Backward:
     is_random: Callable[..., object] | None = None
     """`is_random(*args, **kwargs)`: whether a forward call draws from its device's generator.
 
-    It is asked on every call. A checkpoint then recomputes that call by the same route.
+    It is evaluated on every call. When it is true, a checkpoint recomputes the call by the same
+    route as in its first pass.
     """
 
 
 @dataclass(frozen=True, kw_only=True)
 class HigherOrder:
-    """How to read an op's calls where Dynamo makes each a higher-order node of the op's name."""
+    """How to read an op's calls when Dynamo traces each as a higher-order node of that name."""
 
     schema: str
-    """That of `Compiled.function`, such as `"(Tensor x, str text) -> Tensor"`."""
+    """The schema of `Compiled.function`, such as `"(Tensor x, str text) -> Tensor"`."""
 
     arguments: Callable[[Any], tuple[Any, ...] | Decline]
-    """`arguments(node)`: that function's arguments, with nodes in the place of tensors."""
+    """`arguments(node)`: the arguments of `Compiled.function`, with graph nodes for tensors."""
 
     as_direct: Callable[..., tuple[Any, ...]]
-    """Takes those arguments, and gives the ones that the op's `describe` takes."""
+    """Converts the arguments of `Compiled.function` to those that the op's `describe` takes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +74,7 @@ class Compiled:
     """
 
     unless: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Functions, by name, whose presence in a graph leaves its calls to Inductor, and why."""
+    """Maps function names to reasons. A graph that calls one leaves the op's calls to Inductor."""
 
     higher_order: HigherOrder | None = None
     """For an op that overrides a Python function, and no overload."""
@@ -86,12 +87,12 @@ class Packaged:
     record: Callable[..., LaunchRecord | Decline] | None = None
     """`record(dim_orders, spec, call, device, *args, **kwargs)`, in the place of `launch_record`.
 
-    It is also told each result's dimensions in the order that the program has them in memory,
-    outermost first. A result that is laid out in another way costs a copy.
+    `dim_orders` gives, for each result, the memory order of its dimensions in the exported program,
+    outermost first. A result with any other layout costs a copy.
     """
 
     stock_forms: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
-    """For each of the op's custom ops, such as `"mine::clip"`, the same in PyTorch's own ops."""
+    """Maps each of the op's custom ops, such as `"mine::clip"`, to an equivalent in stock ops."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,8 +110,9 @@ class Op:
     features: Callable[[Any], Features | None] | None = None
     """`features(call)`: named integers, bools and strings, which a card's profile tests.
 
-    It gets calls that `decide` accepts. None means that no rule may leave this one to stock. An op
-    that has this field is off, with its backward, on any card whose profiles do not list it.
+    It is called only for calls that `decide` accepts. Returning None exempts the call from the
+    profile's rules. An op that sets this field is disabled, along with its backward, on any card
+    whose profiles do not list it.
     """
 
     trials: str | None = None
@@ -120,7 +122,7 @@ class Op:
     """`grid(arch)`: every spec that `prewarm` builds."""
 
     common: Callable[[Spec], bool] | None = None
-    """`common(spec)`: whether a default bundle holds that spec. Without it, all of the grid."""
+    """`common(spec)`: whether a default bundle holds that spec. If unset, it holds the grid."""
 
     builder: str = ""
     """`"module:function"`, imported only by the compile worker.
@@ -132,16 +134,19 @@ class Op:
     """`describe(*args, **kwargs)`: a `call`, or a `Decline`. Runs once for each signature."""
 
     describe_function: Callable[..., Any] | None = None
-    """`describe`, for `explain`, if the function of the op's name takes other arguments."""
+    """Replaces `describe` in `explain`, if the function named like the op has other arguments."""
 
     signature: Callable[..., Hashable] | None = None
-    """`signature(*args, **kwargs)`: a cheap value that fixes the device and `describe`'s answer."""
+    """`signature(*args, **kwargs)`: a cheap hashable key under which a call's route is cached.
+
+    Calls with equal signatures must have the same device and the same result from `describe`.
+    """
 
     transparent: bool = False
     """Whether a call's route follows from its arguments and PyTorch's own settings alone.
 
-    The native hook then serves new sizes without Python. To learn which, the runtime also runs
-    `describe` and `decide` on stand-ins for the tensors, whose sizes are traced integers.
+    The native hook then serves new sizes without Python. To learn which sizes share a route, the
+    runtime also runs `describe` and `decide` on stand-in tensors whose sizes are traced integers.
     """
 
     bind: Callable[[Any, Any, Any, torch.device], Launch]
@@ -150,22 +155,22 @@ class Op:
     launch_record: Callable[..., LaunchRecord | None] | None = None
     """`launch_record(spec, call, device, *args, **kwargs)`: what `bind`'s function does, as data.
 
-    The native hook then launches with no Python. None leaves a call to `bind`'s function. It gets
-    stand-ins, so the op must be `transparent`.
+    The native hook then launches with no Python. Returning None leaves the call to `bind`'s
+    function. The tensor arguments are stand-ins with traced sizes, so the op must be `transparent`.
     """
 
     stock: Callable[..., Any]
     """The PyTorch function that gives the same result. Direct calls fall back to it."""
 
     backward: Backward | None = None
-    """A call that needs gradients is routed only if this op's kernel is at hand too.
+    """A call that needs gradients is routed only if the backward's kernel is available too.
 
     An op that is there only to put its backward into the autograd graph has no `decide` and no
     `builder`, and its `bind` gets None for the kernel and the spec.
     """
 
     companions: tuple[Op, ...] = ()
-    """Ops that serve this one's gradients, or other forms of it, from hooks of their own.
+    """Ops with hooks of their own that serve this op's gradients, or other forms of this op.
 
     They are registered, enabled and built with this one, but each call is routed by itself.
     """
@@ -176,7 +181,7 @@ class Op:
     waits_for_native_hook: bool = False
     """For an op that jobs call constantly, and that a Python hook would therefore slow down.
 
-    Where there can be no native hook, it is hooked only if `ops=` names it.
+    Where the native hook is unavailable, the op is hooked only if `ops=` names it.
     """
 
     on_routing: Callable[[], None] | None = None
@@ -189,14 +194,17 @@ class Op:
     """
 
     packaged: Packaged | None = None
-    """Without it, a package leaves the op's calls to AOTInductor."""
+    """How a package serves the op. If unset, a package leaves the op's calls to AOTInductor."""
 
     aliases: tuple[str, ...] = ()
-    """Other PyTorch functions that end in those overloads, by name, so `explain` knows them."""
+    """The names of other PyTorch functions that dispatch to `overrides`, for `explain`."""
 
     dispatch_keys: tuple[str, ...] = ()
-    """Where to hook them, if not at the backend key alone. Only inference mode brings a composite
-    op that far, so it needs `"AutogradCUDA"` too, and its `describe` must then mind gradients."""
+    """The dispatch keys to hook `overrides` at. By default, only the backend key.
+
+    A composite op reaches the backend key only in inference mode, so it needs `"AutogradCUDA"` too.
+    Its `describe` must then check whether the call needs gradients.
+    """
 
     device: Literal["cuda", "cpu"] = "cuda"
     """Where the tensors live. `"cpu"` is for a `cute.jit` function that launches nothing."""
@@ -205,7 +213,7 @@ class Op:
     """`"module:function"`, which yields the `dsl_kernels.bench.Case`s for `dsl-kernels bench`."""
 
     needs: tuple[Feature, ...] = ()
-    """The groups of PyTorch's private names that the binding uses. Without one, stock serves."""
+    """The groups of PyTorch's private names that the binding uses. Stock serves if any is gone."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z_]\w*", self.name, re.ASCII):
@@ -268,7 +276,7 @@ class Op:
 
     @property
     def overridden_names(self) -> set[str]:
-        """Such as `"add"` for `"aten::add.Tensor"`."""
+        """The bare names of the overridden ops, such as `"add"` for `"aten::add.Tensor"`."""
         return {overload.partition("::")[2].partition(".")[0] for overload in self.overrides}
 
     def target(self, arch: str) -> str:
@@ -292,7 +300,8 @@ class Op:
         if self.decide:
             if isinstance(spec := self.decide(call, arch), Decline):
                 return spec
-            if spec.op != self.name or spec.arch != arch:  # It could name another op's kernel.
+            # The spec could name another op's kernel.
+            if spec.op != self.name or spec.arch != arch:
                 raise ValueError(f"asked for a spec of {self.name} on {arch}, decide gave {spec}")
             own.append((self, spec))
         if self.backward is None or (backward_call := self.backward.call(call)) is None:

@@ -39,12 +39,15 @@ def forward_of(op: Op) -> Op:
 
 
 def as_called(op: Op, call: object) -> Op:
-    """The op that a workload's call is of. One with no kernel goes by its backward's name there."""
+    """The op that a workload file's call belongs to.
+
+    The file lists an op that has no kernel of its own under the name of its backward.
+    """
     forward = forward_of(op)
     return forward if not forward.builder and isinstance(call, forward.call) else op
 
 
 def paired(names: Collection[str]) -> frozenset[str]:
-    """These ops, with the backward of each and the forward that each is the backward of."""
+    """These names, with the forwards, backwards and companions that are enabled with them."""
     families = ({each.name for each in op.with_backward()} for op in list(ops.values()))
     return frozenset(names).union(*(each for each in families if not each.isdisjoint(names)))

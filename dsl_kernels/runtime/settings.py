@@ -41,7 +41,7 @@ class Environment(NamedTuple):
     extra_archs: frozenset[str]
     native_hook: bool
     profile: str
-    """The path of one that goes before all others, `NO_PROFILE`, or empty."""
+    """The path of a profile that takes precedence over all others, `NO_PROFILE`, or empty."""
     cache: Path | None
 
     @classmethod

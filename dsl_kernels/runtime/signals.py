@@ -1,9 +1,10 @@
 """Lets an exception from the job's own signal handler, such as a watchdog's, reach the job.
 
-Python runs a handler on the main thread, between any two steps of whatever that thread is doing.
-There its exception looks like a fault of ours, and a `TimeoutError` even like one of the disk. So
-work that tolerates faults runs on another thread, where no handler runs. What has to stay on the
-caller's thread, such as a launch, asks where an exception came from before it forgives it.
+Python runs a signal handler on the main thread, between any two bytecodes. An exception from the
+handler then looks like a failure in our code, and a `TimeoutError` even looks like a disk error. So
+work that catches and tolerates errors runs on another thread, where no handler runs. Code that must
+stay on the caller's thread, such as a launch, checks where an exception came from before it
+swallows it.
 """
 
 from __future__ import annotations
@@ -22,12 +23,16 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.1  # A signal that the system gives to another thread does not end a wait.
+# A signal that the OS delivers to another thread does not interrupt a wait, so waits poll.
+_POLL_SECONDS = 0.1
 _CLEAN_UP_SECONDS = 0.5
 
 
 class Abandoned(BaseException):
-    """Unwinds work that nobody waits for. Like Ctrl-C, it is no fault, and nothing forgives it."""
+    """Unwinds sheltered work that its caller has stopped waiting for.
+
+    Like `KeyboardInterrupt`, it is not an `Exception`, so code that tolerates errors lets it pass.
+    """
 
 
 class _Shelter(threading.Thread):
@@ -45,7 +50,10 @@ class _Shelter(threading.Thread):
 
 
 def sheltered(work: Callable[[], T]) -> T:
-    """`work()`, out of the reach of signal handlers. Their exceptions end the wait for it."""
+    """Run `work()` off the main thread, where no signal handler runs, and return its result.
+
+    An exception from a signal handler interrupts the wait and reaches the caller.
+    """
     # Before Python 3.12, starting a thread as the interpreter ends would wait for ever.
     if sys.is_finalizing() or threading.current_thread() is not threading.main_thread():
         return work()
@@ -58,7 +66,7 @@ def sheltered(work: Callable[[], T]) -> T:
         if shelter.ident is not None:
             with suppress(queue.Empty):
                 shelter.outcome.get(timeout=_CLEAN_UP_SECONDS)
-        elif type(stopped) is RuntimeError:  # No thread can be had, as when Python is exiting.
+        elif type(stopped) is RuntimeError:  # No thread can start, as when Python is exiting.
             reraise_if_from_handler(stopped)
             return work()
         raise
@@ -102,7 +110,10 @@ def _code_of(handler: Any) -> CodeType | None:
 
 
 def _was_given(frames: list[FrameType], frame: FrameType) -> bool:
-    """A handler may have uninstalled itself, but its arguments hold the frame that it stopped."""
+    """Whether an argument of `frame` is one of `frames`, which marks it as a signal handler's.
+
+    A handler may have uninstalled itself, but its arguments still hold the frame it interrupted.
+    """
     names, rest, _, values = inspect.getargvalues(frame)
     arguments = [values.get(name) for name in names]
     if rest and isinstance(values.get(rest), tuple):

@@ -26,7 +26,8 @@ main(int(descriptor), int(parent), builder, digest)
 """
 _OUTPUT_BYTES = 4000  # kept from each end
 _POLL_SECONDS = 0.1
-# These would change the code behind the key's back, or whether it compiles at all.
+# These variables would change the generated code without changing its key, or change whether it
+# compiles at all.
 _NOT_INHERITED = ("CUTE_DSL_", "PYTHONINSPECT", "PYTHONOPTIMIZE", "PYTHONWARNINGS")
 
 
@@ -35,7 +36,7 @@ class CompileError(RuntimeError):
 
 
 class Compiler:
-    """Keeps one worker from spec to spec, which saves a second each. For use by one thread."""
+    """Compiles specs in one reused worker, which saves a second per spec. Not thread-safe."""
 
     def __init__(self, meanwhile: Callable[[], object] = lambda: None) -> None:
         """`meanwhile` is work for the caller to get done while a worker compiles."""
@@ -128,7 +129,10 @@ class _Worker:
 
 
 def _environment() -> dict[str, str]:
-    """With no GPU in sight, so that a worker builds the same on every host and takes no memory."""
+    """The worker's environment.
+
+    It hides all GPUs, so that a worker builds the same code on every host and takes no GPU memory.
+    """
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
     # The compiler imports NumPy, which would start a thread for each core in every worker.
     return inherited | {"CUDA_VISIBLE_DEVICES": "", "NO_COLOR": "1", "OPENBLAS_NUM_THREADS": "1"}

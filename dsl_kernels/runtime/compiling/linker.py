@@ -20,7 +20,7 @@ def find() -> str | None:
 
 
 def link(entry: Entry) -> Entry:
-    """The entry linked, or as it was if that cannot be done here. It runs either way."""
+    """The linked entry, or the entry unchanged if linking fails here. Both forms can be loaded."""
     if entry.linked or (linker := find()) is None:
         return entry
     try:

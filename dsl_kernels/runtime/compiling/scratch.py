@@ -23,10 +23,10 @@ def scratch_file(content: bytes = b"") -> IO[bytes]:
 
 
 def path_to(file: IO[bytes]) -> str:
-    """A path to an open file, spelled as no earlier one was.
+    """A `/proc/self/fd` path to an open file, spelled differently on every call.
 
-    `dlopen` remembers libraries by path. When a descriptor's number was reused, the plain spelling
-    would get back the previous kernel.
+    `dlopen` caches libraries by path. With the plain path, a reused file descriptor would return
+    the previous kernel.
     """
     detour = f"{next(_spellings):b}".replace("0", "/").replace("1", "./")
     return f"/proc/self/fd/{detour}{file.fileno()}"

@@ -14,7 +14,8 @@ OPTIONS = "--enable-tvm-ffi"
 ENTRY_POINT = "dsl_kernels_entry"
 """The name of the function in every compiled kernel."""
 
-# The oldest CPU of each architecture, in LLVM's words. Host code only packs arguments and launches.
+# The oldest CPU of each architecture and its features, as LLVM names them. Host code only packs
+# arguments and launches, so it needs nothing newer.
 _BASELINES = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
 
 
@@ -79,7 +80,7 @@ def _version(distribution: str) -> str:
 
 
 def _driver_major_version() -> int | None:
-    """Asking for the version does not initialise the driver, so `fork` stays safe."""
+    """The driver's major CUDA version. This does not initialise it, so `fork` stays safe."""
     version = ctypes.c_int()
     try:
         status = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))

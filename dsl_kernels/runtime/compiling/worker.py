@@ -30,21 +30,22 @@ _PR_SET_PDEATHSIG = 1
 def main(descriptor: int, parent: int, builder: str, digest: str) -> None:
     """Answer each spec with an object file. Any failure ends the process, with a traceback."""
     _die_with(parent)
-    gc.disable()  # Collecting between compiles instead takes a tenth off the wait for one.
+    gc.disable()  # Collecting only between compiles cuts a compile's latency by a tenth.
     _ignore_bytecode_of(sources.dependencies(builder))
     connection = Connection(descriptor)
     while True:
         op, dtype, rung, arch = json.loads(connection.recv_bytes())
         code = _compile(builder, Spec(op, dtype, tuple(map(tuple, rung)), arch))
         if sources.fresh_digest(builder) != digest:
-            # Stored under the old key, this code would be served for sources that it is not from.
+            # This code comes from the new sources, so it must not be stored under the old key.
             sys.exit(f"The sources of {builder} changed while this job was running. Restart it.")
         connection.send_bytes(code)
         gc.collect()
 
 
 def _compile(builder: str, spec: Spec) -> bytes:
-    # Left to itself the compiler asks device 0. Host code ignores the arch, but must name one.
+    # With no arch set, the compiler queries device 0. A host-only kernel ignores the arch, but
+    # still has to name one.
     arch = os.environ["CUTE_DSL_ARCH"] = ROUTED[0] if spec.arch == HOST else spec.arch
     _import_without("tvm_ffi", "torch")
     _import_without("cutlass", "jax")
@@ -62,7 +63,10 @@ def _compile(builder: str, spec: Spec) -> bytes:
 
 
 def _target_the_baseline_cpu(module: Any) -> None:
-    """The export targets this very CPU, and its `--host-target` does not go with tvm-ffi."""
+    """Mark the host functions to be compiled for the baseline CPU.
+
+    The export otherwise targets this machine's CPU, and `--host-target` does not work with tvm-ffi.
+    """
     from cutlass._mlir import ir
 
     cpu, features = baseline()
@@ -76,14 +80,21 @@ def _target_the_baseline_cpu(module: Any) -> None:
 
 
 def _die_with(parent: int) -> None:
-    """Have the kernel do it, since a compiler that hangs may never let Python run again."""
+    """Have Linux kill this process when its parent dies.
+
+    Python cannot do that itself, since a compiler that hangs may never return to it.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         sys.exit("The process that asked for this kernel has ended.")
 
 
 def _ignore_bytecode_of(modules: Collection[str]) -> None:
-    """Python trusts a .pyc after an edit that keeps the file's size, within the same second."""
+    """Import these modules from source, and never from a .pyc file.
+
+    Python would trust a stale .pyc after an edit that keeps the file's size, within the same
+    second.
+    """
     cached_code = SourceFileLoader.get_code
 
     def get_code(self: SourceFileLoader, name: str) -> Any:
@@ -95,7 +106,10 @@ def _ignore_bytecode_of(modules: Collection[str]) -> None:
 
 
 def _import_without(module: str, framework: str) -> None:
-    """The module imports that framework if it can, which would double the time a compile takes."""
+    """Import `module` while `framework` is hidden from it.
+
+    The module imports that framework if it can, which would double the time that a compile takes.
+    """
     if module in sys.modules or framework in sys.modules:
         return
     sys.modules[framework] = None  # type: ignore[assignment]

@@ -1,14 +1,15 @@
 """Keeps a call on one route when an activation checkpoint runs it for the second time.
 
-Between the two passes a block may have closed, or a kernel may have arrived from the background.
-A change of route would then do harm in two ways:
+Between the two passes an `enabled()` block may have closed, or a background compile may have
+finished. A change of route would then do harm in two ways:
 
 - A non-reentrant checkpoint pairs saved tensors by position, and our autograd node may save other
-  tensors than stock's. Such a call is known again by how many tensors were saved before it.
-- Our kernels draw other random numbers than stock's. Every kind of checkpoint restores the
-  generator, so a call that draws some is known again by the generator's state.
+  tensors than stock's. Such a call is identified by how many tensors were saved before it.
+- Our kernels draw different random numbers from stock's. Every kind of checkpoint restores the
+  generator, so a call that draws random numbers is identified by the generator's state.
 
-Only calls that our kernels served are noted, since a pass may have run before any hook was in.
+A call's first-pass route is remembered as a "pin". Only calls that our kernels served are pinned. A
+first pass may have run before any hook was installed, so a call with no pin must mean stock.
 """
 
 from __future__ import annotations
@@ -48,10 +49,11 @@ _values_by_draw: OrderedDict[Hashable, Any] = OrderedDict()
 
 
 def as_in_first_pass(value: T, name: Hashable, draws_on: torch.device | None) -> T:
-    """`value`, or while a checkpoint recomputes, what the call at this point had the first time.
+    """Return `value`, or during a recomputation, the value that this call had in the first pass.
 
     A compiled function has a graph for each state of the switch, and this chooses between them.
-    `draws_on` is the device on which that function may draw random numbers, if it may.
+    `draws_on` is the device on which that function may draw random numbers, or None if it draws
+    none.
     """
     saving = compat.saved_tensor_hooks(True)
     if saving and (position := compat.checkpoint_position(saving[0])):
@@ -121,7 +123,10 @@ def _noting(
     position: compat.CheckpointPosition | None,
     draw: tuple[Router, Hashable] | None,
 ) -> Route:
-    """The pin's route, which notes the call once it has worked. If it raises, stock will serve."""
+    """The pin's route, wrapped to store the pin after a successful launch.
+
+    If the launch raises, stock serves the call, so no pin is stored.
+    """
     launch = pin.route.launch
     if launch is None or not (position or draw):
         return pin.route
@@ -152,7 +157,8 @@ def _repeat(
     """The route of the first pass, whatever the switches say now."""
     if pin is None:
         return _Pin(None, router.decline(_FIRST_PASS_WAS_STOCK) if is_on else _NOT_ROUTED)
-    # A reentrant checkpoint's first pass needs no gradients, and offloading may change strides.
+    # The signature may differ from the first pass's: a reentrant checkpoint's first pass needs no
+    # gradients, and offloading may change strides.
     key, found = router.key(args, kwargs, use_rules), pin.route
     if key != pin.signature:
         found = router.find(args, kwargs, use_rules, Switch("enabled"))[1]
@@ -169,7 +175,8 @@ def _repeat(
             return launch(*args, **kwargs)
         except CallerError:
             raise
-        except Exception as error:  # Stock cannot step in, and a checkpoint stops by raising.
+        # Stock must not take over here, and a checkpoint stops its recomputation early by raising.
+        except Exception as error:
             raise CallerError from error
 
     return _Pin(key, Route(found.tally, launch_or_raise, found.spec))
@@ -179,6 +186,8 @@ def _generator_state(device: torch.device) -> Hashable:
     if device.type == "cpu":
         return hash(bytes(torch.get_rng_state().tolist()))
     if torch.cuda.is_current_stream_capturing():
-        return device  # The offset cannot be read, and a capture's calls all take one route.
+        # The offset cannot be read during a CUDA graph capture, and all of a capture's calls take
+        # one route.
+        return device
     generator = torch.cuda.default_generators[device.index]
     return device, generator.initial_seed(), generator.get_offset()

@@ -1,4 +1,4 @@
-"""From a call's device to its compile target, and onto that device for the launch."""
+"""Maps a call's device to its compile target, and makes that device current for the launch."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def target(device: torch.device, opted_in: Collection[str]) -> str | Decline:
 
 
 def card(device: torch.device) -> Card | Decline:
-    """For any device that kernels compile for, routed or not."""
+    """The card of any device that kernels can compile for, whether or not its arch is routed."""
     found = target(device, arch.OPT_IN)
     if isinstance(found, Decline):
         return found
@@ -43,7 +43,7 @@ def local_targets() -> list[str]:
 
 
 def guarded(launch: Launch, device: torch.device) -> Launch:
-    """`launch` with `device` current, which the dispatcher does not see to for Python kernels."""
+    """Wrap `launch` to run with `device` current. The dispatcher does not do that for Python."""
     if device.type != "cuda" or torch.cuda.device_count() == 1:
         return launch
     index, current_device = device.index, compat.current_device
@@ -59,7 +59,7 @@ def guarded(launch: Launch, device: torch.device) -> Launch:
 
 @functools.cache
 def name(index: int) -> str | None:
-    """A fake tensor may be on a device that is not there."""
+    """The GPU's name, or None without CUDA: a fake tensor may be on a device that is not there."""
     return torch.cuda.get_device_name(index) if torch.cuda.is_available() else None
 
 

@@ -33,9 +33,9 @@ def direct(
     is `direct(op)`. Eager calls do not pay for that custom op. An op that declares a backward
     serves eager calls that need gradients itself.
 
-    With `use_profile=False`, no rule of the card's profile leaves a call to `op.stock`. That is for
-    a custom op whose graph was judged as it was compiled, and whose fallback is slow.
-    A `fallback` takes the place of `op.stock`.
+    With `use_profile=False`, the rules of the card's profile never leave a call to `op.stock`. Use
+    it for a custom op that was checked against the profile when its graph was compiled, and whose
+    fallback is slow. `fallback`, if given, replaces `op.stock`.
     """
     router, stock = switches.router_of(op), fallback or op.stock
     if obstacle := compat.obstacle(op):
@@ -102,7 +102,10 @@ def _only_stock(router: Router, obstacle: Decline, stock: Callable[..., Any]) ->
 
 
 def _suit_custom_op(inputs: list[torch.Tensor]) -> bool:
-    """A sparse tensor, or a subclass such as DTensor, has rules only for stock's ops."""
+    """Whether a custom op can take these tensors.
+
+    A sparse tensor, or a subclass such as DTensor, has rules only for stock's ops.
+    """
     return all(
         type(tensor) in _TRACEABLE_TYPES and tensor.layout == torch.strided and not tensor.is_nested
         for tensor in inputs

@@ -1,11 +1,11 @@
 """Our kernels in PyTorch's dispatcher.
 
-A hook stays once it is in, and passes calls on while routing is off. The dispatcher takes no lock
+Once installed, a hook stays, and passes calls on while routing is off. The dispatcher takes no lock
 to call a kernel, so removing one that another thread is about to enter could crash the job. A hook
-steps out only for the moment in which the kernel beneath it is replaced.
+is detached only briefly, while the kernel beneath it is replaced.
 
-A hook is a Python kernel. Once the native hook is built, one of those stands on top of each, and
-lets through only the calls that need Python.
+A hook is a Python kernel. Once the native hook is built, a native kernel is registered on top of
+each Python one, and forwards only the calls that need Python.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ from dsl_kernels.runtime.native.table import Table
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.reporting import recording
 
-# What PyTorch says of a kernel that was another library's override, and has since been removed.
+# Part of PyTorch's error on calling a kernel that has been removed, such as another library's
+# override.
 _REMOVED = "has been invalidated"
 _ABOVE_BACKENDS = "BackendSelect"
 
@@ -44,7 +45,7 @@ _removed: deque[object] = deque(maxlen=1024)
 
 
 def obstacle(op: Op) -> Decline | None:
-    """Why this PyTorch's calls cannot be routed to an op that overrides some, if they cannot."""
+    """Why this PyTorch cannot hook the op. None if it can, or if the op overrides nothing."""
     return compat.obstacle(op, compat.HOOKS) if op.overrides else None
 
 
@@ -84,11 +85,13 @@ class Hook:
     def __init__(self, router: Router, overload: str, key: str) -> None:
         self._backend = router.op.device.upper()
         if key == self._backend and _is_composite(overload, key):
-            # With a backend kernel, it would lose its gradient, and tracers would no longer
-            # decompose it. This key is the next one up, and inference mode keeps it too.
+            # Registering a backend kernel for a composite op would lose its gradient, and stop
+            # tracers from decomposing it. `BackendSelect` is the next key up, and calls reach it in
+            # inference mode too.
             key = _ABOVE_BACKENDS
         self._router, self._overload, self._key = router, overload, key
-        # Below a backend's key there is no other, so its keyset is known and need not be passed.
+        # No key lies below a backend's key, so there the keyset is known, and the dispatcher need
+        # not pass it.
         self._is_lowest = key == self._backend
         self._table: Table | None = None
         self._open_questions: object = 0
@@ -104,7 +107,7 @@ class Hook:
 
     @contextmanager
     def detached(self) -> Iterator[None]:
-        """Step out of the dispatcher, and go back on top of whatever is there afterwards."""
+        """Leave the dispatcher for this block, then register again on top of whatever is there."""
         self._detach()
         try:
             yield
@@ -112,10 +115,10 @@ class Hook:
             self._attach()
 
     def _make_function(self) -> Callable[..., Any]:
-        """Every call of the op pays for this function, so it calls as few others as it can."""
+        """Build the hook. It runs on every call of the op, so it calls few other functions."""
         router, signature, is_lowest = self._router, self._router.signature, self._is_lowest
         lowest = compat.DispatchKeySet(getattr(compat.DispatchKey, self._backend))
-        # Higher up, tracers, transforms and subclasses have not been peeled off yet.
+        # Above the backend key, calls still arrive with tracers, transforms and subclasses.
         is_plain = tensors.plain_dispatch_to(self._backend)
         is_differentiable = router.op.backward is not None
 
@@ -159,7 +162,7 @@ class Hook:
         return hook
 
     def _pass_on(self, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """To what would have run without us."""
+        """Call the kernel beneath this hook, and attach again if that kernel has been removed."""
         with _lock:  # Another thread may be replacing that kernel.
             kernel = self._below
         try:
@@ -193,7 +196,7 @@ class Hook:
         keys = (0, 0) if self._is_lowest else tensors.plain_keys(self._backend)
         try:
             table.attach(self._handle, self._beneath, self._key, keys)
-        except Exception as error:  # The Python hook is in, and serves as it did.
+        except Exception as error:  # The Python hook is installed, and keeps serving.
             supply.give_up(error)
         self._handle = torch.library.get_kernel(self._overload, self._key)
 
@@ -210,7 +213,7 @@ class Hook:
 
 
 def _is_composite(overload: str, backend: str) -> bool:
-    """Whether PyTorch serves it on that backend by calling other ops."""
+    """Whether PyTorch implements the overload on that backend by calling other ops."""
     has_kernel = functools.partial(compat.has_kernel, overload)
     return has_kernel("CompositeImplicitAutograd") and not has_kernel(backend)
 

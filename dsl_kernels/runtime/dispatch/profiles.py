@@ -1,4 +1,4 @@
-"""Finds the profiles that speak for a card, and leaves to stock what they say is not worth it."""
+"""Finds the profiles that apply to a card, and declines the calls that they rule out."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Source(NamedTuple):
     path: Path
     profile: Profile
     is_own: bool
-    """Whether it was made or chosen for this card, and is no mere default."""
+    """Whether the profile was made or chosen for this card, as opposed to being a default."""
 
 
 def kernels(
@@ -49,20 +49,23 @@ def kernels(
     needed = op.kernels(call, card.arch)
     if isinstance(needed, Decline) or not judged.features or environment.profile == NO_PROFILE:
         return needed
-    # A backward was judged with its forward, which now counts on it.
+    # A backward skips the rules: they were applied to its forward, which now depends on it.
     features = features_of(op, call) if use_rules and judged is op else None
     return objection(name, features, found) or needed
 
 
 def features_of(op: Op, call: Any, *, compiled: bool = False) -> Features | None:
-    """The op's own, and whether Inductor's code is what the kernel has to beat."""
+    """The op's features, plus `compiled`: whether the kernel competes with Inductor's code."""
     features = op.features(call) if op.features else None
     return None if features is None else {**features, COMPILED: compiled}
 
 
 @functools.cache
 def sources(card: Card, environment: Environment) -> tuple[Source, ...]:
-    """In order. The first that lists an op speaks for it. Each process reads them once."""
+    """The card's profiles, in order of precedence. Each process reads them once.
+
+    The first profile that lists an op applies to that op.
+    """
     return signals.sheltered(lambda: tuple(_sources(card, environment)))
 
 
@@ -96,7 +99,7 @@ def _sources(card: Card, environment: Environment) -> Iterator[Source]:
 
 
 def objection(op: str, features: Features | None, found: Iterable[Source]) -> Decline | None:
-    """What the profiles have against such a call."""
+    """Why the profiles decline a call of `op` with these features, or None if they allow it."""
     if not (spoken := speaker(op, features, found)):
         return Decline(
             f"{op} has not been run on this card; `dsl-kernels tune` checks and enables it"

@@ -21,7 +21,7 @@ from dsl_kernels.runtime.settings import Environment, Switch
 MAX_SIGNATURES = 4096
 _AT_ANY_SPEED = object()
 
-# What a launch raises over an argument that it cannot take. A device's faults are RuntimeErrors.
+# The errors that a launch raises for an argument it cannot take. Device errors are RuntimeErrors.
 _ARGUMENT_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
@@ -47,29 +47,33 @@ class Mirror(Protocol):
 
 
 class Router:
-    """`hooks.py` and `direct.py` look in `routes`, and come here only when that fails."""
+    """Routes one op's calls.
+
+    `hooks.py` and `direct.py` look a signature up in `routes`, and call `learn` only on a miss.
+    """
 
     def __init__(self, op: Op) -> None:
         self.op = op
         self.signature = op.signature or tensors.default_signature
         self.switch = Switch()
-        self.has_hooks = False  # whether they are all in the dispatcher
-        self.hooked = False  # whether calls through the dispatcher are ours
+        self.has_hooks = False  # whether all of the op's hooks are in the dispatcher
+        self.hooked = False  # whether calls through the dispatcher are routed
         self.off = False  # whether even direct calls go to stock
         self.mirrors: list[Mirror] = []
         self._has_pins = False
         self.is_random = op.backward.is_random if op.backward else None
         self._environment: Environment | None = None
-        # To forget is to replace a memo, never to empty it. A thread that is still deciding then
-        # writes its stale answer to the old one, so no lock is needed.
+        # Invalidating a cache of routes replaces its dict, and never clears it. A thread that is
+        # still deciding then writes its stale route to the old dict, so no lock is needed.
         self.routes: dict[Hashable, Route] = {}
-        self._stopgaps: dict[Hashable, Route] = {}  # for calls whose kernel is not there yet
+        # Temporary stock routes, for calls whose kernel is not available yet.
+        self._stopgaps: dict[Hashable, Route] = {}
         self._proven: set[Spec | None] = set()  # kernels that have served a call
         _routers.append(self)
 
     @property
     def has_pins(self) -> bool:
-        """Whether a checkpoint may need a call served, whatever the switches and memos say."""
+        """Whether a checkpoint may have pinned a route, which overrides switches and `routes`."""
         return self._has_pins
 
     @has_pins.setter
@@ -97,7 +101,7 @@ class Router:
             mirror.forget(only_stopgaps=False)
 
     def recall(self, signature: Hashable) -> tuple[Route | None, bool]:
-        """The remembered route, and whether it only stands in until a kernel is there."""
+        """The remembered route, and whether it is a stopgap until the kernel is available."""
         route = self.routes.get(signature)
         return route or self._stopgaps.get(signature), route is None
 
@@ -167,7 +171,7 @@ class Router:
         return profiles.kernels(self.op, call, card, self.environment(), use_rules=use_rules)
 
     def _prove(self, route: Route, launch: Launch, /, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for a launch until it has worked once."""
+        """Wraps a launch until it first succeeds, and then marks its kernel as proven."""
         result = launch(*args, **kwargs)
         self._proven.add(route.spec)
         route.launch = launch
@@ -179,8 +183,9 @@ class Router:
     def rescue(self, error: Exception, route: Route | None, stock: Callable[[], Any]) -> Any:
         """Serve a call on which the op's own code raised.
 
-        Only a kernel that cannot run here is retired. One that has run before, or whose launch
-        objects to an argument, has met an odd call, and the next call should have it again.
+        Only a kernel that cannot run on this host is disabled. If the kernel has run before, or its
+        launch rejected an argument, the fault lies with this one call, and later calls still use
+        the kernel.
         """
         signals.reraise_if_from_handler(error)
         if isinstance(error, KernelUnavailable):
@@ -196,7 +201,7 @@ class Router:
             why = Decline("there was no memory for the kernel's buffers")
         elif spec and spec not in self._proven and not isinstance(error, _ARGUMENT_ERRORS):
             why = layers.give_up(spec, error)
-            for router in _routers:  # A forward must not count on a backward that is gone.
+            for router in _routers:  # No forward may keep relying on a disabled backward.
                 router.forget()
         else:
             why = Decline(f"the binding raised {type(error).__name__}")
@@ -216,7 +221,7 @@ _routers: list[Router] = []
 
 
 def _forget_all_stopgaps() -> None:
-    """A backward's kernel may be awaited by its own router and by those of its forwards."""
+    """Every router forgets: a backward's kernel may be awaited by its forwards' routers too."""
     for router in _routers:
         router._forget_stopgaps()
 
@@ -244,6 +249,6 @@ def device_of(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.d
 
 def _remember(memo: dict[Hashable, Route], signature: Hashable, route: Route) -> Route:
     if len(memo) >= MAX_SIGNATURES:
-        memo.clear()  # Relearning takes microseconds, and keeping an order would slow every hit.
+        memo.clear()  # Relearning takes microseconds, and LRU order would slow every hit.
     memo[signature] = route
     return route

@@ -78,7 +78,7 @@ def router_of(op: Op) -> Router:
 
 
 def lacks_native_hook(op: Op) -> bool:
-    """Whether that keeps the op out of the dispatcher."""
+    """Whether the op is left unhooked because there is no native hook."""
     return _waits(op, current()) and not router_of(op).has_hooks
 
 
@@ -116,7 +116,7 @@ def _apply() -> None:
 
 
 def _waits(op: Op, switch: Switch) -> bool:
-    """Whether the op stays out of the dispatcher, for want of a native hook."""
+    """Whether the op must stay unhooked because no native hook is loaded or being built."""
     return op.waits_for_native_hook and switch.ops is None and not supply.is_expected()
 
 
@@ -124,7 +124,8 @@ def _restart_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     _prepared.clear()
-    forget_routes()  # Some wait for a background compile, whose thread stayed in the parent.
+    # Some routes wait for a background compile, whose thread the child does not have.
+    forget_routes()
 
 
 def _apply_unless_untouched() -> None:

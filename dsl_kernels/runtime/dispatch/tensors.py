@@ -30,7 +30,7 @@ def among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """The tensors in a call, those in a list or tuple too."""
     found = []
     for argument in (*args, *kwargs.values()) if kwargs else args:
-        if type(argument) in _SCALAR_TYPES:  # isinstance is slow to say that it is no Tensor
+        if type(argument) in _SCALAR_TYPES:  # Skips isinstance, which is slow on non-tensors.
             continue
         if isinstance(argument, Tensor):
             found.append(argument)
@@ -47,7 +47,7 @@ def need_gradients(inputs: Sequence[Tensor]) -> bool:
 
 
 def default_signature(*args: Any, **kwargs: Any) -> Hashable:
-    """All that a `describe` is likely to look at."""
+    """A signature that covers everything an op's `describe` is likely to read."""
     return (
         compat.is_deterministic(),
         *map(_summary, args),
@@ -64,11 +64,12 @@ def _summary(value: Any) -> tuple[Any, ...]:
     if isinstance(value, (list, tuple)):
         return tuple(map(_summary, value))
     if isinstance(value, float):
-        return float, value.hex()  # 0.0 equals -0.0, and NaN not even itself
-    return type(value), value  # True equals 1
+        return float, value.hex()  # As keys, 0.0 equals -0.0, and NaN does not equal itself.
+    return type(value), value  # The type tells True from 1.
 
 
-# Listing what is ordinary means that whatever PyTorch invents next goes to stock.
+# These list the ordinary dispatch keys, so that any key that PyTorch adds later sends a call to
+# stock.
 _UNUSUAL_TENSOR = ~key_bits(
     "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
 )
@@ -89,12 +90,16 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
 
 
 def plain_keys(backend: str) -> tuple[int, int]:
-    """The bits of a call's dispatch keys that tell if it is plain, and what they must then be."""
+    """A mask and a value: a call is plain if its dispatch keys under the mask equal the value."""
     wanted = key_bits(backend)
     return wanted | (_UNUSUAL_TENSOR & _UNUSUAL_THREAD), wanted
 
 
 def plain_dispatch_to(backend: str) -> Callable[[Any], bool]:
-    """`are_plain` for a hook, at a tenth of the cost: the dispatcher has merged the keys for it."""
+    """A hook's version of `are_plain`, which tests the keyset that the dispatcher passes.
+
+    The dispatcher has already merged the tensors' and the thread's keys, so it costs a tenth as
+    much.
+    """
     telling, wanted = plain_keys(backend)
     return lambda keyset: keyset.raw_repr() & telling == wanted and not under_transform()

@@ -1,9 +1,10 @@
-"""Gets along with the overrides that PyTorch, from 2.12 on, makes of its own ops.
+"""Coexists with the overrides that PyTorch, from 2.12 on, registers for its own ops.
 
-`torch._native` keeps a list of candidates for each op and dispatch key, and puts one kernel into
-the dispatcher that picks among them. Whenever one of its switches moves, it destroys that kernel
-and builds another on top of whatever it finds. That would bury our hook, and invalidate the kernel
-that we fall back to. It offers no notification, so this module wraps two of its functions.
+`torch._native` keeps a list of candidates for each op and dispatch key, and registers one
+dispatcher kernel that picks among them. Whenever one of its switches changes, it destroys that
+kernel and registers a new one on top of whatever is there. That would hide our hook, and invalidate
+the kernel that we fall back to. It offers no notification, so this module wraps two of its
+functions.
 """
 
 from __future__ import annotations
@@ -39,10 +40,11 @@ def veto(op: Op) -> Decline | None:
 
 
 def bypass(overloads: Collection[str]) -> None:
-    """Turn off PyTorch's CuTe kernels, those embedded in ATen too, and all on these overloads.
+    """Turn off PyTorch's CuTe kernels, also those inside ATen, and all its overrides of these ops.
 
-    Its own switch destroys kernels that other threads may be calling, each time that it moves.
-    Here its candidates are given one more condition, once, and from then on only a flag changes.
+    PyTorch's own switch is unsafe for this: each change destroys kernels that other threads may be
+    calling. Instead, each candidate gets one extra condition, once, and after that only a flag
+    changes.
     """
     global _is_bypassed, _has_masked_aot
     _is_bypassed = True
@@ -75,7 +77,7 @@ def resume() -> None:
 
 
 def cute_overloads() -> list[str]:
-    """Those for which PyTorch has CuTe kernels of its own in this environment."""
+    """The overloads for which PyTorch has CuTe kernels of its own in this environment."""
     if compat.BYPASS.missing:
         return []
     found = compat.native_candidates.items()
@@ -109,7 +111,10 @@ def _place(key: tuple[str, ...]) -> tuple[str, str]:
 
 
 def _needs_gate(candidate: Any) -> bool:
-    """An unconditional override is its op's only implementation, so it stays."""
+    """Whether the candidate still needs the bypass condition.
+
+    An unconditional override is its op's only implementation, so it is never bypassed.
+    """
     is_gated = getattr(candidate.cond_fn, "func", None) is _unless_bypassed
     return not (is_gated or candidate.unconditional_override)
 
@@ -119,7 +124,7 @@ def _unless_bypassed(condition: Callable[..., bool], /, *args: Any, **kwargs: An
 
 
 def _rebuild(key: tuple[str, ...]) -> str | None:
-    """Have PyTorch's kernel take up its candidates' new conditions, or say why it cannot."""
+    """Rebuild PyTorch's kernel with its candidates' new conditions. Returns why not, on failure."""
     if _is_shared(*_place(key)):
         return "another library overrides it too, and may rely on that kernel"
     try:
@@ -131,7 +136,7 @@ def _rebuild(key: tuple[str, ...]) -> str | None:
 
 
 def _is_shared(overload: str, dispatch_key: str) -> bool:
-    """Whether there are more kernels in that place than ATen's, PyTorch's override and our hook."""
+    """Whether any kernel besides ATen's, PyTorch's override and our hook is registered there."""
     kernels = [
         line
         for line in compat.dispatch_table(overload).splitlines()

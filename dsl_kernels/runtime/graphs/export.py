@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def routed(program: ExportedProgram, ops: Iterable[Op]) -> ExportedProgram:
-    # This copies the graph and shares the weights. It also spells out autocast's casts.
+    # This copies the graph and shares the weights. It also makes autocast's casts explicit.
     program = program.run_decompositions({})
     calls = list(sites.calls_in(program.graph_module))
     names = set(map(sites.name_of, calls))

@@ -1,7 +1,7 @@
-"""Has Dynamo use a graph only under the state of the switch that it was compiled for.
+"""Dynamo guards that tie a graph to the state of the switch that it was compiled under.
 
-So code that runs with routing off is just what Inductor would have made without us, and a CUDA
-graph, whose replay runs no Python, is captured anew when a switch would change what it holds.
+Code that runs with routing off is therefore exactly what Inductor would have made without us. A
+CUDA graph, whose replay runs no Python, is captured again when a switch would change its kernels.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from dsl_kernels.runtime.settings import Environment
 State = Literal["off", "on", "built kernels only"]
 
 readers = SimpleNamespace()
-"""By op. A guard can only follow attributes from a module."""
+"""A `_Reader` per op name. They are attributes, since a guard follows those from a module."""
 
 
 class _Reader:
@@ -33,7 +33,7 @@ class _Reader:
 
     @property
     def profiles(self) -> str:
-        """A process reads each profile once, so the places where it looks stand for the rules."""
+        """Where profiles are looked for. This identifies the rules, as each file is read once."""
         return _places(self.router.environment())
 
     @property
@@ -71,6 +71,7 @@ def _places(environment: Environment) -> str:
 
 def _guarded(router: Router, *attributes: str) -> Any:
     reader = vars(readers).setdefault(router.op.name, _Reader(router))
-    if not compat.tracing().is_precompiling():  # The process that loads it may lack this module.
+    # The process that loads precompiled code may lack this module.
+    if not compat.tracing().is_precompiling():
         compat.tracing().guard(__name__, "readers", router.op.name, *attributes)
     return functools.reduce(getattr, attributes, reader)

@@ -1,7 +1,8 @@
 """Routes the calls in each graph that `torch.compile` hands to Inductor.
 
-The graph is rewritten before Inductor sees it. So the keys of the disk caches tell a routed graph
-from a stock one by themselves, and none of Inductor's settings or passes is touched.
+The graph is rewritten before Inductor sees it. The keys of PyTorch's disk caches therefore tell a
+routed graph from a stock one with no help from us, and none of Inductor's settings or passes is
+touched.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ _earlier_code: list[Callable[[], object]] = []
 
 
 def install(load_ops: Callable[[], None]) -> None:
-    """From now on, see each graph on its way to Inductor. This imports no compiler."""
+    """Intercept every later graph on its way to Inductor. This imports no compiler."""
     if compat.INDUCTOR.missing:
         return
     backend = compat.InductorBackend

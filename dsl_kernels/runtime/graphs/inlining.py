@@ -1,7 +1,7 @@
-"""Opens up the functions of `torch.nn.functional` that Dynamo keeps as one node.
+"""Inlines the functions of `torch.nn.functional` that Dynamo keeps as one node.
 
-One of them may call an op, as `multi_head_attention_forward` calls attention. It is run once on the
-node's fake values, and the calls that it makes become nodes in its place.
+Such a function may call one of our ops, as `multi_head_attention_forward` calls attention. The
+function is run once on the node's fake values, and the calls that it makes replace the node.
 """
 
 from __future__ import annotations
@@ -36,7 +36,11 @@ def holds_call_of(op: Op, node: Node) -> bool:
 
 
 def inline(node: Node, *, may_autocast: bool) -> Decline | None:
-    """Arithmetic on symbolic sizes passes no `TorchFunctionMode`, so it could not be recorded."""
+    """Replace `node` with the calls that its function makes, or return why that cannot be done.
+
+    Sizes must be static: a `TorchFunctionMode` does not see arithmetic on symbolic sizes, so that
+    arithmetic could not be recorded.
+    """
     inputs = {each: sites.example_of(each) for each in node.all_input_nodes}
     if not all(map(sites.is_plain, (x for x in inputs.values() if isinstance(x, Tensor)))):
         return sites.UNUSUAL
@@ -53,7 +57,7 @@ def inline(node: Node, *, may_autocast: bool) -> Decline | None:
             if step not in copies:
                 copies[step] = graph.node_copy(step, copies.__getitem__)
                 copies[step].meta = node.meta | step.meta
-    # Its users may index a tuple of results, so the node stays, and only passes that on.
+    # The node's users may index a tuple of results, so the node stays, as `(result,)[0]`.
     node.target, node.kwargs = operator.getitem, {}
     node.args = (map_arg(result, copies.__getitem__),), 0
     return None
@@ -62,7 +66,7 @@ def inline(node: Node, *, may_autocast: bool) -> Decline | None:
 class _Recording(TorchFunctionMode):
     def __init__(self, inputs: dict[Node, Tensor]) -> None:
         self.graph = Graph()
-        self._nodes: dict[int, Node] = {}  # by a value's identity, which its node keeps alive
+        self._nodes: dict[int, Node] = {}  # by id(value); the node keeps the value alive
         self.originals = {
             self._note(self.graph.placeholder(node.name), value): node
             for node, value in inputs.items()
@@ -95,7 +99,10 @@ def _is_static(example: Any) -> bool:
 
 
 def _without_overrides(function: Any) -> FunctionType:
-    """Otherwise its first line would hand the whole call to the mode."""
+    """A copy of `function` whose `has_torch_function` checks return False.
+
+    Otherwise its first line would hand the whole call to the mode, which would never see the body.
+    """
     checks = [name for name in function.__globals__ if name.startswith("has_torch_function")]
     names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
     copy = FunctionType(function.__code__, names, argdefs=function.__defaults__)
@@ -105,7 +112,10 @@ def _without_overrides(function: Any) -> FunctionType:
 
 @contextmanager
 def _as_traced(results: list[Any], may_autocast: bool) -> Iterator[None]:
-    """The graph may set these modes itself, and then only the results show what they were."""
+    """Restore the fake, grad and autocast modes under which a node was traced.
+
+    The graph may set grad mode and autocast itself, so they are inferred from the node's results.
+    """
     first = results[0]
     casts = may_autocast and first.dtype in (torch.float16, torch.bfloat16)
     with (

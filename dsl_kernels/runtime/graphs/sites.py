@@ -24,7 +24,8 @@ T = TypeVar("T")
 UNUSUAL = Decline("the compiled call is transformed, or has unusual tensors")
 UNKNOWN_SIZE = Decline("a size in the compiled call depends on the data")
 
-# The bodies of these run as ordinary code. Others, such as a score_mod, must remain fusible.
+# Higher-order ops whose bodies run as ordinary code, and so can be rewritten. Other bodies, such as
+# a score_mod, must remain fusible.
 _PLAIN_BODIES = {
     "autograd_function_apply",
     "cond",
@@ -44,7 +45,10 @@ Bindings = Mapping[Any, int]
 
 @dataclass(frozen=True)
 class SiteNumber:
-    """Comparing PyTorch's own symbolic numbers would add guards, and so cause recompiles."""
+    """A symbolic number as plain data.
+
+    Comparing PyTorch's own symbolic numbers would add guards, and so cause recompiles.
+    """
 
     expression: Any
     hint: Any
@@ -72,17 +76,17 @@ class Site:
     kwargs: Mapping[str, Any]
     needs_gradients: bool
     symbols: tuple[tuple[Any, int], ...]
-    """Those of its dynamic sizes, each with its value in the run that was traced."""
+    """The symbols of its dynamic sizes, each with its value in the run that was traced."""
     is_dynamic: bool
 
     def likely_sizes(self) -> Iterator[Bindings]:
-        """The traced sizes, and then each dynamic one as it grows."""
+        """Yield the traced sizes, and then those sizes with each dynamic one scaled up in turn."""
         yield {}
         for (symbol, size), factor in itertools.product(self.symbols, _GROWTH):
             yield dict(self.symbols) | {symbol: size * factor}
 
     def replay(self, function: Callable[..., T], device_type: str, bindings: Bindings) -> T:
-        """`function` of the call's arguments, as fake tensors of the sizes that one run has."""
+        """Call `function` on the site's arguments, as fake tensors sized by `bindings`."""
 
         def concrete(value: Any) -> Any:
             if isinstance(value, SiteTensor):
@@ -113,7 +117,7 @@ def calls_in(module: GraphModule) -> Iterator[Node]:
 
 
 def name_of(node: Node) -> str:
-    """Such as `"topk"` for `torch.topk`, `Tensor.topk` and `aten.topk.default`."""
+    """The name of a node's function: `"topk"` for `torch.topk`, `Tensor.topk` or `aten.topk`."""
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
@@ -132,12 +136,12 @@ def is_call_of(op: Op, node: Node) -> bool:
 
 
 def as_overload(op: Op, node: Node) -> Arguments | None:
-    """The node's arguments as the op's first overload takes them, if it does."""
+    """The node's arguments as the op's first overload takes them, or None if they do not fit."""
     return as_parameters(op.overrides[0], node.args, dict(node.kwargs), tensor_type=Node)
 
 
 def own_custom_ops(calls: list[Node]) -> set[str]:
-    """The names of those that direct functions have put in the graph."""
+    """The names of the custom ops that our direct functions have put in the graph."""
     return {name_of(node) for node in calls if _module_of(node).endswith("ops.dsl_kernels")}
 
 
@@ -158,7 +162,7 @@ def results_of(node: Node) -> list[Tensor]:
 
 
 def traced_layout(example: Tensor) -> list[list[int]]:
-    """Its sizes and its strides in the run that was traced. Reading them so adds no guard."""
+    """The tensor's sizes and strides in the run that was traced, read without adding a guard."""
     return [
         [each if isinstance(each, int) else each.node.hint for each in numbers]
         for numbers in (example.shape, example.stride())
@@ -166,7 +170,7 @@ def traced_layout(example: Tensor) -> list[list[int]]:
 
 
 def dim_order(example: Tensor) -> list[int]:
-    """Outermost first."""
+    """The tensor's dimensions in memory order, outermost first."""
     sizes, strides = traced_layout(example)
     return sorted(range(example.ndim), key=lambda dim: (-strides[dim], sizes[dim] == 1))
 

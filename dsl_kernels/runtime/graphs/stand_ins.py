@@ -1,7 +1,7 @@
 """Puts an op's custom ops in the place of a call in a graph.
 
-The call becomes one composite op, which the next stage of tracing dissolves into those custom ops.
-PyTorch's disk caches key on the graph, and accept such an op where they refuse a Python function.
+The call becomes one composite op, which the next stage of tracing decomposes into those custom ops.
+PyTorch's disk caches key on the graph: they accept such an op, but refuse a Python function.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class StandIn:
         assert op.compiled
         self.op = op
         self.declared: Compiled = pkgutil.resolve_name(op.compiled)
-        # The caches do not look inside an op, so the graph has to name the code behind it.
+        # PyTorch's caches do not look inside an op, so the graph carries a hash of the op's code.
         self._version = f"{_VERSION}-{sources.digest(op.compiled)}"
         higher_order = self.declared.higher_order
         schema = higher_order.schema if higher_order else compat.schema_of(op.overrides[0])
@@ -51,7 +51,7 @@ class StandIn:
         self.overload = getattr(getattr(torch.ops, _NAMESPACE), op.name).default
 
     def arguments_of(self, node: Node) -> Arguments | Decline:
-        """Those of the declared function, for a node that is a call of the op."""
+        """The arguments of `Compiled.function`, for a node that is a call of the op."""
         if higher_order := self.declared.higher_order:
             args = higher_order.arguments(node)
             return args if isinstance(args, Decline) else (args, {})
@@ -66,7 +66,10 @@ class StandIn:
         return site.replay(describe, self.op.device, bindings)
 
     def kernels(self, site: Site, names: Container[str]) -> list[tuple[Op, Spec]] | Decline:
-        """What would serve the call at its traced sizes. `names` are all that its graph calls."""
+        """The kernels that would serve the call at its traced sizes.
+
+        `names` holds the name of every function that the call's graph calls.
+        """
         op = self.op
         described = self.describe(site, {})
         if isinstance(described, Decline):
@@ -89,9 +92,10 @@ class StandIn:
         return declined or self._objection(site, card, environment) or kernels
 
     def _objection(self, site: Site, card: Card, environment: Environment) -> Decline | None:
-        """A guard at each of a profile's edges would recompile the model in the middle of a job.
+        """Why the card's profile declines the call, or None if it allows it.
 
-        So dynamic sizes are judged once: as they were traced, and as they may grow.
+        A guard at each of a profile's size thresholds would recompile the model in the middle of a
+        job. So dynamic sizes are checked once: at their traced values, and at larger ones.
         """
         op, found = self.op, profiles.sources(card, environment)
         if not (op.features and found):
@@ -108,7 +112,10 @@ class StandIn:
         return None
 
     def replace(self, node: Node, arguments: Arguments) -> None:
-        """The rest of the graph was traced with stock's layout, and may `view` the result."""
+        """Turn `node` into a call of the stand-in op, which keeps the layout of each result.
+
+        The rest of the graph was traced with stock's layout, and may `view` a result.
+        """
         orders = [sites.dim_order(result) for result in sites.results_of(node)]
         node.op, node.target = "call_function", self.overload
         node.args, node.kwargs = (self._version, orders, *arguments[0]), arguments[1]
@@ -121,7 +128,7 @@ class StandIn:
             laid_out = [_laid_out(*pair) for pair in zip(results, dim_orders, strict=True)]
         except Exception as error:
             signals.reraise_if_from_handler(error)
-            if not self.op.overrides:  # No op of stock's takes these arguments.
+            if not self.op.overrides:  # There is no stock overload to fall back to.
                 raise
             warn_once(("trace", self.op.name), f"Cannot compile {self.op.name} in: {error!r}")
             return compat.overload_named(self.op.overrides[0])(*args, **kwargs)

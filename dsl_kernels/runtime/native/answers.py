@@ -19,14 +19,14 @@ from dsl_kernels.runtime.native.tracing import Trace, exact
 
 
 def give(table: Table, question: Question, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """For a call that the router has just seen, with routing on."""
+    """Answer the native hook's question about a call that the router has just routed."""
     router, op = table.router, table.router.op
-    # From the memos, since the route that this call takes may be a checkpoint's choice.
+    # Read the router's cache, since a checkpoint may have chosen a different route for this call.
     route, is_stopgap = router.recall(router.signature(*args, **kwargs))
     if route is None:
         return
     if route.launch is not None and op.launch_record and question.is_first:
-        return  # A record comes only with a rung, which the next such call will ask for.
+        return  # A launch record needs a rung, which the next call of this kind will ask for.
     answer = _Answer(table, question, route, is_stopgap)
     device = op.transparent and question.wants_rung and device_of(op, args, kwargs)
     if isinstance(device, torch.device):
@@ -69,7 +69,7 @@ class _Answer:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> None:
-        """Decide again with traced sizes, which finds all the others that have the same route."""
+        """Run the policy again on traced sizes, to answer for all sizes that share this route."""
         router, route, trace = self.table.router, self.route, Trace(self.question.numbers())
         args, kwargs = traced_call(trace, self.question.places(), args, kwargs)
         op, launch = router.op, None
@@ -84,14 +84,15 @@ class _Answer:
         _agree(
             self.is_stopgap or (route.launch is not None and route.spec in (None, kernels[0][1]))
         )
-        # A call that has a backward's kernel too needs an autograd node, which only Python makes.
+        # A call that also has a backward kernel needs an autograd node, which only Python can
+        # create.
         if op.launch_record and route.spec and len(kernels) == 1 and self.table.result_count:
             record = op.launch_record(route.spec, call, device, *args, **kwargs)
             launch = NativeLaunch(record, route.kernel, device) if record else None
         return self.give(args, kwargs, trace, launch)
 
     def _may_be_pinned(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Whether `checkpoints.py` has a say in such a call."""
+        """Whether `checkpoints.py` may choose the route of such a call."""
         router = self.table.router
         if router.op.backward is None:
             return False

@@ -1,4 +1,4 @@
-"""Compiles the native hook against the installed PyTorch, and names the result."""
+"""Compiles the native hook against the installed PyTorch, and computes its cache key."""
 
 from __future__ import annotations
 
@@ -26,12 +26,16 @@ _OPTIONS = "-std=c++20 -O2 -DNDEBUG -fPIC -fno-plt -fvisibility=hidden -shared -
 
 
 class NoCompiler(CompileError):
-    """The host lacks what a build needs. Jobs run well enough there, so they do not warn of it."""
+    """The host lacks a tool that the build needs. Jobs still run well, so this is no warning."""
 
 
 @functools.cache
 def key() -> Key:
-    """PyTorch's release is in the name, so that another finds no hook in a bundle, and no fault."""
+    """The native hook's cache key.
+
+    PyTorch's version is part of the name. Under another version, a bundle's hook is then simply not
+    found, and is not reported as a mismatch.
+    """
     digest = hashlib.sha256()
     for path in *sorted(_FOLDER.glob("*.h")), _FOLDER / "hook.cpp", ffi_headers() / _FFI_HEADER:
         digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
@@ -52,13 +56,13 @@ def find_compiler() -> str:
 
 
 def compile_entry() -> Entry:
-    """Raises CompileError, whose first line says what happened."""
+    """Compile the hook. Raises CompileError, whose first line says what happened."""
     root, wanted = Path(torch.__file__).parent, key()
     command = [find_compiler(), *_OPTIONS.split(), str(_FOLDER / "hook.cpp")]
     command += [f"-I{root / 'include'}", f"-I{ffi_headers()}"]
     command += [f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10", "-ldl"]
     watched = [str(_FOLDER / "watch.py"), str(os.getpid()), str(settings.compile_timeout())]
-    # Files and not pipes, which a child that the job forks meanwhile would hold open.
+    # Use files, not pipes: a child that the job forks during the build would hold a pipe open.
     with scratch_file() as code, scratch_file() as messages:
         process = subprocess.Popen(
             [sys.executable, "-I", "-S", *watched, *command],
@@ -82,7 +86,10 @@ def compile_entry() -> Entry:
 
 
 def ffi_headers() -> Path:
-    """Found without importing the package, which a job with no kernel to run never does."""
+    """The include folder of tvm-ffi, found without importing it.
+
+    A job that runs no kernel never has to import that package.
+    """
     package = importlib.util.find_spec("tvm_ffi")
     if package is None or package.origin is None:
         raise NoCompiler("apache-tvm-ffi is not installed")

@@ -1,4 +1,4 @@
-// A kernel that stands on top of a Python hook in the dispatcher, and spares it the calls that it
+// A kernel that sits on top of a Python hook in the dispatcher, and handles the calls that Python
 // has already decided. It knows no op, and decides nothing. `library.py` declares the C functions.
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -39,7 +39,7 @@ class AskingScope {
   const Asking outer_;
 };
 
-// A call is the op's to decide if its dispatch keys, under `telling`, are just `wanted`.
+// A call is plain, and so may be routed, if its dispatch keys masked by `telling` equal `wanted`.
 struct Filter {
   uint64_t telling, wanted;
 };
@@ -83,7 +83,8 @@ class Hook final : public c10::OperatorKernel {
       return op.redispatchBoxed(keys & lower, stack);
     }
     if (call_unless_removed(*below_, op, keys, stack)) return;
-    // It was another library's override. The Python hook moves us onto what is there now.
+    // The kernel below was another library's override, and has been removed. The Python hook will
+    // attach us again on top of the current kernel.
     if (counter) --*counter;
     call_python(op, keys, stack);
   }
@@ -91,11 +92,11 @@ class Hook final : public c10::OperatorKernel {
   void call_python(
       const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack, Asking own = {}) {
     AskingScope scope(own);
-    // We leave the dispatcher before the Python hook does, so this cannot come back here.
+    // This kernel is always removed before the Python hook, so redispatching cannot recurse here.
     if (!call_unless_removed(python_, op, keys, stack)) op.redispatchBoxed(keys, stack);
   }
 
-  // PyTorch has no way to ask beforehand.
+  // Returns false if the kernel has been removed. PyTorch has no way to check that before the call.
   static bool call_unless_removed(
       const Kernel& kernel,
       const c10::OperatorHandle& op,
@@ -117,7 +118,7 @@ class Hook final : public c10::OperatorKernel {
   const size_t arity_;
 };
 
-// Overriding a kernel warns, and users can do nothing about it.
+// Suppresses PyTorch's warning about overriding a kernel, which users can do nothing about.
 struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
@@ -186,7 +187,7 @@ void dsl_answer(Table* table, const Question* question, const AnswerFromPython* 
   table->learn(*question, std::move(rung));
 }
 
-// By the name that Python has for it, or -1.
+// The scalar type with this Python name, such as "float32", or -1.
 int dsl_scalar_type(const char* name) try {
   for (int type = 0; type < static_cast<int>(c10::ScalarType::Undefined); ++type) {
     if (c10::getDtypeNames(static_cast<c10::ScalarType>(type)).first == name) return type;
@@ -212,8 +213,8 @@ torch::Library* dsl_attach(
   auto hook = std::make_unique<Hook>(*table, *python, below, Filter{telling, wanted});
   Silence silence;
   c10::WarningUtils::WarningHandlerGuard quietly(&silence);
-  // The dispatcher takes no lock to read a kernel. But with the GIL held, each thread that calls
-  // this op comes to a stop inside the Python hook, and so is not reading when we write.
+  // The dispatcher takes no lock to read a kernel. But while we hold the GIL, each thread that
+  // calls this op blocks inside the Python hook. After this pause, none is reading as we write.
   usleep(settle_microseconds);
   library->impl(
       c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(hook)));

@@ -23,7 +23,7 @@ struct BoxedCall {
   const c10::ArrayRef<c10::IValue> arguments;
   c10::SmallVector<at::Tensor, 4> buffers;
 
-  // Asking as a reader leaves a copy-on-write tensor as it is.
+  // `const_data_ptr` does not force the copy of a copy-on-write tensor.
   const void* input(size_t place) const { return arguments[place].toTensor().const_data_ptr(); }
   const void* buffer(size_t place) const { return buffers[place].const_data_ptr(); }
 
@@ -32,7 +32,8 @@ struct BoxedCall {
     return c10::impl::getDeviceGuardImpl(device.type())->getStream(device).native_handle();
   }
 
-  // As Inductor does, this skips the dispatcher, and so deterministic mode's filling launch.
+  // Like Inductor, this bypasses the dispatcher. That also skips the kernel that fills new tensors
+  // in deterministic mode.
   void allocate(size_t rank, const int64_t* sizes, const int64_t* strides, int64_t scalar_type) {
     const bool is_cuda = device.is_cuda();
     buffers.emplace_back(at::detail::empty_strided_generic(
@@ -43,17 +44,17 @@ struct BoxedCall {
         static_cast<c10::ScalarType>(scalar_type)));
   }
 
-  void note_error(TVMFFIByteArray) const {}  // Python will meet the same one.
+  void note_error(TVMFFIByteArray) const {}  // Python launches again, and gets the same error.
 };
 
 struct Launch {
-  TVMFFIObjectHandle kernel = nullptr;  // Python never lets go of a kernel.
+  TVMFFIObjectHandle kernel = nullptr;  // not owned: Python never releases a kernel
   c10::Device device = c10::kCPU;
   size_t result_count = 0;  // The results are the first buffers.
   std::vector<Move> moves;
 
-  // Replaces the call's arguments with its results. If anything fails it leaves them as they were,
-  // for Python to launch again and to deal with the fault.
+  // Replaces the call's arguments with its results. On failure it returns false and leaves the
+  // arguments in place, so that Python can launch again and handle the error.
   bool run(torch::jit::Stack& stack, size_t arity) const try {
     const c10::DeviceGuard on_device(device);
     BoxedCall call{device, torch::jit::last(stack, arity)};

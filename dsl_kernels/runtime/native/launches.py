@@ -1,4 +1,4 @@
-"""Writes a launch record as the moves that `moves.h` makes."""
+"""Encodes a launch record as moves, the instructions of the stack machine in `moves.h`."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ class NativeLaunch:
     def moves(
         self, trace: Trace, scalar_type: Callable[[torch.dtype], int]
     ) -> list[tuple[int, int]]:
-        """Raises TypeError for an argument that no move gives. It may add constants to `trace`."""
+        """The record as (move, operand) pairs. This may add constants to `trace`.
+
+        Raises TypeError for an argument that no move can express.
+        """
         results = self.record.results
         if any(results.count(each) > 1 for each in results if each):
             raise TypeError("a launch record gives one buffer as two results")

@@ -34,10 +34,10 @@ _CPP_ABI = b"system_libstdcpp_gxx_abi_1xxx_use_cxx11_abi_1"
 
 
 class Library:
-    """Its functions keep the GIL. They are quick, and `attach` counts on it."""
+    """The loaded native hook. Its functions hold the GIL: they are quick, and `attach` needs it."""
 
     def __init__(self, entry: Entry) -> None:
-        """Raises OSError where the code does not fit this host."""
+        """Raises OSError if the library does not load on this host."""
         with scratch_file(entry.payload) as file:
             code = ctypes.PyDLL(path_to(file))
         for name, types in _FUNCTIONS.items():
@@ -48,7 +48,7 @@ class Library:
         def __getattr__(self, name: str) -> Any: ...
 
     def address_of(self, kernel: Any) -> int:
-        """The C++ object inside what `torch.library.get_kernel` returns."""
+        """The address of the C++ object inside what `torch.library.get_kernel` returns."""
         capsule = _python("PyCapsule_New", ctypes.py_object, pointer, pointer, pointer)
         name_of = _python("PyCapsule_GetName", pointer, ctypes.py_object)
         content = _python("PyCapsule_GetPointer", pointer, ctypes.py_object, pointer)
@@ -61,5 +61,9 @@ class Library:
 
 
 def _python(name: str, *types: Any) -> Any:
-    """With types of its own, since all users of `ctypes.pythonapi` share its attributes."""
+    """A function of Python's C API, with its own prototype.
+
+    The attributes of `ctypes.pythonapi` are shared by all its users, so we must not set their
+    types.
+    """
     return PYFUNCTYPE(*types)((name, ctypes.pythonapi))

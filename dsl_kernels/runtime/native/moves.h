@@ -1,4 +1,5 @@
-// Makes a launch record's moves, for the native hook and for packages. `launches.py` writes them.
+// Executes a launch record's moves, for the native hook and for packages. `launches.py` encodes
+// them.
 #pragma once
 
 #include <dlfcn.h>
@@ -9,7 +10,8 @@
 
 namespace dsl_kernels {
 
-// Linking to tvm-ffi would load it into jobs that never run a kernel. Any that does has it by now.
+// The functions of tvm-ffi, looked up at run time. Linking to it would load it into jobs that never
+// run a kernel. A job that runs one has already loaded it.
 struct Ffi {
   void* const library = dlopen("libtvm_ffi.so", RTLD_LAZY | RTLD_NOLOAD);
   decltype(&TVMFFIFunctionCall) call = find("TVMFFIFunctionCall", call);
@@ -34,25 +36,26 @@ inline const Ffi& ffi() {
   return loaded;
 }
 
-// One move of a machine that builds the kernel's arguments on a stack.
+// One instruction of a stack machine that builds the kernel's arguments.
 struct Move {
   enum Kind : int64_t {  // as in `launches.py`
     kInteger,   // Push `operand`. In a rung, it is the register that holds the number.
     kBool,      // Push `operand`.
     kFloat,     // Push the double that has `operand`'s bits.
-    kInput,     // Push the address of that argument of the call.
-    kBuffer,    // Push the address of that buffer.
+    kInput,     // Push the address of the call's argument number `operand`.
+    kBuffer,    // Push the address of buffer number `operand`.
     kStream,    // Push the current stream's handle.
     kTuple,     // Pop `operand` items, and push them as one.
-    kAllocate,  // Pop sizes, as many strides, and their count, for a buffer of that scalar type.
-    kNoBuffer,  // Take a buffer's place, for a result that is None.
+    kAllocate,  // Pop the rank, strides and sizes, and allocate a buffer of type `operand`.
+    kNoBuffer,  // Add an empty buffer slot, for a result that is None.
   };
 
   Kind kind;
   int64_t operand;
 };
 
-// `Call` has the tensors and the stream, and says in `Items` what holds the stack.
+// Runs the moves and calls the kernel. `Call` supplies the tensors and the stream, and
+// `Call::Items` is the container type for the stack.
 template <typename Call>
 class Launching {
  public:

@@ -1,4 +1,4 @@
-// An answer that holds for many sizes, and the steps that tell which.
+// Rungs: answers that hold for a range of sizes, with the steps that test whether a call is in it.
 #pragma once
 
 #include <algorithm>
@@ -19,10 +19,10 @@ struct Rung {
   std::vector<Step> steps;
   std::shared_ptr<const Answer> answer;
   size_t first_own_step = 0;
-  std::unordered_map<size_t, std::unique_ptr<Rung>> otherwise;  // by the step that failed
+  std::unordered_map<size_t, std::unique_ptr<Rung>> otherwise;  // the next rung, by the failed step
 };
 
-// Where a call's numbers lead in a tree of rungs.
+// Walks a tree of rungs with a call's numbers, and records where the walk ended.
 class Descent {
  public:
   Rung* last = nullptr;
@@ -45,7 +45,7 @@ class Descent {
 
   bool has_arrived() const { return last && stopped_at == last->steps.size(); }
 
-  // Makes `rung` the next that such numbers try.
+  // Adds `rung` where this walk failed, so that numbers which fail there try it next.
   void extend(std::unique_ptr<Rung> rung) const {
     const auto theirs = last->steps.begin(), ours = rung->steps.begin();
     const auto parting = std::mismatch(theirs, theirs + stopped_at, ours, rung->steps.end());

@@ -13,7 +13,7 @@
 #include <cstdint>
 #include <cstring>
 
-// Its header would double the time that a build takes.
+// Declared here, because including its header would double the build time.
 namespace at::autocast {
 TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
 }
@@ -23,20 +23,20 @@ namespace dsl_kernels {
 using Words = c10::SmallVector<int64_t, 48>;
 
 inline uint64_t hash(const Words& words, uint64_t seed = 0) {
-  // No product waits for the one before it.
+  // The multiplications are independent of each other, so the CPU can overlap them.
   for (uint64_t word : words) seed = std::rotl(seed, 23) + (word ^ word >> 32) * 0x9E3779B97F4A7C15;
   return seed;
 }
 
-// A remembered answer is only as safe as this is complete. It holds all that Python's
-// `default_signature` does, and all that `Op.transparent` lets an op read.
+// A cached answer is safe only if the signature covers everything that the answer depends on. It
+// holds all that Python's `default_signature` does, and all that `Op.transparent` lets an op read.
 class Signature {
  public:
   Words kind;     // everything but the numbers
   Words numbers;  // each integer argument, and each tensor's sizes and then its strides
   Words ends;     // where each argument's numbers end
 
-  // False for a call with an argument that cannot be told from others here.
+  // Returns false if the call has an argument that a signature cannot represent.
   bool read(c10::ArrayRef<c10::IValue> arguments) try {
     read_settings();
     for (const c10::IValue& argument : arguments) {
@@ -119,7 +119,8 @@ class Signature {
       return true;
     }
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-    // Python gets a wrapped number's value. A tangent has to reach stock's formulas.
+    // A wrapped number reaches Python as its value, which a signature lacks. A tensor with a
+    // forward-mode tangent must reach stock's derivative formulas.
     if (impl.is_wrapped_number() || !impl.has_storage() || impl.has_symbolic_sizes_strides() ||
         tensor.is_nested() || (impl.autograd_meta() && tensor._fw_grad(0).defined())) {
       return false;

@@ -7,7 +7,8 @@
 
 namespace dsl_kernels {
 
-// Registers start with a signature's numbers, and each step adds one.
+// One operation of a trace. The registers start with a signature's numbers, and each step appends
+// one register.
 struct Step {
   enum Operation : int64_t {  // as in `tracing.py`
     kConstant, kAdd, kSubtract, kMultiply, kDivide, kRemainder, kShiftLeft, kShiftRight, kAnd, kOr,
@@ -19,7 +20,7 @@ struct Step {
 
   bool operator==(const Step&) const = default;
 
-  // False where a requirement fails, or where 64 bits would not give what Python's integers do.
+  // Returns false if a requirement fails, or if 64-bit arithmetic would differ from Python's.
   bool run(const int64_t* registers, int64_t& result) const {
     if (operation == kConstant) return result = left, true;
     const int64_t a = registers[left], b = registers[right];

@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 THREAD = "dsl-kernels-hook"
 
 library: Library | None = None
-"""Once it is loaded, it stays."""
+"""The loaded native hook. It is never unloaded."""
 
 _builder: threading.Thread | None = None
 _tried: set[tuple[Environment, bool]] = set()
-os.register_at_fork(after_in_child=_tried.clear)  # A build's thread stays in the parent.
+os.register_at_fork(after_in_child=_tried.clear)  # A forked child lacks the build's thread.
 
 
 def obstacle(environment: Environment) -> str | None:
@@ -44,7 +44,8 @@ def request(environment: Environment, on_built: Callable[[], None], *, may_build
         return
     _tried.add((environment, may_build))
     with _tolerating_faults():
-        # This imports all that a build needs. A thread that imports could hang a forked child.
+        # This also imports everything that a build needs. Forking while the build's thread is in an
+        # import could hang the child.
         is_loaded = signals.sheltered(lambda: _load_built(environment))
         if not is_loaded and environment.jit and may_build:
             build.find_compiler()
@@ -60,9 +61,10 @@ def is_expected() -> bool:
 
 
 def built(environment: Environment) -> Iterator[tuple[str, Library]]:
-    """Each place that has a hook which loads on this host, and that hook."""
+    """Yield the location and the library of each built hook that loads on this host."""
     for path in environment.bundles if environment.aot else ():
-        with suppress(BundleError, OSError):  # Looking for a kernel there will name any fault.
+        # The search for kernels in this bundle reports any error.
+        with suppress(BundleError, OSError):
             if (bundle := aot.open_bundle(path)) and (entry := bundle.get(build.key())):
                 yield f"the bundle {path}", Library(entry)
     if environment.jit and (entry := _store().get(build.key())):
@@ -73,7 +75,10 @@ def built(environment: Environment) -> Iterator[tuple[str, Library]]:
 
 
 def prewarm() -> tuple[Entry, bool]:
-    """The cache's entry, and whether it took a compile. Raises CompileError or OSError."""
+    """Get or build the hook's cache entry. Also returns whether it had to be compiled.
+
+    Raises CompileError or OSError.
+    """
     store = _store()
     was_cached = store.peek(build.key()) is not None
     return store.get_or_build(build.key(), build.compile_entry), not was_cached
@@ -104,7 +109,7 @@ def _build(store: Store, on_built: Callable[[], None]) -> None:
 
 
 def _store() -> Store:
-    """A job that needs no kernel from the cache should hear nothing of its faults."""
+    """The disk cache, with its faults logged as info: a job may need no kernel from it."""
     from dsl_kernels.cache.store import Store
 
     return Store.from_environment(warn=logger.info)

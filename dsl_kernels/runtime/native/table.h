@@ -20,7 +20,7 @@ using Counter = std::shared_ptr<std::atomic<int64_t>>;
 // Calls are served by the launch, or else by stock. With no counter, they go to the Python hook.
 struct Answer {
   Counter counter;
-  bool is_stopgap = false;  // It holds only until a kernel may have come.
+  bool is_stopgap = false;  // valid only until the missing kernel may have become available
   std::optional<Launch> launch;
 };
 
@@ -28,11 +28,13 @@ struct Answer {
 struct Question {
   Signature signature;
   uint64_t epoch = 0;
-  // Tracing takes longer than deciding, so it is only for a kind of call that has come before.
+  // Tracing costs more than deciding, so a rung is requested only for a kind of call
+  // (`Signature::kind`) that has been seen before.
   bool is_first = false, wants_rung = false;
 };
 
-// One for all tables, so that a fork can take it. Its holder never waits for the GIL.
+// One lock for all tables, so that the fork handlers can take it. Its holder never waits for the
+// GIL.
 inline std::mutex tables_lock;
 
 class Table {
@@ -61,7 +63,7 @@ class Table {
     const Descent descent(kind->root.get(), signature.numbers, registers_);
     if (descent.has_arrived()) {
       auto answer = filled_in(descent.last->answer);
-      // Noting a signature costs more than a descent, so it is for those that come again.
+      // Caching a signature costs more than a descent, so only repeated signatures are cached.
       if (std::exchange(seen_once_[(key >> 32) % seen_once_.size()], key) == key) {
         note(signature, answer);
       }
@@ -75,7 +77,8 @@ class Table {
   void learn(const Question& question, std::unique_ptr<Rung> rung) {
     const Signature& signature = question.signature;
     std::lock_guard held(tables_lock);
-    if (question.epoch != epoch_) return;  // Python may have decided under what it has forgotten.
+    // The table was invalidated after the question was asked, so the answer may be stale.
+    if (question.epoch != epoch_) return;
     has_stopgaps_ |= rung->answer->is_stopgap;
     if (rung->steps.empty()) return note(signature, rung->answer);
     Kind* kind = find_kind(signature);
@@ -115,8 +118,8 @@ class Table {
   }
 
  private:
-  // A policy that puts a size into its answer has a rung for each. At these limits we stop asking
-  // for rungs. Starting again would have such an op traced for ever.
+  // A policy that puts an exact size into its answer needs one rung per size. At these limits we
+  // stop asking for rungs. Clearing them and starting again would trace such an op for ever.
   static constexpr size_t kMostRungs = 1024, kDeepest = 48;
 
   struct Known {
@@ -137,7 +140,7 @@ class Table {
     return hash(signature.numbers, hash(signature.kind));
   }
 
-  // A rung's answer for the call whose descent was the last.
+  // A rung's answer, with its launch's integers filled in from the latest descent's registers.
   std::shared_ptr<const Answer> filled_in(std::shared_ptr<const Answer> answer) const {
     if (!answer->launch) return answer;
     auto filled = std::make_shared<Answer>(*answer);
@@ -169,7 +172,7 @@ class Table {
   }
 
   const size_t capacity_;
-  // By hash. Of two that have the same one, the later stays.
+  // Both are keyed by hash. On a collision, the later entry replaces the earlier.
   std::unordered_map<uint64_t, Known> known_;
   std::unordered_map<uint64_t, Kind> kinds_;
   std::array<uint64_t, 512> seen_once_{};

@@ -19,7 +19,7 @@ from dsl_kernels.runtime.native.library import Library
 from dsl_kernels.runtime.native.tracing import Trace
 from dsl_kernels.runtime.reporting import recording, stats
 
-_FILE = os.fsencode(__file__)  # where the dispatcher says that our kernel comes from
+_FILE = os.fsencode(__file__)  # the file that the dispatcher reports as our kernel's origin
 _SETTLE_MICROSECONDS = 1000
 
 
@@ -30,13 +30,13 @@ class Mode(enum.IntEnum):
 
 
 class Question(ctypes.Structure):
-    """A call that the table lacks. It points into the stack of the thread that makes the call."""
+    """A call that missed the table. It points into the stack of the calling thread."""
 
     _fields_ = (
         ("handle", ctypes.c_void_p),
         ("_numbers", ctypes.POINTER(ctypes.c_int64)),
         ("_ends", ctypes.POINTER(ctypes.c_int64)),
-        ("is_first", ctypes.c_bool),  # of those that differ only in their numbers
+        ("is_first", ctypes.c_bool),  # first of the calls that differ only in their numbers
         ("wants_rung", ctypes.c_bool),
     )
     parameters: Sequence[str]
@@ -47,7 +47,7 @@ class Question(ctypes.Structure):
         return numbers
 
     def places(self) -> dict[str, range]:
-        """Which of those belong to each parameter."""
+        """For each parameter, the range of `numbers()` that belongs to it."""
         bounds = itertools.pairwise([0, *self._ends[: len(self.parameters)]])
         return dict(zip(self.parameters, itertools.starmap(range, bounds), strict=True))
 
@@ -67,17 +67,17 @@ class _Answer(ctypes.Structure):
 
 
 class Table:
-    """It mirrors a router: it follows the same switches, and forgets when the router does."""
+    """A router's native mirror: it follows the same switches, and forgets when the router does."""
 
     def __init__(self, library: Library, router: Router, schema: Any) -> None:
         self._library, self.router = library, router
         self._parameters = [each.name for each in schema.arguments]
         are_new = all(str(each.type) == "Tensor" and not each.alias_info for each in schema.returns)
         self.result_count = len(schema.returns) if are_new and not schema.is_mutable else 0
-        """0 unless the overload only returns new tensors, which is all that a record can do."""
+        """0 unless the overload only returns new tensors. A launch record can do nothing else."""
         self._handle = library.new_table(MAX_SIGNATURES)
         self.open_questions = ctypes.c_int.from_address(library.open_questions(self._handle))
-        """True while the table lacks the call of some thread that is in the Python hook."""
+        """Nonzero while any thread is in the Python hook with a call that missed the table."""
         self.detach: Callable[[], object] = lambda: None
         router.mirrors.append(self)
         self.follow()
@@ -87,24 +87,26 @@ class Table:
         return size
 
     def attach(self, python: Any, below: Any, key: str, keys: tuple[int, int]) -> None:
-        """Go on top of the Python hook, until `detach` or the end of the process.
+        """Register on top of the Python hook, until `detach` or the end of the process.
 
-        `python` and `below` are kernels in the dispatcher. `keys` is a `tensors.plain_keys`.
+        `python` and `below` are kernels in the dispatcher. `keys` comes from `tensors.plain_keys`.
         """
         library = self._library
         kernels = library.address_of(python), below and library.address_of(below)
         arguments = self._handle, *kernels, key.encode(), *keys, _FILE, _SETTLE_MICROSECONDS
         attached: list[int | None] = []
-        # At exit PyTorch removes the Python hook in the same way, and the later finalizer is first.
+        # At exit PyTorch removes the Python hook with a finalizer too. Finalizers run in reverse
+        # order of creation, so this one runs first.
         self.detach = weakref.finalize(self, lambda: [library.detach(each) for each in attached])
-        # No signal handler can run between this call and the noting of its result. A native hook
-        # that outlived its Python hook would call itself without end.
+        # `extend` and `starmap` run no bytecode between the call and the storing of its result, so
+        # no signal handler can interrupt there and lose the handle. A native hook that outlived its
+        # Python hook would recurse without end.
         attached.extend(itertools.starmap(library.attach, [arguments]))
         if not all(attached):
             raise OSError("the dispatcher refused it")
 
     def follow(self) -> None:
-        """Whichever of several threads writes last looks again, so this needs no lock."""
+        """Copy the router's mode to C++. It needs no lock: each writer rechecks after writing."""
         written = None
         while (mode := self._mode()) != written:
             self._library.set_mode(self._handle, written := mode)
@@ -113,9 +115,10 @@ class Table:
         self._library.forget(self._handle, only_stopgaps)
 
     def take_question(self) -> Question | None:
-        """The call that this thread has just begun, if the table lacks it.
+        """The call that this thread has just begun, if it missed the table.
 
-        Ask before anything can wait. Under gevent, other calls then run on the same thread.
+        Call this before anything that can block: under gevent, other calls would then run on the
+        same thread.
         """
         question = Question()
         question.parameters = self._parameters
@@ -133,7 +136,8 @@ class Table:
     ) -> None:
         """Have `launch`, or else stock, serve such calls. With no tally, they go to Python.
 
-        With a trace of the question's numbers, this holds for all that meet its requirements.
+        With a trace of the question's numbers, the answer covers every call whose numbers meet the
+        trace's requirements.
         """
         answer = _Answer(tally and _Counter.of(tally, self._library).handle, is_stopgap)
         if trace and launch:
@@ -159,13 +163,14 @@ class Table:
             return Mode.ASK_PYTHON
         if not router.hooked:
             return Mode.ASK_PYTHON if router.has_pins else Mode.PASS_ON
-        # A signature of the op's own may depend on anything, such as a variable in its module.
+        # An op's custom signature may depend on anything, such as a variable in its module, which
+        # C++ cannot see.
         is_knowable = router.op.signature is None or router.op.transparent
         return Mode.LOOK_UP if is_knowable else Mode.ASK_PYTHON
 
 
 class _Counter:
-    """The part of a tally that is counted with no GIL. Answers share its memory."""
+    """The part of a tally that C++ increments without the GIL. Answers share ownership of it."""
 
     def __init__(self, library: Library) -> None:
         self._library, self.handle = library, library.new_counter()

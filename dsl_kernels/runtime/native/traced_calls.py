@@ -1,4 +1,4 @@
-"""A call's arguments with their sizes traced, to hand to an op in the place of the real ones."""
+"""Stand-ins for a call's arguments, with traced sizes, to pass to an op's policy."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from dsl_kernels.runtime.native.tracing import Trace, exact
 
 
 class TracedTensor:
-    """It has only what a native signature holds, so a rung cannot depend on anything else."""
+    """A stand-in tensor with traced sizes and strides.
+
+    It exposes only what a native signature holds, so a rung cannot depend on anything else.
+    """
 
     def __init__(
         self, tensor: Any, numbers: Sequence[Any], position: int = 0, misalignment: Any = None
@@ -60,7 +63,10 @@ def traced_call(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> tuple[list[Any], dict[str, Any]]:
-    """`places` has the trace's inputs that belong to each of the overload's parameters."""
+    """The call's arguments, with tensors and integers replaced by traced stand-ins.
+
+    `places` maps each of the overload's parameters to its range of the trace's inputs.
+    """
     given = dict(zip(places, args, strict=False)) | dict(kwargs)
     for position, (name, place) in enumerate(places.items()):
         numbers, value = [trace.inputs[each] for each in place], given.get(name)
@@ -70,7 +76,9 @@ def traced_call(
             (given[name],) = numbers
         elif type(value) is list and all(type(each) is int for each in value):
             given[name] = numbers
-        else:  # The op gets it untraced, or as a default that the dispatcher left out.
+        # The op sees this value untraced, or as a default that the dispatcher left out, so the
+        # trace must require its exact numbers.
+        else:
             for number in numbers:
                 exact(number)
     return [given[name] for name in list(places)[: len(args)]], {

@@ -1,8 +1,8 @@
-"""Integers that note what is done with them, so that one run of a policy speaks for many sizes.
+"""Integers that record what is done with them, so that one run of a policy covers many sizes.
 
 Arithmetic on a `TracedInt` becomes a step that the native hook can repeat, and a comparison becomes
 a requirement. Any sizes that meet all of a trace's requirements take the same path through the
-policy, and so have the same answer. Every other use of the number requires that exact number.
+policy, and so have the same answer. Any other use of the number requires its exact value.
 """
 
 from __future__ import annotations
@@ -38,8 +38,8 @@ class Trace:
     def __init__(self, values: Sequence[int]) -> None:
         self.inputs = [TracedInt(self, place, value) for place, value in enumerate(values)]
         self.steps: dict[tuple[int, int, int], int] = {}
-        """In order, each with the register that it fills."""
-        self.register(0)  # A trace with no steps would pass for no trace.
+        """Maps each step to the register that it fills, in order of execution."""
+        self.register(0)  # Add one step, since C++ takes an empty list of steps to mean no trace.
 
     def register(self, number: int | TracedInt) -> int:
         if isinstance(number, TracedInt):
@@ -76,7 +76,10 @@ Method = Callable[["TracedInt", Any], Any]
 
 
 def _arithmetic(how: Operation | Callable[..., Any]) -> tuple[Method, Method]:
-    """An operator's method, and its reflected one. `how` is a function where no step does it."""
+    """An operator's method and its reflected method.
+
+    `how` is an `Operation`, or a plain function for an operator that C++ has no step for.
+    """
     operation, function = (how, ARITHMETIC[how]) if isinstance(how, Operation) else (None, how)
 
     def apply(trace: Trace, left: Any, right: Any) -> Any:
@@ -84,7 +87,8 @@ def _arithmetic(how: Operation | Callable[..., Any]) -> tuple[Method, Method]:
             return _exactly(function, left, right)
         try:
             value = function(_value(left), _value(right))
-        except (ArithmeticError, ValueError):  # A policy may catch this, so it needs a trace too.
+        # A policy may catch this error, so the trace must require the values that raised it.
+        except (ArithmeticError, ValueError):
             return _exactly(function, left, right)
         return TracedInt(trace, trace.add(operation, left, right), value)
 
@@ -104,7 +108,7 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Method:
         if is_equality:
             step = Operation.REQUIRE_EQUAL if a == b else Operation.REQUIRE_UNEQUAL, self, other
         else:
-            # However it was spelt, the outcome puts one number below the other, or not above it.
+            # Record any ordering comparison as the fact that held: `a < b` or `a <= b`.
             low, high = (self, other) if function in (operator.lt, operator.ge) else (other, self)
             is_less = _value(low) < _value(high)
             step = (
@@ -119,7 +123,7 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Method:
 
 
 class TracedInt:
-    """It is no `int`, since C code would read one of those without a trace."""
+    """A traced integer. It does not subclass `int`, which C code could read untraced."""
 
     __slots__ = "register", "trace", "value"
 
@@ -141,7 +145,7 @@ class TracedInt:
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
-    # As a key it could outlive its trace, in a cache that later calls read.
+    # Unhashable: as a cache key it could outlive its trace, and be read by later calls.
     __hash__ = None  # type: ignore[assignment]
 
     def __neg__(self) -> Any:
@@ -166,7 +170,7 @@ class TracedInt:
 
 
 def exact(value: Any) -> Any:
-    """A plain value for one that may be traced. The trace then holds for no other."""
+    """The plain value of a possibly traced number. The trace then requires exactly that value."""
     return int(value) if isinstance(value, TracedInt) else value
 
 

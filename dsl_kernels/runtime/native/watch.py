@@ -3,7 +3,7 @@
     watch.py PARENT SECONDS COMPILER [ARGUMENT ...]
 
 A compiler starts processes of its own and writes temporary files. None of those may outlast the
-job, even a job that is killed, so something has to stay behind and clear them away.
+job, even a job that is killed, so this separate process survives the job to clean them up.
 """
 
 import ctypes
@@ -37,7 +37,7 @@ def main(parent: str, seconds: str, *command: str) -> None:
         except subprocess.TimeoutExpired:
             sys.exit(f"It took over {float(seconds):g} s.")
         finally:
-            # The signal comes again as each of the job's threads ends.
+            # The parent-death signal is sent again as each of the job's threads ends.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             with suppress(ProcessLookupError):
                 os.killpg(compiler.pid, signal.SIGKILL)

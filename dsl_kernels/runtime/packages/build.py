@@ -37,7 +37,7 @@ _OPTIONS = "-std=c++20 -O2 -fPIC -fvisibility=hidden -w -c"
 
 @dataclass(frozen=True)
 class Calls:
-    """Those of a program's calls that are served alike."""
+    """A group of a program's calls that are all served the same way."""
 
     op: str
     count: int
@@ -50,7 +50,7 @@ class Calls:
 class Contents:
     calls: list[Calls]
     needs: str | None
-    """What the host that runs it must have besides PyTorch, if it holds a kernel."""
+    """What a host needs besides PyTorch to run the package. None if it holds no kernel."""
 
     def as_data(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -64,7 +64,7 @@ def build(
     options: Mapping[str, Any],
     jobs: int | None = None,
 ) -> Contents:
-    """Whatever was at `path` stays there unless the whole package has been written."""
+    """Write the package to `path`. An existing file is replaced only once the new one is whole."""
     with (
         tempfile.TemporaryDirectory(prefix=".dsl-kernels-", dir=path.parent) as beside,
         tempfile.TemporaryDirectory(prefix="dsl-kernels-") as folder,
@@ -122,7 +122,7 @@ def _with(options: Mapping[str, Any], name: str, ours: Any) -> dict[str, Any]:
 
 @contextmanager
 def _linking_from(folder: str) -> Iterator[None]:
-    """AOTInductor takes the names of libraries, and no folder to find them in."""
+    """Add `folder` to `LIBRARY_PATH`: AOTInductor takes library names, but no search folder."""
     before = os.environ.get("LIBRARY_PATH")
     os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, (folder, before)))
     try:

@@ -41,17 +41,17 @@ SERVE = torch.ops.dsl_kernels_package.dsl_kernels_serve.default
 
 @dataclass(frozen=True)
 class Call:
-    """A model's layers make equal calls, which share their rungs."""
+    """One distinct call. A model's repeated layers make equal calls, which share their rungs."""
 
     op: Op = field(compare=False)
     overload: str
     site: Site
     dim_orders: tuple[tuple[int, ...], ...]
     dtypes: tuple[torch.dtype, ...]
-    """These two have an item for each result."""
+    """`dim_orders` and `dtypes` each have one item per result."""
 
     def stock(self, given: list[Tensor], integers: list[Any]) -> list[Tensor]:
-        """Its results in the recorded layout, for the compiler to trace or to fold."""
+        """Stock's results in the recorded layout, for the compiler to trace or constant-fold."""
         sources: dict[type, Iterator[Any]] = {SiteTensor: iter(given), SiteNumber: iter(integers)}
         args, kwargs = torch.fx.node.map_aggregate(
             (self.site.args, self.site.kwargs),
@@ -74,7 +74,7 @@ class Served:
     count: int = 0
 
 
-_calls: dict[Call, int] = {}  # Numbers are never reused, since tracers remember an op's results.
+_calls: dict[Call, int] = {}  # Numbers are never reused, since tracers cache an op's results.
 
 
 def _stock(number: int, given: list[Tensor], integers: list[Any]) -> list[Tensor]:
@@ -86,7 +86,10 @@ torch.library.register_fake(SERVE, _stock, lib=_library)
 
 
 def in_stock_ops(program: ExportedProgram, ops: Iterable[Op]) -> ExportedProgram:
-    """A copy that shares the weights, with none of the custom ops that direct functions leave."""
+    """A copy of the program with our direct functions' custom ops replaced by stock ops.
+
+    The copy shares the weights.
+    """
     forms = {name: f for op in ops if op.packaged for name, f in op.packaged.stock_forms.items()}
     table = {}
     for node in sites.calls_in(program.graph_module):
@@ -104,7 +107,11 @@ def in_stock_ops(program: ExportedProgram, ops: Iterable[Op]) -> ExportedProgram
 def route(
     program: ExportedProgram, ops: Iterable[Op]
 ) -> tuple[list[Served], list[tuple[Op, Decline]]]:
-    """Rewrite the program in place. Gives each kind of call that was traced, and the others."""
+    """Rewrite the program in place.
+
+    Returns each distinct call that was traced, and the op and the reason for each call that was
+    not.
+    """
     found: dict[Call, Served] = {}
     untraced = []
     for node, op in itertools.product(list(sites.calls_in(program.graph_module)), ops):
@@ -163,7 +170,8 @@ def _replace(node: Node, served: Served) -> None:
     integers = [each for each in inputs if isinstance(sites.example_of(each), torch.SymInt)]
     node.target, node.args, node.kwargs = SERVE, (served.number, given, integers), {}
     if isinstance(result := sites.example_of(node), Tensor):
-        # The program's signature may name the node, so that stays the one which gives the tensor.
+        # The program's signature may name this node, so it must remain the one that yields the
+        # tensor.
         with node.graph.inserting_before(node):
             results = node.graph.call_function(SERVE, node.args)
         results.meta = node.meta | {"val": [result]}

@@ -1,4 +1,4 @@
-// Loads a package's kernels, and the two libraries of others that they need.
+// Loads a package's kernels, and the two third-party libraries that they need.
 #pragma once
 
 #include <dlfcn.h>
@@ -71,11 +71,11 @@ inline void load_library(const Library& library, int scope) {
                 "). Install it, or name its folder in DSL_KERNELS_RUNTIME_PATH");
 }
 
-// Kernels name the CuTe DSL's library, and look for tvm-ffi's symbols among the global ones.
+// Kernels link to the CuTe DSL's library by name, and find tvm-ffi's symbols in the global scope.
 inline void load_libraries() {
   [[maybe_unused]] static const bool are_loaded = [] {
     load_library(kNeeds.runtime, RTLD_LOCAL);
-    struct sigaction before;  // Loading tvm-ffi takes over SIGSEGV, which is the server's.
+    struct sigaction before;  // Loading tvm-ffi replaces the server's SIGSEGV handler.
     sigaction(SIGSEGV, nullptr, &before);
     load_library(kNeeds.ffi, RTLD_GLOBAL);
     sigaction(SIGSEGV, &before, nullptr);
@@ -84,7 +84,8 @@ inline void load_libraries() {
   }();
 }
 
-// A shared library inside the model's own. It is loaded at its first launch, and never unloaded.
+// A shared library embedded in the model's library. It is loaded at its first launch, and never
+// unloaded.
 class Kernel {
  public:
   const char* const name;
@@ -116,7 +117,8 @@ class Kernel {
     return function;
   }
 
-  // `dlopen` remembers libraries by path, and descriptors are reused. So the path spells the inode.
+  // `dlopen` caches libraries by path, and file descriptors are reused. To make the path unique, it
+  // encodes the file's inode number as a sequence of "./" and "/".
   static std::string path_to(int descriptor) {
     struct stat status {};
     fstat(descriptor, &status);

@@ -1,7 +1,8 @@
 """Traces an op's policy ahead of time, over the sizes that a packaged call may have.
 
 The native hook asks Python when it meets a size that is in none of its rungs. A package cannot, so
-its rungs are found now. Each is right for every size that passes its steps, tried or not.
+its rungs are found at build time. A rung is correct for every size that passes its steps, including
+sizes that were never sampled.
 """
 
 from __future__ import annotations
@@ -32,10 +33,13 @@ NEEDS_BACKWARD = Decline("the call is one of training, as with dropout")
 
 MOST_RUNGS = 4096
 MOST_TRIES = 128
-"""A policy that needs a size's exact value makes a chain of rungs, which a call tries in turn."""
+"""The most rungs that one call tries in turn.
+
+A policy that needs a size's exact value makes a chain of rungs, one per value.
+"""
 
 DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
-"""A move names a scalar type by its place here."""
+"""An allocating move names its scalar type by an index into this list."""
 
 Step = tuple[int, int, int]
 
@@ -54,7 +58,7 @@ class Rung:
     answer: Launch | Decline
     first_own_step: int = 0
     otherwise: dict[int, Rung] = field(default_factory=dict)
-    """The next to try, by the step that failed."""
+    """The next rung to try, by the index of the step that failed."""
 
 
 class Tree:
@@ -76,7 +80,7 @@ class Tree:
         return list(dict.fromkeys(each.reason for each in answers if isinstance(each, Decline)))
 
     def _cover(self, runs: Tensor) -> None:
-        """Send the runs down the tree, and trace one of those that fall off at each place."""
+        """Send the runs down the tree. Where some reach no rung, trace one to add a rung."""
         waiting = deque([(self.rungs[0] if self.rungs else self._add(runs, []), runs, 1)])
         while waiting:
             rung, runs, tries = waiting.popleft()
@@ -119,7 +123,11 @@ def _failures(steps: Sequence[Step], runs: Tensor) -> Iterator[tuple[int, Tensor
 
 
 def _compute(operation: int, left: Any, right: Any) -> Any:
-    """Any answer will do where there is none, as for a run that has already failed."""
+    """One arithmetic step, for all runs at once.
+
+    An undefined result, such as a division by zero in a run that has already failed, may be
+    anything.
+    """
     if operation == Operation.BIT_LENGTH and isinstance(left, Tensor):
         return left.double().frexp().exponent.long()
     if operation in (Operation.DIVIDE, Operation.REMAINDER):

@@ -11,11 +11,11 @@
 
 namespace dsl_kernels {
 
-// One of the arguments of stock's op. Tensors and integers are the call's own, taken in turn.
+// One argument of the stock op. A kTensor or a kInteger takes the call's next tensor or integer.
 struct Argument {
   enum Kind { kTensor, kInteger, kConstant } kind;
   int64_t bits;
-  bool is_boxed;  // as an optional one is, unless it is None
+  bool is_boxed;  // passed by pointer, as an optional argument is unless it is None
 };
 
 struct Input {
@@ -24,7 +24,7 @@ struct Input {
 };
 
 struct Rung {
-  int32_t shared_steps;  // with the rung before it, which has filled their registers
+  int32_t shared_steps;  // steps shared with the parent rung, which has filled their registers
   int32_t steps_begin, steps_end, moves_begin, moves_end;
   Kernel* kernel;  // null for stock
 };
@@ -37,7 +37,7 @@ struct Call {
   std::vector<Form> results;
   std::vector<Code> buffer_types;
   const Rung* rungs;
-  const int64_t* steps;  // each a `Step`, and then the rung to try if it fails, or 0 for none
+  const int64_t* steps;  // per step: a `Step`, then the rung to try if it fails (0 for none)
   const int64_t* moves;  // each a `Move`
 };
 
@@ -79,7 +79,8 @@ class Serving {
   }
 
  private:
-  // In the order of `sizes.py`. AOTInductor itself does not check what a caller passes.
+  // Fills the registers in the order that `sizes.py` defines. It also checks the inputs, because
+  // AOTInductor does not check what a caller passes.
   void read_numbers() {
     for (size_t place = 0; place < call_.inputs.size(); ++place) {
       const AtenTensorHandle tensor = tensors_[place];
@@ -127,7 +128,7 @@ class Serving {
     }
   }
 
-  // The dispatcher takes over the handles and boxes that it is given.
+  // The dispatcher takes ownership of the handles and boxed values that it is given.
   void call_stock() {
     std::vector<StableIValue> stack;
     const AtenTensorHandle* tensor = tensors_;
@@ -157,7 +158,8 @@ class Serving {
 
 }  // namespace dsl_kernels
 
-// AOTInductor passes a place for each result last. It catches what is thrown, and reports the text.
+// AOTInductor passes an output pointer per result as the trailing arguments. It catches any
+// exception, and reports its message.
 extern "C" AOTITorchError aoti_torch_cpu_dsl_kernels_serve(
     int64_t call, const AtenTensorHandle* tensors, int64_t, const int64_t* integers,
     int64_t integer_count, ...) {

@@ -1,4 +1,4 @@
-"""The numbers that tell one run of a call from another, and the values that they may take."""
+"""The sizes, strides and integers that vary between runs of a call, and their possible values."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Sizes:
         self._ranges = {each: _values(ranges.get(each)) for each in sorted(symbols, key=str)}
 
     def runs(self) -> Iterator[Tensor]:
-        """Batches with a column for each run. The one that was exported comes first."""
+        """Yield batches of numbers, with a column per run. The exported example comes first."""
         yield self._numbers({each: torch.tensor([each.hint]) for each in self._dynamic})
         for values in self._choices() if self._ranges else ():
             bindings = dict(zip(self._ranges, values, strict=True))
@@ -81,7 +81,10 @@ class Sizes:
 
 
 def _values(bounds: Any) -> range:
-    """Export assumes that a dynamic size is at least 2, and the package still runs at 1."""
+    """The values that a dynamic size may take.
+
+    Export assumes that a dynamic size is at least 2, but the package still runs at 1.
+    """
     if bounds is None:
         return range(1, _LARGEST_SIZE + 1)
     least = int(bounds.lower) if bounds.lower > 2 else 1
@@ -89,7 +92,7 @@ def _values(bounds: Any) -> range:
 
 
 def _draw(generator: torch.Generator, values: range) -> Tensor:
-    """Each order of magnitude is as likely. Like jobs, it favours round sizes and the extremes."""
+    """A batch of log-uniform random sizes, biased to round sizes and the maximum, as in jobs."""
     place, roundness, kind = torch.rand(3, _BATCH, dtype=torch.float64, generator=generator)
     sizes = values.start * (values.stop / values.start) ** place
     spare_bits = (sizes.log2() * roundness).ceil().where(kind < 0.3, 0).long()
@@ -98,7 +101,11 @@ def _draw(generator: torch.Generator, values: range) -> Tensor:
 
 
 def _evaluate(expression: Any, bindings: Mapping[Any, Tensor]) -> Tensor:
-    """SymPy takes about a millisecond for one run. It gets the rare functions, for a few runs."""
+    """Evaluate a SymPy expression for a batch of runs.
+
+    Common functions run as tensor ops. Rare ones go to SymPy, which takes about a millisecond per
+    run, so it evaluates only a sample of the runs. The others get `_NO_RUN`.
+    """
     if expression.is_Symbol:
         return bindings[expression]
     if expression.is_Integer:

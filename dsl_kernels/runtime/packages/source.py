@@ -28,7 +28,7 @@ DECLARATIONS = [
     f"AOTITorchError aoti_torch_{device}_dsl_kernels_serve({_PARAMETERS})"
     for device in ("cpu", "cuda")
 ]
-"""As AOTInductor names the function of `calls.SERVE`."""
+"""The C declarations of `calls.SERVE`, under the names that AOTInductor calls."""
 
 _LEAST_DRIVERS = {"cu12": "575.51.03", "cu13": "580"}
 
@@ -44,7 +44,7 @@ def needs(specs: Iterable[Spec]) -> str:
 
 
 def write(served: Sequence[Served], kernels: Mapping[Spec, str]) -> str:
-    """`kernels` has the name of the file that holds each one's library."""
+    """The package's C++ source. `kernels` maps each spec to the file that holds its library."""
     lines = ['#include "serve.h"', "namespace dsl_kernels {"]
     for place, (spec, file) in enumerate(kernels.items()):
         lines.append(f"DSL_KERNELS_EMBED(kernel_{place}, {_text(str(spec))}, {_text(file)})")
@@ -61,13 +61,19 @@ def write(served: Sequence[Served], kernels: Mapping[Spec, str]) -> str:
 
 
 def _library(path: Path, depth: int) -> str:
-    """The last `depth` parts of its path lead to it from a folder of Python packages."""
+    """The initialiser of a `Library` in `libraries.h`.
+
+    The last `depth` parts of `path` are its path relative to site-packages.
+    """
     places = path.name, "/".join(path.parts[-depth:]), str(path.absolute())
     return _braces(map(_text, places))
 
 
 def _tables(served: Served, specs: list[Spec]) -> Iterator[str]:
-    """Long tables are plain integers, which a compiler reads far sooner than structs."""
+    """Yield the C++ tables for one call.
+
+    Long tables are arrays of plain integers, which compile much faster than arrays of structs.
+    """
     call, tree, number = served.call, served.tree, served.number
     places = {rung: place for place, rung in enumerate(tree.rungs)}
     steps: list[int] = []

@@ -17,7 +17,7 @@ using Owned = torch::aot_inductor::RAIIAtenTensorHandle;
 using Numbers = std::vector<int64_t>;
 using Code = int32_t (*)();  // gives PyTorch's number for a dtype or a type of device
 
-// How the program recorded a result. It is dense.
+// The layout and dtype that the program recorded for a result. The layout is dense.
 struct Form {
   Numbers dim_order;  // outermost first
   Code dtype;
@@ -43,7 +43,8 @@ inline Owned empty(AtenTensorHandle beside, std::span<const int64_t> sizes, cons
   return tensor;
 }
 
-// Stock chooses a layout by the sizes, and under a caller's autocast it chooses the dtype too.
+// The tensor in the recorded layout and dtype, copied if necessary. Stock's result may differ: its
+// layout depends on the sizes, and under a caller's autocast its dtype can change too.
 inline Owned in_form(Owned tensor, const Form& form) {
   const auto sizes = sizes_of(tensor);
   const int64_t* const given = get(aoti_torch_get_strides, tensor.get());

@@ -21,7 +21,7 @@ class Explanation:
     kernel: str | None
     reason: str
     backward: Explanation | None = None
-    """Where a call that needs gradients is served by a kernel of ours, the same of its backward."""
+    """How the backward would be served, if the call needs gradients and runs our kernel."""
 
     @classmethod
     def stock(cls, why: Decline) -> Explanation:
@@ -35,7 +35,7 @@ class Explanation:
 def explain_call(
     op: Op, call: Any, arch: str, mode: CompileMode = "wait", *, card: str | None = None
 ) -> Explanation:
-    """For a call as plain data, and a card by name, so it needs neither torch nor a GPU."""
+    """Explain a call given as plain data, on a card given by name. Needs no torch and no GPU."""
     op, environment = registry.as_called(op, call), Environment.read()
     kernels = profiles.kernels(op, call, profiles.Card(op.target(arch), card), environment)
     if isinstance(kernels, Decline):

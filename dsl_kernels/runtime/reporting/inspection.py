@@ -31,7 +31,8 @@ def explain(
         return Explanation.stock(Decline(f"no registered op serves {name}"))
     present = {tensor.device.type for tensor in tensors.among(args, kwargs)}
     matches = [op for op in matches if op.device in present] or matches[:1]
-    # A companion comes first, as its hook does. One with no kernel leaves the call itself alone.
+    # Companions are tried first, as their hooks run first. An op with no kernel does not change how
+    # the call itself is served, so it counts only if no other op matches.
     for op in [op for op in matches if op.builder] or matches:
         if (explanation := _explain(op, name, function, args, kwargs)).route != "stock":
             break
@@ -77,13 +78,13 @@ def _explain(
 
 
 def _answers_to(op: Op, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if name in op.aliases:  # Only some of its forms may end in the op, as with `torch.min`.
+    if name in op.aliases:  # Only some forms of an alias, such as `torch.min`, reach the op.
         return bool(op.describe_function or _as_dispatched(op, args, kwargs))
     return name == op.name or name in op.overridden_names
 
 
 def _is_direct(op: Op, function: Callable[..., Any]) -> bool:
-    """PyTorch's own functions are built in, or come from its modules."""
+    """Whether `function` is a direct function. PyTorch's are builtins, or from its modules."""
     module = getattr(function, "__module__", None) or "torch"
     return function is not op.stock and module.partition(".")[0] != "torch"
 

@@ -16,7 +16,7 @@ active: dict[object, Calls] = {}
 
 
 def note(op: Op, call: Any) -> None:
-    """A forward call stands for its backward too, which prewarm and bundles work out from it."""
+    """Record a call. A forward implies its backward, which prewarm and bundles derive from it."""
     if op.backward and not op.builder:
         if (backward_call := op.backward.call(call)) is not None:
             note(op.backward.op, backward_call)

@@ -24,7 +24,7 @@ class Stats(TypedDict):
 
 @dataclass(slots=True)
 class Tally:
-    """A memoised route holds its own, so that counting a call takes no lookup."""
+    """A counter. Each cached route holds its tally, so counting a call takes no lookup."""
 
     count: int = 0
     native: list[Any] = field(default_factory=list)
@@ -44,7 +44,8 @@ _calls: dict[str, dict[tuple[RouteName, str], Tally]] = {}
 def tally(op: str, route: RouteName, reason: str = "") -> Tally:
     tallies = _calls.setdefault(op, {})
     if reason and len(tallies) >= _MAX_REASONS and (route, reason) not in tallies:
-        reason = _OTHER_REASONS  # A reason may name a size, and sizes never run out.
+        # A reason may include a size, so there is no bound on distinct reasons.
+        reason = _OTHER_REASONS
     return tallies.get((route, reason)) or tallies.setdefault((route, reason), Tally())
 
 
@@ -70,7 +71,7 @@ def snapshot(*, compiled_too_early: int = 0) -> Stats:
 
 
 def reset() -> None:
-    """Routes that hold a tally must then be forgotten."""
+    """Zero all counts. The caller must then forget cached routes, which hold the old tallies."""
     _calls.clear()
     compile_seconds.clear()
     for counted in (failures, *hits.values(), *remote.values()):

@@ -38,14 +38,15 @@ def kernel(op: Op, spec: Spec, paths: Iterable[str]) -> Kernel | None:
 
 
 def entries(op: Op, spec: Spec, path: str) -> Iterator[Entry]:
-    """The bundle's sound kernels that can serve `spec`, best first."""
+    """Yield the bundle's valid kernels that can serve `spec`, best first."""
     bundle = open_bundle(path)
     if bundle is None:
         return
     usable, built = compatible(spec.arch), _archs(path, op.name)
     if built and built.isdisjoint(usable):
         _skip(path, f"{path} was built for {', '.join(sorted(built))}, not for {spec.arch}")
-    # The rung stays the one chosen for this device, whose shared memory may be the smaller.
+    # Only the arch varies. The rung stays the one chosen for this device, which may have less
+    # shared memory than the compatible arch.
     for candidate in (dataclasses.replace(spec, arch=arch) for arch in usable):
         try:
             if str(candidate) in bundle.kernels and (entry := bundle.get(keys.key(op, candidate))):

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from dsl_kernels.policy.spec import Spec
 
 _THREADS = 2  # The other cores belong to the job.
-_HEAD_START_SECONDS = 0.02  # for the call that missed, which would otherwise vie for the GIL
+# A delay that lets the call that missed finish, without competing with a compile for the GIL.
+_HEAD_START_SECONDS = 0.02
 
 Task = tuple[Spec, Callable[[], object], Callable[[], None]]
 
@@ -28,7 +29,7 @@ def submit(spec: Spec, work: Callable[[], object], then: Callable[[], None]) -> 
 
 @functools.cache
 def start() -> queue.SimpleQueue[Task]:
-    """Best called early: on a busy host, starting a thread takes milliseconds."""
+    """Start the threads, once. Call it early: on a busy host, a thread takes milliseconds."""
     tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
     for _ in range(_THREADS):
         threading.Thread(target=_serve, args=[tasks], name="dsl-kernels", daemon=True).start()

@@ -24,12 +24,12 @@ if TYPE_CHECKING:
 _loaded: dict[Spec, Kernel] = {}
 _stores: dict[Path | None, Store] = {}
 _turns: dict[Spec, threading.RLock] = {}
-os.register_at_fork(after_in_child=_turns.clear)  # Their holders stay in the parent.
+os.register_at_fork(after_in_child=_turns.clear)  # A forked child lacks the threads that hold them.
 
 
 def store() -> Store:
-    """One for each folder, since a store remembers which faults it has reported."""
-    from dsl_kernels.cache.store import Store  # A job that bundles serve never needs it.
+    """The disk cache. Each folder keeps one store, which remembers the faults it has reported."""
+    from dsl_kernels.cache.store import Store  # A job served by bundles alone never imports it.
 
     current = Store.from_environment(warn=lambda message: warn_once(message, message))
     return _stores.setdefault(current.root, current)
@@ -44,7 +44,7 @@ def is_built(op: Op, spec: Spec) -> bool:
 
 
 def built_kernel(op: Op, spec: Spec) -> Kernel | None:
-    """The kernel, if that takes no compile."""
+    """The kernel from memory or the disk cache, or None if neither has it."""
     if loaded := _loaded.get(spec):
         stats.hits["memory"].count += 1
         return loaded
@@ -61,7 +61,7 @@ def built_kernel(op: Op, spec: Spec) -> Kernel | None:
 
 
 def fetched_kernel(op: Op, spec: Spec) -> Kernel | None:
-    """The kernel from the remote cache, which the disk cache then has too."""
+    """The kernel from the remote cache, or None. A hit is also stored in the disk cache."""
     if (cache := remote.current()) is None or (entry := cache.fetch(keys.key(op, spec))) is None:
         return None
     entry = linker.link(entry)
@@ -76,7 +76,7 @@ def fetched_kernel(op: Op, spec: Spec) -> Kernel | None:
 
 
 def turn(spec: Spec) -> threading.RLock:
-    """Threads queue here, so that they compile once even when file locks do not work."""
+    """The spec's thread lock, so that threads compile it once even if file locks do not work."""
     return _turns.setdefault(spec, threading.RLock())
 
 
@@ -96,7 +96,7 @@ def compile_kernel(op: Op, spec: Spec) -> Kernel:
 
 
 def build(op: Op, spec: Spec, compiler: Compiler) -> tuple[Entry, bool]:
-    """The cache's entry for `spec`, and whether it took a compile."""
+    """Get or build the cache's entry for `spec`. Also returns whether it had to be compiled."""
     key, compiled = keys.key(op, spec), False
 
     def compile_entry() -> Entry:
@@ -112,7 +112,10 @@ def build(op: Op, spec: Spec, compiler: Compiler) -> tuple[Entry, bool]:
 
 
 def _linked(entry: Entry) -> Entry:
-    """Finish what a host with no linker stored, so that no later process imports the compiler."""
+    """Link an entry that a host with no linker stored, and store the result.
+
+    Later processes can then load it without importing the compiler.
+    """
     linked = linker.link(entry)
     if linked is not entry:
         store().put(linked)

@@ -12,7 +12,8 @@ from dsl_kernels.runtime.resolving import sources
 
 
 def key(op: Op, spec: Spec) -> Key:
-    # In the name, 1 and "1" look alike, and so do rungs whose strings hold commas.
+    # The facts repeat the spec, because its name is ambiguous: 1 and "1" print alike, and so can
+    # rungs whose strings hold commas.
     facts = {"op": spec.op, "dtype": spec.dtype, "arch": spec.arch, "rung": repr(spec.rung)}
     return Key(str(spec), facts | provenance(op))
 

@@ -49,7 +49,7 @@ class Seen:
 
 
 class Layer(ABC):
-    """Both methods answer None to pass the question to the next layer."""
+    """One source of kernels. Both methods return None to defer to the next layer."""
 
     @abstractmethod
     def find(self, op: Op, spec: Spec) -> Found | Decline | None: ...
@@ -73,7 +73,7 @@ def ordered(
 
 
 def find(layers: Sequence[Layer], op: Op, spec: Spec) -> Found | Decline:
-    """The first answer. Raises no fault of ours."""
+    """The first layer's answer that is not None. Errors in our own code become a `Decline`."""
     try:
         return next(filter(None, (layer.find(op, spec) for layer in layers)))
     except Exception as error:
@@ -126,7 +126,8 @@ class _Compiler(Layer):
             try:
                 return failed.get(spec) or Found("jit", jit.compile_kernel(op, spec))
             except Exception as error:
-                return give_up(spec, error)  # within the turn, so that the next thread knows
+                # Still under the lock, so that the next thread sees the failure.
+                return give_up(spec, error)
 
     def look(self, op: Op, spec: Spec) -> Seen:
         return Seen("jit", str(spec), "the kernel will be compiled on first use", step="compiled")
@@ -134,7 +135,7 @@ class _Compiler(Layer):
 
 @dataclass(frozen=True)
 class _Background(Layer):
-    """Has another thread ask the layers that no call may wait for."""
+    """Searches the slow layers on a background thread, so that no call waits for them."""
 
     slow: Sequence[Layer]
     on_ready: Callable[[], None]
@@ -150,7 +151,7 @@ class _Background(Layer):
 
 
 class _Pending(Layer):
-    """Spares each new shape a read of the disk while its kernel is on the way."""
+    """Declines at once while a kernel is pending, so that each new shape skips a disk read."""
 
     def find(self, op: Op, spec: Spec) -> Decline | None:
         return COMPILING if spec in background.pending else None
@@ -176,7 +177,10 @@ def resolve_all(
     mode: CompileMode,
     on_ready: Callable[[], None],
 ) -> Found | Decline:
-    """The first of a call's kernels, if all are at hand. In the background, all are queued."""
+    """Resolve all of a call's kernels. Returns the first kernel, or else the first `Decline`.
+
+    It does not stop at a `Decline`, so in background mode every missing kernel is queued.
+    """
     answers = [resolve(op, spec, environment, mode, on_ready) for op, spec in kernels]
     return next((each for each in answers if isinstance(each, Decline)), answers[0])
 
@@ -184,13 +188,17 @@ def resolve_all(
 def resolve(
     op: Op, spec: Spec, environment: Environment, mode: CompileMode, on_ready: Callable[[], None]
 ) -> Found | Decline:
-    """Raises no fault of ours. Calls `on_ready` when a compile that it left running has ended."""
+    """Find one kernel. Errors in our own code become a `Decline`.
+
+    `on_ready` is called when a background compile that this call started has ended.
+    """
     if spec in failed:
         return failed[spec]
     search = functools.partial(find, ordered(environment, mode, on_ready), op, spec)
     is_known = aot.is_loaded(spec, environment.bundles) or jit.is_loaded(spec)
     if is_known or (mode == "background" and spec in background.pending):
-        return search()  # A job whose shapes never repeat comes here on every call.
+        # Search on this thread: a job whose shapes never repeat comes here on every call.
+        return search()
     return EXITING if sys.is_finalizing() else signals.sheltered(search)
 
 
@@ -200,7 +208,7 @@ def prepare(op: Op, environment: Environment) -> None:
 
 
 def _prepare(op: Op, environment: Environment) -> None:
-    with suppress(Exception):  # That miss will report it.
+    with suppress(Exception):  # The first miss will report the error.
         if op.builder:
             keys.provenance(op)
         loader.load_libraries()

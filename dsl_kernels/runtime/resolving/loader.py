@@ -34,7 +34,7 @@ def load(entry: Entry) -> Kernel:
 
 @functools.cache
 def load_libraries() -> None:
-    """Those whose symbols every kernel needs."""
+    """Load the shared libraries whose symbols every kernel needs."""
     _load_ffi_library()
     import tvm_ffi  # noqa: F401
 
@@ -42,17 +42,18 @@ def load_libraries() -> None:
 
 
 def _load_ffi_library() -> None:
-    """Loading it takes over SIGSEGV, which `faulthandler` and a JVM need, so give that back.
+    """Load libtvm_ffi, and then restore the SIGSEGV handler that loading it replaces.
 
-    A JVM's threads rely on the signal as they run. Loading the library ahead of its package
-    leaves them without their handler for a moment, and not for the whole import.
+    `faulthandler` and a JVM need their own handler, and a JVM's threads rely on the signal in
+    normal operation. Loading the library before its Python package leaves them without the handler
+    only for a moment, and not for the whole import.
     """
     package = importlib.util.find_spec("tvm_ffi")
     if package is None or package.origin is None:
         return  # The import will say what is wrong.
     sigaction, action = ctypes.PyDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
     path = str(Path(package.origin).parent / "lib" / "libtvm_ffi.so")
-    with _lock:  # Another thread must not take tvm-ffi's handler for the process's own.
+    with _lock:  # Another thread must not save tvm-ffi's handler as the original one.
         sigaction(signal.SIGSEGV, None, action)
         try:
             ctypes.CDLL(path)
@@ -68,12 +69,15 @@ def _load_library(path: str) -> Kernel:
 
 
 def _load_object(path: str) -> Kernel:
-    """With no linker on the host, the compiler's own does the job, for a second's import."""
+    """Load an unlinked object file with the CuTe DSL's own loader, for hosts with no linker.
+
+    This imports the compiler, which takes a second.
+    """
     with _lock:
         excepthook = sys.excepthook
         from cutlass import cute
 
-        sys.excepthook = excepthook  # The import puts the compiler's own in its place.
+        sys.excepthook = excepthook  # The import replaces the hook with the compiler's own.
         module = cute.runtime.load_module(path, enable_tvm_ffi=True)
         _engines.append(module)
         return module[ENTRY_POINT]

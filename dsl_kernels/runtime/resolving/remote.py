@@ -1,4 +1,4 @@
-"""The remote cache as a job uses it. A fault costs one warning and one wait, and never raises."""
+"""The remote cache as a job uses it. A fault never raises, and costs one warning and one wait."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ class RemoteCache:
     def __init__(self, remote: Remote) -> None:
         self.label = remote.label
         self.fault: str | None = None
-        """The first that this process met."""
+        """The first fault that this process met."""
         self._remote = remote
         self._reads = self._writes = True
-        # A job whose shapes never repeat would otherwise ask again on every call.
+        # Keys known to be missing. A job whose shapes never repeat would otherwise ask for them
+        # again on every call.
         self._lacks: set[Key] = set()
 
     def has(self, key: Key) -> bool:
@@ -59,15 +60,19 @@ class RemoteCache:
         except RemoteSilent as fault:
             self._give_up(fault)
         except RemoteFault as fault:
-            self._writes = False  # One that is full or read-only still serves what it has.
+            self._writes = False  # A full or read-only cache still serves reads.
             self._report(fault, "takes no uploads", "This process will try no more of them")
         else:
             self._lacks.discard(entry.key)
             stats.remote["uploads"].count += 1
 
     def upload_meanwhile(self, entry: Entry) -> None:
-        """Not on a daemon, or a short job would end first. The timeout bounds the wait at exit."""
-        with suppress(RuntimeError):  # No thread can be had, as when Python is exiting.
+        """Upload on another thread.
+
+        The thread is not a daemon, or a short job would exit before the upload ended. The remote
+        cache's timeout bounds the wait at exit.
+        """
+        with suppress(RuntimeError):  # No thread can start, as when Python is exiting.
             threading.Thread(target=self.upload, args=[entry], name=UPLOADER, daemon=False).start()
 
     def _would_ask(self, key: Key) -> bool:
@@ -96,6 +101,6 @@ _caches: dict[Remote, RemoteCache] = {}
 
 
 def current() -> RemoteCache | None:
-    """The one that the environment names, if any."""
+    """The remote cache that the environment names, if any."""
     remote = Remote.from_environment(warn=lambda message: warn_once(message, message))
     return _caches.setdefault(remote, RemoteCache(remote)) if remote else None

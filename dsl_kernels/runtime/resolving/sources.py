@@ -1,4 +1,4 @@
-"""The source code that a kernel depends on, found by reading imports and running none."""
+"""Finds the source code that a kernel depends on, by parsing imports without running them."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from pathlib import Path
 
 from dsl_kernels.runtime.moved import NEW_NAMES
 
-# The toolchain has its own place in the key, and the rest never reaches machine code. Leaving
-# torch out lets one bundle serve every release of it.
+# The toolchain's versions are in the key separately, and the other packages and modules never
+# affect machine code. Leaving torch out lets one bundle serve every PyTorch release.
 _IGNORED_PACKAGES = {"cuda", "cutlass", "torch", "tvm_ffi"}
 _IGNORED_MODULES = ("dsl_kernels.cutedsl", "dsl_kernels.installed", "dsl_kernels.runtime")
 _DEFINITION = re.compile(rb"^(?:def |class |@)", re.MULTILINE)
@@ -24,7 +24,7 @@ _DEFINITION = re.compile(rb"^(?:def |class |@)", re.MULTILINE)
 
 @functools.cache
 def digest(builder: str) -> str:
-    """`fresh_digest` as it first was, since this process keeps running the binding it imported."""
+    """`fresh_digest`, cached: after an edit, this process still runs the binding it imported."""
     return fresh_digest(builder)
 
 
@@ -78,7 +78,10 @@ def _imports(source: bytes, package: str) -> tuple[str, ...]:
 
 
 def _parse_to_last_import(source: bytes) -> ast.Module:
-    """Parsing is most of what a key costs, and most files have their imports at the top."""
+    """Parse only up to the first definition after the last import.
+
+    Parsing is most of what a key costs, and most files have their imports at the top.
+    """
     if end := _DEFINITION.search(source, source.rfind(b"import") + 1):
         with suppress(SyntaxError):  # That line was in a string, or after a decorator.
             return ast.parse(source[: end.start()])
@@ -86,7 +89,10 @@ def _parse_to_last_import(source: bytes) -> ast.Module:
 
 
 def _statements(block: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Those that can run, at any depth. Skipping expressions makes this ten times quicker."""
+    """Yield the statements that can run, at any depth.
+
+    Skipping expressions makes this ten times quicker.
+    """
     for node in block:
         yield node
         if isinstance(node, ast.If) and ast.unparse(node.test).split(".")[-1] == "TYPE_CHECKING":
@@ -97,7 +103,7 @@ def _statements(block: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def _source_file(module: str) -> Path | None:
-    """Unlike `find_spec`, this does not import the packages above the module."""
+    """The module's source file. Unlike `find_spec`, this does not import its parent packages."""
     package, *rest = module.split(".")
     origin, folders = _locate(package)
     if not rest:
@@ -120,7 +126,10 @@ def _locate(package: str) -> tuple[Path | None, list[Path]]:
 
 
 def _is_standard(package: str) -> bool:
-    """The name does not settle it, since a user's `trace.py` hides the standard one."""
+    """Whether the package is from the standard library.
+
+    The name alone does not tell, since a user's `trace.py` shadows the standard module.
+    """
     if package not in sys.stdlib_module_names:
         return False
     source = _source_file(package)
@@ -129,7 +138,10 @@ def _is_standard(package: str) -> bool:
 
 @functools.cache
 def _installed_version(package: str) -> str | None:
-    """None for a checkout or an editable install, whose version says nothing of its content."""
+    """The package's installed version.
+
+    None for a checkout or an editable install, whose version says nothing about its content.
+    """
     origin, folders = _locate(package)
     paths = [origin] if origin else folders
     if not paths or not all({"site-packages", "dist-packages"} & set(p.parts) for p in paths):
