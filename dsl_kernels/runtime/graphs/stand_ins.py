@@ -130,7 +130,9 @@ class StandIn:
             signals.reraise_if_from_handler(error)
             if not self.op.overrides:  # There is no stock overload to fall back to.
                 raise
-            warn_once(("trace", self.op.name), f"Cannot compile {self.op.name} in: {error!r}")
+            warn_once(
+                ("trace", self.op.name), f"Cannot trace {self.op.name}; using stock: {error!r}"
+            )
             return compat.overload_named(self.op.overrides[0])(*args, **kwargs)
         return laid_out[0] if isinstance(result, Tensor) else tuple(laid_out)
 

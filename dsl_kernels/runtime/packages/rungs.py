@@ -29,7 +29,7 @@ from dsl_kernels.runtime.packages.sizes import Sizes
 from dsl_kernels.runtime.settings import Environment
 
 NO_RECORD = Decline("the op has no launch record for this call")
-NEEDS_BACKWARD = Decline("the call is one of training, as with dropout")
+NEEDS_BACKWARD = Decline("the call needs a backward kernel, as with dropout in training")
 
 MOST_RUNGS = 4096
 MOST_TRIES = 128
