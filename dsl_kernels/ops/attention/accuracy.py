@@ -37,7 +37,7 @@ def errors(
     modify: Modify,
     scale: float | None = None,
 ) -> tuple[float, float]:
-    """The greatest error against float64: the result's, and that of PyTorch in the same dtype."""
+    """Returns the largest errors against float64 of `result` and of `attend` in the same dtype."""
     exact = attend(query.double(), key.double(), value.double(), modify, scale)
     plain = attend(query, key, value, modify, scale)
     return float((result - exact).abs().max()), float((plain - exact).abs().max())
@@ -79,7 +79,7 @@ def is_accurate(
 def agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
     """Whether two kernels' results differ by no more than their roundings can explain."""
     pairs = [(a.float(), b.float()) for a, b in zip(ours, theirs, strict=True)]
-    # A gradient that should be zero is all rounding, in proportion to the others.
+    # A gradient that should be zero is pure rounding error, so judge it at the others' scale.
     floor = max(float(b.square().mean()) for _, b in pairs) / 16
     errors = ((float((a - b).square().mean()), float(b.square().mean())) for a, b in pairs)
     return all(error <= 0.03**2 * max(size, floor) for error, size in errors)
@@ -88,7 +88,7 @@ def agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
 def gradients(
     function: Callable[..., Tensor], inputs: Sequence[Tensor], grad_out: Tensor
 ) -> tuple[Tensor, ...]:
-    """Of `function(*inputs)`, with respect to each input."""
+    """Returns the gradients of `function(*inputs)` with respect to each input."""
     leaves = [each.detach().requires_grad_() for each in inputs]
     with torch.enable_grad():
         return torch.autograd.grad(function(*leaves), leaves, grad_out)
@@ -100,7 +100,7 @@ def gradient_errors(
     inputs: Sequence[Tensor],
     grad_out: Tensor,
 ) -> list[tuple[float, float]]:
-    """As `errors`, for the gradient of each of the inputs of `formula`."""
+    """Returns a pair of errors, as `errors` does, for the gradient of each input of `formula`."""
     exact = gradients(formula, [each.double() for each in inputs], grad_out.double())
     plain = gradients(formula, inputs, grad_out)
     return [

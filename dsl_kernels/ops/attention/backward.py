@@ -20,12 +20,12 @@ from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention.arguments import Rung
 from dsl_kernels.runtime import compat
 
-# Each function below takes these, and the op returns a gradient or None for each of q, k, v, mask:
-#   inputs      q, k, v, the forward's output, and the gradient of that
-#   statistics  what the forward's kernel wrote of each row
-#   seed        the forward's, or None without dropout
+# The functions below take these arguments. The op returns a gradient or None for q, k, v and mask.
+#   inputs      q, k, v, the forward's output, and the output's gradient
+#   statistics  for each row, the maximum score and the LSE minus that maximum
+#   seed        the forward's dropout seed, or None without dropout
 #   wanted      the letters of the gradients to compute, out of "qkvm"
-#   tile_states the forward's scratch, if it sorted the mask into tiles of as many keys as ours
+#   tile_states the forward's scratch, if it classified the mask's tiles with our key tile size
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 Gradients = list[Tensor | None]
 

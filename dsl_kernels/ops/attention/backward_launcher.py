@@ -26,7 +26,11 @@ from dsl_kernels.runtime import compat
 
 
 class BackwardLauncher:
-    """`inputs` are q, k, v, the output and its gradient. Deterministic mode is read once."""
+    """Plans the backward launch once, and repeats it for calls with the same signature.
+
+    `inputs` are q, k, v, the output and its gradient. Deterministic mode is read only when
+    planning.
+    """
 
     def __init__(
         self,
@@ -130,6 +134,9 @@ class BackwardLauncher:
 
 
 def _gradient_strides(tensor: Tensor) -> tuple[int, ...]:
-    """Those of the input where the kernel can write them, which saves autograd a copy."""
+    """Returns the input's strides if the kernel can write that layout, else contiguous ones.
+
+    Matching the input's strides saves autograd a copy.
+    """
     strides = torch.empty_like(tensor, device="meta").stride()
     return strides if layouts.is_usable((tensor.shape, strides)) else dense_strides(tensor.shape)

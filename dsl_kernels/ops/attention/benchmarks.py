@@ -14,11 +14,11 @@ from dsl_kernels.ops.attention import bias_benchmarks
 from dsl_kernels.ops.attention.accuracy import is_accurate
 
 Visible = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From broadcastable batch, query and key positions to a boolean mask."""
+"""Maps broadcastable batch, query and key positions to a boolean mask."""
 
 
 def ring(start: int, slots: int = 1500, window: int = 750) -> Visible:
-    """A cache that wraps around, once it holds the positions up to the last query's."""
+    """A sliding window over a ring-buffer KV cache that is filled up to the last query."""
 
     def visible(b: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         newest = start + q.shape[-2] - 1

@@ -22,7 +22,7 @@ class Sizes(NamedTuple):
 
 
 def padding(hidden: float | None, sizes: Sizes) -> Tensor:
-    """Boolean, if no value is given for the hidden keys."""
+    """Returns a padding mask that adds `hidden` to padded keys, or a boolean mask if it is None."""
     lengths = torch.linspace(sizes.length // 8, sizes.length, sizes.batch, device="cuda")
     visible = torch.arange(sizes.length, device="cuda") < lengths.view(-1, 1, 1, 1)
     return visible if hidden is None else torch.where(visible, 0, hidden).bfloat16()
@@ -75,7 +75,7 @@ def _case(name: str, sizes: Sizes, make_mask: Callable[[Sizes], Tensor], trains:
         return gradients(function, tensors[:leaves], grad_out)
 
     def check(result: Any, grad_out: Tensor, *tensors: Tensor) -> bool:
-        """The first sequence's, since the formula needs every score."""
+        """Checks the first sequence only, since the formula needs every score in memory."""
         q, k, v, mask = (each[:1] for each in tensors)
         if trains:
             formula = functools.partial(attend, modify=masking(mask), scale=None)

@@ -27,10 +27,13 @@ from dsl_kernels.runtime import compat
 
 
 class InGraph(NamedTuple):
-    """From a traced program. Its `out` is a new tensor, and it calls any backward op itself."""
+    """The extra argument that marks a call from a traced program.
+
+    In such a call `out` is always a new tensor, and the program calls the backward op itself.
+    """
 
     statistics: Tensor | None = None
-    """A buffer to fill for that op."""
+    """A buffer to fill with the row statistics that the backward op reads."""
     seed: Tensor | None = None
 
 
@@ -92,7 +95,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: to
 def _bind(
     kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: torch.device
 ) -> Callable[..., Tensor]:
-    # Strides are no part of a call, so the first launch plans for all that share its signature.
+    # `call` has no strides, so the first launch makes the plan for all calls with this signature.
     planned: _Planned | None = None
     wanted = call.gradients + "m" * bool(call.mask_gradient)
     rung = Rung.of(spec)
@@ -116,7 +119,7 @@ def _bind(
         operands = query, key, value
         in_place = None if wanted else out
         if planned is None:
-            backend = SDPBackend.MATH  # With `out`, the choice plays no part.
+            backend = SDPBackend.MATH  # With `out`, stock's choice of backend is irrelevant.
             if in_place is None:
                 arguments = *operands, attn_mask, dropout_p, is_causal
                 backend = _stock_backend(call, *arguments, enable_gqa=enable_gqa)
@@ -155,7 +158,8 @@ def _bind(
                 result = node.record(query, key, value, attn_mask, done)
             except Exception as error:  # from a saved-tensor hook, as when a checkpoint stops
                 raise CallerError from error
-            if planned.stock_uses_math:  # That keeps no output, so the caller may change it.
+            # Stock's math backend does not save its output, so the caller may modify it in place.
+            if planned.stock_uses_math:
                 result = result.clone()
         return result if out is in_place else deliver(result, out)
 
@@ -163,7 +167,10 @@ def _bind(
 
 
 def _packing(launch: Callable[..., Tensor], call: AttentionCall) -> Callable[..., Tensor]:
-    """From a launch for `policy.packed(call)`. The statistics lie in memory alike for both."""
+    """Wraps a launch for `policy.packed(call)`, which treats each GQA group as one long head.
+
+    The statistics have the same memory layout for the packed call as for the original.
+    """
 
     def launch_packed(
         query: Tensor,
@@ -274,12 +281,15 @@ def deliver(result: Tensor, out: Tensor | None) -> Tensor:
 
 
 def _has_dropout(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> bool:
-    """A traced program draws its own seed, and passes it as a tenth argument."""
+    """Whether an eager call has dropout.
+
+    A call from a traced program does not count: it passes its own seed in the tenth argument.
+    """
     return bool(args[4] if 4 < len(args) < 10 else dropout_p)
 
 
 def _is_tracked(out: Tensor) -> bool:
-    """Autograd must see a write to such a tensor, and a kernel's would be hidden from it."""
+    """Whether autograd must record a write to `out`. It would not see our kernel's write."""
     return out.requires_grad and torch.is_grad_enabled()
 
 

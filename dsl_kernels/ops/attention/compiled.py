@@ -33,7 +33,8 @@ def attention(
     assert isinstance(folding, Folding)
     query, key, value, attn_mask = folding.fold(query, key, value, attn_mask)
     result = through_custom_ops(query, key, value, attn_mask, *options, True)
-    # Stock's backward has no use for the result of such a call, so the caller may change it.
+    # Stock's backward does not save the result of a call that is not 4-D, so the caller may modify
+    # the result in place.
     return folding.unfold(result).clone()
 
 

@@ -14,14 +14,14 @@ from dsl_kernels.policy.attention.dense_masks import MaskPlan
 
 
 def plan_for(mask: Any, query: Any, key: Any, rung: Rung) -> MaskPlan:
-    """For tensors, or for their stand-ins in a launch record."""
+    """Plans how the kernels read a mask. Takes tensors, or their stand-ins in a launch record."""
     own = zip(mask.shape, mask.stride(), strict=True)
     expanded = [0] * (4 - mask.ndim) + [stride if size > 1 else 0 for size, stride in own]
     return dense_masks.plan((*query.shape[:3], key.shape[2]), expanded, rung)
 
 
 class DenseMask:
-    """For one signature."""
+    """Builds the kernel's mask arguments for calls that have one signature."""
 
     def __init__(self, mask: Tensor, query: Tensor, key: Tensor, rung: Rung) -> None:
         plan = plan_for(mask, query, key, rung)
@@ -31,7 +31,7 @@ class DenseMask:
         self._packed = [host.pack(each) for each in fields]
 
     def arguments(self, mask: Tensor) -> tuple[tuple[Any, ...], Tensor | None]:
-        """The kernel's `mask` field, and any buffer that must be held until the launch."""
+        """Returns the kernel's `mask` field, and any buffer to keep alive until the launch."""
         if not self._copy_bytes:
             return (address(mask), *self._packed), None
         copy, start = host.scratch(self._copy_bytes)

@@ -1,4 +1,4 @@
-"""Dropout on the torch side: drawing a seed, and the kernels' choice of scores in torch ops."""
+"""Dropout on the torch side: draws a seed, and reproduces the kernels' mask in torch ops."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _WORD = (1 << 32) - 1
 
 
 def new_seed(device: torch.device) -> Tensor:
-    """Drawn on the device, so `manual_seed`, checkpoints and CUDA graphs treat it as any other."""
+    """Draws on the device, so `manual_seed`, checkpoints and CUDA graphs see a normal random op."""
     return torch.randint((1 << 63) - 1, (), device=device)
 
 
@@ -29,7 +29,7 @@ def arguments(seed: Tensor | None, probability: float) -> DropoutArguments | Non
 
 
 def kept(seed: Tensor, probability: float, scores: tuple[int, ...], queries: slice) -> Tensor:
-    """Which scores of those queries the kernels keep. `kernels/dropout.py` has the scheme."""
+    """Returns which scores of `queries` the kernels keep. `kernels/dropout.py` has the scheme."""
     batch, heads, q_len, kv_len = scores
     planes, query, key = (
         torch.arange(n, device=seed.device) for n in (batch * heads, q_len, kv_len)

@@ -1,4 +1,4 @@
-"""Views inputs of three dimensions, or of five and more, as the four that the kernels take."""
+"""Reshapes inputs with three dimensions, or five or more, to the four that the kernels take."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dsl_kernels import Decline
 
 
 class Outline(NamedTuple):
-    """As much of a folded tensor as describes a call."""
+    """The shape and dtype that a tensor has after folding, which are enough to describe a call."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -23,11 +23,11 @@ class Folding(NamedTuple):
     leading: tuple[int, ...]
     """The query's sizes before its last two."""
     split: int
-    """So many of those become the batch, and the rest the heads."""
+    """How many leading dimensions are folded into the batch. The rest are folded into the heads."""
 
     @classmethod
     def of(cls, operands: Sequence[Any], mask: Any) -> Folding | Decline:
-        """Where it can, it splits so that a broadcast mask need not be expanded."""
+        """Chooses the split, preferring one for which a broadcast mask need not be expanded."""
         leading, keys, values = (tuple(each.shape[:-2]) for each in operands)
         if not leading or len(keys) != len(leading) or keys != values or keys[:-1] != leading[:-1]:
             return Decline(
@@ -49,7 +49,7 @@ class Folding(NamedTuple):
         return Outline(self._folded(self._expanded(mask)), mask.dtype)
 
     def fold(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> list[Any]:
-        """Views, or copies of those whose strides allow none."""
+        """Returns the tensors with four dimensions: views where the strides allow, else copies."""
         if mask is not None:
             mask = mask.expand(self._expanded(mask))
         tensors = query, key, value, mask
@@ -58,14 +58,17 @@ class Folding(NamedTuple):
         ]
 
     def unfold(self, result: Tensor) -> Tensor:
-        """Contiguous, as stock's is."""
+        """Restores the leading dimensions. The result is contiguous, as stock's is."""
         return result.contiguous().view(*self.leading, *result.shape[-2:])
 
     def _folded(self, shape: Sequence[int]) -> tuple[int, ...]:
         return math.prod(shape[: self.split]), math.prod(shape[self.split : -2]), *shape[-2:]
 
     def _expanded(self, mask: Any) -> tuple[int, ...]:
-        """Dimensions that are folded together must be all broadcast, or none of them."""
+        """Returns the shape that the mask must be expanded to before folding.
+
+        Dimensions that are folded together must be either all broadcast or all at full size.
+        """
         own = (1,) * (len(self.leading) + 2 - mask.ndim) + tuple(mask.shape)
         sizes: list[int] = []
         for part in slice(self.split), slice(self.split, len(self.leading)):

@@ -1,7 +1,8 @@
-"""Both passes in plain torch ops, for half of a call whose other half our kernels may serve.
+"""Both passes in plain torch ops, as the fallback when our kernels may run the other pass.
 
-Stock's kernels cannot stand in there, since they keep other statistics and draw other dropout.
-This takes a few queries at a time, so its memory stays bounded unless it is being differentiated.
+Stock's kernels cannot be that fallback, since they save different statistics and draw a different
+dropout mask. Queries are processed in chunks, so memory use stays bounded unless this code is
+itself being differentiated.
 """
 
 from __future__ import annotations
@@ -83,7 +84,7 @@ class Formula:
         return self.mask if self.mask.shape[-2] == 1 else self.mask[..., rows, :]
 
     def _softmax(self, key: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-        """P, each row's maximum, and its sum before normalising. A hidden row has a P of zeros."""
+        """Returns P, each row's maximum, and its unnormalised sum. A fully masked row has P = 0."""
         scores = widened(self.query[:, :, rows]) @ key.mT * self._scale
         if self.is_causal:
             visible = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril(rows.start)

@@ -55,7 +55,7 @@ def _forward_op(
     is_causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the statistics of its rows. There is a seed exactly if there is dropout."""
+    """Returns the output and its row statistics. `seed` is None exactly if there is no dropout."""
     out, statistics = _new_results(query, key, value)
     kept = InGraph(statistics, seed)
     with torch.no_grad():
@@ -82,7 +82,7 @@ def _backward_op(
     scale: float | None,
     wanted: str,
 ) -> list[Tensor]:
-    """The op `attention_backward`, without the gradients that are not wanted."""
+    """Runs the op `attention_backward`, and returns only the gradients that are wanted."""
     with torch.no_grad():
         found = run_backward(
             inputs, statistics, attn_mask, seed, dropout_p, is_causal, scale, wanted
@@ -144,7 +144,10 @@ def _traced(
     enable_gqa: bool,
     out: Tensor | None,
 ) -> Tensor:
-    """Stock takes what may give another shape or dtype than the custom ops promise."""
+    """Runs a direct call under tracing, through the custom ops where possible.
+
+    A call goes to stock if its result might differ in shape or dtype from what those ops declare.
+    """
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     if (
         not (query.device.type == OP.device and query.dtype in HALF)
@@ -156,12 +159,16 @@ def _traced(
     if dropout_p or wanted:
         call = shapes.call_of([query, key, value], *arguments[3:], wanted)
         if isinstance(call, Decline) or not _is_served(call, key, attn_mask):
-            return OP.stock(*arguments, out)  # It is far quicker than these ops' own fallback.
+            return OP.stock(*arguments, out)  # Stock is far faster than the custom ops' fallback.
     return deliver(through_custom_ops(*arguments), out)
 
 
 def _is_served(call: AttentionCall, key: Tensor, mask: Tensor | None) -> bool:
-    """A typical size stands for a symbolic one, since comparing that would cause recompiles."""
+    """Whether the policy and the profile route this call to our kernels.
+
+    A typical size stands in for a symbolic batch or length, since guards on it would cause
+    recompiles.
+    """
     from torch.fx.experimental import symbolic_shapes  # It imports SymPy.
 
     call = shapes.with_layouts(call, key, mask)

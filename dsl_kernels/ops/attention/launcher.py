@@ -60,7 +60,7 @@ class Launcher:
         scratch: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """The keywords are fields of the kernel's `Call`."""
+        """The keyword arguments are fields of the kernel's `Call`."""
         if out is None:
             out = host.allocate(self._shape, self._out_strides, self._dtype)
         written, problem = out, self._problem

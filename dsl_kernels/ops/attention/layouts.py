@@ -1,4 +1,7 @@
-"""Kernels move rows in aligned 16-byte pieces. Tensors that do not allow it go through a copy."""
+"""Tensor layouts that the kernels can use, and copies of tensors that have other layouts.
+
+The kernels load and store rows as aligned 16-byte vectors.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ def layout_of(tensor: Tensor) -> Layout:
 
 
 def problem_of(layouts: Sequence[Layout], causal: bool) -> Problem:
-    """From the layouts of q, k, v and the output."""
+    """Builds a `Problem` from the layouts of q, k, v and the output."""
     query, _, value, _ = layouts
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = query[0], value[0]
     sizes = batch, heads, heads // kv_heads, q_len, kv_len, head_dim, value_dim, int(causal)
@@ -28,9 +31,9 @@ def problem_of(layouts: Sequence[Layout], causal: bool) -> Problem:
 
 
 def forward_problem(layouts: Sequence[Layout], causal: bool) -> Problem:
-    """Without the keys that the forward need not read."""
+    """Like `problem_of`, but leaves out the keys that the forward pass need not read."""
     problem = problem_of(layouts, causal)
-    if problem.key.head == 0 and problem.value.head == 0:  # One head has been expanded.
+    if problem.key.head == 0 and problem.value.head == 0:  # K and V are one head, expanded.
         problem = problem._replace(group=problem.heads)
     if causal:
         problem = problem._replace(kv_len=min(problem.kv_len, problem.q_len))
@@ -38,7 +41,7 @@ def forward_problem(layouts: Sequence[Layout], causal: bool) -> Problem:
 
 
 def row_strides(layout: Layout) -> RowStrides:
-    """A dimension of size 1 may have any stride, and TMA would refuse some."""
+    """Gives dimensions of size 1 a stride of 8, since TMA might refuse their arbitrary strides."""
     shape, strides = layout
     return RowStrides(*(strides[dim] if shape[dim] > 1 else 8 for dim in range(3)))
 

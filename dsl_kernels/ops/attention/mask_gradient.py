@@ -18,7 +18,11 @@ _LARGEST_SUM = 2.0**62
 
 
 class MaskGradientBuffer:
-    """A broadcast mask's is summed with atomic additions: of integers, in deterministic mode."""
+    """Holds the mask's gradient while the kernel writes it.
+
+    The gradient of a broadcast mask is summed with atomic additions. In deterministic mode these
+    add fixed-point integers, whose sum does not depend on the order.
+    """
 
     def __init__(self, mask: Tensor, inputs: Sequence[Tensor], dropout_p: float) -> None:
         query, key, value, out, grad_out = inputs
@@ -44,9 +48,10 @@ class MaskGradientBuffer:
 
 
 def _fixed_point_factor(value: Tensor, out: Tensor, grad_out: Tensor, terms: float) -> Tensor:
-    """As large as it can be without a sum overflowing, given |dS| <= |dO| * (|V| + |O|).
+    """Returns the largest fixed-point scale at which no sum can overflow.
 
-    An input that is not finite makes it 0 or NaN, and so the whole gradient NaN.
+    The bound comes from |dS| <= |dO| * (|V| + |O|). An input that is not finite makes the scale 0
+    or NaN, and so the whole gradient NaN.
     """
     v, o, do = (torch.linalg.vector_norm(x, math.inf).double() for x in (value, out, grad_out))
     bound = do * (v + o) * (value.shape[3] * terms)

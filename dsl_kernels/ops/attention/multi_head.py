@@ -1,6 +1,7 @@
 """The fused layer that `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` run in eval mode.
 
-Given a mask, stock's keeps every score in memory. Ours is two linear layers round our attention.
+Given a mask, stock's version keeps every score in memory. Ours runs the input projection, our
+attention kernel and the output projection.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from dsl_kernels.policy.attention.arguments import Rung
 from dsl_kernels.policy.attention.multi_head import MultiHeadCall
 from dsl_kernels.runtime import compat
 
-# Stock's `mask_type`.
+# The values of stock's `mask_type` argument.
 _BY_POSITION, _BY_KEY, _BY_SCORE = range(3)
 
 
@@ -106,14 +107,14 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: MultiHeadCall, device: to
 
 
 def _project(query: Tensor, key: Tensor, value: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Each token's query, key and value, side by side."""
+    """Returns each token's projected query, key and value, concatenated in the last dimension."""
     if query is key is value:
         return linear(query, weight, bias)
     return torch.cat([*map(linear, (query, key, value), weight.chunk(3), bias.chunk(3))], dim=2)
 
 
 def _visible(mask: Tensor, mask_type: int) -> Tensor:
-    """To stock's fused layer, whatever is not zero hides a key."""
+    """Converts stock's mask, in which any nonzero value hides a key, to True for visible keys."""
     if mask_type == _BY_KEY:
         mask = mask[:, None, None]
     if 0 in mask.stride():

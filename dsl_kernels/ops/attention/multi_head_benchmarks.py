@@ -21,7 +21,7 @@ def cases() -> Iterator[Case]:
 
 
 def case(call: MultiHeadCall, *, shortest: int, layers: int) -> Case:
-    """An encoder of so many layers, or with none, `nn.MultiheadAttention` alone."""
+    """Times an encoder with `layers` layers, or `nn.MultiheadAttention` alone if `layers` is 0."""
     width, dtype = call.heads * call.head_dim, getattr(torch, call.dtype)
 
     @functools.cache

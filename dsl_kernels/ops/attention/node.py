@@ -27,14 +27,18 @@ class Options(NamedTuple):
 
 
 class Forward(NamedTuple):
-    """A forward launch that has been made already, so that only saved-tensor hooks can raise."""
+    """The results of a forward launch.
+
+    The launch happens before the autograd node is built, so that any error in building the node
+    comes from a saved-tensor hook.
+    """
 
     out: Tensor
     statistics: Tensor
     tile_states: Tensor | None
     options: Options
     has_second_derivative: bool
-    """Whether the backend that stock would have chosen has one."""
+    """Whether the backend that stock would have chosen can be differentiated twice."""
 
 
 class Attention(torch.autograd.Function):
@@ -42,7 +46,7 @@ class Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, done: Forward
     ) -> Tensor:
-        if mask is not None and mask.is_inference():  # Autograd refuses to save those.
+        if mask is not None and mask.is_inference():  # Autograd cannot save inference tensors.
             mask = mask.clone()
         saved = query, key, value, done.out, done.statistics, mask, done.tile_states
         ctx.save_for_backward(*saved)
@@ -72,7 +76,10 @@ class Attention(torch.autograd.Function):
 
 
 class _LastDerivative(torch.autograd.Function):
-    """As with stock's fused kernels, `create_graph=True` works until it is differentiated."""
+    """Runs the backward under `create_graph=True`, and raises only if that is differentiated.
+
+    Stock's fused kernels behave the same way.
+    """
 
     @staticmethod
     def forward(
@@ -98,5 +105,6 @@ def _check_unchanged(mask: Tensor, storage: weakref.ref[Any], version: int) -> N
         )
 
 
-# `Attention.apply`, less the microseconds that it spends on `torch.func`, which never comes here.
+# `Attention.apply` without its `torch.func` handling, which costs microseconds. Calls under
+# `torch.func` never reach this node.
 record = super(torch.autograd.Function, Attention).apply

@@ -34,7 +34,11 @@ def record(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> LaunchRecord | Decline:
-    """The result is written in the program's own order, except that its rows are always dense."""
+    """Returns the launch record for a call in a package.
+
+    The result's dimensions have the memory order that the program expects, except that the last
+    dimension is always contiguous.
+    """
     shape, last = shapes.result_shape(query, value), query.ndim - 1
     order = [last, *(dim for dim in reversed(dim_orders[0]) if dim != last)]
     out = Buffer(shape, dense_strides(shape, order), query.dtype)
@@ -55,7 +59,10 @@ def _expanded(mask: Any, scores: tuple[int, ...]) -> View:
 
 
 def _folded(view: View, split: int) -> View | None:
-    """With `split` dimensions as the batch and the next as the heads, if their strides allow."""
+    """Folds the first `split` dimensions into the batch, and the other leading ones into heads.
+
+    Returns None if the strides do not allow that without a copy.
+    """
     axes, shape, strides = list(zip(view.shape, view.strides, strict=True)), [], []
     for group in axes[:split], axes[split:-2]:
         group = [(size, stride) for size, stride in group if size != 1] or [(1, 0)]
@@ -76,7 +83,11 @@ def _inference_op(
     enable_gqa: bool,
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """The program was traced with the custom op's layout. Inductor drops a needless copy."""
+    """Stock's equivalent of the custom op `dsl_kernels::attention`.
+
+    The program was traced with the custom op's output layout, so the result is copied into that
+    layout. Inductor removes the copy where it is not needed.
+    """
     result = compat.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
@@ -93,7 +104,11 @@ def _forward_op(
     is_causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """Export leaves this where weights need gradients. Only a backward reads the statistics."""
+    """Stock's equivalent of `dsl_kernels::attention_forward`.
+
+    Export leaves that op in the program where weights require gradients. The statistics stay
+    uninitialised, since only a backward pass reads them.
+    """
     out = _inference_op(query, key, value, attn_mask, is_causal, scale, True, dropout_p)
     return out, query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
 

@@ -1,4 +1,4 @@
-"""The forward launch as data: for decoding, where each step has one more key, and for packages."""
+"""Forward launch records, for packages and for decoding, where each step has one more key."""
 
 from __future__ import annotations
 
@@ -29,10 +29,11 @@ def launch_record(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> LaunchRecord | None:
-    """Stock's choice of backend cannot be traced, and it sets the result's strides.
+    """Returns a launch record for a decoding step, or None for other calls.
 
-    With one query, and heads inside the batch, all backends put each element in the same place.
-    They differ only in the strides of dimensions of size 1.
+    The result's strides depend on stock's choice of backend, which cannot be traced. With one
+    query, and a head stride no greater than the batch stride, all backends put each element in the
+    same place. They differ only in the strides of dimensions of size 1.
     """
     if call.q_len != 1 or call.dims != 4 or is_causal or not 1 < query.stride(1) <= query.stride(0):
         return None
@@ -44,7 +45,7 @@ def launch_record(
 
 
 class View(NamedTuple):
-    """An input or a buffer, as the kernel is to read it."""
+    """An input or a buffer, with the shape and strides by which the kernel accesses it."""
 
     memory: Any
     shape: tuple[int, ...]
@@ -66,7 +67,10 @@ class View(NamedTuple):
 def record_of(
     spec: Spec, call: AttentionCall, device: torch.device, scale: float | None, *views: Any
 ) -> LaunchRecord | None:
-    """From views of q, k, v, the mask and the result. None if one would have to be copied."""
+    """Builds a record from views of q, k, v, the mask and the result.
+
+    Returns None if any of them would have to be copied.
+    """
     query, key, value, attn_mask, out = views
     given = [layouts.layout_of(each) for each in (query, key, value, out)]
     is_aligned = not any(each.memory.misalignment for each in (query, key, value))

@@ -1,4 +1,4 @@
-"""Reads q, k and v as plain sizes, and gives results the strides that stock's would have."""
+"""Describes q, k and v as plain sizes, and gives results the strides that stock's would have."""
 
 from __future__ import annotations
 
@@ -21,24 +21,30 @@ HALF = tuple(getattr(torch, name) for name in DTYPES)
 
 
 def summary(tensor: Tensor | None) -> Hashable:
-    """All of a tensor that a decision or a launch plan depends on."""
+    """Returns every property of a tensor that a routing decision or a launch plan depends on."""
     if tensor is None:
         return None
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.requires_grad
 
 
 def autocast_dtype() -> torch.dtype | None:
-    """Only a direct call sees one: the dispatcher casts before it reaches a hook."""
+    """Returns autocast's dtype, if it is on.
+
+    Only a direct call sees autocast on, since the dispatcher casts before it reaches a hook.
+    """
     return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
 
 
 def is_served_scale(scale: float | None) -> bool:
-    """Kernels multiply hidden scores, which are -inf, by the scale and by log2(e) in float32."""
+    """Whether the scale is positive and safely within float32's normal range.
+
+    The kernels multiply masked scores, which are -inf, by the scale and by log2(e) in float32.
+    """
     return scale is None or 2.0**-126 <= scale <= 2.0**126
 
 
 def wanted_gradients(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str:
-    """A letter of "qkvm" for each that needs one."""
+    """Returns the letters, out of "qkvm", of the inputs that need gradients."""
     if not torch.is_grad_enabled():
         return ""
     named = zip("qkvm", (query, key, value, mask), strict=True)
@@ -61,13 +67,13 @@ def call_of(
     enable_gqa: bool,
     wanted: str,
 ) -> AttentionCall | Decline:
-    """For either pass. `operands` are q, k and v."""
+    """Describes a forward or a backward call. `operands` are q, k and v."""
     if (dims := operands[0].ndim) != 4:
         if isinstance(folding := Folding.of(operands, mask), Decline):
             return folding
         operands = [folding.outline(each) for each in operands]
         mask = None if mask is None else folding.mask_outline(mask)
-        # Stock broadcasts a single key head, which then stands for a group.
+        # Stock broadcasts a single key head over the query heads, which is the same as GQA.
         enable_gqa = enable_gqa or math.prod(operands[1].shape[:2]) == math.prod(
             folding.leading[:-1]
         )
@@ -121,7 +127,7 @@ def sizes_of(
 
 
 def with_layouts(call: AttentionCall, key: Tensor, mask: Tensor | None) -> AttentionCall:
-    """Adds what a profile asks of strides. No kernel depends on it."""
+    """Adds the stride features that a profile's rules test. They do not affect the kernel."""
 
     def varies(tensor: Tensor, dim: int) -> bool:
         return tensor.ndim >= -dim and tensor.shape[dim] != 1 and tensor.stride()[dim] != 0
@@ -139,7 +145,10 @@ def with_layouts(call: AttentionCall, key: Tensor, mask: Tensor | None) -> Atten
 
 
 def new_result(query: Tensor, value: Tensor) -> Tensor:
-    """A traced program records this layout, so it must not depend on the backend that runs."""
+    """Allocates a custom op's result.
+
+    A traced program records this layout, so it must not depend on the backend that runs.
+    """
     shape = (*query.shape[:-1], value.shape[-1])
     return torch.empty_like(query) if shape == query.shape else query.new_empty(shape)
 
@@ -149,14 +158,17 @@ def result_shape(query: Tensor, value: Tensor) -> tuple[int, ...]:
 
 
 def strides_like(query: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Dense, with dimensions in the order that the query's have in memory."""
+    """Returns dense strides for `shape`, with the same dimension order as the query's."""
     if shape == query.shape:
         return torch.empty_like(query, device="meta").stride()
     return dense_strides(shape, sorted(range(len(shape)), key=lambda dim: query.stride(dim) or 1))
 
 
 def stock_strides(query: Tensor, value: Tensor, backend: SDPBackend) -> tuple[int, ...]:
-    """Each of stock's backends has its own layout, and the caller may be about to `view` it."""
+    """Returns the strides of the result from stock's `backend`.
+
+    Each backend has its own layout, and the caller may rely on it to `view` the result.
+    """
     _, heads, q_len, size = shape = result_shape(query, value)
     if backend == SDPBackend.MATH:
         return dense_strides(shape)

@@ -60,7 +60,7 @@ class Step:
 
     def is_accurate(self, found: Any, grad_out: Tensor, *inputs: Any) -> bool:
         """Checks the last sequence's first key head, since the formula needs every score."""
-        if self.dropout_p:  # The seed is not at hand here. Tests check these gradients.
+        if self.dropout_p:  # The seed is not available here. Tests check these gradients.
             return all(bool(each.isfinite().all()) for each in found)
 
         def part(tensor: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class Step:
         return 2 * (rows * self.size + 3 * scores * (self.kind == "bias"))
 
     def flops(self) -> int:
-        """Two products forward and five backward, for each visible score."""
+        """Counts two matrix products forward and five backward, for each visible score."""
         shown = self.shown().expand(self.batch, 1, self.length, self.length)
         return 14 * self.size * self.heads * int(shown.sum())
 

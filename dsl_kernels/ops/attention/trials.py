@@ -1,6 +1,6 @@
 """The attention calls that `dsl-kernels tune` measures.
 
-A policy cannot see a mask's values, so these are the worst for us: they leave no tile to skip.
+A policy cannot see a mask's values, so these masks are our worst case: no tile can be skipped.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def draw(rng: Random) -> AttentionCall:
         call = _any_call(rng)
         rows, kv_heads = call.batch * call.heads * call.q_len, call.kv_heads or call.heads
         elements = max(rows, call.batch * kv_heads * call.kv_len) * call.head_dim
-        # Stock holds every score of some calls, in float32 and several times over.
+        # For some calls, stock keeps several float32 copies of all the scores in memory.
         is_plain = call.mask_layout in ("shared", "keys") and not call.mask_gradient
         most_scores = _MOST_SCORES >> (0 if call.mask_dtype is None else 3 if is_plain else 5)
         if call.heads <= 128 and rows * call.kv_len <= most_scores and elements <= _MOST_ELEMENTS:
@@ -110,7 +110,7 @@ def case(call: AttentionCall, rng: Random) -> Case:
         return out.detach(), *torch.autograd.grad(out, leaves, grad_out)
 
     def check(results: tuple[Tensor, ...], *arguments: Any) -> bool:
-        if call.dropout:  # Stock drops other scores.
+        if call.dropout:  # Stock draws a different dropout mask.
             return all(bool(each.isfinite().all()) for each in results)
         return agree(results, run(*arguments))
 
@@ -136,7 +136,7 @@ def _mask(call: AttentionCall) -> Tensor | None:
         noise = torch.randn(batch, rows, call.kv_len, heads, device="cuda").permute(0, 3, 1, 2)
     else:
         noise = torch.randn(batch, heads, rows, call.kv_len, device="cuda")
-    noise[..., 0] = 0  # Stock's backends disagree about a row with nothing to see.
+    noise[..., 0] = 0  # Stock's backends disagree about fully masked rows.
     if call.mask_dtype == "bool":
         return noise > -1
     return noise.to(getattr(torch, call.mask_dtype)).requires_grad_(bool(call.mask_gradient))
@@ -147,10 +147,11 @@ def _trains(call: AttentionCall) -> bool:
 
 
 def _follows_inference(call: AttentionCall) -> bool:
-    """Our autograd node costs the host more than stock's, so most small calls go to stock.
+    """Whether the call is routed in training as in inference, whatever its host time.
 
-    These do not. Few queries are seldom trained, and a boolean mask comes with lengths that keep
-    changing, for each of which stock plans anew.
+    Our autograd node takes more host time than stock's, so most small training calls go to stock.
+    There are two exceptions. Calls with few queries are seldom trained. Boolean masks come with
+    lengths that keep changing, and stock makes a new plan for each length.
     """
     return call.mask_dtype == "bool" or call.q_len <= _FEW_QUERIES
 

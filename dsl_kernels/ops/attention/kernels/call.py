@@ -46,20 +46,21 @@ class Variant:
 
     @property
     def learns(self) -> bool:
-        """Whether a backward computes gradients of tensors that the score function captures."""
+        """Whether the backward computes gradients of tensors that the score function captures."""
         return bool(self.rung.is_backward and self.score_function and self.score_function.learned)
 
     @property
     def uses_pdl(self) -> bool:
-        """Whether the main kernel may start before the one ahead of it has ended.
+        """Whether the main kernel uses PDL, and so may start before the previous kernel has ended.
 
-        The compiler may move a score function's loads ahead of the wait for their writer.
+        PDL is unsafe with a score function: the compiler may move the function's loads above the
+        wait for the kernel that writes their data.
         """
         return self.score_function is None
 
 
 class Query(NamedTuple):
-    """One row of scores."""
+    """The position of one query, which is one row of scores."""
 
     batch: Int32
     head: Int32

@@ -1,8 +1,8 @@
 """Which probabilities dropout keeps: a function of the seed and of a score's position alone.
 
-One Philox-2x32 draw covers queries q and q + 8 by keys k and k + 8. Those four scores belong to one
-thread both in the forward pass and in the backward, whose fragments are transposed. The draw's
-words go with the queries, and their halves with the keys.
+One Philox-2x32 draw covers four scores: queries q and q + 8 with keys k and k + 8. The same thread
+holds all four, both in the forward pass and in the backward, whose fragments are transposed. Each
+of the draw's two words belongs to one query, and each half of a word to one key.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,8 @@ from dsl_kernels.policy.attention.arguments import (
 )
 
 _BOTH_HALVES = 0x10001
-# For `permute_bytes`: fill each half with the top bit of one word's lower half, or of its upper.
+# `permute_bytes` selectors that fill each half of the result with the top bit of one input word's
+# lower half (the first selector) or upper half (the second).
 _SPREAD_TOP_BITS = (0xDD99, 0xFFBB)
 
 
@@ -41,9 +42,9 @@ class Dropout:
         return cls(call.problem, call.dropout.threshold, seed)
 
     def masks(self, query: Query, key: Int32, columns: int, *, transposed: bool) -> list[Uint32]:
-        """For each word of a 16-bit fragment, ones in the halves that are kept.
+        """Returns a mask for each word of a 16-bit fragment, with ones in the halves that are kept.
 
-        `query` and `key` are those of the fragment's first element.
+        `query` and `key` locate the fragment's first element.
         """
         row, masks = Int32(row_number(self.problem, query)), []
         for column in range(0, columns, 16):
@@ -58,7 +59,7 @@ class Dropout:
         return masks
 
     def _draw(self, row: Int32, key: Int32) -> list[Uint32]:
-        """Two words, each half of which has its top bit set if its score is kept."""
+        """Returns two words, in which the top bit of each half is set if that score is kept."""
         left, right = Uint32(row), Uint32(key) ^ self.seed[1]
         for number in range(PHILOX_ROUNDS):
             product = Uint64(left) * Uint64(PHILOX_MULTIPLIER)

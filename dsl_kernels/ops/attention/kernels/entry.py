@@ -18,7 +18,10 @@ from dsl_kernels.policy.spec import Spec
 def entry(
     spec: Spec, variant: Variant, launch: Callable[..., None], kind: type, kernels: dict[str, Any]
 ) -> tuple[Any, tuple[Any, ...]]:
-    """`launch` takes a call of that `kind`, and starts some of the `kernels`."""
+    """Returns the function to compile, and placeholders for its arguments.
+
+    `launch` takes a named tuple of type `kind`, and launches some of the `kernels`.
+    """
     for name, each in dict(kernels, gather=GatherMask, gaps=MeasureGaps).items():
         name_kernel(each.kernel, "Attention", name, spec.dtype, variant.width, variant.rung.mask)
 

@@ -1,4 +1,4 @@
-"""A thread's share of a 16-row tile, as both `mma.sync` and `wgmma` leave it in registers.
+"""Accumulator fragments: a thread's part of a 16-row tile, as `mma.sync` and `wgmma` lay it out.
 
 Four neighbouring lanes, a *quad*, share two rows that are eight apart. Of every eight columns,
 each of those lanes holds two. A fragment is a flat tensor of floats.
@@ -33,7 +33,7 @@ def row_of(position: int) -> int:
 
 
 def column_of(position: int) -> int:
-    """Counted from the thread's first column."""
+    """Returns the column of a fragment position, relative to the thread's first column."""
     return (position >> 2) * 8 + (position & 1)
 
 
@@ -42,7 +42,7 @@ def first_column(lane: Int32) -> Int32:
 
 
 def first_row(thread: Int32) -> Int32:
-    """Each warp has the 16 rows after those of the warp before."""
+    """Returns the thread's upper row. Warp i holds the 16 rows from row 16 * i."""
     return (thread >> 5) * 16 + ((thread & 31) >> 2)
 
 
@@ -56,7 +56,7 @@ def scale_rows(fragment: cute.Tensor, factors: list[Float32]) -> None:
 
 
 def rounded(fragment: cute.Tensor, dtype: type[cutlass.Numeric]) -> list[Uint32]:
-    """The values in a 16-bit type, two to a word."""
+    """Returns the values rounded to a 16-bit type, packed two per word."""
     return words_of(narrowed(fragment, dtype))
 
 
@@ -69,7 +69,7 @@ def narrowed(fragment: cute.Tensor, dtype: type[cutlass.Numeric]) -> cute.Tensor
 def store_matrices(
     narrow: cute.Tensor, tile: cute.Tensor, row: Int32, column: Int32, lane: Int32
 ) -> None:
-    """A warp stores its 16-bit fragments from that row and column of a tile in shared memory.
+    """Stores a warp's 16-bit fragments into a shared-memory tile, starting at (`row`, `column`).
 
     The tile has rows of 128 bytes, whose 16-byte pieces are swizzled by the row's number.
     """
@@ -95,9 +95,9 @@ def words_of(narrow: cute.Tensor) -> list[Uint32]:
 def in_runs(
     fragment: cute.Tensor, dtype: type[cutlass.Numeric], lane: Int32
 ) -> list[list[list[Uint32]]]:
-    """For each of the two rows, runs of eight rounded values that can be stored at once.
+    """Returns, for each of the two rows, runs of eight rounded values that one store can write.
 
-    A quad trades words until lane i has columns 8i to 8i + 7 of every 32.
+    The lanes of a quad exchange words until lane i has columns 8i to 8i + 7 of every 32.
     """
     words = rounded(fragment, dtype)
     rows = [words[row::2] for row in range(2)]
@@ -107,9 +107,9 @@ def in_runs(
 
 
 def runs_across(words: list[Uint32], lane: Int32) -> list[Uint32]:
-    """From four words of a 16-bit fragment, which cover 16 columns, to a run of its transpose.
+    """Turns four words of a 16-bit fragment, which cover 16 columns, into a run of its transpose.
 
-    That run is eight rows of one column: `run_origin` says which.
+    The run holds eight rows of one column. `run_origin` says where it starts.
     """
     return transposed_in_quad([_transposed_matrix(word) for word in words], lane)
 
@@ -120,7 +120,7 @@ def from_runs_across(words: list[Uint32], lane: Int32) -> list[Uint32]:
 
 
 def run_origin(lane: Int32) -> tuple[Int32, Int32]:
-    """The row and column at which a lane's run starts, counted from its fragment's first."""
+    """Returns the row and column where a lane's run starts, relative to its fragment's origin."""
     return 8 * (lane & 1) - (lane >> 2), 4 * (lane & 2) + (lane >> 2) - first_column(lane)
 
 
@@ -134,7 +134,7 @@ def _transposed_matrix(word: Uint32) -> Uint32:
 
 
 def transposed_in_quad(words: list[Uint32], lane: Int32) -> list[Uint32]:
-    """Four words a lane, of which lane i gets every lane's word i."""
+    """Transposes 4 x 4 words within a quad: lane i gets word i of every lane."""
     words = list(words)
     for flip in (1, 2):
         upper = (lane & flip) != 0

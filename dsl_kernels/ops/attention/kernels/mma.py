@@ -14,7 +14,7 @@ STEP = 16
 
 
 def row_bytes(columns: int) -> int:
-    """The padding puts the eight rows that `ldmatrix` reads in different banks."""
+    """Returns a tile's row stride, padded so that `ldmatrix` has no bank conflicts."""
     return columns * ITEM_SIZE + 16
 
 
@@ -31,7 +31,7 @@ class Tile(NamedTuple):
         return Tile(self.at(row, 0), self.columns)
 
     def down(self, lane: Int32, row: int, column: Int32 | int, *, transposed: bool) -> list[Uint32]:
-        """The four 8 x 8 matrices from that corner, going down before going across."""
+        """Loads the four 8 x 8 matrices at (`row`, `column`), going down before going across."""
         start = self.at(lane & 15, 8 * (lane >> 4))
         return load_matrices(Tile(start, self.columns).at(row, column), transposed)
 
@@ -49,13 +49,13 @@ class Tile(NamedTuple):
 
 
 def rows_of(tile: Tile, lane: Int32) -> list[Uint32]:
-    """A tile's first 16 rows, as the left factor of a product."""
+    """Loads a tile's first 16 rows as the left operand of a product."""
     columns = range(0, tile.columns, STEP)
     return [word for i in columns for word in tile.down(lane, 0, i, transposed=False)]
 
 
 def columns_of(tile: Tile, lane: Int32, first: Int32, rows: int) -> list[Uint32]:
-    """16 of a tile's columns, transposed, as the left factor of a product."""
+    """Loads 16 of a tile's columns, transposed, as the left operand of a product."""
     steps = range(0, rows, STEP)
     return [word for i in steps for word in tile.across(lane, i, first, transposed=True)]
 
@@ -81,7 +81,7 @@ def add_product_with_transpose(
 
 
 def start_copy(into: Int32, row: Int64, column: Int32, is_inside: cutlass.Boolean) -> None:
-    """Copies eight elements from that column of a row, or else zeros, by `cp.async`."""
+    """Starts a `cp.async` of eight elements from `column` of a row, or else writes zeros."""
     cute.arch.inline_ptx(
         "cp.async.cg.shared.global.L2::128B [{$r0}], [{$r1}], 16, {$r2};",
         read_only_args=[

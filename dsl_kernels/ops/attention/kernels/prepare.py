@@ -1,4 +1,4 @@
-"""The launch before the main one: it sorts the mask's tiles and zeroes the start of scratch."""
+"""The kernel that runs before the main one, to classify the mask's tiles and zero the counters."""
 
 from dataclasses import dataclass
 from typing import Any

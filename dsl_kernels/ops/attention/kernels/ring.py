@@ -1,4 +1,4 @@
-"""Shared-memory stages that one role fills and another empties, and the TMA loads into them."""
+"""Rings of shared-memory stages between producer and consumer warps, and TMA loads into them."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -18,14 +18,15 @@ CONSUMER_WARPS = 8
 class Ring:
     """A pipeline with a full and an empty barrier for each stage.
 
-    Both sides count their uses of it, and use number n takes stage n modulo `stages`.
+    The producer and the consumers each count their uses of the ring. Use number n takes stage n
+    modulo `stages`.
     """
 
     tiles: cute.Tensor
     barriers: cute.Pointer
     stages: int
     read_by_lanes: bool = False
-    """Whether every lane reads the stage, and so must release it, not only its warp's `wgmma`."""
+    """Whether each lane reads the stage and must release it. Otherwise one lane per warp does."""
 
     def stage(self, count: Uint32) -> Int32:
         return Int32(count % self.stages)
@@ -49,7 +50,7 @@ class Ring:
         cute.arch.mbarrier_wait(self.full(count) + self.stages, self._phase(count) ^ 1)
 
     def release(self, count: Uint32) -> None:
-        """Each reading warp calls this once it has no more use for the tile."""
+        """Each reading warp calls this when it has finished with the tile."""
         with nullcontext() if self.read_by_lanes else cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.full(count) + self.stages)
 
@@ -68,7 +69,7 @@ class Tiles(NamedTuple):
 
     @classmethod
     def of_heads(cls, variant: Variant, rows: int, stages: int) -> "Tiles":
-        """For rows of q, k, v or dO. Each product must take whole swizzle atoms."""
+        """Tiles of q, k, v or dO, swizzled so that each product reads whole swizzle atoms."""
         halved = variant.rung.is_backward and variant.width > 128
         columns = variant.width // 2 if halved else variant.width
         return cls(variant.dtype, rows, variant.width, stages, 64 if columns % 64 else 128)
@@ -82,7 +83,7 @@ class Tiles(NamedTuple):
 
     @property
     def field(self) -> Any:
-        """Their type in a `cute.struct`."""
+        """The type of these tiles as a field of a `cute.struct`."""
         return array_field(self.dtype, self.rows * self.columns * self.stages, alignment=1024)
 
     def view(self, storage: Any) -> cute.Tensor:
@@ -106,7 +107,7 @@ def shared_struct(**fields: Any) -> Any:
 
 
 class TensorMap(NamedTuple):
-    """A TMA descriptor for one of q, k, v, dO and a bias, and the coordinates that go with it."""
+    """A TMA descriptor for q, k, v, dO or a bias, with its coordinate tensor."""
 
     atom: cute.CopyAtom
     coordinates: cute.Tensor
@@ -165,7 +166,7 @@ class TensorMap(NamedTuple):
 
 
 def operand_maps(variant: Variant, call: Any) -> list[TensorMap]:
-    """Those of q, k and v, for a call of either pass."""
+    """Returns the tensor maps of q, k and v, for a forward or a backward call."""
     problem = call.problem
     key_heads = problem.heads // problem.group
     query_shape = (problem.q_len, problem.head_dim, problem.heads, problem.batch)

@@ -1,4 +1,4 @@
-"""Visits a fragment in a loop, where a copy of the code for each value would compile too slowly."""
+"""Visits a fragment in a rolled loop, for code that would compile too slowly if fully unrolled."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,10 +10,10 @@ from dsl_kernels.ops.attention.kernels import fragment
 
 
 class Column(NamedTuple):
-    """One of a thread's columns. Its numbers are Python's, unless it is visited in a loop."""
+    """One of a thread's columns. Its fields are Python ints, or DSL values in a rolled loop."""
 
     offset: Any
-    """From the thread's first column."""
+    """The distance from the thread's first column."""
     positions: tuple[Any, Any]
     """Where the upper and the lower row's values are in a fragment."""
 
@@ -30,7 +30,7 @@ class Column(NamedTuple):
 def over_columns(
     fragments: Sequence[cute.Tensor], group: int | None, visit: Callable[..., None]
 ) -> None:
-    """Calls `visit(columns, *fragments)` for `group` columns in each turn, or once for them all.
+    """Calls `visit(columns, *fragments)` on `group` columns per iteration, or once on them all.
 
     Registers cannot be indexed at run time, so a loop works on copies in local memory.
     """

@@ -1,4 +1,4 @@
-"""Reads and writes rows of q, k, v, the output and their gradients, straight in global memory."""
+"""Reads and writes rows of q, k, v, the output and their gradients directly in global memory."""
 
 import cutlass
 from cutlass import Float32, Int32, Int64, Uint32, cute
@@ -10,9 +10,9 @@ from dsl_kernels.ops.device.memory import global_pointer, load_vector, store_vec
 from dsl_kernels.policy.attention.arguments import RowStrides
 
 LANES = 4
-"""So many neighbouring lanes share a row."""
+"""The number of neighbouring lanes that share a row."""
 RUN = 8
-"""Elements in one access."""
+"""The number of elements in one vector load or store."""
 
 
 def read(
@@ -28,7 +28,7 @@ def read(
 
 
 def dot(first: list[Float32], second: list[Float32]) -> Float32:
-    """Of two rows, given each lane's shares."""
+    """Returns the dot product of two rows, given this lane's share of each."""
     total = sum(a * b for a, b in zip(first, second, strict=True))
     for level in range(LANES.bit_length() - 1):
         total += warp.from_partner(total, 1 << level)
@@ -44,7 +44,7 @@ def write(
     column: Int32,
     runs: list[list[Uint32]],
 ) -> None:
-    """One lane's runs from that column on. What lies outside the rows and columns is dropped."""
+    """Stores one lane's runs, starting at `column`. Runs that lie outside `shape` are skipped."""
     start = global_pointer(Uint32, tensor + (offset_of(strides, *at) + Int64(column)) * ITEM_SIZE)
     for i in cutlass.range_constexpr(len(runs)):
         if (at.row < shape[0]) & (column + i * LANES * RUN < shape[1]):

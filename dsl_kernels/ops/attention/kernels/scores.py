@@ -26,7 +26,7 @@ def mask_class(variant: Variant) -> type[Mask]:
 class Scoring:
     variant: Variant
     call: Any
-    """Of either pass."""
+    """The arguments of the forward or the backward launch."""
 
     @property
     def mask(self) -> Mask:
@@ -34,20 +34,23 @@ class Scoring:
 
     @property
     def scales_first(self) -> bool:
-        """Where nothing else changes a score, the scale rides in the exponent for free."""
+        """Whether scores are scaled before softmax, as a bias or a score function requires.
+
+        Otherwise the scale is folded into the multiplier of the `exp2` argument, at no cost.
+        """
         is_biased = self.mask.adds_to_scores or self.variant.rung.family == "window"
         return is_biased or self.variant.score_function is not None
 
     @property
     def scale_log2(self) -> Float32:
-        """What turns a score into an exponent of 2."""
+        """The factor that turns a score into an argument of `exp2`."""
         return Float32(LOG2_E) if self.scales_first else self.call.scale * LOG2_E
 
     def scaled(self, score: Float32) -> Float32:
         return score if self.scales_first else score * self.call.scale
 
     def anticipate(self, queries: list[Query]) -> None:
-        """Does the part of the score function that needs no score and no key."""
+        """Evaluates early the parts of the score function that depend on neither score nor key."""
         if function := self.variant.score_function:
             for batch, head, row in queries:
                 function.hoist(self.call.captured, b=batch, h=head, q=row)
@@ -57,14 +60,14 @@ class Scoring:
             scores[position] = product(scores[position], self.call.scale)
 
     def modify(self, scores: cute.Tensor, queries: list[Query], key: Int32) -> None:
-        """Applies the scale and the score function. `key` is that of the first column."""
+        """Applies the scale and the score function. `key` is the key of the first column."""
         if not self.scales_first:
             return
         function, call, row = self.variant.score_function, self.call, queries[0].row
         if function is None:
             self.scale(scores)
             return
-        # With keys as distances from a query, the compiler sees which scores share `kv - q`.
+        # Writing keys as distances from a query shows the compiler which scores share `kv - q`.
         distance = opaque(key - row)
 
         def visit(columns: list[rolled.Column], scores: cute.Tensor) -> None:
@@ -84,12 +87,18 @@ class Scoring:
 
 
 def product(a: Float32, b: Float32) -> Float32:
-    """One that may fuse with a bias. The bias is then computed apart, before the scores arrive."""
+    """Returns a * b, which the compiler may fuse with the addition of a bias into one FMA.
+
+    The bias can then be computed separately, before the scores arrive.
+    """
     return Float32(arith.mulf(a.ir_value(), b.ir_value(), fastmath=arith.FastMathFlags.contract))
 
 
 def rounded_product(a: Float32, b: Float32) -> Float32:
-    """One that never fuses, so that a row's greatest score less its maximum is exactly 0."""
+    """Returns a * b, never fused into an FMA.
+
+    A row's greatest score minus the row's maximum is then exactly 0.
+    """
     return cute.arch.inline_ptx(
         "mul.rn.f32 {$w0}, {$r0}, {$r1};", write_only_types=[Float32], read_only_args=[a, b]
     )
@@ -100,7 +109,10 @@ def times(score: Float32, factor: Float32 | None) -> Float32:
 
 
 def hide(scores: cute.Tensor, visible: list[list[Uint32]]) -> None:
-    """`visible` has each row's words of bits, shifted down to the thread's first column."""
+    """Sets masked scores to -inf.
+
+    `visible` has each row's visibility bits, in words shifted down to the thread's first column.
+    """
     for position in range(cute.size(scores)):
         word, bit = divmod(fragment.column_of(position), 32)
         shown = (visible[fragment.row_of(position)][word] & Uint32(1 << bit)) != 0

@@ -18,7 +18,7 @@ class Operand(NamedTuple):
 
 
 Left: TypeAlias = "Operand | cute.Tensor"
-"""A product's first factor may also be a 16-bit fragment in registers."""
+"""A product's left operand, which may also be a 16-bit fragment in registers."""
 
 
 def plain(tile: cute.Tensor) -> Operand:
@@ -66,7 +66,7 @@ def wait(*, pending: int) -> None:
 
 
 def rows_of(tile: cute.Tensor, count: int, number: int) -> cute.Tensor:
-    """The run of `count` rows with that number."""
+    """Returns slice `number` of a tile that is cut into slices of `count` rows."""
     return cute.local_tile(tile, (count, cute.size(tile, mode=[1])), (number, 0))
 
 

@@ -1,7 +1,8 @@
 """The gradients of the tensors that a score function captures.
 
-Each load adds dS times its derivative to one element. A warp first sums the terms that go to the
-same element, as far as the form of the index shows that, since atomic additions are far slower.
+Each load from such a tensor adds one term, dS times the load's derivative, to one element of the
+gradient. Atomic additions are slow, so a warp first sums the terms that go to the same element,
+wherever the index expression shows which terms those are.
 """
 
 import functools
@@ -19,14 +20,15 @@ from dsl_kernels.ops.device.bits import choose, opaque
 from dsl_kernels.ops.device.memory import as_array, global_pointer
 from dsl_kernels.policy.attention.backward_arguments import ADD_FLOATS, ADD_INTEGERS, FIND_PEAKS
 
-# The bits of a lane's number that tell apart its queries, and its keys.
+# The bits of the lane index that distinguish a fragment's queries, and those that distinguish its
+# keys.
 _QUERY_LANES, _KEY_LANES = (1, 2), (4, 8, 16)
 
 
 def points_of(place: Place, columns: list[rolled.Column], scores: list[Float32]) -> list[Any]:
-    """The score function's inputs at each of the columns' positions.
+    """Returns the score function's inputs at each of the columns' positions.
 
-    A query is written as a distance from the key, so the compiler sees which share `q - kv`.
+    Writing queries as distances from a key shows the compiler which scores share `q - kv`.
     """
     batch, head, row = place.query
     keys, distance = (place.key, place.key + 8), opaque(row - place.key)
@@ -68,7 +70,10 @@ class CaptureGradients:
         rolled.over_columns([products, ds], function.group_size("q"), visit)
 
     def _add(self, whole: bool, capture: Any, indices: list[Int64], terms: list[Float32]) -> None:
-        """The terms are in the order of `points_of`, for the whole fragment or a part."""
+        """Adds one load's terms to its gradient buffer.
+
+        The terms are in the order of `points_of`. `whole` says whether they cover the fragment.
+        """
         if capture.diagonal and whole:
             totals = self._by_diagonal(capture, terms)
         else:
@@ -98,7 +103,7 @@ class CaptureGradients:
         return totals
 
     def _by_diagonal(self, capture: Any, terms: list[Float32]) -> list[tuple[Int64, Float32]]:
-        """Each sum's element is found by running the function at one point of its diagonal."""
+        """Sums along diagonals. Each sum's index is evaluated at one point of its diagonal."""
         function, (batch, head, row) = self.scoring.variant.score_function, self.place.query
         first_row, first_key = row - 2 * (self.lane & 3), self.place.key - (self.lane >> 2)
         totals = []
@@ -112,13 +117,14 @@ class CaptureGradients:
 def diagonal_sums(terms: list[Any], lane: Any) -> list[tuple[Any, Any]]:
     """Sums a warp's 16 keys along diagonals. Gives this lane's (query - key, sum) pairs.
 
-    A diagonal is 8 * run + phase. All of a lane's even columns have one phase, and its odd columns
-    the next. Eight such sets share a phase, and three rounds of shuffles bring them together.
+    Diagonals are numbered `8 * run + phase`. All of a lane's even columns have one phase, and its
+    odd columns have the next. In a warp, eight such sets of columns share each phase, and three
+    rounds of shuffles add them together.
     """
     key, member = lane >> 2, lane & 3
     sets = []
     for odd in range(2):
-        # Among 8 columns, the lower key is on the diagonal that the upper was on 8 columns before.
+        # The thread's lower key is on the diagonal that its upper key was on 8 columns earlier.
         upper, lower = terms[2 * odd :: 4], terms[2 * odd + 1 :: 4]
         own = [lower[0], *(a + b for a, b in zip(upper, lower[1:], strict=False)), upper[-1]]
         # These runs start at -1, or at -2 in a lane whose first column is left of its first key.
@@ -127,7 +133,8 @@ def diagonal_sums(terms: list[Any], lane: Any) -> list[tuple[Any, Any]]:
     next_key = (lane + 4) & (warp.WARP - 1)
     sums = [even + warp.from_lane(odd, next_key) for even, odd in zip(*sets, strict=True)]
 
-    # One lane in each place of a quad now has the phase. Each round leaves it half of its runs.
+    # Four lanes, one at each position within a quad, now share each phase. In each round, a lane
+    # keeps half of its runs and sends the other half to a partner.
     phase, run = (2 * member - key) & 7, -2
     for flip in (1, 2):
         sums += [Float32(0)] * (len(sums) & 1)
@@ -143,7 +150,10 @@ def diagonal_sums(terms: list[Any], lane: Any) -> list[tuple[Any, Any]]:
 
 
 def _accumulate(address: Int64, term: Float32, mode: Int32, factor: Float32) -> None:
-    """Does nothing for a term of 0. It has no branch, since a kernel may hold hundreds of these."""
+    """Atomically accumulates `term` as `mode` says, and does nothing if `term` is 0.
+
+    It uses predication instead of branches, since a kernel may hold hundreds of copies.
+    """
     cute.arch.inline_ptx(
         "{ .reg .pred live, chosen; .reg .b32 bits; .reg .f32 scaled; .reg .s64 whole;"
         "setp.neu.f32 live, {$r1}, 0f00000000;"

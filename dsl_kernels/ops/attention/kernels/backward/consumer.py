@@ -1,4 +1,4 @@
-"""The two warpgroups that do a step's five products, and keep an item's dK and dV."""
+"""The two consumer warpgroups, which run a step's five matrix products and accumulate dK and dV."""
 
 from dataclasses import dataclass
 
@@ -41,7 +41,7 @@ class Consumer:
     dropout: Dropout | None
     group: Int32
     thread: Int32
-    """Counted over both warpgroups."""
+    """The thread's index, counted over both warpgroups."""
 
     @property
     def tiling(self) -> Tiling:
@@ -57,7 +57,11 @@ class Consumer:
 
     @property
     def starts_dp_with_s(self) -> bool:
-        """At head size 128, float32 addends and slopes take dP's registers, so dP must wait."""
+        """Whether the dP product starts together with the S product.
+
+        At head size 128, a float32 mask's values or a score function's slopes occupy the registers
+        that dP needs, so dP must start later.
+        """
         variant, function = self.scoring.variant, self.scoring.variant.score_function
         has_slopes = function is not None and (variant.learns or not function.has_unit_slope)
         is_crowded = variant.width == 128 and (variant.rung.mask == "float32" or has_slopes)
@@ -96,7 +100,7 @@ class Consumer:
     def take_step(
         self, item: Item, counts: Counts, ahead: Uint32, dk: cute.Tensor, dv: cute.Tensor
     ) -> tuple[Boolean, Uint32]:
-        """Returns whether the item has another, and what has been read ahead of that one's mask."""
+        """Runs one step. Returns whether the item has another, and that step's preloaded mask."""
         pipeline = self.pipeline
         s, dp = (fragment.empty(self.tiling.score_columns) for _ in range(2))
         pipeline.queries.await_full(counts.steps)
@@ -195,7 +199,7 @@ class Consumer:
         wgmma.start(into, wgmma.plain(keys), wgmma.plain(queries), accumulate=False)
 
     def share(self, p: cute.Tensor, ds: cute.Tensor, step_count: Uint32) -> None:
-        """Stores what the other warpgroup's products need, and tells it so."""
+        """Stores dS, and P for wide heads, in shared memory, and signals the other warpgroup."""
         is_wide, stage = self.tiling.is_wide, Int32(step_count & 1)
         if not (is_wide or self.wants("q")):
             return
@@ -245,7 +249,7 @@ class Consumer:
         dk: cute.Tensor,
         dv: cute.Tensor,
     ) -> None:
-        """dK comes last, and runs while dQ is handed over."""
+        """Starts dK last, so that it runs while dQ is handed to the adder."""
         self.start_dv(counts, p, dv)
         self.await_shared(counts.steps)
         chunk = self.start_dq(counts, 0)
@@ -257,7 +261,7 @@ class Consumer:
         self.pipeline.queries.release(counts.steps)
 
     def multiply_wide(self, term: Term, counts: Counts, dk: cute.Tensor, dv: cute.Tensor) -> None:
-        """dV and dK go between the chunks of dQ, which gives the adder time for the first."""
+        """Runs dV and dK between the two chunks of dQ, so the adder has time to drain the first."""
         stage, chunks = Int32(counts.steps & 1), self.tiling.dq_chunks * self.wants("q")
         p, ds = (
             wgmma.plain(each[None, None, stage]) for each in (self.pipeline.p, self.pipeline.ds)
@@ -297,14 +301,17 @@ class Consumer:
         return wgmma.transposed(tile)
 
     def release_queries(self, counts: Counts, pending: int) -> None:
-        """Waits for dV and dK, after which `pending` more products have been started."""
+        """Waits for dV and dK, and releases the stages of dO and Q.
+
+        `pending` products were started after dV and dK, and may keep running.
+        """
         wgmma.wait(pending=pending + self.wants("k"))
         self.pipeline.grad_out.release(counts.steps)
         wgmma.wait(pending=pending)
         self.pipeline.queries.release(counts.steps)
 
     def start_dq(self, counts: Counts, number: int) -> cute.Tensor:
-        """One chunk of dQ = dS @ K"""
+        """Starts one chunk of dQ = dS @ K, and returns its accumulator."""
         tiling, keys = self.tiling, self.pipeline.keys.tile(counts.items)
         if tiling.dq_shares == 2:
             keys = wgmma.columns_of(keys, tiling.dq_columns, self.group * tiling.dq_chunks + number)
@@ -316,7 +323,7 @@ class Consumer:
         return chunk
 
     def dq_count(self, step_count: Uint32, number: int) -> Uint32:
-        """The use of the dQ ring for a chunk of this warpgroup's next share."""
+        """Returns the dQ ring's use count for chunk `number` of this warpgroup's next share."""
         if self.tiling.dq_shares == 1:
             return step_count + ((step_count ^ Uint32(self.group)) & 1)
         return 2 * (step_count * self.tiling.dq_chunks + number) + Uint32(self.group)

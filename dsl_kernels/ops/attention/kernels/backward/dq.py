@@ -1,7 +1,9 @@
-"""dQ's way from the consumers' registers, through a float32 buffer, to its tensor.
+"""Moves dQ from the consumers' registers, through a float32 buffer, to the gradient tensor.
 
-Each share of a tile has a counter of the terms that are in. The first term is stored and the rest
-are added, so nothing zeroes the buffer. A chunk lies there as it does in shared memory.
+A *share* is the columns of a dQ tile that one warpgroup computes, and it passes through shared
+memory in one or two *chunks*. Each share has a counter of the terms that have been added to it. The
+first term is stored and the rest are added, so the buffer needs no zeroing. A chunk has the same
+layout in the buffer as in shared memory.
 """
 
 from dataclasses import dataclass
@@ -29,11 +31,14 @@ _CLAIMED = 1 << 30
 """Set in a counter by the block that is to store the first term."""
 _ACQUIRE = {"sem": "acquire", "scope": "gpu"}
 _MOST_UNCOUNTED = 4
-"""Counting takes a fence, which is slow, so terms that only a finisher waits for share one."""
+"""Updating a counter needs a slow fence, so up to this many terms share one fence.
+
+That applies only to terms that no one but a finisher waits for.
+"""
 
 
 def swizzled(row: Int32, column: Int32 | int) -> Int32:
-    """Where a column lies in its row of a chunk. Four rows' pairs then fall in different banks."""
+    """Returns a column's swizzled position in a chunk, which puts four rows in different banks."""
     return column ^ ((row & 3) << 3)
 
 
@@ -70,7 +75,7 @@ class DqBuffer:
 def hand_over(
     pipeline: Pipeline, count: Uint32, term: Term, chunk: cute.Tensor, thread: Int32
 ) -> None:
-    """A warpgroup passes a chunk to its adder."""
+    """Writes a warpgroup's chunk of dQ to shared memory, and signals its adder."""
     own, columns = thread & (WARPGROUP - 1), 2 * cute.size(chunk)
     row = fragment.first_row(own)
     start = pipeline.dq.tile(count).iterator + (row * columns + fragment.first_column(own))
@@ -134,7 +139,11 @@ class Adder:
 
     @cute.jit
     def await_predecessors(self, term: Term, share: Int64) -> Boolean:
-        """Returns whether there are none. Unless the order is fixed, only the first term is one."""
+        """Waits for the terms that must be added before this one. Returns whether there are none.
+
+        In deterministic mode those are the terms of all later key tiles. Otherwise only the share's
+        first term, which is stored rather than added, must come before.
+        """
         schedule, needed, seen = self.buffer.schedule, Int32(0), Int32(0)
         if schedule.mask.call.plan.deterministic != 0:
             needed = schedule.count_terms(term.batch, term.head, term.query_tile, term.key_tile + 1)
@@ -165,14 +174,15 @@ class Adder:
 
 @dataclass(frozen=True)
 class Finisher:
-    """A warp that scales and rounds one share after another, as each gets its last term.
+    """A warp that scales, rounds and stores each share of dQ once its last term has been added.
 
-    One runs beside the consumers, and they all join in when they have no more work.
+    One finisher runs beside the consumers. Each consumer warp becomes a finisher too when it has no
+    more work.
     """
 
     buffer: DqBuffer
     registers: int
-    """A thread's, which limit how many loads it keeps in flight."""
+    """Registers per thread, which limit how many loads a thread keeps in flight."""
 
     @cute.jit
     def run(self) -> None:

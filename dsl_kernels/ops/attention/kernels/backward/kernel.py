@@ -25,7 +25,7 @@ _PRODUCER_WARP, _FIRST_ADDER_WARP, _FINISHER_WARP, _FIRST_CONSUMER_WARP = 0, 1, 
 
 
 def _registers(variant: Variant) -> tuple[int, int]:
-    """For a thread of the first warpgroup, and for a consumer, which needs most of them."""
+    """Returns the registers per thread for the first warpgroup and for the consumers."""
     is_light = variant.width == 64 and variant.score_function is None
     return (104, 200) if is_light else (40, 232)
 

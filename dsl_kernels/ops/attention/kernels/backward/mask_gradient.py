@@ -19,11 +19,14 @@ from dsl_kernels.ops.device.memory import add_to_global, as_array, global_pointe
 class MaskGradientWriter:
     scoring: Scoring
     place: Any
-    """Where the fragment lies. It has a `query`, and `elements`."""
+    """The fragment's position: the backward's or the window's `Place`. Both have `elements`."""
 
     @cute.jit
     def write(self, ds: cute.Tensor) -> None:
-        """For a transposed fragment, whose `Place` allows two short cuts."""
+        """Writes a transposed fragment of dS.
+
+        Its `Place` allows two shortcuts: summing over queries in registers, and vector stores.
+        """
         rung, call = self.scoring.variant.rung, self.scoring.call
         if cutlass.const_expr(rung.mask_gradient == "summed"):
             if call.mask_gradient.strides.row == 0:
@@ -71,7 +74,7 @@ class MaskGradientWriter:
             self._send_one(term, query, key, send)
 
     def _send_totals(self, terms: list[Any]) -> None:
-        """Where all queries share the mask, the sums of a thread's two keys stand for the rest."""
+        """Adds one sum for each of the thread's two keys, where all queries share the mask."""
         for row in range(2):
             total = sum(term for i, term in enumerate(terms) if fragment.row_of(i) == row)
             self._send_one(total, *self.place.element(2 * row), add_to_global)
@@ -82,7 +85,7 @@ class MaskGradientWriter:
     ) -> None:
         problem, target = self.scoring.call.problem, self.scoring.call.mask_gradient
         first = self.place.query
-        # In this form only the last product differs between a thread's queries.
+        # Written this way, only the last product differs between a thread's queries.
         offset = offset_of(target.strides, *first) + Int64(key) * target.key_stride
         offset += Int64(query.row - first.row) * target.strides.row
         pointer = global_pointer(type(term), target.address) + offset

@@ -24,7 +24,7 @@ FIRST, LAST, CUT = 4, 8, 16
 FLAG_BITS = 5
 
 END = -1
-"""In place of a key tile's number, once a block has no more work."""
+"""Stands in for a key tile's index to signal that the block has no more work."""
 
 
 class Item(NamedTuple):
@@ -38,10 +38,13 @@ class Item(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One query tile of an item. A `CUT` step crosses the causal diagonal or a length."""
+    """One query tile of an item.
+
+    A `CUT` step crosses the causal diagonal, or the end of the queries or keys.
+    """
 
     word: Int32
-    """The query tile's number, above the flags."""
+    """The query tile's index, shifted above the flag bits."""
     head: Int32
 
     @property
@@ -53,7 +56,10 @@ class Step(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """A step, and the next of its item, whose mask the consumers read ahead. Else that has 0."""
+    """A step and the item's next step, whose mask the consumers read ahead.
+
+    After an item's last step, the fields of the next step are 0.
+    """
 
     word: Int32
     head: Int32
@@ -79,7 +85,7 @@ class Term(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """Uses of the rings so far. An item with no steps takes a stage of keys and of values too."""
+    """How often the rings have been used. An item with no steps still takes a K and a V stage."""
 
     items: Uint32
     steps: Uint32
@@ -87,7 +93,7 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True)
 class Notes:
-    """A named tuple of words for each stage of a ring, which says what the stage holds."""
+    """Metadata in shared memory: a named tuple of words that describes each stage of a ring."""
 
     kind: Any
     ring: Ring
@@ -111,7 +117,7 @@ class Stages(NamedTuple):
     grad_out: int
 
 
-# As many as fit in 227 KiB, by head size.
+# By head size, as many stages as fit in 227 KiB of shared memory.
 _STAGES = {
     64: Stages(keys=2, values=2, queries=4, grad_out=4),
     96: Stages(keys=2, values=1, queries=3, grad_out=3),
@@ -128,15 +134,15 @@ class Pipeline:
     queries: Ring
     grad_out: Ring
     dq: Ring
-    """Each warpgroup has one of its two stages, and so counts its uses in twos."""
+    """Each warpgroup owns one of this ring's two stages, so its use count advances by two."""
     items: Notes
     steps: Notes
     terms: Notes
     row_terms: cute.Pointer
-    """For each stage of `queries`."""
+    """The per-row terms from `prepare`, for each stage of `queries`."""
     p: cute.Tensor
     ds: cute.Tensor
-    """Two stages of each, keys down and queries across. Only wide heads use `p`."""
+    """Two stages each of P and dS, with a row per key. Only wide heads use `p`."""
 
     @classmethod
     def allocate(cls, variant: Variant) -> "Pipeline":

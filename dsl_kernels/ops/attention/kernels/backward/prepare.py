@@ -1,6 +1,6 @@
-"""The first launch. Each block takes a tile of queries, and then sorts a few of the mask's tiles.
+"""The first launch. Each block prepares a tile of queries, and then classifies a few mask tiles.
 
-For every row it leaves three terms, with which a step computes
+For every row it stores three terms, with which a step computes
 
     P = exp2((scale * S - base) * log2(e) - offset)      dS = P * (dP - delta)
 
@@ -33,7 +33,8 @@ from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector,
 from dsl_kernels.policy.attention.arguments import BACKWARD_QUERY_TILE, COUNTER_BYTES
 from dsl_kernels.policy.attention.backward_arguments import ROW_TERM_FLOATS, BackwardCall
 
-# Where each term starts. The flags are a byte for each warp, set if one of its rows has a base.
+# The offset of each array of terms. The flags are one byte per warp, set if any of that warp's rows
+# has a nonzero base.
 OFFSETS, DELTAS, BASES, FLAGS = range(0, ROW_TERM_FLOATS, BACKWARD_QUERY_TILE)
 
 _MASK_TILES_A_BLOCK = 4

@@ -45,7 +45,10 @@ class Producer:
 
     @cute.jit
     def send_item(self, work: Work, counts: Counts) -> Counts:
-        """Each lane looks at one query tile. A step is held back until the next is known."""
+        """Sends an item's visible steps to the consumers. Each lane examines one query tile.
+
+        A step is held back until the next one is known, since the two are sent together.
+        """
         item, held = work.item, Step(Int32(0), Int32(0))
         candidates = work.heads * work.tiles
         for start in cutlass.range(0, candidates, warp.WARP, unroll=1):
@@ -67,7 +70,7 @@ class Producer:
 
     @cute.jit
     def send_step(self, work: Work, steps: Steps, counts: Counts) -> Counts:
-        """The stages are filled in the order in which the consumers give them up."""
+        """Loads one step, filling the stages in the order in which the consumers release them."""
         pipeline, item, step = self.pipeline, work.item, steps.now
         queries_at = step.query_tile, step.head, item.batch
         keys_at = item.key_tile, work.key_head, item.batch

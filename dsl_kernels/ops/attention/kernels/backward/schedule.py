@@ -54,12 +54,12 @@ class Schedule:
         return self.mask.call.problem.batch * self.units_a_batch * self.key_tiles
 
     def tile_number(self, batch: Int32, head: Int32, query_tile: Int32) -> Int64:
-        """Among all query tiles."""
+        """Returns the tile's index among the query tiles of all batches and heads."""
         return Int64((batch * self.mask.call.problem.heads + head) * self.query_tiles + query_tile)
 
     @cute.jit
     def take_ticket(self, counter: cutlass.Constexpr[int]) -> Int32:
-        """The next number, for the whole warp."""
+        """Takes the next number from a global counter, and broadcasts it to the warp."""
         taken = Int32(0)
         if cute.arch.lane_idx() == 0:
             pointer = global_pointer(Int32, self.mask.call.scratch) + counter
@@ -67,10 +67,12 @@ class Schedule:
         return warp.from_lane(taken, 0)
 
     def locate(self, ticket: Int32) -> Work:
-        """Within a section the first keys come first, since causal masks make them longest.
+        """Returns the work that a ticket stands for.
 
-        A deterministic call takes the last keys first, which is the order that it adds dQ in. Under
-        causal and window masks those also reach each query tile soonest, so few additions wait.
+        Within a section the first key tiles come first, since they have the most steps under a
+        causal mask. A deterministic call takes the last key tiles first, which is the order in
+        which it adds dQ. Under causal and window masks those tiles also reach each query tile
+        soonest, so few additions have to wait.
         """
         problem, plan, variant = self.mask.call.problem, self.mask.call.plan, self.mask.variant
         within, sections = split_index(ticket, plan.section * self.key_tiles)
@@ -94,11 +96,12 @@ class Schedule:
         )
 
     def candidate(self, work: Work, number: Int32) -> Step:
-        """One of an item's `heads * tiles` pairs of tiles, in the order that they are computed.
+        """Returns the item's candidate step `number`, out of `heads * tiles`, in execution order.
 
-        Going up, neighbouring key tiles reach a query tile two steps apart for each head, so they
-        seldom wait for each other. With several heads that is too long for L2 to keep the tile.
-        Going down they want it at the same time, which a deterministic call cannot afford.
+        If query tiles are visited in ascending order, neighbouring key tiles reach the same query
+        tile two steps apart per head, so they seldom wait for each other. With several heads, that
+        gap is too long for the tile to stay in L2. In descending order they reach the tile at the
+        same time, which is too slow for a deterministic call, whose additions are ordered.
         """
         member, tile = split_index(number, work.heads)
         goes_down = (work.heads > 1) & (self.mask.call.plan.deterministic == 0)
@@ -118,7 +121,7 @@ class Schedule:
 
     @cute.jit
     def count_terms(self, batch: Int32, head: Int32, query_tile: Int32, first: Int32) -> Int32:
-        """How many key tiles from `first` on add to a tile of dQ. The whole warp counts."""
+        """Counts the key tiles from `first` on that add to a tile of dQ. Needs the whole warp."""
         count = Int32(0)
         for key_tile in cutlass.range(
             first + cute.arch.lane_idx(), self.key_tiles, warp.WARP, unroll=1

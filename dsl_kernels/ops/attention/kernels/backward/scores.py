@@ -61,9 +61,10 @@ class StepScores:
     def modify(
         self, scores: cute.Tensor, addends: list[Uint32]
     ) -> tuple[Float32 | None, list[Float32]]:
-        """Does to S what the forward did.
+        """Applies the additive mask or the score function to S, as the forward did.
 
-        Returns any factor that S has yet to be multiplied by, and any slopes for P.
+        Returns any factor that S has yet to be multiplied by, and any slopes of the score function,
+        by which P is multiplied to compute dS.
         """
         if self.scoring.variant.score_function:
             return None, self._apply_function(scores)
@@ -73,14 +74,21 @@ class StepScores:
 
     @cute.jit
     def _add_mask(self, scores: cute.Tensor, addends: list[Uint32]) -> Float32:
-        """As in the forward, a tile of zeros is left unscaled."""
+        """Adds the mask, and returns the factor still to apply.
+
+        As in the forward, scores are left unscaled where the mask's tile is all zeros.
+        """
         if self.is_partial:
             self.scoring.scale(scores)
             self.scoring.mask.add_to(scores, addends)
         return choose(self.is_partial, Float32(1), self.scoring.call.scale)
 
     def _apply_function(self, scores: cute.Tensor) -> list[Float32]:
-        """With learned tensors the slopes wait for `CaptureGradients`, which needs dS without."""
+        """Applies the score function in place, and returns its slopes unless they are all 1.
+
+        With learned tensors it returns none: `CaptureGradients` needs dS without the slopes, and
+        applies them itself afterwards.
+        """
         call, function = self.scoring.call, self.scoring.variant.score_function
         slopes = cute.make_fragment_like(scores)
         has_slopes = not (function.has_unit_slope or function.learned)
@@ -127,13 +135,13 @@ class StepScores:
             dp[position] = p[position] * (value - delta)
 
     def _row_term(self, start: int) -> list[Float32]:
-        """For each position of a fragment, the term of its query."""
+        """Returns, for each position of a fragment, the row term of that position's query."""
         own = self.row_terms + (start + self.corner.query)
         pairs = [load_vector(own + column, 2) for column in range(0, self.tiling.score_columns, 8)]
         return [term for pair in pairs for term in pair * 2]
 
     def _bits_in_reach(self) -> Uint32:
-        """Of the scores that exist, those that `is_causal` leaves."""
+        """Returns a bit for each score that is within both lengths and that `is_causal` allows."""
         problem, bits = self.scoring.call.problem, Uint32(0)
         for position in range(self.tiling.score_columns // 2):
             if fragment.column_of(position) % 32 == 0:

@@ -1,9 +1,9 @@
 """How a step's products are divided between the two consumer warpgroups.
 
-Scores are computed transposed, keys down and queries across. Up to head size 128 each warpgroup
-has 64 keys of its own, so that P and dS feed the dV and dK products straight from registers. Wider
-heads leave registers for only 64 keys in all. The warpgroups then halve the scores by queries, and
-dK and dV by columns, and exchange P and dS through shared memory.
+Scores are computed transposed, with a row per key and a column per query. Up to head size 128 each
+warpgroup has 64 keys of its own, so that P and dS feed the dV and dK products straight from
+registers. Wider heads leave registers for only 64 keys in all. The warpgroups then split the scores
+by queries, split dK and dV by columns, and exchange P and dS through shared memory.
 """
 
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Tiling:
 
     @property
     def dq_shares(self) -> int:
-        """With one share, the warpgroups compute dQ on alternate steps."""
+        """The number of column slices of a dQ tile. With 1, the warpgroups take turns by step."""
         return dq_shares(self.variant.width)
 
     @property
@@ -68,6 +68,6 @@ class Tiling:
         return Corner(key, (thread >> 7) * self.score_columns + column)
 
     def bit_of(self, position: int) -> int:
-        """Where one word of visibility bits keeps the score at that position of a fragment."""
+        """Returns the bit, in the thread's visibility word, of the score at a fragment position."""
         column = fragment.column_of(position)
         return (column & 31) + 2 * fragment.row_of(position) + 4 * (column >> 5)

@@ -1,8 +1,8 @@
 """Brings a 16-bit additive mask's partial tiles to the consumers through shared memory.
 
-A bias for each head is most of what a call reads, and TMA reads it far better than threads do.
-Each warpgroup's half of a tile is one use of the ring. A mask whose rows are not aligned for TMA
-is read by the consumers themselves.
+A per-head bias is most of the memory that a call reads, and TMA reads it far faster than threads
+do. Each warpgroup's half of a tile takes one stage of the ring. A mask whose rows are not aligned
+for TMA is read by the consumers themselves.
 """
 
 from dataclasses import dataclass
@@ -34,7 +34,11 @@ def is_aligned(call: Call) -> Boolean:
 
 
 def tensor_map(variant: Variant, call: Call) -> TensorMap | None:
-    """It must be valid even where it goes unused, and a stride of 0 is not."""
+    """Returns the bias's TMA descriptor.
+
+    The descriptor must be valid even if it goes unused, so a misaligned address and strides of 0
+    are replaced.
+    """
     if not applies(variant):
         return None
     layout, aligned = call.mask.layout, is_aligned(call)
@@ -50,7 +54,7 @@ class BiasTiles:
     ring: Any
 
     def send(self, source: Any, first: Query, tile: Int32, number: Uint32) -> None:
-        """`number` counts this block's partial tiles."""
+        """Loads both halves of a bias tile. `number` counts this block's partial tiles."""
         grid = self.call.mask.layout.grid
         head = cutlass.min(first.head, grid.heads - 1)
         batch = cutlass.min(first.batch, grid.batches - 1)
@@ -60,7 +64,7 @@ class BiasTiles:
             source.load(self.ring, 2 * number + group, row_tile, head, batch, column=tile)
 
     def read(self, number: Uint32, group: Int32, thread: Int32) -> list[Uint32]:
-        """A consumer's addends, in the order of its scores."""
+        """Returns a consumer thread's bias values, in the order of its fragment of scores."""
         count = 2 * number + Uint32(group)
         columns = cute.size(self.ring.tiles, mode=[1])
         row = self._own_row((thread >> 5 & 3) * 16 + (thread & 15))

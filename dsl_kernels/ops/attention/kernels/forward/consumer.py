@@ -1,7 +1,8 @@
-"""The two warpgroups that multiply and take softmax, each for half of a tile's queries.
+"""The two consumer warpgroups, which each run the products and softmax for half a query tile.
 
-They see one unbroken stream of steps. Each step's scores are computed together with the values of
-the step before, even where that belongs to other queries, so short rows leave no gaps either.
+They see one unbroken stream of steps. Each step's Q @ K.T is issued together with the previous
+step's P @ V, even if that step belongs to another query tile. So the pipeline has no bubbles
+between query tiles, even when they have few keys.
 """
 
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ from dsl_kernels.ops.device.bits import choose, opaque
 
 _THREADS = 2 * wgmma.WARPGROUP
 _MAY_EXPONENTIATE = 1
-"""The named barrier at which the first warpgroup waits. The second has the next."""
+"""The named barrier at which the first warpgroup waits. The second waits at the next ID."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Consumer:
     pipeline: Pipeline
     group: Int32
     thread: Int32
-    """Counted over both warpgroups."""
+    """The thread's index, counted over both warpgroups."""
 
     @cute.jit
     def run(self) -> None:
@@ -51,7 +52,8 @@ class Consumer:
             Softmax.start(self.scoring.scale_log2),
             cute.make_rmem_tensor(2, Float32),
         )
-        # The first step completes queries that do not exist, and so are not written.
+        # The first step finishes a dummy query tile. Its rows are out of bounds, so nothing is
+        # written.
         earlier = Step(Int32(0), Int32(0), Int32(0), self.scoring.call.problem.q_len)
         count, query_count, partial_count = Uint32(0), Uint32(0xFFFFFFFF), Uint32(0)
         dropout = Dropout.of(variant, self.scoring.call)
@@ -86,7 +88,8 @@ class Consumer:
             if not is_idle:  # The branch also stops the assembler from moving the barriers.
                 softmax.exponentiate(scores, shift, p, acc_o)
             elif cutlass.const_expr(self.scoring.scales_first):
-                # A plain 0 would be written ahead of the branch, in every step.
+                # With a plain 0, the compiler would hoist this write above the branch, into every
+                # step.
                 cute.recast_tensor(p, Int32).fill(opaque(Int32(0)))
             self.pass_exponentials()
             self.apply_dropout(dropout, p, step)
@@ -100,9 +103,10 @@ class Consumer:
         return query_count + Uint32(1)
 
     def take_exponentials(self) -> None:
-        """The warpgroups use the exponential unit one after the other, and stay out of step.
+        """Waits for this warpgroup's turn at the exponential unit.
 
-        One's exponentials then run beside the other's products and maxima.
+        Taking turns keeps the warpgroups out of phase, so that one's exponentials overlap the
+        other's matrix products and maxima.
         """
         cute.arch.barrier(barrier_id=_MAY_EXPONENTIATE + self.group, number_of_threads=_THREADS)
 
@@ -130,9 +134,9 @@ class Consumer:
     def await_scores(
         self, scores: cute.Tensor, step: Step, count: Uint32, partial_count: Uint32
     ) -> Float32 | None:
-        """Finishes a step's scores, but for any factor that it returns.
+        """Waits for a step's scores and masks them. Returns any factor that is still to be applied.
 
-        What they need of the mask is read while they are computed.
+        The mask's visibility bits are read while the product is still running.
         """
         scoring, mask, queries = self.scoring, self.scoring.mask, self.queries_of(step)
         state, tile = step.word & PARTIAL, step.word >> FLAG_BITS
@@ -150,7 +154,8 @@ class Consumer:
         self.pipeline.keys.release(count)
         factor = None
         if cutlass.const_expr(mask.adds_to_scores):
-            # A tile of zeros is left as it is, and costs no more than a boolean mask's full tile.
+            # An all-zero mask tile skips this work, so it costs no more than a boolean mask's full
+            # tile.
             factor = choose(state == PARTIAL, Float32(1), scoring.call.scale)
             if state == PARTIAL:
                 self.add_mask(scores, queries, start + column, partial_count)
@@ -178,7 +183,10 @@ class Consumer:
             self.read_and_add(scores, queries, key)
 
     def read_and_add(self, scores: cute.Tensor, queries: list[Query], key: Int32) -> None:
-        """Wide heads leave registers for only half of a tile's addends."""
+        """Adds the mask straight from global memory.
+
+        Wide heads leave registers for only 64 columns of the mask at a time.
+        """
         variant, mask = self.scoring.variant, self.scoring.mask
         columns = variant.key_tile if variant.width == 64 else 64
         for first in range(0, variant.key_tile, columns):
@@ -194,7 +202,7 @@ class Consumer:
         return [first_bits(reach - key - i) for i in range(0, self.scoring.variant.key_tile, 32)]
 
     def conclude(self, softmax: Softmax, step: Step, normalisers: cute.Tensor) -> None:
-        """Ends the softmax of that step's queries, and starts anew."""
+        """Computes the normalisers and statistics of the step's queries, and resets the softmax."""
         for row, query in enumerate(self.queries_of(step)):
             total = softmax.row_total(row)
             normalisers[row] = normaliser(total)

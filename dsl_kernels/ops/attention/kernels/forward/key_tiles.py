@@ -48,7 +48,7 @@ class KeyTiles:
     def _copy(
         self, tensor: Int64, strides: RowStrides, size: Int32, key: Int32, tile: mma.Tile
     ) -> None:
-        """Columns past `size` and keys past the end become zeros, which no P turns into NaN."""
+        """Zero-fills columns past `size` and keys past the end, so that P @ V cannot give NaN."""
         row, column = self.lane >> 3, 8 * (self.lane & 7)
         into = tile._replace(address=tile.at(row, column))
         for down in range(0, SHORT_KEYS, 4):

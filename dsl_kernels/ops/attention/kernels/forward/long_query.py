@@ -31,7 +31,7 @@ from dsl_kernels.ops.attention.kernels.wgmma import WARPGROUP
 from dsl_kernels.ops.device.launch import await_previous_kernel
 from dsl_kernels.policy.attention.arguments import Call
 
-# Registers a thread. The producer's warpgroup hands most of its share to the consumers.
+# Registers per thread. The producer's warpgroup gives most of its registers to the consumers.
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 
 

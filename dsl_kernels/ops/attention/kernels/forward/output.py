@@ -18,9 +18,10 @@ def write_columns(call: Call, query: Query, column: Int32, runs: list[list[Uint3
 def write_statistics(
     scoring: Scoring, query: Query, maximum: Float32, total: Float32, responsible: Boolean
 ) -> None:
-    """Stores a row's LSE, and the two terms of it that the backward keeps apart.
+    """Stores a row's LSE, and for the backward its two terms: the maximum and the log of the sum.
 
-    Their sum would lose the second term in a row that `finfo.min` masks from end to end.
+    The backward needs them separately, since adding them would lose the second term in a row that
+    is entirely masked with `finfo.min`.
     """
     call = scoring.call
     if responsible & ((call.lse | call.statistics) != 0) & (query.row < call.problem.q_len):

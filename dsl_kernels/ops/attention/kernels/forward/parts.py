@@ -1,6 +1,6 @@
-"""Results over some of a row's keys, and how they merge.
+"""Partial results, each over some of a row's keys, and how they are merged.
 
-In memory a part is its unnormalised values, then its own maximum score and its sum of P.
+In memory a part holds its unnormalised output values, then its maximum score and its sum of P.
 """
 
 import math
@@ -23,7 +23,7 @@ from dsl_kernels.ops.device.memory import global_pointer, load_vector, store_vec
 from dsl_kernels.policy.attention.arguments import PART_EXTRA, Call
 
 COLUMNS = 8
-"""What one thread takes of a part."""
+"""The number of a part's columns that one thread handles."""
 
 _MERGE_LANES = 8
 
@@ -69,7 +69,7 @@ def merged(first: Part, second: Part, scale_log2: Float32) -> Part:
 
 
 def write_result(scoring: Scoring, query: Query, column: Int32, part: Part) -> None:
-    """For a part that covers all of a row's keys."""
+    """Normalises and stores a part that covers all of a row's keys."""
     values, factor = cute.make_rmem_tensor(COLUMNS, Float32), normaliser(part.total)
     for i, value in enumerate(part.values):
         values[i] = value * factor
@@ -79,7 +79,10 @@ def write_result(scoring: Scoring, query: Query, column: Int32, part: Part) -> N
 
 @dataclass(frozen=True)
 class Merge:
-    """The launch after a split one. A block takes a row, and eight lanes share eight columns."""
+    """The kernel that merges the parts after a launch that split the keys among blocks.
+
+    Each block takes one row. For every eight columns, eight lanes divide the splits among them.
+    """
 
     variant: Variant
 

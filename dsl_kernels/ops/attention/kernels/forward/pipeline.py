@@ -27,13 +27,15 @@ _TILE_BYTES = 224 << 10
 
 
 class Step(NamedTuple):
-    """One key tile for one query tile. The `FIRST` step of each also completes the one before.
+    """One key tile for one query tile.
 
-    In a `CUT` step, some keys are out of some query's reach whatever the mask says.
+    A query tile's `FIRST` step also finishes the previous query tile. In a `CUT` step, some keys
+    are hidden whatever the mask's values are: by the causal diagonal or the end of the keys, or
+    because the whole tile is empty.
     """
 
     word: Int32
-    """The key tile's number, above the flags."""
+    """The key tile's index, shifted above the flag bits."""
     batch: Int32
     head: Int32
     first_row: Int32
@@ -44,9 +46,9 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Use n of `keys` holds step n's keys, and use n of `values` the values of the step before.
+    """Use n of `keys` holds step n's keys, and use n of `values` holds step n - 1's values.
 
-    That is what consumers multiply at the same time.
+    The consumers multiply by those two tiles at the same time.
     """
 
     queries: Ring
@@ -98,7 +100,7 @@ def storage(variant: Variant) -> Any:
 
 
 def _tiles(variant: Variant) -> tuple[Tiles, Tiles, Tiles | None]:
-    """Those of queries, of keys or values, and of a bias. Each takes the room that is left."""
+    """Returns the tiles of Q, of K or V, and of a bias. Each gets the shared memory left over."""
     query_stages = 2 if variant.width <= 192 else 1
     room = _TILE_BYTES // ITEM_SIZE - query_stages * variant.query_tile * variant.width
     key_stages = min(room // (2 * variant.key_tile * variant.width), 4)

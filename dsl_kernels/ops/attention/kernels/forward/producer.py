@@ -31,7 +31,7 @@ class Progress(NamedTuple):
     tile: Int32
     key_head: Int32
     batch: Int32
-    """These three locate the last step's values, which go out with the next."""
+    """These three locate the previous step's values, which are loaded with the next step's keys."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,11 @@ class Producer:
         self.send(origin, Int32(0), Int32(FIRST | END | SHOWS), progress)
 
     def locate(self, ticket: Int32, query_tiles: Int32) -> Query:
-        """Within a section of heads the last queries come first: causal masks make them longest."""
+        """Returns the first query of a ticket's tile.
+
+        Within a section of heads the last query tiles come first, since they have the most steps
+        under a causal mask.
+        """
         problem, section = self.call.problem, self.call.plan.section
         within, sections = split_index(ticket, section * query_tiles)
         size = cutlass.min(section, problem.batch * problem.heads - sections * section)
@@ -67,7 +71,7 @@ class Producer:
 
     @cute.jit
     def next_ticket(self, ticket: Int32) -> Int32:
-        """Without a counter, blocks take tickets round-robin."""
+        """Takes the next ticket from the global counter, or round-robin if there is no counter."""
         taken = ticket
         if (cute.arch.lane_idx() == 0) & (self.call.plan.prepares != 0):
             taken = cute.arch.atomic_add(global_pointer(Int32, self.call.scratch), Int32(1))
@@ -75,7 +79,7 @@ class Producer:
 
     @cute.jit
     def send_query_tile(self, first: Query, progress: Progress) -> Progress:
-        """Each lane looks at one key tile, and the warp sends those that show anything.
+        """Sends a query tile's visible key tiles to the consumers. Each lane examines one key tile.
 
         The last keys go first, which is about 1% faster for causal and window masks.
         """
@@ -87,7 +91,7 @@ class Producer:
             own = tiles - 1 - done - cute.arch.lane_idx()
             word = self.word_for(first, cutlass.max(own, 0))
             live = Uint32(cute.arch.vote_ballot_sync((own >= 0) & ((word & SHOWS) != 0)))
-            # With everything masked, one empty tile is sent all the same, to get zeros written.
+            # If every tile is masked, one is sent anyway, so that the output is written as zeros.
             live |= Uint32((live == 0) & (flags != 0) & (done + warp.WARP >= tiles))
             while live != 0:
                 chosen = warp.from_lane(word, lowest_bit(live))

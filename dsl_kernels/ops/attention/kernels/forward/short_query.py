@@ -1,8 +1,8 @@
-"""Attention for short queries, whose time goes to reading keys and values.
+"""Attention for short queries, which is bound by reading keys and values.
 
 The query heads that share a key head are packed into one tile of rows. Key tiles are dealt out
 round-robin to the warps of several blocks, so any stretch of visible keys spreads evenly. Each warp
-reads its part of the mask first, and then loads only the tiles that show something.
+reads its part of the mask first, and then loads only the tiles that have a visible key.
 """
 
 from dataclasses import dataclass
@@ -84,7 +84,7 @@ class Block:
     warp: Int32
     lane: Int32
     shared: cute.Pointer
-    """The warps' key tiles, and afterwards their parts."""
+    """Shared memory that holds the warps' key tiles, and afterwards their partial results."""
     visible: cute.Tensor
     """This warp's bits of the mask, for each of its tiles and rows."""
 
@@ -118,7 +118,7 @@ class Block:
 
     @property
     def mask_rows(self) -> Int32:
-        """In decoding the heads of a group share one, which is then read only once."""
+        """The number of mask rows to read. In decoding, a group's heads can share a single row."""
         is_shared = self.scoring.mask.is_one_row() & (self.scoring.call.problem.causal == 0)
         return choose(is_shared, Int32(1), self.rows)
 
@@ -133,7 +133,7 @@ class Block:
         return (number * self.scoring.call.plan.warps + self.warp) * SHORT_KEYS
 
     def load_queries(self) -> list[Uint32]:
-        """In the order that `mma.sync` takes its first operand."""
+        """Loads the queries in the register layout of `mma.sync`'s A operand."""
         call, words = self.scoring.call, []
         starts = [offset_of(call.problem.query, *self.query_of(row)) for row in self.own_rows]
         rows = [
@@ -147,7 +147,7 @@ class Block:
 
     @cute.jit
     def scan_mask(self) -> Uint32:
-        """Fills `visible`, and returns a bit for each of this warp's tiles that shows anything."""
+        """Fills `visible`. Returns a bit for each of this warp's tiles that has a visible key."""
         call, visible = self.scoring.call, self.visible
         # Lanes take tiles before rows, so rows that share their mask find it in the cache.
         tile = self.lane & ((1 << call.plan.tile_bits) - 1)
@@ -166,7 +166,7 @@ class Block:
     def attend(
         self, queries: list[Uint32], live: Uint32, acc_o: cute.Tensor, softmax: Softmax
     ) -> None:
-        """Copies run two tiles ahead of the products."""
+        """Attends to the tiles in `live`. The copies run two tiles ahead of the products."""
         variant = self.scoring.variant
         shared = Int32(self.shared.toint()) + self.warp * warp_bytes(variant)
         tiles = KeyTiles(variant, self.scoring.call, self.batch, self.key_head, shared, self.lane)

@@ -1,4 +1,4 @@
-"""Softmax over one tile of scores after another, keeping only a maximum and a sum for each row."""
+"""Online softmax, which takes one tile of scores at a time and keeps a maximum and sum per row."""
 
 import math
 import operator
@@ -21,16 +21,16 @@ _LEAST_EXPONENT = -128.0
 
 
 class Shift(NamedTuple):
-    """What a tile's maxima mean for each of a thread's two rows."""
+    """How a tile's maxima shift the exponents in each of a thread's two rows."""
 
     scale_log2: Float32
-    """What turns this tile's scores into exponents of 2."""
+    """The factor that turns this tile's scores into arguments of `exp2`."""
     offsets: list[Float32]
-    """To take from this tile's exponents."""
+    """The amounts to subtract from this tile's exponents."""
     corrections: list[Float32]
-    """The factors by which earlier tiles' P shrink."""
+    """The factors that rescale the accumulator and the sum from earlier tiles."""
     peaks: list[Float32]
-    """The greatest exponent among this thread's own scores, or NaN if one is."""
+    """The greatest exponent among this thread's own scores, or NaN if any score is NaN."""
 
     def leaves_only_zeros(self) -> Boolean:
         """Whether all of the warp's P would be 0, which also means that no maximum has risen."""
@@ -40,7 +40,7 @@ class Shift(NamedTuple):
 @dataclass(frozen=True)
 class Softmax:
     scale_log2: Float32
-    """What turns a score into an exponent of 2."""
+    """The factor that turns a score into an argument of `exp2`."""
     maximum: cute.Tensor
     total: cute.Tensor
     """This thread's part of each row's sum."""
@@ -59,9 +59,10 @@ class Softmax:
 
     @cute.jit
     def raise_maxima(self, scores: cute.Tensor, factor: Float32 | None = None) -> Shift:
-        """A tile's first half, which leaves P and O to the product that is still running.
+        """Updates the row maxima, which is the first half of a tile's softmax.
 
-        `factor` is what the scores have yet to be multiplied by, if anything.
+        It touches neither P nor O, since the previous P @ V may still be running. `factor` is what
+        the scores have yet to be multiplied by, if anything.
         """
         earlier = [self.maximum[row] for row in range(2)]
         greatest = partial(cute.arch.fmax, nan=True)
@@ -82,7 +83,10 @@ class Softmax:
     def exponentiate(
         self, scores: cute.Tensor, shift: Shift, p: cute.Tensor, acc_o: cute.Tensor
     ) -> None:
-        """The second half has no branch, so all else in it fits between the slow exponentials."""
+        """Computes P and rescales O and the sums, which is the second half of a tile's softmax.
+
+        It has no branch, so its other instructions can be scheduled between the slow exponentials.
+        """
         fragment.scale_rows(acc_o, shift.corrections)
         for position in range(cute.size(scores)):
             offset = shift.offsets[fragment.row_of(position)]
@@ -101,7 +105,10 @@ class Softmax:
 
 
 def exponentiate_whole_rows(scores: cute.Tensor) -> tuple[list[Float32], list[Float32]]:
-    """In place, for scaled scores with no further tile. Returns the rows' maxima and sums."""
+    """Exponentiates scaled scores in place, for rows that fit in one tile.
+
+    Returns the rows' maxima and sums.
+    """
     greatest = cute.arch.fmax
     own = [_fold(greatest, fragment.values_in(scores, row)) for row in range(2)]
     maxima = [_across_quad(greatest, each) for each in own]
@@ -112,23 +119,23 @@ def exponentiate_whole_rows(scores: cute.Tensor) -> tuple[list[Float32], list[Fl
 
 
 def row_sums(values: list[Float32]) -> list[Float32]:
-    """Given a value for each position of a fragment."""
+    """Returns the sums of the thread's two rows, given a value for each position of a fragment."""
     rows = [[x for i, x in enumerate(values) if fragment.row_of(i) == row] for row in range(2)]
     return [_across_quad(operator.add, _fold(operator.add, row)) for row in rows]
 
 
 def finite_base(maximum: Float32) -> Float32:
-    """What to subtract from scores. While all are masked, their maximum would make them NaN."""
+    """Returns the maximum, or 0 if all scores so far are masked, since -inf - -inf is NaN."""
     return choose(maximum == -math.inf, Float32(0), maximum)
 
 
 def normaliser(total: Float32) -> Float32:
-    """A row with every key masked comes out as zeros."""
+    """Returns 1 / total, or 0 for a fully masked row, whose output is then zeros."""
     return choose(total == 0, Float32(0), cute.arch.rcp_approx(total))
 
 
 def _fold(combine: Callable[[Float32, Float32], Float32], values: list[Float32]) -> Float32:
-    """In two chains, so that each step need not wait for the one before."""
+    """Reduces in two independent chains, for instruction-level parallelism."""
     return combine(reduce(combine, values[::2]), reduce(combine, values[1::2]))
 
 

@@ -131,14 +131,14 @@ class AdditiveMask(DenseMask):
         return elements.pack(read, self.addend.width)
 
     def read_ahead(self, place: Place) -> Uint32:
-        """Only as far as L2, since the addends would take too many registers."""
+        """Only prefetches into L2, since holding the values would take too many registers."""
         for query, key in place.runs(Tiling(self.variant).score_columns):
             prefetch(self.element_pointer(self.row_pointer(query), key))
         return Uint32(0)
 
     @cute.jit
     def tile_state(self, first: Query, tile: Int32) -> Int32:
-        """Some calls are not worth the launches that find tiles to skip."""
+        """All tiles count as partial in a call where classifying them is not worth the launches."""
         state = Int32(PARTIAL)
         if self.call.plan.prepares != 0:
             state = FaintTiles(self).state(self.number_at(first, tile))

@@ -1,4 +1,4 @@
-"""What the kernels ask of a mask. `Mask` itself hides nothing."""
+"""The interface through which the kernels read a mask. The base class `Mask` hides nothing."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -21,11 +21,11 @@ PREPARE_THREADS = 256
 
 
 class Place(NamedTuple):
-    """Where one of the backward's transposed fragments lies: keys down, and queries across."""
+    """The position of a transposed fragment in the backward: rows are keys, and columns queries."""
 
     query: Query
     key: Int32
-    """Those of its first element."""
+    """The query and the key of the fragment's first element."""
     query_tile: Int32
     key_tile: Int32
     thread: Int32
@@ -40,7 +40,10 @@ class Place(NamedTuple):
         return [(self.query._replace(row=row), self.key + down) for row in rows]
 
     def elements(self, count: int) -> list[tuple[Query, Int32]]:
-        """Equal indices are one object, so a compiled function shares what depends on them."""
+        """Returns the query and the key of each of the fragment's first `count` positions.
+
+        Equal indices are the same object, so a traced function reuses what it computes from them.
+        """
         keys = [self.key, self.key + 8]
         columns = [fragment.column_of(position) for position in range(count)]
         queries = {i: self.query._replace(row=self.query.row + i) for i in dict.fromkeys(columns)}
@@ -51,7 +54,7 @@ class Place(NamedTuple):
 class Mask:
     variant: Variant
     call: Any
-    """Of either pass."""
+    """The arguments of the forward or the backward launch."""
 
     adds_to_scores: ClassVar[bool] = False
 
@@ -73,7 +76,7 @@ class Mask:
         """Writes the tiles' states to scratch, in a launch before the main one."""
 
     def tile_state(self, first: Query, tile: Int32) -> Int32:
-        """For the tile of queries that starts at `first`, and the key tile with that number."""
+        """Returns the state of key tile `tile` for the query tile that starts at `first`."""
         return Int32(SHOWS)
 
     def tile_bits(self, query: Query, tile: Int32, first_column: Int32) -> list[Uint32]:
@@ -84,7 +87,7 @@ class Mask:
         return [Uint32(0xFFFFFFFF)] * (self.variant.key_tile // 32)
 
     def run_bits(self, query: Query, key: Int32) -> Uint32:
-        """A bit for each of a run's keys that is visible."""
+        """Returns a visibility bit for each of the `RUN` keys that start at `key`."""
         return Uint32(0xFFFF)
 
     def is_shared_by_batch(self) -> cutlass.Boolean:
@@ -99,7 +102,7 @@ class Mask:
         return Float32(0)
 
     def prefetch_tile(self, first: Query, tile: Int32) -> None:
-        """A warp asks L2 for what `addends` will read of a partial tile."""
+        """Has a warp prefetch into L2 the partial tile that `addends` will read."""
 
     def addends(self, queries: list[Query], key: Int32, columns: int) -> list[Uint32]:
         """Reads what `add_to` adds to a fragment of scores whose first column is `key`."""
@@ -125,7 +128,7 @@ class Mask:
 
 
 def state_at(scratch: Int64, grid: Grid, query: Query, row: Int32, column: Int32) -> cute.Pointer:
-    """The state in a row and column of the table for a query's batch and head."""
+    """Returns a pointer to one entry in the table of tile states for a query's batch and head."""
     rows = plane_of(grid, query) * Int64(grid.rows) + Int64(cutlass.min(row, grid.rows - 1))
     index = rows * Int64(grid.columns) + Int64(column)
     return global_pointer(Uint8, scratch + COUNTER_BYTES + index)

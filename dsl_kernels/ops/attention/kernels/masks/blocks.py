@@ -1,4 +1,4 @@
-"""FlexAttention's `BlockMask`: lists of partial and full blocks, and a function for the partial."""
+"""FlexAttention's `BlockMask`: lists of full and partial blocks, and a mask_mod for the latter."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ from dsl_kernels.policy.attention.arguments import (
 
 
 class Element(NamedTuple):
-    """One of a thread's scores: how far it is from the first, and its bit in a word."""
+    """One of a thread's scores: its offsets from the first score, and its bit in a word."""
 
     query: Any
     key: Any
@@ -41,12 +41,12 @@ class Element(NamedTuple):
 
 
 Walk = Callable[[Any], Element]
-"""The element with a number. Numbers with no bit in common give elements that add as they do."""
+"""Maps an index to an element. If i and j share no bit, `walk(i + j)` is `walk(i) + walk(j)`."""
 
 
 @dataclass(frozen=True)
 class BlockMask(Mask):
-    """Its lists are spread into a table of states, which both kernels look up."""
+    """`prepare` expands the block lists into a table of states, which the main kernels look up."""
 
     @classmethod
     def placeholder(cls, variant: Variant) -> Any:
@@ -113,7 +113,7 @@ class BlockMask(Mask):
         return state
 
     def tile_bits(self, query: Query, tile: Int32, first_column: Int32) -> list[Uint32]:
-        """A thread has 8 of a word's keys, so one word holds all of them, side by side."""
+        """A thread owns only 8 of every 32 keys, so all its bits are interleaved in one word."""
 
         def walk(number: Any) -> Element:
             column = (number >> 1) * 8 + (number & 1)
@@ -125,7 +125,7 @@ class BlockMask(Mask):
 
     @cute.jit
     def run_bits(self, query: Query, key: Int32) -> Uint32:
-        """A paged cache hides most of its keys, so those must not cost a call of the function."""
+        """Skips the mask_mod in hidden blocks, since a paged cache hides most of its keys."""
         bits = Uint32(0)
         if cutlass.const_expr(self.variant.rung.odd_blocks) or self._state_of(query, key) != HIDES:
             bits = self._bits(query, key, _along_a_run, RUN, "kv")
@@ -141,7 +141,7 @@ class BlockMask(Mask):
         return self._bits(place.query, place.key, walk, tiling.score_columns // 2, "q")
 
     def _bits(self, query: Query, key: Int32, walk: Walk, count: int, along: str) -> Uint32:
-        """A word with a bit for each visible one of the first `count` elements of a walk."""
+        """Returns a word with a bit for each of a walk's first `count` elements that is visible."""
         group = self.variant.mask_function.group_size(along)
         if group or self.variant.rung.odd_blocks:
             return self._bits_in_a_loop(query, key, walk, count, 2 * (group or 2))
@@ -165,7 +165,7 @@ class BlockMask(Mask):
         count: cutlass.Constexpr[int],
         group: cutlass.Constexpr[int],
     ) -> Uint32:
-        """For a function that is too long to copy for each score, or blocks of any size."""
+        """The rolled form of `_bits`, for a mask_mod too long to unroll or for odd block sizes."""
         bits = Uint32(0)
         for number in cutlass.range(0, count, group, unroll=1):
             first = walk(number)

@@ -29,7 +29,7 @@ class BooleanMask(DenseMask):
         for i, word in enumerate(words):
             low = Uint32(0x7F7F7F7F)
             nonzero = ((word & low) + low | word) & Uint32(0x80808080)
-            # The product gathers the four bytes' top bits in the top four.
+            # The multiplication gathers the four bytes' top bits into the word's top four bits.
             visible |= (nonzero * Uint32(0x00204081)) >> Uint32(28) << Uint32(4 * i)
         return visible, visible
 
@@ -49,7 +49,7 @@ class BooleanMask(DenseMask):
     def _keep_transposed(
         self, query: Query, key: Int32, visible: list[Uint32], thread: Int32
     ) -> None:
-        """Each thread gathers the word of the consumer thread with its own number."""
+        """Each thread packs the word of bits that the consumer thread with the same index reads."""
         variant, tiling = self.variant, Tiling(self.variant)
         runs = as_array(cute.arch.alloc_smem(Uint16, len(visible) * PREPARE_THREADS))
         for i, bits in enumerate(visible):

@@ -25,7 +25,7 @@ from dsl_kernels.policy.attention.arguments import COUNTER_BYTES, RUN, DenseArgu
 
 @dataclass(frozen=True)
 class DenseMask(Mask):
-    """What boolean and additive masks share: reading runs of keys, and sorting tiles by them."""
+    """The base of boolean and additive masks, which reads runs of keys and classifies tiles."""
 
     @classmethod
     def placeholder(cls, variant: Variant) -> Any:
@@ -40,11 +40,11 @@ class DenseMask(Mask):
         raise NotImplementedError
 
     def classify(self, words: list[Uint32]) -> tuple[Uint32, Uint32]:
-        """For a run, the bits of the keys that show, and of those that keep their score."""
+        """Returns two bit sets for a run: the visible keys, and those whose score is unchanged."""
         raise NotImplementedError
 
     def flags(self, words: list[Uint32]) -> Int32:
-        """For a run, any bits of its tile's state above `PARTIAL`."""
+        """Returns the flags above the `PARTIAL` bits that a run sets in its tile's state."""
         return Int32(0)
 
     def keep(
@@ -58,7 +58,7 @@ class DenseMask(Mask):
 
     @cute.jit
     def prepare(self, block: Int32, thread: Int32) -> None:
-        """A block sorts one tile."""
+        """Each block classifies one tile as full, empty or partial."""
         grid, state = self.layout.grid, Int32(PARTIAL)
         column, row, head, batch = split_index(block, grid.columns, grid.rows, grid.heads)
         plane = Query(batch, head, Int32(0))
@@ -72,7 +72,7 @@ class DenseMask(Mask):
 
     @cute.jit
     def _forward_state(self, plane: Query, row: Int32, column: Int32) -> Int32:
-        """That of the forward's tile, twice as high, which holds this one."""
+        """Returns the state of the forward's tile that contains this one and is twice as high."""
         state, grid = Int32(PARTIAL), self.layout.grid
         if self.call.forward_states != 0:
             grid = grid._replace(rows=(grid.rows + 1) >> 1)
@@ -103,11 +103,15 @@ class DenseMask(Mask):
         return Int32(self.state_of(self.number_at(first, tile))[0])
 
     def number_at(self, query: Query, tile: Int32) -> Int64:
-        """That of the tile which holds a query's row and the key tile with that number."""
+        """Returns the table index of the tile for a query's row and key tile `tile`."""
         return self.tile_number(query, Int32(Uint32(query.row) // self.variant.query_tile), tile)
 
     def tile_number(self, query: Query, row: Int32, column: Int32) -> Int64:
-        """A place in the table for a query's batch and head. Each pass reads along its own axis."""
+        """Returns a tile's index in the table of states.
+
+        The table is row-major in the forward and column-major in the backward, so that each pass
+        reads consecutive entries.
+        """
         grid = self.layout.grid
         plane, row = plane_of(grid, query), cutlass.min(row, grid.rows - 1)
         if self.variant.rung.is_backward:
@@ -141,7 +145,7 @@ class DenseMask(Mask):
         return self.storage(as_array(self.element_pointer(row, key))[0])
 
     def element_pointer(self, row: cute.Pointer, key: Int32) -> cute.Pointer:
-        """Past the last key it is read again, which changes no tile's state."""
+        """Keys past the end are clamped to the last key, which changes no tile's state."""
         key = cutlass.min(key, self.call.problem.kv_len - 1)
         return row + Int64(Uint32(key)) * self.layout.key_stride
 

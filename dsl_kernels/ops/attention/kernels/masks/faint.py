@@ -1,12 +1,13 @@
 """Finds the tiles that an additive mask hides with finite values, such as -10000 or `finfo.min`.
 
-No value hides a key by itself: it may be all that a row has, and a large score may make up for it.
-So each tile that has such values gets a *gap*, the least amount by which one of its rows' greatest
-addends falls short of that whole row's. Two scores differ by at most
+A finite value alone does not hide a key: the whole row may have that value, or a large score may
+make up for it. So each tile with such values, called *faint*, gets a *gap*. For each row, take the
+greatest mask value in the whole row minus the greatest one in the tile. The gap is the least of
+those differences. Two scores differ by at most
 
     2 * scale * max |q| * max |k|
 
-and where the gap is wider than that by a margin, every weight in the tile is 0 in float32.
+and where the gap exceeds that bound by a margin, every weight in the tile is 0 in float32.
 """
 
 import math
@@ -29,7 +30,8 @@ from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector,
 from dsl_kernels.ops.device.warp import WARP
 from dsl_kernels.policy.attention.arguments import RUN
 
-# Flags of a tile's state. It has values that may hide it, and some are near enough to need norms.
+# Extra flags in a tile's state. FAINT: the tile has finite values that may hide it. NEEDS_NORMS:
+# some of those are close enough to 0 that the answer depends on the norms of q and k.
 FAINT, NEEDS_NORMS = 4, 8
 
 _MARGIN = 104.0
@@ -49,13 +51,13 @@ def flags(run: list[Float32]) -> Int32:
 
 @dataclass(frozen=True)
 class FaintTiles:
-    """What scratch holds: each row's greatest addend in each partial tile, and then the gaps."""
+    """Keeps, in scratch, each row's greatest mask value in each partial tile, and then the gaps."""
 
     mask: DenseMask
 
     @cute.jit
     def keep_peak(self, query: Query, key: Int32, run: list[Float32], thread: Int32) -> None:
-        """Neighbouring lanes hold the runs of one row of a tile."""
+        """Stores a row's greatest value in one tile. Neighbouring lanes hold that row's runs."""
         variant, peak = self.mask.variant, reduce(_greater, run)
         lanes = variant.key_tile // RUN
         for level in cutlass.range_constexpr(lanes.bit_length() - 1):
@@ -82,7 +84,10 @@ class FaintTiles:
 
     @cute.jit
     def write_gaps(self, plane: Query, row: Int32, thread: Int32) -> None:
-        """For one row of the table. A warp takes a tile at a time, and a lane a few of its rows."""
+        """Writes the gaps of one row of tiles.
+
+        A warp takes one tile at a time, and each lane takes a few of that tile's rows.
+        """
         columns, height = self.mask.layout.grid.columns, self.mask.variant.query_tile
         own, lane, first = height // WARP, thread & (WARP - 1), thread >> 5
         best = [Float32(-math.inf)] * own
@@ -104,7 +109,7 @@ class FaintTiles:
                 store_vector(self._gap(number), [gap])
 
     def _read_peaks(self, number: Int64, lane: Int32) -> list[Float32]:
-        """Only a partial tile has stored any."""
+        """Returns this lane's row peaks. Only partial tiles store them; others have 0 or -inf."""
         own, state = self.mask.variant.query_tile // WARP, self.mask.state_of(number)[0] & PARTIAL
         uniform = choose(state == SHOWS, Float32(0), -math.inf)
         stored = load_vector(self._peaks(number) + lane * own, own)
@@ -119,19 +124,19 @@ class FaintTiles:
 
 
 def _least_gap(best: list[Float32], peaks: list[Float32]) -> Float32:
-    """Over the warp's rows. A NaN makes it 0, so that the tile is computed."""
+    """Returns the least gap over the warp's rows. A NaN gives 0, so that the tile is computed."""
     gaps = [
         choose(peak == -math.inf, Float32(math.inf), cute.arch.fmax(top - peak, 0.0))
         for top, peak in zip(best, peaks, strict=True)
     ]
-    # Floats that are not negative are ordered as their bits are.
+    # Non-negative floats are ordered like their bit patterns.
     least = reduce(cute.arch.fmin, gaps).bitcast(Int32)
     return Int32(cute.arch.warp_redux_sync(least, "min")).bitcast(Float32)
 
 
 @dataclass(frozen=True)
 class MeasureGaps:
-    """The launch after the one that sorts the tiles. It ends at once if none of them is faint."""
+    """The kernel that runs after the tiles are classified. It exits early if no tile is faint."""
 
     kind: type[DenseMask]
     variant: Variant

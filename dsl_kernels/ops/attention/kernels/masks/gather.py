@@ -1,4 +1,4 @@
-"""Copies an additive mask whose keys lie apart, such as T5's bias, so that they are adjacent."""
+"""Copies an additive mask whose keys are strided, such as T5's bias, to make them contiguous."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +39,7 @@ class GatherMask:
             self.copy_run(call, number)
 
     def copy_run(self, call: Any, number: Int32) -> None:
-        """Past the last key, the copy repeats it."""
+        """Copies one run of keys. Positions past the end repeat the last key."""
         gather, storage = call.mask.gather, self.kind(self.variant, call).storage
         sizes = gather.inner.size, tile_count(call.problem.kv_len, RUN), gather.middle.size
         inner, run, middle, outer = split_index(number, *sizes)

@@ -16,20 +16,23 @@ from dsl_kernels.policy.attention.arguments import RowStrides
 
 _AFTER_COUNTERS = 8
 _LEAST_SQUARE = 2.0**-100
-"""It covers squares that underflow, and tells a measured norm from the 0 that scratch starts as."""
+"""A floor on squared norms. It covers underflow, and tells a measured norm from scratch's 0."""
 _ROUNDING = 1.0625
 _ROWS = PREPARE_THREADS // rows.LANES
 
 
 @dataclass(frozen=True)
 class Norms:
-    """Scratch holds the bits of their squares."""
+    """Scratch holds the two squared norms, as the bit patterns of floats."""
 
     variant: Variant
     call: Any
 
     def greatest_score_difference(self) -> Float32:
-        """Infinite if the norms have not been measured, and infinite or NaN if one is."""
+        """Returns a bound on the difference between any two scores.
+
+        The bound is infinite if the norms were not measured, and infinite or NaN if a norm is.
+        """
         query, key = (bits.bitcast(Float32) for bits in load_vector(self._squares, 2))
         norms = cute.math.sqrt(query, fastmath=True) * cute.math.sqrt(key, fastmath=True)
         return choose(query == 0, Float32(math.inf), 2 * _ROUNDING * self.call.scale * norms)
@@ -62,7 +65,7 @@ class Norms:
             at = Query(batch, head, cutlass.min(tile * _ROWS + own, length - 1))
             values = rows.read(self.variant, tensor, strides, at, problem.head_dim, lane)
             square = cute.arch.fmax(square, rows.dot(values, values), nan=True)
-        # Such floats are ordered as their bits are, with NaN last.
+        # Non-negative floats are ordered like their bit patterns, with NaN last.
         bits = Int32(cute.arch.warp_redux_sync(square.bitcast(Int32), "max"))
         if cute.arch.lane_idx() == 0:
             cute.arch.atomic_max(greatest, bits, sem="relaxed", scope="gpu")

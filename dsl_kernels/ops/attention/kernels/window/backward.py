@@ -70,7 +70,7 @@ class WindowBackward:
 class Gradients:
     block: Block
     ds_total: cute.Tensor
-    """Over the windows whose mask's gradient has yet to be written."""
+    """The sum of dS over the windows that have not yet been added to the mask's gradient."""
 
     def compute(self, place: Place, tiles: list[mma.Tile], bias: cute.Tensor) -> None:
         (queries, keys, values, grad_out), block = tiles, self.block
@@ -120,7 +120,7 @@ class Gradients:
 
     @cute.jit
     def _add_to_mask_gradient(self, place: Place, ds: cute.Tensor) -> None:
-        """Where the windows share a mask, a block adds up all its terms before it sends them."""
+        """If the windows share a mask, a block sums dS over them before its atomic additions."""
         scoring, total = self.block.scoring, self.ds_total
         if cutlass.const_expr(scoring.variant.rung.mask_gradient == "full"):
             MaskGradientWriter(scoring, place).write_each(ds)

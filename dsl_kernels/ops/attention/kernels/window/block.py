@@ -44,7 +44,7 @@ def tile_bytes(columns: int) -> int:
 
 
 class Place(NamedTuple):
-    """Where a thread's fragment of scores lies: the query and key of its first element."""
+    """The position of a thread's fragment of scores: the query and key of its first element."""
 
     query: Query
     key: Int32
@@ -84,7 +84,7 @@ class Block:
 
     @property
     def first_row(self) -> Int32:
-        """Of this warp's."""
+        """The first of this warp's 16 rows."""
         return (self.thread >> 5) * mma.STEP
 
     def place(self, window: Int32) -> Place:
@@ -123,7 +123,7 @@ class Block:
         return result
 
     def write(self, into: Operand, place: Place, values: cute.Tensor) -> None:
-        """This warp's rows."""
+        """Stores this warp's rows of `values`."""
         both = fragment.in_runs(values, self.scoring.variant.dtype, self.thread)
         for at, runs in zip(place.queries, both, strict=True):
             shape, column = (into.length, into.size), rows.RUN * (self.thread & 3)

@@ -1,4 +1,4 @@
-"""O = softmax(S) @ V"""
+"""The forward kernel for small windows: O = softmax(S) @ V."""
 
 from dataclasses import dataclass
 from functools import partial
