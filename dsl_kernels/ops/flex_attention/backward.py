@@ -24,7 +24,7 @@ from dsl_kernels.runtime import compat
 
 
 class Scores(NamedTuple):
-    """How a call makes its scores from the product of queries and keys."""
+    """What turns a call's Q @ K.T into its scores: the two functions, the blocks and the scale."""
 
     score: Bound | None
     mask: Bound | None
@@ -47,12 +47,12 @@ class Scores(NamedTuple):
         return cls.of(score, mask, block_mask, scale)
 
 
-# Each function below takes these. The op returns a gradient or None for each of q, k and v, and
+# The functions below take these arguments. The op returns a gradient or None for q, k and v, and
 # then a gradient for each learned tensor.
-#   inputs      q, k, v, the forward's output, and the gradient of that
-#   statistics  what the forward's kernel wrote of each row
+#   inputs      q, k, v, the forward's output, and the output's gradient
+#   statistics  for each row, the maximum score and the LSE minus that maximum
 #   wanted      the letters of the gradients to compute, out of "qkv"
-#   learned     the numbers of the score function's tensors that need gradients
+#   learned     the indices of the score function's tensors that need gradients
 
 
 def signature(

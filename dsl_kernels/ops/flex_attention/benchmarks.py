@@ -62,7 +62,7 @@ def case(make: Callable[[], ScoreMod], size: int) -> Case:
 
 @functools.cache
 def compiled_stock(case: Hashable) -> Any:
-    """A copy for each case, since one function may be compiled only a few times."""
+    """Returns a compiled copy for each case, since Dynamo limits the recompiles of one function."""
     from dsl_kernels.ops.flex_attention import original
 
     return torch.compile(original.copy_of(original.flex_attention), dynamic=False, fullgraph=True)

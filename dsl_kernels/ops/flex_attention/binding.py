@@ -86,7 +86,7 @@ def describe(
     if block_mask is not None and (reason := blocks.problem_with(block_mask, query, key.shape[2])):
         return Decline(reason)
     if mods.error:
-        # A training step that PyTorch can serve goes on, and `stats()` says why it is not ours.
+        # A training call falls back to PyTorch instead of raising, and `stats()` gives the reason.
         if mods.raises and not (wanted or mods.learned):
             raise CallerError from mods.error
         return Decline(mods.error.reason_in_one_line)
@@ -158,7 +158,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.d
 
 
 def autocast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Under autocast, PyTorch's function casts these itself."""
+    """Casts q, k and v as PyTorch's `flex_attention` does under autocast."""
     dtype = shapes.autocast_dtype()
     if dtype and query.is_cuda and {query.dtype, key.dtype, value.dtype} <= _CAST:
         return query.to(dtype), key.to(dtype), value.to(dtype)
@@ -166,7 +166,7 @@ def autocast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor,
 
 
 def batched(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """All sequences of a paged cache share one batch of keys and values."""
+    """Expands keys and values with a batch of 1, as in a paged cache, to the query's batch."""
     if query.dim() == key.dim() == value.dim() == 4 and query.shape[0] > key.shape[0] == 1:
         shape = query.shape[0], -1, -1, -1
         return key.expand(shape), value.expand(shape) if value.shape[0] == 1 else value
@@ -176,7 +176,11 @@ def batched(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
 def problem_with_options(
     return_lse: bool, kernel_options: Mapping[str, Any] | None, return_aux: Any
 ) -> Decline | None:
-    """All other kernel options tune stock's kernels, or promise what ours need not know."""
+    """Returns why the options rule out our kernels, if they do.
+
+    Kernel options other than BACKEND are ignored: they tune stock's kernels, or make promises that
+    ours do not need.
+    """
     if return_lse and return_aux is not None:
         return Decline("return_lse and return_aux are both given")
     if kernel_options and kernel_options.get("BACKEND", "AUTO") != "AUTO":

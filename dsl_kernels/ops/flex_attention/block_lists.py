@@ -17,7 +17,7 @@ MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def listed(mask: Any, mask_mod: MaskMod) -> MaskMod:
-    """A mask_mod that says all that the lists and this one say together."""
+    """Returns a mask_mod that combines the block lists of `mask` with `mask_mod`."""
     partial, full = _tables(mask, *mask.seq_lengths)
     height, width = mask.BLOCK_SIZE
 
@@ -29,7 +29,7 @@ def listed(mask: Any, mask_mod: MaskMod) -> MaskMod:
 
 
 def folded(mask: BlockMask) -> BlockMask:
-    """With the lists in the mask_mod too, which is all that PyTorch's unfused code reads."""
+    """Folds the block lists into the mask_mod, since PyTorch's unfused code reads only that."""
     by_query = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
     by_key = mask.q_num_blocks, mask.q_indices, mask.full_q_num_blocks, mask.full_q_indices
     shows = listed(mask, mask.mask_mod)
@@ -37,14 +37,14 @@ def folded(mask: BlockMask) -> BlockMask:
 
 
 def cropped(mask: BlockMask, q_len: int, kv_len: int) -> BlockMask:
-    """The upper left corner, with the lists by key that PyTorch's backward pass needs."""
+    """Crops a mask to its upper left corner, and builds the query lists that a backward needs."""
     partial, full = _tables(mask, q_len, kv_len)
     lists = *_lists(partial & ~full), *_lists(full)
     return BlockMask.from_kv_blocks(*lists, mask.BLOCK_SIZE, mask.mask_mod, (q_len, kv_len))
 
 
 def _tables(mask: BlockMask, q_len: int, kv_len: int) -> tuple[Tensor, Tensor]:
-    """Whether each block is listed as partial, and as full, by batch, head, row and column."""
+    """Returns boolean tables of partial and of full blocks, by batch, head, row and column."""
     height, width = mask.BLOCK_SIZE
     rows, columns = (q_len + height - 1) // height, (kv_len + width - 1) // width
     partial = _table(mask.kv_num_blocks, mask.kv_indices, rows, columns)

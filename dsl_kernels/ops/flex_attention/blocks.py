@@ -27,7 +27,7 @@ WHOLE = 1 << 30
 
 
 class Blocks(NamedTuple):
-    """What our kernels read of a `BlockMask`, under its names. The functions below take either."""
+    """The fields of a `BlockMask` that our kernels read. The functions below take either type."""
 
     seq_lengths: tuple[int, int]
     BLOCK_SIZE: tuple[int, int]
@@ -62,13 +62,19 @@ def is_odd(mask: Any) -> bool:
 
 
 def is_longer(mask: Any, query: Tensor, key: Tensor) -> bool:
-    """Whether only its upper left corner is used, which PyTorch's function refuses."""
+    """Whether the mask was made for longer sequences, which PyTorch's function refuses.
+
+    Our kernels use the upper left corner of such a mask.
+    """
     spare = mask.seq_lengths[0] - query.shape[2], mask.seq_lengths[1] - key.shape[2]
     return min(mask.BLOCK_SIZE) != WHOLE and min(spare) >= 0 and max(spare) > 0
 
 
 def needs_expanding(query: Tensor, key: Tensor, mask: Any) -> bool:
-    """PyTorch's function shares keys among a batch only if the mask has that batch too."""
+    """Whether keys with a batch of 1 must be expanded for PyTorch's function.
+
+    That function broadcasts them only if the block mask has the query's batch size.
+    """
     if query.shape[0] <= 1 or key.shape[0] != 1:
         return False
     return mask is None or mask.kv_num_blocks.shape[0] != query.shape[0]

@@ -1,4 +1,4 @@
-"""A traced function apart from the user's code, for a backward or a compiled graph to keep."""
+"""A traced function, detached from the user's code so that a backward or a graph can keep it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Bound(NamedTuple):
     expression: str
     tensors: tuple[Tensor, ...]
     numbers: tuple[int | float, ...]
-    """A divisor takes three."""
+    """A divisor takes three entries: itself, a multiplier and a shift."""
 
     def arguments(self) -> tuple[int | float, ...]:
         """What the kernel takes at run time."""
@@ -28,7 +28,7 @@ class Bound(NamedTuple):
         return scalars or (0,)
 
     def by_node(self) -> Iterator[tuple[Node, Any]]:
-        """Each argument with its tensor, or with a tuple of its scalars."""
+        """Yields each argument node with its tensor, or with a tuple of its scalars."""
         tensors, start = iter(self.tensors), 0
         for node in parse(self.expression).arguments:
             if node.op == "tensor":

@@ -31,7 +31,10 @@ def summing(
     learned: Sequence[int],
     scores: int,
 ) -> tuple[T, list[Tensor]]:
-    """What `launch` returns, and the learned tensors' gradients. The call has that many scores."""
+    """Runs `launch` with gradient buffers. Returns its result and the learned tensors' gradients.
+
+    `scores` is the number of scores in the call.
+    """
     tensors = [function.tensors[number] for number in learned]
     buffers = [_zeros(tensor, torch.float32) for tensor in tensors]
     if not compat.is_deterministic():
@@ -57,7 +60,7 @@ def _zeros(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _arguments(
     buffers: list[Tensor], mode: int, factors: list[Tensor]
 ) -> tuple[CaptureBuffer, ...]:
-    """The kernel reads a factor in every mode, so one that goes unused must still be there."""
+    """The kernel reads the factor in every mode, so its address must be valid even if unused."""
     return tuple(
         CaptureBuffer(
             each.data_ptr(), each.numel() // len(each), len(each), mode, factor.data_ptr()
@@ -67,5 +70,8 @@ def _arguments(
 
 
 def _factor(peaks: Tensor, terms: int) -> Tensor:
-    """The largest that lets no sum overflow. A term that is not finite makes the gradient NaN."""
+    """Returns the largest fixed-point scale at which no sum can overflow.
+
+    A term that is not finite makes the gradient NaN.
+    """
     return (_LARGEST_SUM / (peaks.max().double() * float(terms))).clamp(max=2.0**126).float()

@@ -1,4 +1,4 @@
-"""Computes an expression with torch ops, by broadcasting, for the times when no kernel can."""
+"""Evaluates an expression with broadcasting torch ops, as the fallback when no kernel can run."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dsl_kernels.policy.expression.text import parse
 
 _DTYPES = {name: dtype for dtype, name in STORED.items()} | {DIVISOR: torch.int32}
 _RANK = 4 + len(COUNTERS)
-"""Each counter has a dimension of its own, ahead of the scores' four."""
+"""Each loop counter has a dimension of its own, ahead of the scores' four."""
 
 
 def evaluate(function: Bound, device: torch.device, **inputs: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def evaluate(function: Bound, device: torch.device, **inputs: Tensor) -> Tensor:
 
 
 def most_turns(function: Bound) -> int:
-    """A bound on how often, for one score, the innermost loops compute their terms."""
+    """Returns an upper bound on the innermost loops' iterations per score."""
     counts, longest = _counts(function), dict.fromkeys(COUNTERS, 1)
     for node in parse(function.expression).nodes:
         if node.op in REDUCTIONS:
@@ -63,7 +63,7 @@ def most_turns(function: Bound) -> int:
 
 
 def _counts(function: Bound) -> dict[Node, Any]:
-    """The tracer gives each loop a run-time number as its count."""
+    """Maps number nodes to their values. Every loop's trip count is such a node."""
     return {node: value[0] for node, value in function.by_node() if node.op == "number"}
 
 
@@ -89,7 +89,7 @@ def _load(tensor: Tensor, *indices: Tensor) -> Tensor:
         torch.where(index < 0, index + size, index).clamp(0, size - 1).long()
         for index, size in zip(indices, tensor.shape, strict=True)
     )
-    # An index with no dimensions would make torch wait for its value.
+    # A 0-dim index would make torch synchronise to read its value.
     return tensor[tuple(map(torch.atleast_1d, places))]
 
 
@@ -100,7 +100,7 @@ def _divide(x: Tensor, y: Tensor, *, rest: bool) -> Tensor:
     return x % safe if rest else torch.where(trivial, x * y, x // safe)
 
 
-# Any other operation has its own name in torch.
+# Any operation that is not listed here has the same name in torch.
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "min": torch.minimum,
     "max": torch.maximum,

@@ -1,7 +1,8 @@
-"""Both passes in plain torch ops, for half of a call whose other half our kernels may serve.
+"""Both passes in plain torch ops, as the fallback when our kernels may run the other pass.
 
-PyTorch's kernels cannot stand in there: they keep other statistics, and they need the user's
-function, which may have changed. This takes a few queries at a time, so its memory stays bounded.
+PyTorch's kernels cannot be that fallback: they save different statistics, and they need the user's
+function, which may have changed since the forward. Queries are processed in chunks, so memory use
+stays bounded.
 """
 
 from __future__ import annotations
@@ -112,7 +113,7 @@ class Formula:
 
 @contextmanager
 def _no_saved_tensor_hooks() -> Iterator[None]:
-    """`torch.func` refuses to run under them."""
+    """Suspends all saved-tensor hooks, since `torch.func` refuses to run under them."""
     with ExitStack() as removed:
         while innermost := compat.saved_tensor_hooks(True):
             hooks = torch.autograd.graph.saved_tensors_hooks(*innermost)

@@ -32,9 +32,9 @@ def flex_attention(
 ) -> Any:
     """PyTorch's `flex_attention` on our kernels, with no need for `torch.compile`.
 
-    `score_mod` and the block mask's `mask_mod` are compiled into the kernel. One that cannot be
-    raises `UnsupportedMod`. Where no kernel applies, as with gradients, on the CPU or in float32,
-    this is PyTorch's function.
+    `score_mod` and the block mask's `mask_mod` are compiled into the kernel. A function that cannot
+    be compiled raises `UnsupportedMod`, unless the call needs gradients. In that case, and where no
+    kernel applies, as on the CPU or in float32, this calls PyTorch's function.
     """
     options = score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options, return_aux
     return _run(*autocast(query, key, value), *options, Mods(raises=True))

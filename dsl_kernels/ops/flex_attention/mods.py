@@ -25,7 +25,7 @@ _OWN_DERIVATIVE = Decline("the score_mod uses no_grad or an autograd.Function, a
 
 
 class Mods:
-    """The traces go along with a call as its last argument, so that the functions run only once."""
+    """A call's traces. It is passed as the last argument, so the user's functions run only once."""
 
     score: Traced | None = None
     mask: Traced | None = None
@@ -54,18 +54,21 @@ class Mods:
 
     @property
     def learned(self) -> tuple[int, ...]:
-        """The numbers of the score_mod's tensors that need gradients."""
+        """The indices of the score_mod's tensors that need gradients."""
         return tuple(self.score.learned()) if self.score and torch.is_grad_enabled() else ()
 
     def summary(self, query: Tensor, wanted: str) -> Hashable:
-        """All of the functions that a decision depends on."""
+        """Returns every property of the traced functions that a routing decision depends on."""
         error = self.error and (self.error.args, self.raises)
         return self.expressions, self.learned, self.problem(query, wanted), error
 
     def problem(self, query: Tensor, wanted: str) -> Decline | None:
-        """What keeps traced functions from a kernel. `wanted` has the letters of gradients."""
+        """Returns why no kernel can run the traced functions, or None.
+
+        `wanted` has the letters of the gradients that the call needs, out of "qkv".
+        """
         captured = [each for traced in (self.score, self.mask) if traced for each in traced.tensors]
-        # Those of a compiled call are described as fake tensors, and are known to be plain.
+        # A compiled call is described with fake tensors, whose real ones are known to be plain.
         if captured and type(query) is not compat.FakeTensor and not are_plain(captured):
             return _UNUSUAL_TENSOR
         for tensor in captured:

@@ -16,7 +16,11 @@ run_backward = direct(backward.OP)
 
 
 class Forward(NamedTuple):
-    """A forward launch that has been made already, so that only saved-tensor hooks can raise."""
+    """The results of a forward launch.
+
+    The launch happens before the autograd node is built, so that any error in building the node
+    comes from a saved-tensor hook.
+    """
 
     out: Tensor
     lse: Tensor | None
@@ -59,7 +63,7 @@ def _read(scores: Scores) -> list[Tensor | None]:
 
 
 def _reading(scores: Scores, tensors: Sequence[Any]) -> Scores:
-    """With these in place of the tensors that `_read` gives."""
+    """Returns `scores` with `tensors` in place of the tensors that `_read` lists."""
     rest = iter(tensors)
     score, mask = (
         each and each._replace(tensors=tuple(next(rest) for _ in each.tensors))
@@ -68,5 +72,6 @@ def _reading(scores: Scores, tensors: Sequence[Any]) -> Scores:
     return Scores(score, mask, scores.blocks and scores.blocks.with_lists(*rest), scores.scale)
 
 
-# `FlexAttention.apply`, less the time that it spends on `torch.func`, which never comes here.
+# `FlexAttention.apply` without the cost of its `torch.func` handling. Calls under `torch.func`
+# never reach this node.
 record = super(torch.autograd.Function, FlexAttention).apply

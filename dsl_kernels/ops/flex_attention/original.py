@@ -1,4 +1,4 @@
-"""PyTorch's `flex_attention` as PyTorch wrote it, whatever has since been put in its place."""
+"""PyTorch's original `flex_attention`, even after its code or its name has been replaced."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def is_intact(module: ModuleType) -> bool:
 
 
 def copy_of(function: FunctionType) -> FunctionType:
-    """With a code object of its own, since that is where `torch.compile` keeps its graphs."""
+    """Copies a function and its code object, since `torch.compile` caches graphs by code object."""
     copy = FunctionType(function.__code__.replace(), function.__globals__)
     copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     return copy
@@ -22,10 +22,10 @@ def copy_of(function: FunctionType) -> FunctionType:
 
 @functools.cache
 def keep(module: ModuleType) -> FunctionType:
-    """To be called before the function's code is replaced."""
+    """Returns a copy of the original function. Call this before replacing the function's code."""
     if is_intact(module):
         return copy_of(module.flex_attention)
-    # The job replaced it before importing us, so its code is left only in the module's file.
+    # The job replaced the function before importing us, so load its code from the module's file.
     loader: Any = module.__loader__
     definitions = [
         each

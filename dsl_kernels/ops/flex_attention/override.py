@@ -2,7 +2,7 @@
 
 Programs import the function by name, often before routing is on, so replacing the module's
 attribute would miss them. The function's code is replaced instead. Like a hook in the dispatcher,
-the new code stays once it is in, and passes calls on while routing is off.
+the new code is never removed, and passes calls to the original while routing is off.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def _body(
     *,
     return_aux: Any,
 ) -> Any:
-    """This runs with the defaults and the globals of PyTorch's function."""
+    """The code that replaces PyTorch's. It runs with that function's defaults and globals."""
     options = score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options
     return _dsl_kernels_route(query, key, value, options, return_aux)
 
@@ -70,7 +70,10 @@ def _dsl_kernels_route(
 
 
 def _is_valid(query: Any, key: Any, value: Any, block_mask: Any) -> bool:
-    """The direct function takes more than PyTorch's, whose refusals must not depend on routing."""
+    """Whether PyTorch's function accepts these arguments.
+
+    Our direct function accepts more, but a call that PyTorch rejects must fail with routing on too.
+    """
     if not all(isinstance(each, Tensor) and each.dim() == 4 for each in (query, key, value)):
         return False
     is_longer = block_mask is not None and blocks.is_longer(block_mask, query, key)

@@ -1,4 +1,4 @@
-"""PyTorch's FlexAttention, made to take what our kernels take and to give the answer they give."""
+"""PyTorch's FlexAttention, adapted to accept the same calls as our kernels and agree with them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dsl_kernels.runtime.dispatch import tensors
 from dsl_kernels.runtime.log import warn_once
 
 MOST_SCORES = {"cuda": 1 << 25, "cpu": 1 << 28}
-"""The unfused code holds every score several times over. Larger calls are worth a compile."""
+"""Calls with more scores are compiled, since unfused code keeps several copies of every score."""
 
 _compiled: dict[Hashable, Callable[..., Any]] = {}
 _refused: set[Hashable] = set()
@@ -40,7 +40,7 @@ def flex_attention(
         return call(original.flex_attention, mask)
 
     if not query.dim() == key.dim() == value.dim() == 4:
-        return call(original.flex_attention, block_mask)  # for its error
+        return call(original.flex_attention, block_mask)  # to raise PyTorch's own error
     if blocks.needs_expanding(query, key, block_mask):
         key, value = (each.expand(query.shape[0], -1, -1, -1) for each in (key, value))
     if block_mask is not None:
@@ -77,16 +77,20 @@ def _is_worth_compiling(query: Tensor, key: Tensor, value: Tensor) -> bool:
 def _compiled_or_else(
     kind: Hashable, call: Callable[[Callable[..., Any]], Any], unfused: Callable[[], Any]
 ) -> Any:
-    """Each kind of call has a compiled copy, which is replaced if it runs out of recompiles."""
+    """Runs a call through `torch.compile`, or unfused if compiling fails.
+
+    Each kind of call has its own compiled copy, which is replaced if it hits the recompile limit.
+    """
     failure = None
     while kind not in _refused and failure is None:
         is_new = kind not in _compiled
         if is_new:
-            # Without `fullgraph`, a graph break would silently run the code that ignores the lists.
+            # Without `fullgraph`, a graph break would silently run the unfused code, which ignores
+            # the block lists.
             copy = original.copy_of(original.flex_attention)
             _compiled[kind] = torch.compile(copy, fullgraph=True, backend=compat.stock_inductor)
         try:
-            # A backward that cannot compile must fail here, while there is still another way.
+            # Compile the backward now, so that a failure comes while we can still fall back.
             with compat.compiling_backward_at_once():
                 return call(_compiled[kind])
         except torch.OutOfMemoryError:

@@ -73,7 +73,7 @@ class FlexStep:
         return gradients(attention, inputs, grad_out)
 
     def run_stock(self, grad_out: Tensor, *inputs: Tensor) -> Any:
-        """PyTorch 2.11 cannot compile the table, so there stock is SDPA with a dense bias."""
+        """PyTorch 2.11 cannot compile a learned table, so that case runs SDPA with a dense bias."""
         if not self.learns:
             return self.run(compiled_stock(self), grad_out, *inputs)
 

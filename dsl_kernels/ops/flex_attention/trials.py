@@ -1,7 +1,8 @@
 """The FlexAttention calls that `dsl-kernels tune` measures.
 
-They are compiled, since PyTorch's eager function is unfused and never comes close. All have ALiBi
-and a causal block mask, which also stand in for the functions of a job's own calls.
+The calls are compiled, since PyTorch's eager function is unfused and always far slower. All use
+ALiBi and a causal block mask. Those also replace the job's own functions when its calls are
+measured.
 """
 
 from __future__ import annotations

@@ -32,17 +32,17 @@ class Mask(NamedTuple):
 
 
 class Functions(NamedTuple):
-    """How a call makes its scores. These are the last arguments of each op below."""
+    """What turns Q @ K.T into a call's scores. These are the last arguments of each op below."""
 
     score_mod: str
     mask_mod: str
-    """Scripts, or "" for none. Both capture the tensors, then the integers, then the floats."""
+    """Script texts, or "" for none. Each captures `tensors`, `integers` and `floats`, in order."""
     tensors: Sequence[Any]
     integers: Sequence[Any]
     floats: Sequence[Any]
     lists: Sequence[Any]
     sizes: Sequence[Any]
-    """The block mask's two or four lists, and its lengths followed by its block's."""
+    """The block mask's two or four lists, and its `seq_lengths` followed by its `BLOCK_SIZE`."""
     scale: Any
 
     def as_arguments(self) -> tuple[Script | None, Mask | None, Any]:
@@ -88,7 +88,8 @@ def _backward(
 ) -> list[Tensor]:
     """The gradients of those among q, k, v and the captured tensors that need one."""
     functions = Functions(*rest)
-    # Two of the graph's values may be one tensor by now, and only one of them be learned.
+    # At run time two of the graph's values may be the same tensor, with only one of them learned.
+    # Detaching gives each its own identity.
     tensors = [each.detach() for each in functions.tensors]
     score_mod, mask, scale = functions._replace(tensors=tensors).as_arguments()
     wanted = "".join(name for name, needs in zip("qkv", needed, strict=False) if needs)

@@ -20,7 +20,7 @@ from dsl_kernels.runtime.graphs.sites import example_of
 
 
 def arguments(node: Node) -> tuple[Any, ...] | Decline:
-    """Those of `attend`, with nodes for whatever is known only at run time."""
+    """Returns the arguments of `attend`, with FX nodes for values known only at run time."""
     given: Any = node.args
     query, key, value, score_mod, block_mask, scale, options, by_score, by_mask = given
     if why := binding.problem_with_options(False, options, None):
@@ -48,7 +48,7 @@ def arguments(node: Node) -> tuple[Any, ...] | Decline:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype, *functions: Any) -> Any:
-    """What PyTorch's op gives: the output, and each row's LSE and maximum in base 2."""
+    """Returns what PyTorch's op does: the output, and each row's LSE and maximum in base 2."""
     query, key, value = (each.to(dtype) for each in (query, key, value))  # as autocast would
     out, lse, statistics = custom_ops.both_passes(
         Functions(*functions), query, *binding.batched(query, key, value)
@@ -65,7 +65,10 @@ def as_direct(
 
 
 def _written(function: GraphModule, captures: Sequence[Any], order: list[Any]) -> str:
-    """Both of a call's scripts take all that either captures, in that order."""
+    """Writes a function as a script.
+
+    Both of a call's scripts take every value that either function captures, in the given `order`.
+    """
     placeholders = function.graph.find_nodes(op="placeholder")
     count = len(placeholders) - len(captures)
     positions = [*range(count), *(count + order.index(each) for each in captures)]
@@ -74,7 +77,10 @@ def _written(function: GraphModule, captures: Sequence[Any], order: list[Any]) -
 
 
 def _computes_on_learned_alone(score_mod: GraphModule) -> bool:
-    """Such a step would run inside our custom op, where autograd does not see it."""
+    """Whether a step computes on a learned tensor without using the score or an index.
+
+    Such a step would run inside our custom op, where autograd does not see it.
+    """
     varying = set(score_mod.graph.find_nodes(op="placeholder")[: len(INPUTS)])
     for step in _steps(score_mod):
         if not varying.isdisjoint(step.all_input_nodes):
@@ -89,7 +95,7 @@ def _is_identity(score_mod: GraphModule) -> bool:
 
 
 def _hides_nothing(mask_mod: GraphModule, block_size: list[Any]) -> bool:
-    """For a call with no block mask, PyTorch makes one of a single block that shows everything."""
+    """Whether this is the one fully visible block that PyTorch makes for a call with no mask."""
     steps = [each.target for each in _steps(mask_mod)]
     return block_size == [blocks.WHOLE] * 2 and steps == ["new_ones"]
 

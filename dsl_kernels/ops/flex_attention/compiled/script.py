@@ -24,11 +24,11 @@ Getter = Callable[[list[Any]], Any]
 
 
 class Unwritable(ValueError):
-    """A graph holds something that the text cannot."""
+    """A graph holds something that a script cannot express."""
 
 
 class Script(NamedTuple):
-    """A function that runs a text, with the values that it captured."""
+    """A callable that interprets a script's text, with the values that the function captured."""
 
     text: str
     captured: Sequence[Any]
@@ -43,7 +43,10 @@ class Script(NamedTuple):
 
 
 def write(given: Mapping[Node, int], count: int, steps: Sequence[Node], result: Any) -> str:
-    """`given` says where the graph's inputs are among the `count` that the script starts with."""
+    """Serialises a graph's steps and result as a script.
+
+    The script starts with `count` values, and `given` maps each graph input to one of them.
+    """
     numbers = {**given, **{node: number for number, node in enumerate(steps, count)}}
 
     def encode(value: Any) -> Any:
@@ -54,7 +57,8 @@ def write(given: Mapping[Node, int], count: int, steps: Sequence[Node], result: 
         if isinstance(value, slice):
             return ["slice", *map(encode, (value.start, value.stop, value.step))]
         if value is torch.float16 or value is torch.bfloat16:
-            # Dynamo gave the score the query's dtype. Inductor computes those in float32, as we do.
+            # Dynamo traced the score in the query's dtype. Inductor computes 16-bit floats in
+            # float32, and so do we.
             value = torch.float32
         if isinstance(value, (torch.device, *_NAMED)):
             return ["device" if isinstance(value, torch.device) else "torch", str(value)]

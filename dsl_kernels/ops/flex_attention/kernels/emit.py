@@ -46,7 +46,7 @@ SCALARS = {
 }
 
 Values = Callable[[Node], Any]
-"""Gives what was emitted for a node. A tensor or a divisor is the list of its scalars."""
+"""Returns the value emitted for a node. For a tensor or a divisor, that is a list of scalars."""
 
 _I, _F = arith.CmpIPredicate, arith.CmpFPredicate
 _PREDICATES = {
@@ -68,7 +68,7 @@ _ON_INTEGERS = {
     "neg": lambda x: arith.subi(_like(x, 0), x),
     "not": lambda x: arith.xori(x, _like(x, -1)),
 }
-# Any other function of floats has its own name in the math dialect.
+# Any float function that is not listed here has the same name in the math dialect.
 _ON_FLOATS = {
     "add": arith.addf,
     "sub": arith.subf,
@@ -95,7 +95,7 @@ _APPROXIMATE = {
 
 class Emitter:
     def __init__(self, expression: Expression, portable: bool) -> None:
-        """Nodes that a derivative adds change nothing of how the expression's own are computed."""
+        """Analyses only `expression`, so a derivative's nodes never change how it is computed."""
         self._portable = portable
         self._sharp = sharp_values(expression)
         self._natural = natural_values(expression)
@@ -107,7 +107,7 @@ class Emitter:
         if op == "where":
             return arith.select(*operands)
         if op in ("and", "or") and node.type == "bool" and not self._portable:
-            # Left in plain sight, a choice on `a & b` is split into two choices.
+            # Inline PTX stops the compiler from splitting a select on `a & b` into two selects.
             return llvm.inline_asm(_type("bool"), operands, f"{op}.pred $0, $1, $2;", "=b,b,b")
         if op == "load":
             return self._load(node, *operands)
@@ -155,7 +155,7 @@ class Emitter:
         return _ON_FLOATS[op](total, term)
 
     def flat_index(self, load: Node, value_of: Values) -> ir.Value:
-        """Where the element that is loaded would be in a contiguous tensor."""
+        """Returns the index that the loaded element would have in a contiguous tensor."""
         tensor, *indices = load.operands
         i64 = _type("i64")
         flat = arith.constant(i64, 0)
@@ -165,7 +165,7 @@ class Emitter:
         return flat
 
     def _smooth(self, node: Node, x: ir.Value, *rest: ir.Value) -> ir.Value:
-        """For a float32 whose last bits do not matter."""
+        """Emits a float32 operation whose last bits do not matter, with FMAs and approximations."""
         fused = arith.FastMathFlags.contract
         match node.op:
             case "add" | "sub" | "mul":
@@ -191,7 +191,7 @@ class Emitter:
         address, sizes, strides = scalars[0], scalars[1:], scalars[1 + tensor.rank :]
         stored = "u8" if tensor.type == "bool" else tensor.type
         width, i64 = SCALARS[stored].width // 8, _type("i64")
-        # What varies least comes first, so that neighbouring scores share the partial sum.
+        # Add the least varying index first, so that neighbouring scores share the partial sum.
         for dim in sorted(range(tensor.rank), key=lambda dim: _variation(index_nodes[dim])):
             index = _within(indices[dim], sizes[dim], index_nodes[dim] in self._natural)
             step = arith.muli(strides[dim], _like(strides[dim], width))
@@ -218,7 +218,7 @@ def _exact(op: str, *operands: ir.Value) -> ir.Value:
 
 
 def _call_libm(name: str, x: ir.Value) -> ir.Value:
-    """For what the compiler can lower only for a GPU."""
+    """Calls the host's libm, for a function that the compiler can lower only for a GPU."""
     module = ir.InsertionPoint.current.block.owner.operation
     while module.parent is not None:
         module = module.parent
@@ -231,7 +231,7 @@ def _call_libm(name: str, x: ir.Value) -> ir.Value:
 
 
 def _round_to_bfloat16(x: ir.Value) -> ir.Value:
-    """The host's runtime library has no routine for this."""
+    """Rounds with integer operations, since the host's runtime library has no routine for it."""
     bits = arith.bitcast(_type("i32"), x)
     odd = arith.andi(arith.shrui(bits, _like(bits, 16)), _like(bits, 1))
     bits = arith.andi(arith.addi(arith.addi(bits, odd), _like(bits, 0x7FFF)), _like(bits, -65536))
@@ -246,7 +246,7 @@ def _within(index: ir.Value, size: ir.Value, natural: bool) -> ir.Value:
     """Wraps a negative index once, then clamps. The size is at least 1."""
     last = arith.subi(size, _like(size, 1))
     if natural:
-        return arith.minui(index, last)  # unsigned, so safe even if the index is not natural
+        return arith.minui(index, last)  # unsigned, so safe even if the index is negative
     wrapped = arith.minui(index, arith.addi(index, size))
     return arith.maxsi(arith.minsi(wrapped, last), _like(size, 0))
 
@@ -259,7 +259,7 @@ def _convert(x: ir.Value, source: str, target: str) -> ir.Value:
     if SCALARS[source].is_float:
         if target in FLOATS:
             return (arith.extf if widens else arith.truncf)(to, x)
-        return llvm.freeze(arith.fptosi(to, x))  # out of range, any value but not poison
+        return llvm.freeze(arith.fptosi(to, x))  # on overflow, arbitrary but not poison
     if target in FLOATS:
         return (arith.uitofp if unsigned else arith.sitofp)(to, x)
     if widens:
@@ -272,7 +272,8 @@ def _compare(node: Node, value_of: Values) -> ir.Value:
     on_integers, on_floats = _PREDICATES[node.op]
     if node.operands[0].type in FLOATS:
         return arith.cmpf(on_floats, *operands)
-    # `kv < lengths[b]` with int64 lengths: narrow the side that is shared, not widen each index.
+    # For `kv < lengths[b]` with int64 lengths, narrow the bound once instead of widening every
+    # index.
     for side, (index, bound) in enumerate((node.operands, node.operands[::-1])):
         if index.op == "i64" and is_small(index.operands[0]) and not bound.inputs & PER_SCORE:
             wide = value_of(bound)
@@ -284,7 +285,7 @@ def _compare(node: Node, value_of: Values) -> ir.Value:
 
 
 def _divide(x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Python's divmod. Dividing by 0 gives (0, 0), and the least integer over -1 wraps."""
+    """Python's divmod. Dividing by 0 gives (0, 0), and INT_MIN // -1 wraps around."""
     zero, one = _like(x, 0), _like(x, 1)
     trivial = arith.cmpi(_I.ule, arith.addi(y, one), one)  # 0 or -1, on which hardware may trap
     safe = arith.select(trivial, one, y)

@@ -24,10 +24,11 @@ Inputs = Sequence[Any]
 
 @dataclass(frozen=True)
 class DeviceFunction:
-    """Safe to call at any position, beyond the real lengths too: no load leaves its tensor.
+    """A traced function that a kernel can call at any position, even beyond the real lengths.
 
-    Results are right for indices in [0, 2**30). Whatever depends on only some of the inputs is
-    emitted once for each combination of their values, so pass equal values as the same object.
+    No load leaves its tensor, and results are right for indices in [0, 2**30). A subexpression that
+    depends on only some of the inputs is emitted once for each combination of their values, so pass
+    equal values as the same object.
     """
 
     text: str
@@ -36,7 +37,7 @@ class DeviceFunction:
 
     @classmethod
     def of(cls, spec: Spec, name: str, **options: Any) -> DeviceFunction | None:
-        """The spec's "score_mod" or "mask_mod", if it has that one."""
+        """Returns the spec's "score_mod" or "mask_mod", or None if it has no such function."""
         text = dict(spec.rung).get(name)
         return cls(str(text), **options) if text else None
 
@@ -46,14 +47,14 @@ class DeviceFunction:
 
     @property
     def outputs(self) -> tuple[Node, ...]:
-        """All that a kernel may ask for."""
+        """Every node that a kernel may ask for."""
         return (self.expression.result,)
 
     def uses(self, name: str) -> bool:
         return self.expression.uses(name)
 
     def group_size(self, along: str) -> int | None:
-        """How many of a fragment's columns a loop should take at once, or None for no loop.
+        """Returns how many of a fragment's columns each loop iteration takes, or None to unroll.
 
         `along` is the index that the columns stand for: "kv" or "q".
         """
@@ -73,9 +74,9 @@ class DeviceFunction:
         return [SCALARS[result.type](x.value(result)) for x in self._at(arguments, points, result)]
 
     def hoist(self, arguments: Sequence[Any], **inputs: Any) -> None:
-        """Emits here all that needs only these inputs, for the calls in the loops that follow.
+        """Emits every subexpression that depends only on `inputs`, for later calls to reuse.
 
-        The compiler cannot lift a load out of a loop that waits on a barrier.
+        The compiler cannot hoist a load out of a loop that waits on a barrier.
         """
         self._program.emit(self.outputs, [self._point(arguments, inputs.items())])
 
@@ -84,7 +85,7 @@ class DeviceFunction:
         return _program(self.expression, self.portable, ir.Context.current)
 
     def _at(self, arguments: Sequence[Any], points: Sequence[Inputs], *roots: Node) -> list[Point]:
-        """The points, with the roots emitted at each."""
+        """Emits `roots` at each of the points, and returns the points."""
         names = [name for name in INPUTS if name != "score" or not self.expression.is_mask]
         found = [self._point(arguments, zip(names, inputs, strict=True)) for inputs in points]
         # Finishing one point before the next is the order that needs the fewest registers.

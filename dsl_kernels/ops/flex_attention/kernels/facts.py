@@ -18,7 +18,7 @@ _INDICES = ("b", "h", "q", "kv")
 
 
 def sharp_values(expression: Expression) -> set[Node]:
-    """Those that reach a step function, where an error in the last bit could change everything.
+    """Returns the nodes that feed a step function, where a last-bit error can change the result.
 
     A bucket such as `(log(n) / log(8)).long()` lands exactly on its boundaries.
     """
@@ -30,7 +30,7 @@ def sharp_values(expression: Expression) -> set[Node]:
 
 
 def natural_values(expression: Expression) -> set[Node]:
-    """Integers that are never negative."""
+    """Returns the integer nodes that are known never to be negative."""
     natural: set[Node] = set()
     for node in expression.nodes:
         known = [operand in natural for operand in node.operands]
@@ -59,8 +59,9 @@ def natural_values(expression: Expression) -> set[Node]:
 
 
 def follows_diagonals(nodes: Sequence[Node]) -> bool:
-    """Whether these depend on `q` and `kv` only through `q - kv`, if at all."""
-    # How far each value moves when both indices grow by one. Those left out move unevenly.
+    """Whether the nodes depend on `q` and `kv` only through `q - kv`, if at all."""
+    # How much each value changes when `q` and `kv` both grow by 1. A node with no entry does not
+    # change by a constant amount.
     drift: dict[Node, int] = {}
     for node in in_order(nodes):
         if not all(operand in drift for operand in node.operands) or node.op == "score":
@@ -82,7 +83,7 @@ def follows_diagonals(nodes: Sequence[Node]) -> bool:
 
 
 def is_small(node: Node) -> bool:
-    """Whether this is an i32 that is neither the least nor the greatest one."""
+    """Whether the node is an i32 that is known to be neither INT_MIN nor INT_MAX."""
     if node.op in ("add", "sub"):
         return all(operand.op in _INDICES for operand in node.operands)
     if node.op in ("abs", "neg"):

@@ -34,13 +34,14 @@ class Capture(NamedTuple):
 
 @dataclass(frozen=True)
 class DifferentiableFunction(DeviceFunction):
-    """`upstream` is the gradient of the modified score at each point.
+    """A score_mod that can also emit its derivatives.
 
-    Where that is 0, as at a hidden position, so is every term, even if a derivative is not finite.
+    In the methods, `upstream` is the gradient of the modified score at each point. Where it is 0,
+    as at a masked position, every gradient term is 0 too, even if a derivative is not finite.
     """
 
     learned: tuple[int, ...] = ()
-    """The numbers of the expression's tensors that need gradients."""
+    """The indices of the expression's tensors that need gradients."""
 
     @property
     def expression(self) -> Expression:
@@ -105,7 +106,7 @@ class DifferentiableFunction(DeviceFunction):
                 add(capture, indices, _chained(upstream, value, inner))
 
     def index_of(self, arguments: Sequence[Any], capture: Capture, *at: Any) -> Int64:
-        """At (b, h, q, kv), for a capture whose index depends on nothing else."""
+        """Returns a load's flat index at (b, h, q, kv). The index must depend on nothing else."""
         load = capture.gradient.load
         return self._index(load, self._at(arguments, [(0.0, *at)], load)[0])
 

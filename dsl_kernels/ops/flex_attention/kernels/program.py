@@ -16,11 +16,11 @@ from dsl_kernels.ops.flex_attention.kernels.emit import SCALARS, Emitter
 from dsl_kernels.policy.expression import REDUCTIONS, Expression, Node, in_loop
 
 Stage = dict[Node, Any]
-"""What one block holds of the nodes that depend on the same inputs, for some values of those."""
+"""The nodes emitted in one MLIR block for one set of inputs and one combination of their values."""
 
 
 class Program:
-    """An expression, and what has been emitted of it in one compile."""
+    """An expression, and the values that have been emitted for it in one compilation."""
 
     def __init__(self, expression: Expression, portable: bool) -> None:
         self.emitter = Emitter(expression, portable)
@@ -29,7 +29,7 @@ class Program:
         self._in_loop = functools.cache(in_loop)
 
     def point(self, arguments: Sequence[Any], inputs: dict[str, ir.Value]) -> Point:
-        # The DSL's own values answer == with an instruction. Plain ones compare by identity.
+        # `==` on a DSL value emits an instruction, whereas a plain `ir.Value` compares by identity.
         scope = ir.Value(arguments[0].ir_value()) if self._arguments else None
         point = Point(self._stages, scope, inputs)
         if self._arguments and self._arguments[0] not in (shared := point.stage(frozenset())):
@@ -88,7 +88,7 @@ class Program:
 
 
 class Point:
-    """Values for some of the inputs, and all that is known for them at the insertion point."""
+    """Values for some of the inputs, and the nodes already emitted for them that are in scope."""
 
     def __init__(
         self, stages: dict[tuple[Any, ...], Stage], scope: Any, inputs: dict[str, ir.Value]
@@ -102,7 +102,10 @@ class Point:
         return self.stage(node.inputs)[node]
 
     def stage(self, names: frozenset[str]) -> ChainMap[Node, Any]:
-        """Reads from every enclosing block, and writes to the innermost."""
+        """Returns the emitted nodes that depend on exactly the inputs `names`.
+
+        Lookups search every enclosing MLIR block, and writes go to the innermost.
+        """
         if names not in self._visible:
             key = (self._scope, names, *(ir.Value(self.inputs[name]) for name in sorted(names)))
             own = self._stages.setdefault((self._blocks[0], key), {})
@@ -111,7 +114,7 @@ class Point:
         return self._visible[names]
 
     def at(self, counter: str, value: ir.Value) -> Point:
-        """The same point, in one turn of the loop that has just been entered."""
+        """Returns this point with a value for `counter`, inside the loop that was just entered."""
         return Point(self._stages, self._scope, self.inputs | {counter: value})
 
 
@@ -120,7 +123,7 @@ def _loop(count: ir.Value, carried: list[ir.Value]) -> scf.ForOp:
 
 
 def _enclosing_blocks() -> Iterator[ir.Block]:
-    """Innermost first. What these already hold may be used at the insertion point."""
+    """Yields the MLIR blocks whose values are in scope at the insertion point, innermost first."""
     block = ir.InsertionPoint.current.block
     yield block
     while (owner := block.owner.operation).parent is not None:

@@ -34,7 +34,8 @@ Rule = Callable[..., Value]
 Formula = Callable[..., Node]
 """Takes a builder and nodes."""
 
-# The exponents that get code of their own. There are few, so a changing one soon stops compiling.
+# These exponents get specialised code. The list is short, so an exponent that keeps changing causes
+# only a few compiles.
 _EXPONENTS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4)
 
 
@@ -119,7 +120,7 @@ def _division(name: str, on_floats: Formula) -> Rule:
 
 
 def _overshoots(f: Builder, rest: Node, y: Node) -> Node:
-    """Whether a remainder has the sign that the divisor has not."""
+    """Whether a nonzero remainder and the divisor have opposite signs."""
     return f("and", f("ne", rest, 0), f("xor", f("lt", rest, 0), f("lt", y, 0)))
 
 
@@ -213,7 +214,11 @@ def _clamp(g: Graph, input: Value, min: Operand | None = None, max: Operand | No
 
 @functools.cache
 def _tie_in_clamp(by_tensor: bool) -> str:
-    """Who gets the gradient of a value that equals its bound. PyTorch's releases differ."""
+    """Returns the suffix of the min or max op that matches `clamp`'s gradient at a tie.
+
+    PyTorch's releases differ in whether the value or the bound gets that gradient, so this tests
+    the installed one.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         one = torch.ones((), device="cpu")
         node: Any = one.clone().requires_grad_().clamp(min=one if by_tensor else 1).grad_fn
@@ -243,7 +248,7 @@ def _gelu(g: Graph, input: Operand, *, approximate: str = "none") -> Value:
 
 
 def _activation(formula: Formula, **defaults: float) -> Rule:
-    """A function of torch.nn.functional, which has these parameters after its input."""
+    """Makes the rule for a torch.nn.functional activation. `defaults` are its extra parameters."""
 
     def rule(g: Graph, input: Operand, *args: Any, inplace: bool = False, **kwargs: Any) -> Value:
         given = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
@@ -343,7 +348,7 @@ _CASTS = {
     "double": torch.float64,
 }
 
-# By name, with the other spellings of the same operation after it.
+# Each key is an operation's name, followed by its aliases.
 RULES: dict[str, Rule] = {
     "add": _scaled(add),
     "sub subtract": _scaled(sub),

@@ -35,7 +35,8 @@ def _getitem(g: Graph, input: Value, index: Any) -> Value:
 
     sizes = iter(input.shape)
     shape: list[Reader[int]] = []
-    # For each dimension of the input: its index, or how to get that from the result's.
+    # For each input dimension: a fixed index, or a result dimension and a function that maps its
+    # index.
     sources: list[Node | tuple[int, Callable[[Node], Node]]] = []
     for item in items:
         if item is None:
@@ -62,7 +63,7 @@ def _index(g: Graph, item: Any, size: Reader[int]) -> Node:
     if isinstance(item, Value) and item.shape:
         raise ExpressionError("an index must be a single integer, not a tensor with dimensions")
     integral = isinstance(item, (Value, Number)) and computed(item.dtype) in INTEGERS
-    if not integral or item.dtype == torch.uint8:  # which PyTorch takes for a mask
+    if not integral or item.dtype == torch.uint8:  # PyTorch treats uint8 as a mask
         raise ExpressionError("an index must be a signed integer")
     if isinstance(item, Number) and not g.ask(lambda t: -size(t) <= item.read(t) < size(t)):
         raise ExpressionError("the index is out of range")
@@ -122,7 +123,8 @@ def _reduce(g: Graph, input: Value, dim: Any, keepdim: bool, op: str, empty: Any
             f"it would loop over more than {MAX_REDUCTION} elements; "
             "reduce the tensor before indexing it"
         )
-    # A few terms are written out. A chain of `max` would share a tie's gradient unevenly.
+    # Short reductions are unrolled. Float min and max are unrolled only up to two terms, since a
+    # longer chain would share a tie's gradient unevenly.
     few = 2 if op in ("amin", "amax") and input.dtype.is_floating_point else 4
     total = g.ask(lambda tape: count(tape) if count(tape) <= few else None)
     if total == 0 and empty is None:
@@ -150,7 +152,7 @@ def _reduce(g: Graph, input: Value, dim: Any, keepdim: bool, op: str, empty: Any
 
 
 def _next_counter(g: Graph, indices: Iterable[Node]) -> Node:
-    """For a loop inside all those that the indices come from."""
+    """Returns the counter for a new loop, nested inside every loop that the indices depend on."""
     depth = max((COUNTERS.index(index.loop) + 1 for index in indices if index.loop), default=0)
     if depth == len(COUNTERS):
         raise ExpressionError(f"reductions may nest only {depth} dimensions deep")
@@ -197,7 +199,7 @@ def _quantifier(op: str, empty: bool) -> Rule:
 
 
 def _either(pairwise: Rule, overall: Rule) -> Rule:
-    """torch.min and torch.max."""
+    """Makes the rule for torch.min or torch.max, which may be elementwise or a reduction."""
 
     def rule(g: Graph, input: Value, other: Any = None, **options: Any) -> Value:
         if options or not (other is None or isinstance(other, Value)):

@@ -1,7 +1,7 @@
-"""Traces a user's function, and remembers the expression that its steps lead to.
+"""Traces a user's function, and caches the expression that its steps produce.
 
-The function runs on every call and leaves a tape. Everything after that is remembered by the
-tape's steps, never by the function, so nothing that the function reads can go stale.
+The function runs on every call and records a tape. All later work is cached by the tape's steps,
+never by the function's identity, so nothing that the function reads can go stale.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ class Traced:
         return isinstance(self._tape.steps, _WatchedSteps) and self._tape.steps.escaped
 
     def learned(self) -> dict[int, torch.Tensor]:
-        """The expression's tensors that require gradients, by their numbers in it."""
+        """Returns the expression's tensors that require gradients, by their index in it."""
         tensors = (self.tensors[position] for position in self._program.positions)
         return {number: tensor for number, tensor in enumerate(tensors) if tensor.requires_grad}
 
@@ -85,7 +85,8 @@ def _trace(
         return _run(function, (_WatchedSteps if watches else list)(inputs), dtype, device)
     except StepError:
         pass
-    # Noting each step's line would slow every call, so only a function that fails is run for that.
+    # Recording each step's source line would slow every call, so that is done only in a second run,
+    # after a failure.
     steps = _PlacedSteps(inputs)
     try:
         return _run(function, steps, dtype, device)
@@ -151,7 +152,7 @@ _memory: dict[Hashable, list[tuple[list[tuple[Reader[Any], Any]], Any]]] = {}
 
 
 def _recall(tape: Tape, topic: Hashable, derive: Callable[[Replay], Any]) -> Any:
-    """`derive(Replay(tape))`, from an earlier tape if no difference between the two matters."""
+    """Returns `derive(Replay(tape))`, cached for tapes with the same steps and assumptions."""
     key = (
         topic,
         tuple(tape.steps),

@@ -73,7 +73,7 @@ class Replay:
         if rule is None:
             raise ExpressionError("the operation is not supported")
         try:
-            inspect.signature(rule).bind(self.graph, *args, **kwargs)  # for its plainer message
+            inspect.signature(rule).bind(self.graph, *args, **kwargs)  # for a clearer TypeError
             result = rule(self.graph, *args, **kwargs)
         except (TypeError, AttributeError) as error:
             raise ExpressionError(f"this form of it is not supported ({error})") from None
@@ -111,7 +111,7 @@ class Replay:
 
 
 def _name(operation: Any) -> str:
-    """The name that rules go by. A function that is not PyTorch's own gets one that none has."""
+    """Returns the key of an operation's rule. A function that is not PyTorch's matches no rule."""
     if isinstance(operation, str):
         return operation
     name = getattr(operation, "__name__", repr(operation))

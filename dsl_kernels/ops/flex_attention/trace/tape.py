@@ -1,7 +1,7 @@
-"""Runs a user's function on proxies and writes down what it does.
+"""Runs a user's function on proxies and records what it does.
 
-This happens on every call, which is why no kernel can be stale, and why it does as little as it
-can. The steps hold no number's value and no tensor, so they are the key for all later work.
+This happens on every call, so no kernel can be stale, and so the recording must be cheap. The steps
+hold no tensors and no values of numbers, which lets them be the cache key for all later work.
 """
 
 from __future__ import annotations
@@ -48,10 +48,10 @@ class Tape(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # `types` misses a proxy that PyTorch takes for a number or for data.
+        # `types` omits a proxy that PyTorch parses as a number or as tensor data.
         if Proxy in types or _holds_proxy(args) or (kwargs and _holds_proxy(kwargs.values())):
             return self.record(func, args, kwargs)
-        # An operation on captured tensors alone is PyTorch's to run.
+        # An operation that involves no proxy runs eagerly in PyTorch.
         kwargs = kwargs or {}
         if func in _FROM_A_NUMBER and args and isinstance(args[0], (int, float)):
             kwargs = {**kwargs, "device": "cpu"}  # a copy to the GPU would synchronise
@@ -61,7 +61,10 @@ class Tape(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _has_read(self, x: Any) -> bool:
-        """The kernel reads tensors after the whole function has run, so they must not change."""
+        """Whether `x` aliases a tensor on the tape.
+
+        The kernel reads those tensors after the whole function has run, so they must not change.
+        """
         return isinstance(x, Tensor) and any(is_alias_of(x, tensor) for tensor in self.tensors)
 
     def record(self, operation: Any, args: Any, kwargs: dict[str, Any] | None) -> Proxy:
@@ -169,7 +172,7 @@ class Proxy:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Lets PyTorch's functions accept a proxy. While it is tracing, the tape answers first."""
+        """Lets PyTorch's functions accept a proxy. During tracing, the tape gets the call first."""
         raise UnsupportedMod(func.__name__, "its operand is from an earlier call", Place.current())
 
     __add__, __radd__, __iadd__ = _operators("add")
@@ -209,7 +212,7 @@ class Proxy:
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         if not callable(getattr(Tensor, name)):
             raise UnsupportedMod(f".{name}", "the attribute is not supported", Place.current())
-        setattr(Proxy, name, _method(name))  # found directly from now on
+        setattr(Proxy, name, _method(name))  # Cache it, to skip `__getattr__` next time.
         return getattr(self, name)
 
     @property

@@ -23,7 +23,7 @@ from dsl_kernels.policy.expression import (
 
 T = TypeVar("T")
 Reader = Callable[[Tape], T]
-"""Something that may differ from call to call while the steps stay the same."""
+"""Reads from a tape something that may differ between calls whose steps are the same."""
 
 STORED = {
     torch.bool: "bool",
@@ -41,7 +41,7 @@ STORED = {
 
 @dataclass(eq=False)
 class Value:
-    """A tensor. Nothing is built for an element until it is asked for."""
+    """A symbolic tensor. An element's node is built only when `at` asks for it."""
 
     dtype: torch.dtype
     shape: tuple[Reader[int], ...]
@@ -49,7 +49,7 @@ class Value:
     shared: bool = False
     """Whether it shares memory with another value, so that it cannot be changed in place."""
     twins: list[Value] = field(default_factory=list)
-    """Those that `detach` made of the same elements. A change in place changes them all."""
+    """The aliases that `detach` has made of this value. An in-place change updates them all."""
 
     @staticmethod
     def scalar(dtype: torch.dtype, node: Node) -> Value:
@@ -65,7 +65,7 @@ class Number:
 
 
 Operand = Value | Number | bool | int | float
-"""A plain Python number is part of the expression: a bool, an infinity, or one of our own."""
+"""A plain Python number is a compile-time constant: a bool, a non-finite float, or a rule's own."""
 
 
 class Graph:
@@ -81,17 +81,18 @@ class Graph:
         self._numbers: dict[Hashable, Node] = {}
 
     def ask(self, question: Reader[T]) -> T:
-        """The only way to look at the tape's values. A tape that answers otherwise is built anew.
+        """Reads a value from the tape, and records the answer as an assumption of the expression.
 
-        A question whose answer shapes the expression should have few answers, or a number that
-        keeps changing would keep compiling.
+        This is the only way to look at the tape's values. A tape that gives another answer gets a
+        new expression. So a question that shapes the expression should have few possible answers,
+        or a number that keeps changing would keep causing compiles.
         """
         answer = question(self._tape)
         self.assumptions.append((question, answer))
         return answer
 
     def fixed(self, x: Any) -> Any:
-        """The value of an argument such as `dim`."""
+        """Returns the value of an argument such as `dim`, which is fixed in the expression."""
         if isinstance(x, (tuple, list)):
             return tuple(map(self.fixed, x))
         if isinstance(x, Value):
@@ -142,7 +143,10 @@ class Graph:
         return self.build(STORED[dtype], node) if STORED[dtype] in NARROW else node
 
     def tensor(self, x: Operand, dtype: torch.dtype, *, rounded: bool = True) -> Value:
-        """An operand as a tensor of a dtype. Arithmetic takes Python numbers unrounded."""
+        """Converts an operand to a `Value` of `dtype`.
+
+        Arithmetic passes `rounded=False`, so that Python numbers are not rounded to a narrow float.
+        """
         if isinstance(x, Value):
             if x.dtype == dtype:
                 return x
@@ -164,7 +168,7 @@ class Graph:
     def lazy(
         self, dtype: torch.dtype, shape: Sequence[Reader[int]], at: Callable[[Any], Node]
     ) -> Value:
-        """A scalar is built at once, so that an error in it names the right line."""
+        """Makes a lazy `Value`. A scalar is built at once, so that errors name the right line."""
         if not shape:
             return Value.scalar(dtype, at(()))
         return Value(dtype, tuple(shape), functools.cache(at))
@@ -207,7 +211,7 @@ def computed(dtype: torch.dtype) -> str:
 
 
 def promoted(*operands: Operand) -> torch.dtype:
-    """`torch.result_type`: tensors outrank 0-dim ones, and those numbers, within a category."""
+    """Like `torch.result_type`: in one category, tensors outrank 0-dim tensors, then numbers."""
     tiers: list[list[torch.dtype]] = [[], [], []]
     for x in operands:
         if isinstance(x, Value):
