@@ -32,7 +32,7 @@ class Folding(NamedTuple):
         if not leading or len(keys) != len(leading) or keys != values or keys[:-1] != leading[:-1]:
             return Decline(
                 "query, key and value must have three dimensions or more, "
-                "which match up to the heads"
+                "with matching batch dimensions, and as many key heads as value heads"
             )
         if mask is not None and not broadcasts(
             mask, (*operands[0].shape[:-1], operands[1].shape[-2])

@@ -203,7 +203,7 @@ def _either(pairwise: Rule, overall: Rule) -> Rule:
 
     def rule(g: Graph, input: Value, other: Any = None, **options: Any) -> Value:
         if options or not (other is None or isinstance(other, Value)):
-            raise ExpressionError("over a dimension it gives indices too; use amin or amax")
+            raise ExpressionError("with a dim argument it also returns indices; use amin or amax")
         return overall(g, input) if other is None else pairwise(g, input, other)
 
     return rule
