@@ -1,4 +1,4 @@
-"""What a kernel that writes into the caller's tensor must know about that tensor's memory."""
+"""Overlap checks and version counting, for kernels that write into a caller's tensor."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 
 def overlaps(written: Tensor, other: Tensor) -> bool:
-    """Whether writing one changes the other. They must be on the same device."""
+    """Whether writing to `written` changes `other`. Both must be on the same device."""
     if not (_has_memory(written) and _has_memory(other)):
         return False
     start = written.data_ptr()  # A copy-on-write tensor gets memory of its own here.
@@ -33,9 +33,10 @@ def overlaps(written: Tensor, other: Tensor) -> bool:
 
 
 def mark_written(tensor: Tensor) -> None:
-    """As any in-place op does, so that autograd refuses a value that it saved earlier.
+    """Increments the tensor's version counter, as any in-place op does.
 
-    A launch calls this before it writes, since an inference tensor may not be written at all.
+    Autograd then refuses a value that it saved before the write. A launch must call this before it
+    writes, because this raises for an inference tensor outside inference mode.
     """
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise CallerError from RuntimeError(

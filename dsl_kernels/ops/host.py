@@ -1,4 +1,4 @@
-"""What the bindings of several ops need from torch, at the least cost on the host."""
+"""Torch helpers that several ops' bindings share, written to cost little host time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from dsl_kernels.runtime import compat
 allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 """`allocate(shape, strides, dtype)` on the current device, from PyTorch's caching allocator.
 
-Inductor allocates this way. It skips the dispatcher, and deterministic mode's filling launch.
+Inductor allocates the same way. This skips the dispatcher, and also the kernel that deterministic
+mode launches to fill new memory.
 """
 allocate = compat.empty_strided_cuda
 
@@ -22,7 +23,10 @@ _library = torch.library.Library("dsl_kernels", "FRAGMENT")
 
 
 def scratch(size: int) -> tuple[torch.Tensor | None, int]:
-    """A buffer of so many bytes, to be held until the launch, and its address. 0 takes none."""
+    """Allocates `size` bytes, and returns the buffer and its address, or `(None, 0)` for size 0.
+
+    The caller must keep a reference to the buffer until it has launched the kernel.
+    """
     if not size:
         return None, 0
     buffer = allocate((size,), (1,), torch.uint8)
@@ -30,14 +34,17 @@ def scratch(size: int) -> tuple[torch.Tensor | None, int]:
 
 
 def pack(numbers: tuple[Any, ...]) -> Any:
-    """A tuple argument, converted for the kernel once instead of at every launch."""
+    """Converts a tuple argument for tvm-ffi once, so that each launch does not have to."""
     import tvm_ffi  # A process whose calls are all declined need not load it.
 
     return tvm_ffi.convert(tuple(numbers))
 
 
 def laid_out_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """With the strides of `torch.empty_like(like)`, as a traced graph was promised."""
+    """Returns `tensor` with the strides of `torch.empty_like(like)`, copying it if necessary.
+
+    A traced graph expects those strides, because the op's fake implementation reported them.
+    """
     if tensor.stride() == like.stride() and like.is_contiguous():
         return tensor
     strides = torch.empty_like(like, device="meta").stride()
@@ -47,7 +54,7 @@ def laid_out_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def define(name: str, schema: str, body: Callable[..., Any], *, fake: Callable[..., Any]) -> Any:
-    """A custom op with no gradient. A call costs less than one of `torch.library.custom_op`."""
+    """Defines a custom op with no gradient. It is cheaper to call than a `custom_op` of torch's."""
     _library.define(
         name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
     )

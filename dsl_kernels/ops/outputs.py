@@ -18,7 +18,10 @@ from dsl_kernels.policy import overlap
 def objection(
     x: Tensor, shape: Sequence[int], *outputs: tuple[Tensor | None, torch.dtype]
 ) -> Decline | None:
-    """Each output comes with the dtype that it must have. An empty one may have any shape."""
+    """Returns why the `out=` tensors cannot be used, or None if they can.
+
+    Each output is paired with the dtype that it must have. An empty output may have any shape.
+    """
     for out, dtype in outputs:
         if out is None:
             continue
@@ -33,10 +36,14 @@ def objection(
 
 @dataclass(frozen=True)
 class WritingBinding(Binding):
-    """The kernel writes straight to outputs that are laid out like its own. Others get a copy."""
+    """A `Binding` that also accepts `out=` tensors.
+
+    The kernel writes directly to outputs that have the strides it expects and overlap no input.
+    Otherwise it writes to new buffers, which are then copied to the outputs.
+    """
 
     names: tuple[str, ...]
-    """The keywords of the outputs, which stand for the launch's first buffers."""
+    """The keyword names of the outputs. In order, they replace the launch's first buffers."""
 
     def bind(
         self, kernel: Callable[..., Any], spec: Spec, call: Any, device: torch.device

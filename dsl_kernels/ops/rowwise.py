@@ -1,4 +1,4 @@
-"""The torch side that row-wise ops share: one statement of a launch, and the autograd node."""
+"""Torch-side code that row-wise ops share: a launch described as data, and the autograd node."""
 
 from __future__ import annotations
 
@@ -22,29 +22,30 @@ Operands = Sequence[Tensor | None]
 
 
 class Launch(NamedTuple):
-    """The kernel takes its operands' addresses, the buffers', the constants and the stream.
+    """Describes one kernel launch.
 
-    For a None among the operands or the buffers, it gets the address 0.
+    The kernel's arguments are the operands' addresses, the buffers' addresses, the constants and
+    the stream, in that order. An operand or a buffer that is None is passed as the address 0.
     """
 
     buffers: Sequence[Buffer | None]
     constants: tuple[Any, ...]
     results: tuple[int, ...] = (0,)
-    """The places of the buffers that the call returns."""
+    """The indices in `buffers` of the tensors that the call returns."""
     prepare: Callable[..., Operands] | None = None
     """Copies those operands that the kernel cannot read as they are."""
     node: Callable[[Operands, list[Any]], Any] | None = None
-    """`node(operands, buffers)` gives the result its place in the autograd graph."""
+    """`node(operands, buffers)` returns the call's result, attached to the autograd graph."""
 
 
 @dataclass(frozen=True)
 class Binding:
-    """Makes an op's `bind` and its `launch_record`, which therefore cannot disagree."""
+    """Derives an op's `bind` and `launch_record` from one `Launch`, so they cannot disagree."""
 
     operands: Callable[..., Operands]
     """Picks, from a call's arguments, the tensors that the kernel reads."""
     arrange: Callable[[Any, Gpu, str], Launch]
-    """`arrange(call, gpu, arch)`"""
+    """`arrange(call, gpu, arch)` returns the `Launch` for a call."""
 
     def bind(
         self, kernel: Callable[..., Any], spec: Spec, call: Any, device: torch.device
@@ -88,7 +89,7 @@ class Binding:
 
 
 def op(name: str, policy: ModuleType, binding: Binding, **fields: Any) -> Op:
-    """An op whose policy module has `decide(op, call, arch)`, `grid(op, arch)` and `features`."""
+    """Builds an `Op`. `policy` needs `decide(op, call, arch)`, `grid(op, arch)` and `features`."""
     is_hooked = "overrides" in fields
     return Op(
         name=name,
@@ -112,14 +113,14 @@ def strides_of(tensor: Tensor) -> Strides | None:
 
 
 def summary(tensor: Tensor | None) -> Hashable:
-    """For a signature. Kernels see to alignment themselves."""
+    """A tensor's part of a signature. It omits alignment, which the kernels check at run time."""
     if tensor is None:
         return None
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.requires_grad
 
 
 def needed_gradients(letters: str, *tensors: Tensor | None) -> str:
-    """The letters of those tensors that need one."""
+    """Returns the letters of the tensors that need a gradient. `letters` has one per tensor."""
     needs = [each is not None and each.requires_grad for each in tensors]
     return chosen(letters, needs) if torch.is_grad_enabled() else ""
 
@@ -139,20 +140,20 @@ def with_contiguous_gradient(grad: Tensor, *others: Tensor | None) -> Operands:
 def fit_for_backward(
     grad: Tensor, x: Tensor, rows: int, dtype: torch.dtype, *statistics: Tensor
 ) -> bool:
-    """Whether the gradient is like `x`, and each statistic is dense, with a value a row."""
+    """Whether `grad` matches `x`, and each statistic is contiguous, with one value per row."""
     return (grad.shape, grad.dtype) == (x.shape, x.dtype) and all(
         each.dtype == dtype and each.numel() == rows and each.is_contiguous() for each in statistics
     )
 
 
 def fit_as_parameters(shape: Sequence[int], *tensors: Tensor | None) -> bool:
-    """Whether each is None, or contiguous and of that shape."""
+    """Whether each tensor is either None, or contiguous and of the given shape."""
     given = [each for each in tensors if each is not None]
     return all(tuple(each.shape) == tuple(shape) and each.is_contiguous() for each in given)
 
 
 class Done(NamedTuple):
-    """A forward launch that has been made already."""
+    """The outcome of a forward launch that has already run, for `Node` to record."""
 
     result: Tensor
     saved: Operands
@@ -161,7 +162,10 @@ class Done(NamedTuple):
 
 
 class Node(torch.autograd.Function):
-    """A subclass adds `backward`. It finds the inputs and then `Done.saved` in `saved_tensors`."""
+    """An autograd node for a forward launch that has already run.
+
+    A subclass adds `backward`. Its `ctx.saved_tensors` holds the inputs, followed by `Done.saved`.
+    """
 
     @staticmethod
     def forward(ctx: Any, done: Done, *inputs: Tensor | None) -> Tensor:
@@ -172,8 +176,10 @@ class Node(torch.autograd.Function):
     @classmethod
     def record(cls, done: Done, *inputs: Tensor | None) -> Any:
         try:
-            # `apply`, less the microseconds that it spends on `torch.func`, which never comes here.
+            # This is `apply` without its handling of `torch.func`, which costs microseconds. Calls
+            # under a `torch.func` transform never get here.
             return super(torch.autograd.Function, cls).apply(done, *inputs)  # type: ignore[misc]
         except Exception as error:
-            # Saved-tensor hooks ran, and no kernel of ours. A checkpoint stops by raising there.
+            # The error comes from the caller's saved-tensor hooks, and not from our kernel. A
+            # checkpoint stops its recomputation early by raising in such a hook.
             raise CallerError from error

@@ -19,15 +19,22 @@ from dsl_kernels.runtime import compat
 
 FEWEST_ELEMENTS, MOST_ELEMENTS = 1 << 12, 1 << 28
 _WORTHWHILE = 1.2
-"""Small calls take both sides as long as the host does, and should keep stock's bits."""
+"""The least speed-up that is worth routing.
+
+A small call is host-bound with either kernel, so it should keep stock's exact results.
+"""
 
 
 def trials(
     draw: Callable[[Random], Any], case: Callable[[Any], Case], *, has_node: bool = False
 ) -> Trials:
-    """A kernel of stock's follows each call, as in a job. Two of ours in a row would overlap.
+    """Builds the `Trials` of a row-wise op.
 
-    An op that `has_node` in Python keeps the host longer in training, which sets its edges.
+    A stock kernel follows each call, as it would in a real job. Two of our kernels launched back to
+    back would overlap through PDL.
+
+    `has_node` says that the op's autograd node is written in Python. Such an op takes more host
+    time in training, so only gains on calls with gradients count as a reason to route.
     """
 
     def among_others(call: Any, rng: Random) -> Case:
@@ -54,7 +61,7 @@ def draw_dtype(rng: Random) -> str:
 
 
 def draw_rows(rng: Random, most_n: int) -> tuple[tuple[int, int], Strides | None]:
-    """A shape, and at times the strides of a slice."""
+    """Draws a matrix shape and its strides: usually None, and sometimes those of a slice."""
     n = log_uniform(rng, 4, most_n)
     n = round_up(n, 8) if rng.random() < 0.7 else n
     rows = max(log_uniform(rng, FEWEST_ELEMENTS, MOST_ELEMENTS) // n, 1)
@@ -100,7 +107,11 @@ def case(
 
 @dataclass(frozen=True)
 class Step:
-    """Takes the function's inputs and its result's gradient. Gives the result, and theirs."""
+    """One training step of `function`: the forward and then the backward.
+
+    A call takes the function's inputs, followed by the gradient of its result. It returns the
+    result, followed by the gradients of the floating-point inputs.
+    """
 
     function: Callable[..., Tensor]
 

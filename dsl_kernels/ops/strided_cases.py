@@ -15,7 +15,8 @@ from dsl_kernels.policy.strided import dense_strides
 
 Fill = Callable[[Tensor], Tensor]
 
-# A policy cannot see the data, and ties slow some kernels more than others.
+# The kinds of input data to try. Ties slow some kernels more than others, and a policy cannot see
+# the data.
 KINDS: dict[str, Fill] = {
     "normal": lambda x: x.normal_(),
     "small-integers": lambda x: x.random_(50),
@@ -32,7 +33,7 @@ _WORTHWHILE = 1.1
 
 
 def draw_rows(rng: Random, most_n: int = _MOST_ELEMENTS) -> tuple[tuple[int, int], int]:
-    """A matrix, and the dimension that its rows run along."""
+    """Draws a matrix shape, and the dimension that the op works along."""
     n = log_uniform(rng, 2, rng.choice([1 << 14, most_n]))
     rows = max(log_uniform(rng, _FEWEST_ELEMENTS, _MOST_ELEMENTS) // n, 1)
     return ((n, rows), 0) if rng.random() < 0.2 else ((rows, n), -1)
@@ -50,9 +51,10 @@ def case(
     written_bytes: int,
     kind: str | None = None,
 ) -> Case:
-    """For a call with a shape, a dtype and strides. `written_bytes` are for each of its elements.
+    """Builds a case from any call that has a `shape`, a `dtype` and `strides`.
 
-    Without a kind, floats are normal and integers are small.
+    `written_bytes` is the number of output bytes per input element. If `kind` is None, floats are
+    normally distributed and integers are small.
     """
     dtype, kinds = getattr(torch, call.dtype), kinds_of(call.dtype)
     fill = kinds[kind or next(iter(kinds))]

@@ -11,7 +11,8 @@ from torch import Tensor
 from dsl_kernels.bench import Case
 from dsl_kernels.ops.copy_into.function import copy_into
 
-# A contiguous source, the order in which the destination holds its dimensions, and the dtype.
+# Each entry has the shape of a contiguous source, the order in which the destination holds the
+# source's dimensions, and the dtype.
 PERMUTATIONS = {
     "heads-first": ((8, 4096, 32, 128), (0, 2, 1, 3), "bfloat16"),
     "transpose": ((8192, 8192), (1, 0), "float32"),

@@ -57,7 +57,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: CopyCall, device: torch.d
 def _runner(
     kernel: Callable[..., Any], call: CopyCall, device: torch.device
 ) -> Callable[[int, int], None]:
-    """A function of the two addresses."""
+    """Returns `run(dst, src)`, which launches the kernel on two addresses."""
     plan, index = policy.plan(call), device.index
     if isinstance(plan, Rows):
         sweep = host.pack(plan.sweep)

@@ -14,12 +14,13 @@ def copy_into(dst: Tensor, src: Tensor) -> Tensor:
     check(dst, src)
     if aliasing.overlaps(dst, src):
         raise ValueError(OVERLAP)
-    torch.ops.aten.copy_.default(dst, src)  # A user may have put us in `Tensor.copy_`'s place.
+    # Call the ATen op, because a user may have replaced `Tensor.copy_` with our function.
+    torch.ops.aten.copy_.default(dst, src)
     return dst
 
 
 def check(dst: Tensor, src: Tensor) -> None:
-    """All that does not depend on the tensors' addresses."""
+    """Validates the arguments, apart from the checks that need the tensors' addresses."""
     for name, tensor in (("dst", dst), ("src", src)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"copy_into: {name} must be a tensor, not {type(tensor).__name__}")

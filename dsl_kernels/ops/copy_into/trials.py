@@ -28,7 +28,7 @@ def draw(rng: Random) -> CopyCall:
 
 
 def _strides(rng: Random, shape: tuple[int, ...]) -> Strides:
-    """Permuted, and at times a slice of a larger tensor."""
+    """Draws the strides of a permuted tensor, which is sometimes a slice of a larger one."""
     order = rng.sample(range(len(shape)), len(shape))
     step, spare = rng.choice([(1, 0), (1, 0), (1, 0), (1, 3), (1, 16), (2, 0), (3, 0)])
     whole = [size + spare * (dim == order[0]) for dim, size in enumerate(shape)]
@@ -36,7 +36,7 @@ def _strides(rng: Random, shape: tuple[int, ...]) -> Strides:
 
 
 def case(call: CopyCall, rng: Random) -> Case:
-    """With routing off, `copy_into` is what a declined call would be."""
+    """With routing off, `copy_into` acts as on a declined call, so it is its own baseline."""
     dtype = getattr(torch, call.dtype)
     offset = call.alignment % 16 // dtype.itemsize
 
@@ -46,7 +46,8 @@ def case(call: CopyCall, rng: Random) -> Case:
         words = torch.empty(
             (offset + span) * dtype.itemsize // 16 + 1, 2, dtype=torch.int64, device="cuda"
         )
-        # With only each byte's lowest bit set, any dtype has a valid value that equals itself.
+        # Keep only the lowest bit of each byte. The values are then valid, and not NaN, in any
+        # dtype.
         memory = words.random_().bitwise_and_(0x0101010101010101).view(dtype)
         return memory.as_strided(call.shape, strides, offset)
 

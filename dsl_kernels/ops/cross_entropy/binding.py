@@ -39,7 +39,7 @@ def describe(
     label_smoothing: float = 0.0,
     dtype: torch.dtype | None = None,
 ) -> CrossEntropyCall | Decline:
-    """`dtype` is the direct function's. Autocast has stock compute the loss in float32."""
+    """Only the direct function passes `dtype`. Under autocast, stock's loss is float32."""
     if dtype not in (None, logits.dtype, torch.float32):
         return Decline("the loss must be float32, or have the dtype of the logits")
     is_cast = torch.is_autocast_enabled("cuda")

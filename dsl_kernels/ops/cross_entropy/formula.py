@@ -39,7 +39,7 @@ def gradient(
     ignore_index: int,
     label_smoothing: float,
 ) -> Tensor:
-    """It can be differentiated, so it has no use for the statistics."""
+    """The gradient of the logits. It ignores `statistics`, to allow a second derivative."""
     dim = min(logits.ndim - 1, 1)
     x, counts = logits.movedim(dim, -1), target != ignore_index
     classes, index = x.shape[-1], target.where(counts, 0)

@@ -24,7 +24,7 @@ def cross_entropy(
 ) -> Tensor:
     """`F.cross_entropy` on our kernels, with no need for `cutedsl.enabled()`.
 
-    `dtype=torch.float32` gives the loss of `input.float()`, and makes no such copy.
+    `dtype=torch.float32` gives the loss of `input.float()`, without making that float32 copy.
     """
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be 'none', 'mean' or 'sum', not {reduction!r}")

@@ -3,8 +3,9 @@
     loss = -(1 - e) * w[t] * log(p[t]) - e / n * sum(w * log(p))
     dx   = dloss * (((1 - e) * w[t] + e / n * sum(w)) * p - (1 - e) * w[t] * onehot(t) - e / n * w)
 
-The forward keeps two numbers of each row, from which the backward finds p again. They are in
-`statistics`, which has shape `(rows + 1, 2)`. Its last row has the mean's divisor and sum(w).
+The forward saves each row's maximum and its sum of exp(x - maximum), from which the backward
+recomputes p. They are in `statistics`, which has shape `(rows + 1, 2)`. The extra last row holds
+the mean's divisor and sum(w).
 """
 
 import math
@@ -75,7 +76,7 @@ def read_target(targets: Int64, weights: Int64, row: Int32, n: Int32, loss: Loss
 
 @cute.jit
 def class_weights(weights: Int64, like: Row, column: Int32) -> Values:
-    """0 outside the row."""
+    """The class weights of one vector: 1 if there are no weights, and 0 outside the row."""
     values = [choose(like.has(column + j), Float32(1), 0) for j in range(like.width)]
     if weights != 0:
         values = like.beside(Float32, weights).load(column)
@@ -87,14 +88,14 @@ def pair_at(address: Int64, number: Int32) -> cute.Pointer:
 
 
 class Smoothed(NamedTuple):
-    """`Exponentials`, and what label smoothing needs besides."""
+    """The fields of `Exponentials`, and two more that label smoothing needs."""
 
     maximum: Float32
     total: Float32
     mass: Float32
     """sum(w)"""
     distance: Float32
-    """sum(w * (maximum - x)), which unlike sum(w * x) loses nothing to values far from zero."""
+    """sum(w * (maximum - x)). Unlike sum(w * x), it stays accurate for logits far from zero."""
 
     def plus(self, values: Values, weights: Values, row: Row, column: Int32) -> "Smoothed":
         maximum, total = Exponentials(self.maximum, self.total).plus(values)
@@ -264,7 +265,8 @@ class Backward:
         divisor, mass = load_vector(pair_at(statistics, plan.rows), 2)
         target = read_target(targets, weights, team.row, plan.n, loss)
 
-        # An ignored row need not be read, unless its softmax is NaN, which stock hands on.
+        # An ignored row's gradient is zero, so its logits need not be read. The exception is a row
+        # whose softmax is NaN, because stock propagates that NaN.
         if ~target.counts & (total > 0):
             for i in cutlass.range(share.count, unroll=1):
                 out.store(share.column(i), [Float32(0)] * out.width)

@@ -19,7 +19,7 @@ CALLS = {
     "two-columns": CumsumCall((1_000_000, 2), dim=0),
 }
 
-# Along an outer dimension stock takes one step after another, so more would take a trial seconds.
+# Stock scans an outer dimension serially, so a trial with a longer one would take seconds.
 _LONGEST_OUTER_TRIAL = 1 << 16
 
 
@@ -34,7 +34,7 @@ def case(name: str, call: CumsumCall, kind: str | None = None) -> Case:
         return x.cumsum(call.dim, dtype=dtype)
 
     def check(result: Tensor, x: Tensor) -> bool:
-        """Stock's own 16-bit sums are too coarse to compare with."""
+        """Compares floats with float64 sums, because stock's 16-bit sums are too inaccurate."""
         if not dtype.is_floating_point:
             return torch.equal(result, run(x))
         exact, magnitude = (each.double().cumsum(call.dim) for each in (x, x.abs()))

@@ -17,7 +17,7 @@ from dsl_kernels.policy.strided_rows import accepted
 def describe(
     x: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> CumsumCall | Decline:
-    """Without `dtype`, stock sums in that of `out`."""
+    """If `dtype` is None and `out` is given, stock sums in the dtype of `out`."""
     if dtype is None and out is not None:
         dtype = out.dtype
     out_dtype = None if dtype is None else host.dtype_name(dtype)

@@ -46,7 +46,10 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
 
 @dataclass(frozen=True)
 class Team:
-    """The threads that share a row: one from each slice, a whole number of columns apart."""
+    """The threads that scan one row: one from each slice, all in the same column and group.
+
+    `policy.cumsum.arguments.Plan` defines columns, slices and groups.
+    """
 
     thread: Int32
     column_bits: Int32
@@ -73,10 +76,14 @@ class Team:
 
     @cute.jit
     def scan(self, values: list[Sum]) -> tuple[list[Sum], list[Sum]]:
-        """For each value, its sum over the earlier slices, and over all. The block calls it."""
+        """Returns each value's sum over the earlier slices, and its sum over all slices.
+
+        Every thread of the block must call this.
+        """
         columns, zero = 1 << self.column_bits, type(values[0])(0)
         group_size = columns << self.slice_bits
-        part_size = cutlass.min(group_size, warp.WARP)  # A part is what a group has of one warp.
+        # A *part* is the threads of a group that lie in one warp.
+        part_size = cutlass.min(group_size, warp.WARP)
         in_part, distance = self.thread & (part_size - 1), columns
         while distance < part_size:
             earlier = [warp.from_earlier(value, distance) for value in values]
@@ -119,7 +126,7 @@ class Cumsum:
 
     @property
     def width(self) -> int:
-        """The elements in a run."""
+        """The number of elements in a run, which is what one vector access moves."""
         return VECTOR_BYTES * 8 // max(_DTYPES[self.dtype].width, _DTYPES[self.out_dtype].width)
 
     @cute.jit
@@ -177,7 +184,7 @@ class Cumsum:
                 out_row.store_runs(starts, runs)
 
     def input_row(self, source: Int64, layout: Layout, wanted: Int32) -> StridedRow:
-        """A team past the end repeats the last row, since it takes part in the block's steps."""
+        """A team past the last row repeats that row, because it must take part in the barriers."""
         number = cutlass.min(wanted, layout.rows - 1)
         return StridedRow.of_input(_DTYPES[self.dtype], source, layout, number)
 
@@ -188,7 +195,10 @@ class Cumsum:
         return [tile + (i * team.slices + team.slice) * self.width for i in range(RUNS)]
 
     def running_sums(self, row: StridedRow, starts: list[Int32]) -> list[list[Sum]]:
-        """Within each run. What lies past the row's end reaches only sums that are not stored."""
+        """Loads the runs, and returns the inclusive prefix sums within each.
+
+        Values loaded past the row's end affect only sums that are never stored.
+        """
         runs = row.load_runs(starts, self.width)
         if self.dtype == "bool":
             runs = [[Int32(each != 0) for each in run] for run in runs]
@@ -210,7 +220,7 @@ class Cumsum:
 def _continued(
     runs: list[list[Sum]], before: list[Sum], totals: list[Sum], carry: Sum
 ) -> tuple[list[list[Sum]], Sum]:
-    """The runs' sums from the start of the row, and the carry after the tile."""
+    """Returns the runs' prefix sums from the start of the row, and the carry for the next tile."""
     *carries, after = itertools.accumulate(totals, initial=carry)
     return [
         [offset + each for each in run]

@@ -4,7 +4,7 @@ from cutlass import cute
 
 
 def fail_assertion(place: str, condition: str) -> None:
-    """The driver prints both, and the next call that waits for the device raises."""
+    """Fails the kernel. The driver prints both strings, and the next synchronising call raises."""
     texts = "".join(
         f".global .b8 {name}_text[] = {{ {', '.join(map(str, text.encode()))}, 0 }};"
         f".reg .b64 {name}; cvta.global.u64 {name}, {name}_text;"

@@ -1,4 +1,4 @@
-"""Integer steps that the DSL has no typed spelling for."""
+"""Integer and bit operations for which the DSL has no typed function."""
 
 from typing import TypeVar
 
@@ -29,7 +29,7 @@ def lowest_bit(mask: Uint32) -> Int32:
 
 
 def split_index(index: Int32, *sizes: Int32 | int) -> list[Int32]:
-    """The digits of an index in these bases, fastest first, and then what is left."""
+    """Splits a flat index into one coordinate per size, fastest first, then the final quotient."""
     digits, rest = [], Uint32(index)
     for size in sizes:
         quotient = rest // Uint32(size)
@@ -47,7 +47,10 @@ def high_word(value: Uint64) -> Uint32:
 
 
 def permute_bytes(low: Uint32, high: Uint32, selector: int) -> Uint32:
-    """Each hex digit of `selector` picks one of the eight bytes. Adding 8 spreads its top bit."""
+    """PTX `prmt`: each hex digit of `selector` picks one of the eight input bytes.
+
+    Adding 8 to a digit fills the result byte with the sign bit of the picked byte.
+    """
     return Uint32(cute.arch.prmt(low, high, selector))
 
 
@@ -57,7 +60,7 @@ def tile_count(size: Int32, tile: int) -> Int32:
 
 
 def opaque(value: T) -> T:
-    """Hides how a value was made, where knowing leads the compiler to more instructions."""
+    """Hides a value's origin from the compiler, where optimising on it would give worse code."""
     return cute.arch.inline_ptx(
         f"mov.b{value.width} {{$w0}}, {{$r0}};",
         write_only_types=[type(value)],

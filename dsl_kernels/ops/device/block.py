@@ -1,6 +1,7 @@
-"""Collective steps for a whole block. Each includes a barrier, and every thread must call it.
+"""Block-wide collectives. Each includes a barrier, so every thread must call it.
 
-`posts` is shared memory with a word for each warp. A barrier must lie between two uses of it.
+`posts` points to shared memory with one word per warp, through which the warps exchange values. A
+barrier must separate two uses of the same `posts`.
 """
 
 from cutlass import Int32, Uint32, cute
@@ -11,7 +12,7 @@ from dsl_kernels.ops.device.memory import as_array
 
 
 def sum_before(value: Int32, posts: cute.Pointer) -> Int32:
-    """The sum over the threads before this one."""
+    """An exclusive prefix sum: the sum of `value` over the threads before this one."""
     through = warp.running_sum(value)
     earlier = _exchange(through, posts, warps=cute.arch.thread_idx()[0] >> 5)
     return cute.arch.warp_redux_sync(earlier, "add") + through - value
@@ -26,7 +27,7 @@ def any_bits(mask: Uint32, posts: cute.Pointer) -> Uint32:
 
 @cute.jit
 def _exchange(value: Int32, posts: cute.Pointer, warps: Int32) -> Int32:
-    """Each warp posts its last lane's value. Lane i gets that of warp i, or 0 from `warps` on."""
+    """Each warp publishes its last lane's value. Lane i gets warp i's, or 0 if `i >= warps`."""
     lane, slots = cute.arch.lane_idx(), as_array(posts)
     if lane == warp.WARP - 1:
         slots[cute.arch.thread_idx()[0] >> 5] = value

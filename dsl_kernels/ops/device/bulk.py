@@ -1,10 +1,10 @@
-"""Asynchronous copies of whole blocks of bytes, by the TMA unit. One thread starts each."""
+"""Asynchronous bulk copies by the TMA unit. A single thread issues each copy."""
 
 from cutlass import Int32, cute
 
 
 def load(into: cute.Pointer, source: cute.Pointer, size: int, barrier: cute.Pointer) -> None:
-    """From global to shared memory. The barrier counts the bytes as they arrive."""
+    """Copies from global to shared memory. The mbarrier counts the bytes as they arrive."""
     cute.arch.inline_ptx(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
         f"[{{$r0}}], [{{$r1}}], {size}, [{{$r2}}];",
@@ -13,7 +13,7 @@ def load(into: cute.Pointer, source: cute.Pointer, size: int, barrier: cute.Poin
 
 
 def store(into: cute.Pointer, source: cute.Pointer, size: int) -> None:
-    """From shared to global memory, as part of the thread's next bulk group."""
+    """Copies from shared to global memory, in the next bulk group that the thread commits."""
     _to_global("cp.async.bulk.global.shared::cta.bulk_group", into, source, size)
 
 

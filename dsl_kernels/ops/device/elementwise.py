@@ -29,9 +29,10 @@ def build_elementwise(
     outputs: int,
     arch: str,
 ) -> tuple[Any, tuple[Any, ...]]:
-    """What a builder returns. The kernel takes `(outputs, inputs, sweep, stream)`.
+    """Returns an elementwise kernel and its placeholder arguments, as an op's `build` must.
 
-    `function` maps each input's words to each output's. An output at address 0 is not written.
+    The kernel takes `(outputs, inputs, sweep, stream)`. `function` takes the words of each input
+    and returns the words of each output. An output at address 0 is not written.
     """
     name_kernel(Elementwise.by_vectors, *name, "vectors")
     name_kernel(Elementwise.by_elements, *name, "elements")
@@ -47,7 +48,7 @@ class Elementwise:
     item_size: int
     early: bool
     elements_per_thread: int
-    """For `by_elements`, whose narrow loads keep memory busy only if many are in flight."""
+    """Used by `by_elements`, whose narrow loads saturate memory only if many are in flight."""
 
     @cute.jit
     def __call__(
@@ -115,7 +116,10 @@ class Elementwise:
     def load_vector_or_element(
         self, base: Int64, offset: Uint32, stride: Uint32
     ) -> tuple[Words, Words]:
-        """The element for an input that is broadcast along the vector. The other is zeros."""
+        """Returns `(vector, element)`, of which one is loaded and the other is all zeros.
+
+        An input that is broadcast along the vector (stride 0) loads the single element.
+        """
         vector, element = [Uint32(0)] * 4, [Uint32(0)] * max(1, self.item_size // 4)
         if stride != 0:
             vector = load_bytes(base, offset, VECTOR_BYTES)

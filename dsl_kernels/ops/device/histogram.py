@@ -12,7 +12,7 @@ from dsl_kernels.ops.device.memory import as_array, count_up, load_vector, store
 from dsl_kernels.ops.device.order import Key
 from dsl_kernels.policy.histogram import BINS_PER_THREAD, HEADER_WORDS, MOST_THREADS
 
-# Offsets in the header, in words. The first three have a word for each warp.
+# Offsets in the header, in words. The first three fields have one word per warp.
 _LOWS, _HIGHS, _TOTALS, _CUT, _COUNTERS = 0, 32, 64, 96, 100
 
 
@@ -29,11 +29,12 @@ class Histogram:
 
     @classmethod
     def of(cls, threads: Int32, *more_fields: Int32) -> Any:
-        # Passing through a shuffle keeps the address in a register. Otherwise each use derives
-        # it again from a slow special register.
+        # Passing the address through a shuffle keeps it in a register. Otherwise the compiler
+        # derives it again from a slow special register at each use.
         address = warp.from_lane(Int32(cute.arch.get_dyn_smem(Int32, alignment=16).toint()), 0)
         header = cute.make_ptr(Int32, address, cute.AddressSpace.smem, assumed_align=16)
-        # The mask changes nothing, and tells the compiler that loops step forwards.
+        # The mask does not change the value. It tells the compiler that loops which step by
+        # `threads` run forwards.
         threads = threads & (2 * MOST_THREADS - warp.WARP)
         return cls(cute.arch.thread_idx()[0], threads, header, *more_fields)
 
@@ -85,9 +86,10 @@ class Histogram:
         )
 
     def sum_bins(self) -> tuple[list[Int32], Int32]:
-        """The entries before each of this thread's bins and after its last, and those in all.
+        """Prefix-sums the bins, and returns `(edges, total)`. Includes a barrier.
 
-        Includes a barrier.
+        `edges` holds the number of entries before each of this thread's bins, and then the number
+        up to the end of its last bin. `total` is the number of entries in all bins.
         """
         counts = load_vector(self.own_bins, BINS_PER_THREAD)
         own = sum(counts[1:], counts[0])
@@ -103,9 +105,11 @@ class Histogram:
 
     @cute.jit
     def find_cut(self, wanted: Int32) -> Int32:
-        """Leaves in `cut` the bin of the `wanted`-th entry, and the counts before and through it.
+        """Finds the bin that holds the `wanted`-th entry, counting from 1.
 
-        Returns the number of entries in all bins, and clears the bins. Ends in a barrier.
+        Stores three words at `cut`: the bin's number, the count of entries before the bin, and that
+        count including the bin. Returns the number of entries in all bins, and clears the bins.
+        Ends in a barrier.
         """
         edges, total = self.sum_bins()
         self.clear_own_bins()
@@ -128,7 +132,7 @@ class Histogram:
             slot[0] = value
 
     def _posted(self, offset: int) -> Int32:
-        """One warp's value for each lane. Spare lanes repeat them."""
+        """Lane i gets the value that warp i published. Lanes past the last warp wrap around."""
         return as_array(self.header)[offset + (self.lane & (self.threads >> 5) - 1)]
 
 

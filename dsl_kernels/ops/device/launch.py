@@ -1,4 +1,8 @@
-"""What every launch shares: its arguments, its name in a profile, and its early start."""
+"""Helpers for every launch: placeholder arguments, kernel names and PDL.
+
+With programmatic dependent launch (PDL), a kernel may start before the previous kernel in its
+stream has ended. A kernel's `early` flag says whether it is launched that way.
+"""
 
 from typing import Any, get_type_hints
 
@@ -7,15 +11,18 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 from dsl_kernels.policy.sizes import Wide
 
 WITHIN_64_REGISTERS = {"max_number_threads": (1024, 1, 1), "min_blocks_per_mp": 1}
-"""Options of a launch whose block size is chosen at run time."""
+"""Launch options for a kernel whose block size is chosen at run time.
+
+They allow up to 1024 threads per block, which limits each thread to 64 registers.
+"""
 
 _SCALARS = {int: Int32, Wide: Int64, float: Float32}
 
 
 def placeholder(kind: Any, **given: Any) -> Any:
-    """What stands at compile time for an `int`, a `Wide`, a `float`, or a named tuple of such.
+    """The compile-time placeholder for an `int`, a `Wide`, a `float`, or a named tuple of them.
 
-    `given` has the placeholders of the fields whose annotations do not tell.
+    `given` supplies placeholders for the fields whose type annotations are not enough to build one.
     """
     if kind in _SCALARS:
         return _SCALARS[kind](0)
@@ -24,7 +31,10 @@ def placeholder(kind: Any, **given: Any) -> Any:
 
 
 def unsigned_placeholder(example: Any) -> Any:
-    """`placeholder` for a nest of tuples whose lengths no type gives. Every number is a Uint32."""
+    """Like `placeholder`, but copies the structure of an example of nested tuples.
+
+    This serves tuples whose types do not give their lengths. Every number becomes a Uint32.
+    """
     if isinstance(example, int):
         return Uint32(0)
     fields = map(unsigned_placeholder, example)
@@ -32,13 +42,13 @@ def unsigned_placeholder(example: Any) -> Any:
 
 
 def name_kernel(kernel: Any, *parts: object) -> None:
-    """Profiles show the kernel as `dsl_kernels_` and then the parts."""
+    """Names the kernel for profilers: `dsl_kernels` and the parts, joined by underscores."""
     name = "_".join(map(str, ("dsl_kernels", *parts)))
     kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
 
 
 def can_start_early(arch: str) -> bool:
-    """Whether `use_pdl` exists: a kernel's blocks may then start before the previous one ends."""
+    """Whether the arch supports PDL (`use_pdl`), which needs sm_90 or later."""
     return not arch.startswith("sm_8")
 
 
@@ -49,7 +59,7 @@ def await_previous_kernel(started_early: bool = True) -> None:
 
 
 def follow_previous_kernel(started_early: bool) -> None:
-    """For a kernel in a chain: waits for the previous one, and lets the next one start."""
+    """For a kernel in a PDL chain: waits for the previous kernel, then lets the next one start."""
     await_previous_kernel(started_early)
     release_next_kernel(started_early)
 

@@ -9,13 +9,13 @@ def global_pointer(dtype: type[cutlass.Numeric], address: Int64) -> cute.Pointer
 
 
 def shared_pointer(dtype: type[cutlass.Numeric], offset: Int32 | int = 0) -> cute.Pointer:
-    """So many bytes into dynamic shared memory. The offset must be a multiple of 16."""
+    """A pointer `offset` bytes into dynamic shared memory. The offset must be a multiple of 16."""
     address = Int32(cute.arch.get_dyn_smem(Int32, alignment=16).toint()) + offset
     return cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=16)
 
 
 def generic_pointer(pointer: cute.Pointer) -> Int64:
-    """A shared-memory pointer as an address that may stand where a global one does."""
+    """Converts a shared-memory pointer to a generic address, usable in place of a global one."""
     return cute.arch.inline_ptx(
         "cvta.shared.u64 {$w0}, {$r0};",
         write_only_types=[Int64],
@@ -29,7 +29,7 @@ def as_array(pointer: cute.Pointer) -> cute.Tensor:
 
 
 def load_vector(pointer: cute.Pointer, count: int) -> list[cutlass.Numeric]:
-    """`count` values in one access. The pointer must be aligned to their total size."""
+    """Loads `count` values in one access. The pointer must be aligned to their total size."""
     loaded = _vector_at(pointer, count).load()
     return [pointer.dtype(loaded[i]) for i in range(count)]
 
@@ -43,7 +43,7 @@ def store_vector(pointer: cute.Pointer, values: list[cutlass.Numeric]) -> None:
 
 
 def prefetch(pointer: cute.Pointer) -> None:
-    """Asks L2 for a line. The DSL's own prefetch does not compile for sm_8x."""
+    """Prefetches a cache line into L2. The DSL's own prefetch does not compile for sm_8x."""
     cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[pointer])
 
 
@@ -53,12 +53,12 @@ def discard(pointer: cute.Pointer) -> None:
 
 
 def count_up(counter: cute.Pointer, by: Int32 | int = 1) -> Int32:
-    """Adds to a counter in shared memory and returns its earlier value."""
+    """Atomically adds to a counter in shared memory, and returns its previous value."""
     return cute.arch.atomic_add(counter, Int32(by), sem="relaxed", scope="cta")
 
 
 def add_to_global(pointer: cute.Pointer, value: cutlass.Float32 | Int32 | Int64) -> None:
-    """An atomic addition that nobody waits for."""
+    """An atomic add (PTX `red`) that returns nothing, so the thread does not wait for it."""
     kind = "u64" if value.width == 64 else "u32" if isinstance(value, Int32) else "f32"
     cute.arch.inline_ptx(
         f"red.relaxed.gpu.global.add.{kind} [{{$r0}}], {{$r1}};", read_only_args=[pointer, value]

@@ -1,7 +1,8 @@
 """The total order in which top-k, sorting and the order statistics put elements.
 
-A *key* is an unsigned integer that is smaller for an element that comes earlier, so that all code
-past this file serves every dtype and both directions. Every NaN has one key, and is greatest.
+A *key* is an unsigned integer that is smaller for an element that comes earlier, so code that works
+on keys serves every dtype and both directions. All NaNs share one key, and NaN counts as the
+greatest element.
 """
 
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ _INFINITIES = {"float32": 0x7F800000, "bfloat16": 0x7F80, "float16": 0x7C00}
 
 @dataclass(frozen=True)
 class Order:
-    """In this order, +0 is above -0."""
+    """Maps elements to keys and back. +0 counts as greater than -0."""
 
     dtype: str
     largest: bool = False
@@ -52,7 +53,7 @@ class Order:
 
     @property
     def nan_key(self) -> int:
-        """It is never the last key, which top-k keeps for padding."""
+        """The key of every NaN. It is never `last_key`, which top-k reserves for padding."""
         return 0 if self.largest else self.last_key - 1
 
     def key(self, bits: Key) -> Key:
@@ -70,7 +71,7 @@ class Order:
         return self._flip_negative(key ^ self.key_type(self._flip_all))
 
     def directed_key(self, bits: Key, is_reversed: Int32) -> Key:
-        """`key`, for a direction that is chosen at run time. It takes bits of any width."""
+        """Like `key`, with the direction chosen at run time. `bits` may have any integer width."""
         flip = choose(is_reversed != 0, self.key_type(self.last_key), 0)
         return self.key(self.key_type(bits)) ^ flip
 
@@ -79,7 +80,7 @@ class Order:
 
     @property
     def _flip_all(self) -> int:
-        """The bits that turn a signed integer into an unsigned one in this direction."""
+        """The XOR mask that turns a signed integer into an unsigned key for this direction."""
         sign = 1 << (self.width - 1)
         return sign - 1 if self.largest else sign
 

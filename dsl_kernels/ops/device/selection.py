@@ -1,8 +1,9 @@
 """Radix selection of a row's k-th key, for the order statistics and for top-k with a large k.
 
 Each round makes a histogram of the keys in a window, and narrows the window to the bin that holds
-the k-th. It ends when the window holds one element, or only equal ones. A long row is split among
-blocks, with a launch for each round, and its histograms are then summed in scratch memory.
+the k-th key. The search ends when the window holds one element, or only equal ones. A long row is
+split among blocks, with a launch for each round, and its histograms are then summed in scratch
+memory.
 """
 
 from dataclasses import dataclass
@@ -37,11 +38,11 @@ from dsl_kernels.policy.selection.arguments import (
 from dsl_kernels.policy.strided_rows import Layout
 
 _NANS = 0
-"""Which of the histogram's counters counts them."""
+"""The number of the histogram counter that counts NaNs."""
 
 
 class Search(NamedTuple):
-    """The wanted key is the `rank`-th, from 1, of the `size` keys from `low` to `high`."""
+    """The wanted key has rank `rank`, counting from 1, among the `size` keys in `[low, high]`."""
 
     low: Key
     high: Key
@@ -80,7 +81,7 @@ class Selection:
 
     @cute.jit
     def search_alone(self) -> Search:
-        """All rounds, over the whole row."""
+        """Runs every round in this block, over the whole row."""
         search = self._whole_range()
         self.histogram.clear()
         cute.arch.sync_threads()
@@ -93,7 +94,10 @@ class Selection:
 
     @cute.jit
     def replay(self, rounds: Int32, scratch: cute.Pointer) -> Search:
-        """Where so many rounds have left a split row. The histogram ends up clear."""
+        """Rebuilds a split row's search from the first `rounds` histograms in scratch memory.
+
+        The block's own histogram is left clear.
+        """
         search, histogram = self._whole_range(), self.histogram
         histogram.clear()
         cute.arch.sync_threads()
@@ -107,7 +111,7 @@ class Selection:
 
     @cute.jit
     def tally(self, search: Search, start: Int32, stop: Int32) -> None:
-        """Adds these elements to the histogram. Ends in a barrier."""
+        """Adds the elements from `start` to `stop` to the histogram. Ends in a barrier."""
         window = Window.over(search.low, search.high, self.histogram)
         nans = visit(self.row, start, stop, _Tally(self.order, window), Int32(0))
         if nans > 0:
@@ -119,7 +123,10 @@ class Selection:
         return Search(kind(0), kind(self.order.last_key), self.plan.k, self.row.length)
 
     def _narrowed(self, search: Search, number: Int32, nans: Int32) -> Search:
-        """The first round has counted the NaNs, on which a median's rank depends."""
+        """Narrows the search to the bin that holds the wanted key.
+
+        The rank is fixed in round 0, because a median's rank depends on that round's NaN count.
+        """
         rank = choose(number == 0, self._rank(nans), search.rank)
         window = Window.over(search.low, search.high, self.histogram)
         self.histogram.find_cut(rank)
@@ -127,7 +134,10 @@ class Selection:
         return Search(window.start_of(cut), window.end_of(cut), rank - before, through - before)
 
     def _rank(self, nans: Int32) -> Int32:
-        """A median is the lower of two middle values. NaNs come last, so the n-th is one."""
+        """The rank of the wanted key. A median is the lower of two middle values.
+
+        NaNs sort last, so rank n selects a NaN when the result must be NaN.
+        """
         n, statistic = self.row.length, self.plan.statistic
         is_nan = choose(statistic == MEDIAN, nans > 0, nans == n)
         return choose(statistic == KTH, self.plan.k, choose(is_nan, n, (n - nans + 1) >> 1))
@@ -138,7 +148,7 @@ def rounds_of_row(scratch: Int64, plan: Plan, number: Int32) -> cute.Pointer:
 
 
 def launch_options(layout: Layout, plan: Plan, stream: CUstream, early: bool) -> dict[str, Any]:
-    """For a kernel with a histogram, and a block for each chunk or else for each row."""
+    """Launch options for a histogram kernel: one block per chunk, or per row if rows are whole."""
     return {
         "grid": layout.rows * cutlass.max(plan.chunks, 1),
         "block": plan.threads,
@@ -151,7 +161,10 @@ def launch_options(layout: Layout, plan: Plan, stream: CUstream, early: bool) ->
 
 @dataclass(frozen=True)
 class SplitRounds:
-    """Leaves every round's histogram in scratch memory, for `Selection.replay`."""
+    """Runs the rounds for rows that are split among blocks.
+
+    Every round's histogram is left in scratch memory, for `Selection.replay`.
+    """
 
     order: Order
     early: bool

@@ -46,7 +46,7 @@ class StridedRow:
     address: Int64
     length: Int32
     step: Int32
-    """The distance between neighbours, in elements. Up to `MOST_STEP`, its bytes fit in 32 bits."""
+    """The stride in elements. Up to `MOST_STEP`, the stride in bytes fits in 32 bits."""
 
     @classmethod
     def of_input(cls, dtype: Any, base: Int64, layout: Layout, number: Int32) -> "StridedRow":
@@ -75,9 +75,10 @@ class StridedRow:
 
     @cute.jit
     def load_runs(self, starts: list[Int32], width: cutlass.Constexpr) -> list[list[Any]]:
-        """Runs of `width` neighbours, from ascending multiples of `width`.
+        """Loads a run of `width` consecutive elements from each start.
 
-        Past the end of the row, a run holds other elements of the row.
+        The starts must be ascending multiples of `width`. Positions past the end of the row are
+        filled with other elements of the row.
         """
         runs = [[self.dtype(0)] * width for _ in starts]
         if self._has_vectors(starts, width):
@@ -102,7 +103,7 @@ class StridedRow:
                         self.put(starts[j] + i, runs[j][i])
 
     def _has_vectors(self, starts: list[Int32], width: int) -> Boolean:
-        """Whether each run is aligned, and either all in the row or all past its end."""
+        """Whether every run is one aligned vector, wholly inside the row or wholly past its end."""
         is_aligned = (Int32(self.address) & (width * self.item_size - 1)) == 0
         is_cut = ((self.length & (width - 1)) != 0) & (starts[-1] + width > self.length)
         return (self.step == 1) & is_aligned & ~is_cut
@@ -114,9 +115,10 @@ class Visitor(Protocol[State]):
 
 @cute.jit
 def visit(row: StridedRow, start: Int32, stop: Int32, visitor: Visitor[State], state: Any) -> Any:
-    """The block's threads share out these elements, and each folds its own into `state`.
+    """Divides the elements from `start` to `stop` among the block's threads.
 
-    The row's dtype must be unsigned. Adjacent elements are read as aligned vectors.
+    Each thread folds its elements into `state` with `visitor.see`, and returns the result. The
+    row's dtype must be unsigned. A contiguous row is read as aligned vectors.
     """
     thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
     width = VECTOR_BYTES // row.item_size

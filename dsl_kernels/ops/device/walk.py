@@ -1,4 +1,4 @@
-"""The device side of `policy.strided`: from a step's number to offsets, and the bytes there."""
+"""The device side of `policy.strided`: maps a step's number to offsets, and loads and stores."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector,
 from dsl_kernels.policy.strided import Divisor, Walk
 
 Words = list[Uint32]
-"""Raw bytes. Fewer than four lie in the low end of one word."""
+"""Raw bytes, as 32-bit words. An item of under four bytes lies in the low bits of one word."""
 
 _NARROW = {1: Uint8, 2: Uint16}
 
@@ -32,7 +32,7 @@ def locate(
 
 
 def load_bytes(base: Int64, offset: Uint32, size: int) -> Words:
-    """Item number `offset` of an array of `size`-byte items, in one access."""
+    """Loads item number `offset` from an array of `size`-byte items, in one access."""
     pointer = _pointer(base, offset, size)
     return [Uint32(as_array(pointer)[0])] if size < 4 else load_vector(pointer, size // 4)
 
@@ -57,7 +57,7 @@ def _follow(
     offsets: list[list[Uint32]],
     position: cutlass.Constexpr,
 ) -> list[list[Uint32]]:
-    """Nests one branch an axis, so that a low rank pays nothing for the highest."""
+    """Applies the axes from `number` on, in one nested branch each, so unused axes are skipped."""
     steps, offsets = _advance(walk.axes[number], steps, offsets, position)
     if cutlass.const_expr(number + 1 < len(walk.axes)):  # noqa: SIM102 (one is compile-time)
         if number + 1 < walk.rank:
@@ -68,7 +68,7 @@ def _follow(
 def _advance(
     axis: Any, steps: list[Uint32], offsets: list[list[Uint32]], position: Callable[..., Uint32]
 ) -> tuple[list[Uint32], list[list[Uint32]]]:
-    """Takes one axis out of the steps' numbers and adds it to their offsets."""
+    """Divides one axis out of each step's number, and adds that axis's part to its offsets."""
     outer = [divide(step, axis.size) for step in steps]
     moved = []
     for step, rest, before in zip(steps, outer, offsets, strict=True):

@@ -1,4 +1,4 @@
-"""Collective steps for a team: an aligned run of 2 to 32 lanes. The whole warp must call them."""
+"""Collectives within a team: an aligned group of 2 to 32 lanes. The whole warp must call them."""
 
 from typing import TypeVar
 
@@ -21,7 +21,7 @@ def from_partner(value: T, flip: Int32 | int) -> T:
 
 
 def from_earlier(value: T, distance: Int32) -> T:
-    """The value of the lane that is so many before this one in the warp, or else this lane's."""
+    """The value of the lane `distance` before this one, or this lane's own if there is none."""
     return cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0)
 
 
@@ -48,7 +48,7 @@ def sort(value: T, lane: Int32, lanes: int) -> T:
 
 
 def merge_least(first: T, second: T, lane: Int32, lanes: int) -> T:
-    """The lower half of two sorted teams' values, sorted."""
+    """Merges two sequences that are sorted by lane, and returns the lower half, sorted."""
     return _sort_bitonic(cutlass.min(first, from_partner(second, lanes - 1)), lane, lanes)
 
 

@@ -1,1 +1,1 @@
-"""`act(gate) * up`, as a gated MLP has it. Only compile workers import `kernel`."""
+"""`act(gate) * up`, as used in a gated MLP. Only compile workers import `kernel`."""

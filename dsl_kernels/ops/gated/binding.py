@@ -80,7 +80,7 @@ def bind_backward(
 
 
 def _prepare(spec: Spec, call: GatedCall) -> tuple[Any, tuple[Any, ...]]:
-    """The kernel's walk, and the arguments that allocate a result."""
+    """Returns the kernel's packed `Sweep`, and the arguments of `host.allocate` for one result."""
     sweep = policy.plan(spec.op, call)
     assert sweep is not None
     return host.pack(sweep), (call.shape, call.result_strides, getattr(torch, call.dtype))

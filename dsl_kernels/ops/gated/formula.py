@@ -21,7 +21,7 @@ def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tens
 
 
 def gradients(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """Made of ops that can be differentiated again."""
+    """The gradients of `gate` and `up`, built from ops that can be differentiated again."""
     if activation == "silu":
         sigmoid = gate.sigmoid()
         d_gate = grad * up * (sigmoid * (1 + gate * (1 - sigmoid)))

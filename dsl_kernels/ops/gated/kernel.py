@@ -70,18 +70,19 @@ class Gated:
         return self.times_sigmoid(x, x * (linear + cubic * square), linear + 3 * cubic * square)
 
     def times_sigmoid(self, x: Float32, u: Float32, du: Float32) -> tuple[Float32, Float32]:
-        """`x * sigmoid(u)` and its derivative, where `du` is that of `u`."""
+        """`x * sigmoid(u)` and its derivative, where `du` is the derivative of `u`."""
         odds = self.exp(-u)
         if self.dtype is Float32:
             sigmoid, value = 1.0 / (1.0 + odds), x / (1.0 + odds)
-            complement = choose(u > 0.0, odds * sigmoid, 1.0 - sigmoid)  # Neither cancels.
+            # This is 1 - sigmoid, in whichever form avoids cancellation.
+            complement = choose(u > 0.0, odds * sigmoid, 1.0 - sigmoid)
         else:
             sigmoid = cute.arch.rcp_approx(1.0 + odds)
             value, complement = x * sigmoid, 1.0 - sigmoid
         return value, sigmoid + value * complement * du
 
     def exp(self, x: Float32) -> Float32:
-        """The hardware's approximation is far finer than a 16-bit result."""
+        """16-bit dtypes use the fast approximation, whose error is far below their rounding."""
         if self.dtype is Float32:
             return cute.math.exp(x)
         return cute.math.exp2(x * LOG2_E, fastmath=True)

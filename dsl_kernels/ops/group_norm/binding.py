@@ -1,6 +1,6 @@
 """Group norm on the torch side.
 
-Each direction is hooked at the backend's key, beneath stock's own autograd node.
+The forward and the backward are each hooked at the CUDA dispatch key, below stock's autograd node.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Group norm of channels-last images on the torch side.
 
-Stock's composite makes them contiguous before its kernel, so this is hooked above that, and above
-autograd. Like stock, it gives a contiguous result, and saves a contiguous copy of the input.
+Stock's composite op makes the images contiguous before it calls its kernel, so this op hooks the
+composite, above autograd. Like stock, this op returns a contiguous result, and saves a contiguous
+copy of the input.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from dsl_kernels.policy.strided import VECTOR_BYTES
 from dsl_kernels.runtime import compat
 
 LAST_RELEASE = (2, 14)
-"""Later releases of PyTorch keep the layout, with a kernel of their own."""
+"""The last PyTorch release that this op serves. Later ones have their own channels-last kernel."""
 
 
 def describe(
@@ -66,7 +67,10 @@ def arrange(call: GroupNormCall, gpu: Gpu, arch: str) -> Launch:
 
 
 class GroupNorm(rowwise.Node):
-    """The copy is a second result, so that a second derivative can reach the input through it."""
+    """Returns the saved contiguous copy of the input as a second result.
+
+    A second derivative can then reach the input through that copy.
+    """
 
     @staticmethod
     def forward(ctx: Any, done: rowwise.Done, *inputs: Tensor | None) -> Any:
@@ -97,7 +101,7 @@ def describe_backward(
 def gradients(
     grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, call: GroupNormCall
 ) -> list[Tensor | None]:
-    """They can be differentiated, so they find the mean and rstd anew."""
+    """The gradients in stock ops. They recompute mean and rstd, to allow a second derivative."""
     by_group, by_channel = (call.shape[0], call.groups, -1), (*call.shape[:2], -1)
     wide, dy = x.float().reshape(by_group), grad.float().reshape(by_channel)
     variance, mean = torch.var_mean(wide, -1, correction=0, keepdim=True)

@@ -1,10 +1,12 @@
 """Group norm from channels-last images to contiguous ones, in three launches.
 
-1. An image's pixels are dealt in batches to several blocks, and each block's are its *chunk*. A
-   thread keeps to one vector of channels, and the block leaves its chunk's moments for each group.
-2. A warp merges a group's chunks, and works out what is to be done to each of its channels.
-3. A thread normalises a square of pixels and channels, and writes it transposed. It can write the
-   input so too, for a backward that takes contiguous images.
+1. `measure`: batches of an image's pixels go round-robin to several blocks, and the pixels of one
+   block are its *chunk*. Each thread works on one vector of channels, and the block writes its
+   chunk's moments for each group.
+2. `merge`: a warp merges the moments of one group's chunks, and computes the mean, scale and shift
+   of each channel in that group.
+3. `normalise`: a thread normalises a square of pixels and channels, and writes it transposed. It
+   can also write the input transposed, because the backward takes contiguous images.
 """
 
 from dataclasses import dataclass
@@ -32,7 +34,7 @@ from dsl_kernels.policy.spec import Spec
 
 THREADS = 128
 ACROSS = 8
-"""In the last launch, the lanes that lie side by side along the channels."""
+"""In `normalise`, the number of consecutive lanes that are spread along the channels."""
 
 
 def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
@@ -44,9 +46,12 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
 
 class Scratch(NamedTuple):
     moments: Int64
-    """Of shape `(images, groups, chunks, 4)`."""
+    """The address of each chunk's `Moments`, padded to shape `(images, groups, chunks, 4)`."""
     terms: Int64
-    """Of shape `(images, 3, channels)`: the mean, scale and shift in (x - mean) * scale + shift."""
+    """The address of each channel's mean, scale and shift, with shape `(images, 3, channels)`.
+
+    The result is `(x - mean) * scale + shift`.
+    """
     images: Images
 
     def of_chunk(self, group: Int32, chunk: Int32) -> cute.Pointer:
@@ -174,14 +179,15 @@ class ChannelsLast:
     @cute.kernel
     def normalise(self, x: Int64, y: Int64, contiguous: Int64, scratch: Scratch) -> None:
         images = scratch.images
-        # From the end of each image, since that is what the first launch left in L2.
+        # Start from the end of each image, because `measure` read that last and left it in L2.
         block = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
         across, image, along = split_index(block, self.tiles(images)[0], images.size)
         own_across, own_along = split_index(cute.arch.thread_idx()[0], ACROSS)
         channel = (across * ACROSS + own_across) * self.width
         pixel = (along * (THREADS // ACROSS) + own_along) * self.width
         if (channel < images.channels) & (pixel < images.pixels):
-            # These need not wait: this launch cannot start until the first has read them all.
+            # These loads can precede the PDL wait. This launch cannot start until `measure` has
+            # finished reading x, so x is already complete.
             loaded = [self.load(x, images, image, pixel + i, channel) for i in range(self.width)]
             await_previous_kernel(self.early)
             means, scales, shifts = self.terms(scratch, image, channel)
@@ -219,7 +225,7 @@ def _store_each(pointers: list[cute.Pointer], values: Values) -> None:
 
 
 def _welford(size: Float32, means: Values, squares: Values, x: Values) -> tuple[Values, Values]:
-    """One more value for each channel. `size` counts it already."""
+    """Welford's update with one new value per channel. `size` already includes that value."""
     share = cute.arch.rcp_approx(size)
     moved = [mean + (each - mean) * share for each, mean in zip(x, means, strict=True)]
     terms = zip(squares, x, means, moved, strict=True)

@@ -65,7 +65,7 @@ def describe_function(
 
 
 def results(call: GroupNormCall) -> list[Buffer]:
-    """The images, and each group's mean and rstd. Stock gives all three the input's dtype."""
+    """The buffers for the output, mean and rstd. Stock gives all three the input's dtype."""
     shapes = call.shape, *[(call.shape[0], call.groups)] * 2
     return [rowwise.dense(shape, getattr(torch, call.dtype)) for shape in shapes]
 

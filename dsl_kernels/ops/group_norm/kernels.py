@@ -3,8 +3,8 @@
     x̂ = (x - mean) * rstd       y = x̂ * w + b
     g = dy * w                  dx = (g - mean(g) - x̂ * mean(g * x̂)) * rstd
 
-The backward first sums dy * x̂ and dy over each channel of each image. Weighted by w, those give
-the two means, and summed over the images, the parameters' gradients.
+The backward first sums dy * x̂ and dy over each channel of each image. Weighting those sums by w
+gives the two means in dx. Adding them up over the images gives the gradients of w and b.
 """
 
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Parameter:
     dtype: Dtype
     address: Int64
     default: float
-    """What stands for it if its address is 0."""
+    """The value to use if the parameter is absent, which an address of 0 signals."""
     channels: Channels
     first: Int32
 

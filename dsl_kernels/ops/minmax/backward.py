@@ -32,7 +32,7 @@ def describe(
 
 
 def mismatch(first: Tensor, *others: Tensor) -> Decline | None:
-    """Why one kernel cannot read all of these."""
+    """Returns a `Decline` if the tensors differ in dtype or device, and otherwise None."""
     if any(each.dtype != first.dtype for each in others):
         return Decline("the tensors differ in dtype")
     if any(each.device != first.device for each in others):
@@ -100,14 +100,21 @@ def bind(
 
 
 def _can_write(buffer: Tensor | None, inputs: tuple[Tensor, ...]) -> bool:
-    """A buffer may be one of the inputs, since a thread reads an element before it writes it."""
+    """Whether the kernel can write a gradient directly to `buffer`.
+
+    The buffer may be exactly one of the inputs, because a thread reads an element before it writes
+    it. Any other overlap with an input rules the buffer out.
+    """
     if buffer is None or buffer.shape != inputs[0].shape:
         return False
     return all(not aliasing.overlaps(buffer, each) or buffer.is_set_to(each) for each in inputs)
 
 
 def _expanded_strides(tensor: Tensor, shape: tuple[int, ...]) -> Strides:
-    """Unlike `expand`, this gives every added dimension a stride of 0, as stock's loops do."""
+    """The strides of `tensor` when it is broadcast to `shape`.
+
+    Unlike `expand`, this gives every added dimension a stride of 0, as stock's loops do.
+    """
     added = len(shape) - tensor.ndim
     own = zip(tensor.shape, tensor.stride(), shape[added:], strict=True)
     return (0,) * added + tuple(stride if size == full else 0 for size, stride, full in own)

@@ -1,7 +1,7 @@
 """The backward of minimum and maximum on the torch side, as two ops for each.
 
-The forward op has no kernel. It takes `(a, b)` from the dispatcher, and gives stock's result our
-autograd node. That node and the direct function call the backward op with `(grad, a, b)`.
+The forward op has no kernel. It takes `(a, b)` from the dispatcher, and attaches our autograd node
+to stock's result. That node and the direct function call the backward op with `(grad, a, b)`.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def signature(a: Tensor, b: Tensor) -> Hashable:
 
 
 def describe(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> MinMaxCall | Decline:
-    """All that is known of the backward call before its gradient comes."""
+    """Describes the future backward call, as far as the forward's arguments determine it."""
     if out is not None or not (awaited := _awaited_gradients(a, b)):
         return Decline("no input needs a gradient, so there is no backward to serve")
     if mismatch := backward.mismatch(a, b):
@@ -41,7 +41,8 @@ def _launch(rules: node.Rules, a: Tensor, b: Tensor) -> Tensor:
     try:
         return node.record(a, b, rules)
     except Exception as error:
-        # Saved-tensor hooks ran, and no kernel of ours. A checkpoint stops by raising there.
+        # The error comes from the caller's saved-tensor hooks, and not from our kernel. A
+        # checkpoint stops its recomputation early by raising in such a hook.
         raise CallerError from error
 
 

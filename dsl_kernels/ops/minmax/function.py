@@ -38,7 +38,7 @@ def _custom_op(op: Op) -> Callable[..., tuple[Tensor, Tensor]]:
 
     @torch.library.custom_op(f"dsl_kernels::{name}", mutates_args=())
     def custom_op(grad: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        # Buffers made as the fake's are give a compiler the strides that it was promised.
+        # Allocate as `fake` does, so that the results have the strides that the compiler expects.
         return run(grad, a, b, out=(torch.empty_like(a), torch.empty_like(b)))
 
     @custom_op.register_fake

@@ -39,7 +39,7 @@ class Gradients:
         return [pack(elements, width) for elements in zip(*pairs, strict=True)]
 
     def of_element(self, grad: Bits, a_bits: Bits, b_bits: Bits) -> tuple[Bits, Bits]:
-        """Every comparison with a NaN is false, so there neither input loses and none ties."""
+        """Every comparison with a NaN is false, so with a NaN input both get the full gradient."""
         a, b = self.value(a_bits), self.value(b_bits)
         half = self.dtype(self.value(grad) * 0.5).bitcast(type(grad))
         share, nothing = choose(a == b, half, grad), type(grad)(0)

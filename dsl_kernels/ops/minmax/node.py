@@ -16,7 +16,7 @@ class Rules(NamedTuple):
     name: str
     forward: Callable[[Tensor, Tensor], Tensor]
     backward: Callable[..., Pair]
-    """A direct function, so it turns to torch ops for double backward and batched gradients."""
+    """A direct function. It falls back to torch ops for double backward and batched gradients."""
 
 
 class MinMax(torch.autograd.Function):
@@ -24,8 +24,8 @@ class MinMax(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor, rules: Rules) -> Tensor:
         ctx.rules = rules
         ctx.set_materialize_grads(False)
-        # In stock's order: a checkpoint pairs saved tensors by position, and may have run stock's
-        # node forward and ours to recompute, or the other way round.
+        # Save in stock's order, because a checkpoint matches saved tensors by position. It may run
+        # stock's node in the forward and ours in the recomputation, or the reverse.
         ctx.save_for_backward(b, a)
         with compat.BelowAutograd():
             return rules.forward(a, b)
@@ -36,12 +36,14 @@ class MinMax(torch.autograd.Function):
         if grad is None:
             return None, None, None
         if not a.dtype == b.dtype == grad.dtype:
-            # A saved-tensor hook has changed a dtype. The direct function would cast `grad` too.
+            # A saved-tensor hook has changed a dtype. Avoid the direct function, which would cast
+            # `grad` to the new dtype as well.
             name = ctx.rules.name
             return share_of_a(name, grad, a, b), share_of_b(name, grad, a, b), None
         return *ctx.rules.backward(grad, a, b, wanted=ctx.needs_input_grad[:2]), None
 
 
-# `MinMax.apply`, less the microseconds that it spends on `torch.func`, which never comes this far.
+# This is `MinMax.apply` without its handling of `torch.func`, which costs microseconds. Calls under
+# a `torch.func` transform never get here.
 record: Callable[[Tensor, Tensor, Rules], Tensor]
 record = super(torch.autograd.Function, MinMax).apply

@@ -8,7 +8,7 @@ from torch import Tensor
 from dsl_kernels.ops import aliasing
 
 Pair = tuple[Tensor | None, Tensor | None]
-"""One thing for `a` and one for `b`."""
+"""A gradient or a buffer for `a`, and one for `b`."""
 
 Wanted = tuple[bool, bool]
 BOTH: Wanted = (True, True)
@@ -17,7 +17,11 @@ BOTH: Wanted = (True, True)
 def gradients(
     name: str, grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None, wanted: Wanted = BOTH
 ) -> Pair:
-    """A gradient with no buffer comes back in `grad`'s shape, as a node gives it to autograd."""
+    """Computes the wanted gradients with stock ops.
+
+    A gradient that has no buffer in `out` keeps `grad`'s shape. An autograd node may return that
+    shape, because autograd then reduces it to the input's.
+    """
     check(name, grad, a, b, out)
     check_buffers_apart(name, out)
     grad = grad.to(result_dtype(a, b))
@@ -57,7 +61,7 @@ def result_dtype(a: Tensor, b: Tensor) -> torch.dtype:
 
 
 def check(name: str, grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None) -> None:
-    """All that does not depend on the tensors' addresses."""
+    """Validates the arguments, apart from the checks that need the tensors' addresses."""
     for label, tensor in (("grad", grad), ("a", a), ("b", b)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name}: {label} must be a tensor, not {type(tensor).__name__}")
@@ -92,7 +96,7 @@ def broadcast_shape(a: Tensor, b: Tensor) -> tuple[int, ...] | None:
 
 
 def _share(grad: Tensor, ties: Tensor, loses: Tensor) -> Tensor:
-    """The very ops of autograd's own formula, which can be differentiated again."""
+    """Uses the same ops as autograd's own formula, so the result can be differentiated again."""
     return torch.where(ties, grad / 2, grad).masked_fill_(loses, 0)
 
 

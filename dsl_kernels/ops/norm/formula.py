@@ -42,7 +42,7 @@ def result(
 def gradients(
     grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, forward: NormCall
 ) -> tuple[Tensor | None, Tensor | None, None]:
-    """They can be differentiated, so they find rstd anew."""
+    """The gradients in stock ops. They recompute rstd, to allow a second derivative."""
     inner, wide, g = tuple(range(-forward.dims, 0)), x.float(), grad.float()
     rstd = _rstd(wide, forward.dims, forward.eps)
     normal, dweight = wide * rstd, None

@@ -11,7 +11,8 @@ from dsl_kernels import direct
 from dsl_kernels.ops.norm.formula import Form
 from dsl_kernels.ops.norm.general_rms import OP
 
-# The profile compares with stock's fused kernel, but this falls back to a chain of small ops.
+# Ignore the profile: it compares our kernel with stock's fused kernel, but this function's fallback
+# is a chain of small ops.
 _run = direct(OP, use_profile=False)
 
 

@@ -1,7 +1,7 @@
 """The RMS norms that stock's fused kernel never sees, on the torch side.
 
-Those have mixed dtypes, strided rows or a `Form`. They are hooked above autograd, so their node is
-ours, and written in Python.
+These calls have mixed dtypes, strided rows or a `Form`. They are hooked above autograd, so they use
+our own autograd node, which is written in Python.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def describe(
     eps: float | None = None,
     form: Form | None = None,
 ) -> NormCall | Decline:
-    """Only the direct function gives a form."""
+    """Only the direct function passes `form`. It is None for a hooked call."""
     if isinstance(call := launches.describe(x, normalized_shape, weight), Decline):
         return call
     gradients = rowwise.needed_gradients("xw", x, weight)
@@ -83,7 +83,7 @@ def backward_signature(
 def describe_backward(
     grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, forward: NormCall
 ) -> NormCall | Decline:
-    """A saved-tensor hook may have changed what the forward saw."""
+    """Checks the saved tensors again, because a saved-tensor hook may have changed them."""
     if isinstance(now := launches.describe(x, x.shape[-forward.dims :], weight), Decline):
         return now
     dtypes = now.dtype, now.weight_dtype, host.dtype_name(grad.dtype), rstd.dtype

@@ -4,8 +4,9 @@
     g = dy * w                  dx = (g - mean(g) - x̂ * mean(g * x̂)) * rstd
     dw = sum of dy * x̂          db = sum of dy, both down the columns
 
-In the backward a team stays for many rows, and sums its columns in registers as it goes. A block
-then leaves one row of such parts, and `ColumnSums` adds those up.
+The backward is a persistent kernel: each team loops over many rows, and accumulates dw and db for
+its columns in registers. Each block, or cluster, then writes one row of partial sums to `parts`,
+and `ColumnSums` adds those rows up.
 """
 
 from dataclasses import dataclass
@@ -168,7 +169,7 @@ class Forward(Norm):
 
 
 class Inputs(NamedTuple):
-    """The addresses and layouts of what the backward reads of each row."""
+    """The addresses and row layouts of the backward's per-row inputs."""
 
     dy: Int64
     x: Int64
@@ -179,7 +180,7 @@ class Inputs(NamedTuple):
 
 
 def row_of(number: Int32, plan: Plan) -> Int32:
-    """The backward starts from the end, which is what the kernel before it left in L2."""
+    """The backward takes rows from last to first, since the previous kernel left the last in L2."""
     return cutlass.max(plan.rows - 1 - number, 0)
 
 
@@ -224,14 +225,15 @@ class Backward(Norm):
 
         columns = [Float32(0)] * (PERSISTENT_DEPTH * self.width * (2 if self.centres else 1))
         upcoming = self.statistics(inputs, team.number, plan)
-        # All of a block's teams go round equally often, since they share its barriers.
+        # All of a block's teams run the same number of iterations, because they share its barriers.
         first, turn = team.number - (team.thread >> plan.lane_bits), Int32(0)
         for block_first in cutlass.range(first, plan.rows, stride, unroll=1):
             number = block_first + team.number - first
             mean, rstd = upcoming
             upcoming = self.statistics(inputs, number + stride, plan)
             staged = self.stage(team, inputs, number, turn, weights)
-            # With two rows on their way, some blocks would get less of the bandwidth and end late.
+            # Wait for this row before requesting the next. With two rows in flight, some blocks
+            # would get less of the bandwidth and finish late.
             cute.arch.cp_async_wait_group(0)
             self.stage(team, inputs, number + stride, turn + 1, weights).request()
 
@@ -256,7 +258,11 @@ class Backward(Norm):
     def stage(
         self, team: Team, inputs: Inputs, number: Int32, turn: Int32, weights: Staged
     ) -> Staged:
-        """Shared memory has the weights, and then two rows: one in use, and one on its way."""
+        """The stage for dy and x of row `number`.
+
+        Shared memory holds the weights and then two stages, which alternate with `turn`: one is in
+        use while the other is loading.
+        """
         row = row_of(number, team.plan)
         dy = weights.rows[0].beside(self.result, inputs.dy, offset_of(inputs.dy_rows, row))
         rows = [dy, dy.beside(self.dtype, inputs.x, offset_of(inputs.x_rows, row))]
@@ -278,7 +284,7 @@ class Backward(Norm):
         rstd: Float32,
         affine: Affine,
     ) -> tuple[Values, Values, Values]:
-        """dy, g and x̂. Outside the row, the first two are 0."""
+        """Returns dy, g and x̂ for one vector. Outside the row, dy and g are 0."""
         dy, x = staged.read(slot)
         g = dy
         if weights.rows[0].address != 0:
@@ -310,7 +316,10 @@ class Backward(Norm):
     def write_part(
         self, team: Team, columns: Values, parts: Int64, which: cutlass.Constexpr
     ) -> None:
-        """Adds up the columns of the block's teams, by halves in shared memory."""
+        """Adds up the column sums of the block's teams, and writes the totals to `parts`.
+
+        The addition is a tree reduction in shared memory.
+        """
         plan, shared = team.plan, cute.arch.get_dyn_smem(Float32, alignment=LINE_BYTES)
         tile, per_team = plan.threads * self.width, team.lanes * self.width
         cute.arch.cp_async_wait_group(0)

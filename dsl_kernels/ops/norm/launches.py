@@ -40,7 +40,7 @@ def describe(x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> Nor
 def describe_backward(
     call: NormCall | Decline, grad: Tensor, x: Tensor, needed: str, *statistics: Tensor
 ) -> NormCall | Decline:
-    """For a backward beneath stock's own node. `call` describes its forward."""
+    """Describes a backward call that stock's autograd node makes. `call` describes its forward."""
     if isinstance(call, Decline):
         return call
     if not rowwise.fit_for_backward(grad, x, call.matrix.rows, torch.float32, *statistics):
@@ -53,7 +53,7 @@ def rms_eps(eps: float | None) -> float:
 
 
 def statistic(call: NormCall) -> Buffer:
-    """Each row's mean or rstd, in stock's shape."""
+    """The buffer for each row's mean or rstd, in the shape that stock gives it."""
     return rowwise.dense((*call.matrix.outer_shape, *[1] * call.dims))
 
 

@@ -1,6 +1,7 @@
 """RMS norm on the torch side.
 
-Each direction of stock's fused op is hooked at the backend's key, beneath its own autograd node.
+The forward and the backward of stock's fused op are each hooked at the CUDA dispatch key, below
+stock's autograd node.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ def describe(
     eps: float | None = None,
     **form: object,
 ) -> NormCall | Decline:
-    """`explain` hands on the form of a direct call that `general_rms_norm` has declined."""
+    """Ignores `form`, which `explain` passes for a direct call that `general_rms_norm` declined."""
     call = launches.describe(input, normalized_shape, weight)
     return call if isinstance(call, Decline) else replace(call, eps=launches.rms_eps(eps))
 

@@ -31,7 +31,7 @@ def cases() -> Iterator[Case]:
 def projected(
     batch: int, length: int, heads: int, kv_heads: int, width: int, table: int, **fields: Any
 ) -> RotaryCall:
-    """q and k as a projection leaves them, with their heads then moved before their positions."""
+    """A call whose q and k come from a projection, transposed to put heads before positions."""
     q, k = ((length * n * width, width, n * width, 1) for n in (heads, kv_heads))
     return RotaryCall(
         q_shape=(batch, heads, length, width),

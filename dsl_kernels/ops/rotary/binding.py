@@ -31,7 +31,7 @@ def signature(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *options: A
 def describe(
     q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, form: Form | None = None, **options: Any
 ) -> RotaryCall | Decline:
-    """`explain` gives the form's fields by name."""
+    """`explain` passes the fields of `Form` as keywords, which arrive in `options`."""
     form = form or Form(**options)
     if (cos.shape, cos.dtype) != (sin.shape, sin.dtype):
         return Decline("cos and sin must have one shape and dtype")
@@ -73,7 +73,7 @@ def describe_backward(
     form: Form,
     strides: tuple[Strides, Strides | None],
 ) -> RotaryCall | Decline:
-    """`strides` are those to give the gradients of q and k."""
+    """`strides` holds the strides that the gradients of q and k must have."""
     if isinstance(call := describe(grad_q, grad_k, cos, sin, form), Decline):
         return call
     return replace(call, q_out_strides=strides[0], k_out_strides=strides[1])
@@ -139,7 +139,7 @@ _run_backward = direct(BACKWARD)
 class Rotary(rowwise.Node):
     @staticmethod
     def forward(ctx: Any, done: rowwise.Done, *inputs: Tensor | None) -> Any:
-        """The rotation is linear, so only the tables are kept."""
+        """The rotation is linear, so the backward needs only cos and sin."""
         ctx.save_for_backward(*done.saved)
         ctx.options = done.options
         ctx.set_materialize_grads(False)

@@ -13,7 +13,7 @@ class Form(NamedTuple):
     per_pair: bool = False
     out_dtype: torch.dtype | None = None
     contiguous: bool = False
-    """Whether the results are contiguous, and not in their inputs' order of dimensions."""
+    """If true, the results are contiguous. Otherwise they keep their inputs' dimension order."""
 
 
 def rotary_embedding(

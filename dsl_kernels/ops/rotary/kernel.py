@@ -3,9 +3,10 @@
     forward     a' = a cos_a - b sin_a      b' = b cos_b + a sin_b
     backward    a' = a cos_a + b sin_b      b' = b cos_b - a sin_a
 
-A pair is two neighbours if interleaved, and otherwise lies half the rotated part apart. Either way
-a thread takes one vector from each half, for a few heads that share its part of the tables. Threads
-past the rotated part copy the rest of the head in the same manner.
+If interleaved, a pair is two adjacent elements. Otherwise it has one element in each half of the
+rotated part. In both cases a thread takes one vector from each half, and does so for a few heads,
+which reuse the same cos and sin values. Threads past the rotated part copy the rest of the head in
+the same manner.
 """
 
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
 
 
 class Heads(NamedTuple):
-    """A thread's view of one tensor: where its token's first head starts, and the next ones."""
+    """A token's heads in one tensor: the first head's address, and the bytes between heads."""
 
     start: Int64
     step: Int64
@@ -124,7 +125,7 @@ class Rotary:
         last_head = choose(is_q, q.heads, k.heads) - 1
         heads = [first_head + i for i in range(HEADS_PER_THREAD)]
 
-        # Columns count vectors.
+        # Columns are in units of vectors.
         half = problem.rotated // (2 * self.vector)
         rotates = lane < half
         columns = choose(rotates, lane, lane + half), lane + choose(rotates, half, lanes)
@@ -154,7 +155,7 @@ class Rotary:
         return out
 
     def load_table(self, row: Int64, columns: list[Int32]) -> Values:
-        """A value for each element of the thread's two vectors."""
+        """Loads a cos or sin value for each element of the thread's two vectors."""
         if not self.per_pair:
             return self.load(row, columns, self.table, self.vector)
         if not self.interleaved:

@@ -16,7 +16,7 @@ from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.scatter import ScatterCall
 from dsl_kernels.policy.sizes import round_up
 
-# Each gives so many indices below a bound.
+# Each function returns `count` indices below `bound`.
 KINDS: dict[str, Callable[[int, int], Tensor]] = {
     "shuffled": lambda count, bound: (
         torch.randperm(max(count, bound), device="cuda")[:count] % bound
@@ -60,7 +60,7 @@ def case(op: str, call: ScatterCall, kind: str) -> Case:
         return add(call.dim, index, source, alpha=call.alpha)
 
     def check(result: Tensor, index: Tensor, source: Tensor, *base: Tensor) -> bool:
-        """It compares with sums in float32, since stock rounds after each term."""
+        """Compares with float32 sums, because stock rounds after adding each term."""
         zeros = [torch.zeros_like(each, dtype=torch.float32) for each in base]
         exact = run(index, source.float(), *zeros)
         tolerance = max(torch.finfo(result.dtype).eps, 1e-4)
@@ -87,7 +87,7 @@ def _draw(rng: Random) -> ScatterCall:
 
 
 def _cases(op: str, call: ScatterCall, rng: Random) -> list[Case]:
-    """Indices that are all the same suit stock least, so they set no edge."""
+    """Omits all-equal indices: they are stock's worst case, so they never limit what is routed."""
     return [case(op, call, kind) for kind in ("shuffled", "skewed")]
 
 

@@ -60,7 +60,10 @@ def arrange_in_place(call: ScatterCall, gpu: Gpu, arch: str) -> Launch:
 
 
 def _checked_apart(x: Tensor, index: Tensor, source: Tensor, out: Tensor) -> Operands:
-    """A launch that raises leaves the call to stock, which has its own error for this."""
+    """Raises if `out` overlaps the index or the source.
+
+    The call then falls back to stock, which raises its own error for the overlap.
+    """
     if aliasing.overlaps(out, index) or aliasing.overlaps(out, source):
         raise ValueError("the tensor shares memory with the index or the source")
     return x, index, source, out

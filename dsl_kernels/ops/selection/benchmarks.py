@@ -15,7 +15,7 @@ from dsl_kernels.ops import strided_cases
 from dsl_kernels.policy.dtypes import KEY_SIZES
 from dsl_kernels.policy.selection import SelectCall
 
-# Stock selects from a row with one block, so a longer one would take a trial seconds.
+# Stock uses one block per row, so a trial with a longer row would take seconds.
 _LONGEST_TRIAL = 1 << 20
 
 

@@ -59,7 +59,7 @@ class _FirstInWindow:
 
 @dataclass(frozen=True)
 class OrderStatistic:
-    """Both outputs are dense. Of the elements that hold the value, the index is the first."""
+    """Both outputs are contiguous. If several elements tie, the lowest index is returned."""
 
     order: Order
     early: bool
@@ -129,14 +129,14 @@ class OrderStatistic:
 
 
 def _first_index(selection: Selection, search: Search, start: Int32, stop: Int32) -> Uint32:
-    """Of these elements, the first in the search's window, or `_NOWHERE`."""
+    """The lowest index in `[start, stop)` whose key is in the search's window, or `_NOWHERE`."""
     visitor = _FirstInWindow(selection.order, search)
     own = visit(selection.row, start, stop, visitor, Uint32(_NOWHERE))
     return selection.histogram.key_range(own, own)[0]
 
 
 def _store_value(selection: Selection, index: Uint32, values: Int64, number: Int32) -> None:
-    """Passing through the key gives every NaN the same bits."""
+    """Stores the element at `index`. The round trip through a key gives all NaNs the same bits."""
     order = selection.order
     key = order.key(order.key_type(selection.row.get(Int32(index))))
     as_array(global_pointer(order.storage, values))[Int64(number)] = order.storage(order.bits(key))

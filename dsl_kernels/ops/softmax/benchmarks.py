@@ -56,7 +56,11 @@ def backward(op: str, call: SoftmaxCall) -> Case:
 
 
 def logsumexp_step(call: SoftmaxCall) -> Case:
-    """In bfloat16, the last bit of a long row's result moves its whole gradient by 13%."""
+    """A forward and a backward of log-sum-exp.
+
+    The tolerance is wide because, in bfloat16, a difference in the last bit of a long row's result
+    changes that row's whole gradient by 13%.
+    """
 
     def inputs() -> tuple[Tensor, Tensor]:
         return _input(call), cases.randn(call.matrix.outer_shape, call.dtype)
@@ -75,7 +79,7 @@ def _draw(rng: Random, most_n: int = 1 << 21) -> SoftmaxCall:
 
 
 def _draw_any_length(rng: Random) -> SoftmaxCall:
-    """Stock's log-sum-exp spreads one row over the whole card, and ours over one cluster."""
+    """Includes very long rows, which stock spreads over the whole GPU and we over one cluster."""
     return _draw(rng, cases.MOST_ELEMENTS)
 
 

@@ -1,7 +1,8 @@
 """Softmax and log-softmax on the torch side.
 
-Each direction is hooked at the backend's key, beneath stock's own autograd node. Stock copies
-bfloat16 to float32 before it gets that far, so that form is an op of its own, hooked higher up.
+The forward and the backward are each hooked at the CUDA dispatch key, below stock's autograd node.
+For a bfloat16 input with `dtype=torch.float32`, stock converts the input before the call reaches
+that hook. This *widening* form is therefore a separate op, hooked above autograd.
 """
 
 from __future__ import annotations
@@ -80,7 +81,7 @@ def describe_widening(
 
 
 class Softmax(rowwise.Node):
-    """For the widening form. It saves only the result, as stock's node does."""
+    """The autograd node of the widening form. It saves only the result, as stock's node does."""
 
     @staticmethod
     def forward(ctx: Any, done: rowwise.Done, *inputs: Tensor | None) -> Tensor:

@@ -86,7 +86,7 @@ class Softmax:
 class SoftmaxBackward:
     dtype: Dtype
     result: Dtype
-    """The forward's, which `dy` and `y` have."""
+    """The dtype of the forward's result, which `dy` and `y` both have."""
     is_log: bool
     teams: Teams
 

@@ -1,7 +1,8 @@
 """Log-sum-exp on the torch side.
 
-The forward is hooked at the backend's key. Stock's backward is a chain of elementwise ops, so a
-second hook, at the autograd key, puts our node in its place, whoever then serves the forward.
+The forward is hooked at the CUDA dispatch key. Stock's backward is a chain of elementwise ops, so a
+second hook, at the autograd key, replaces stock's node with ours. It does so whether our kernel or
+stock's runs the forward.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Sort on the torch side. Every form of `sort`, `argsort` and `msort` ends in its two overloads."""
+"""Sort on the torch side.
+
+Every form of `sort`, `argsort` and `msort` ends up calling `sort.stable` or `sort.values_stable`,
+so only those two overloads are hooked.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a spec to what the compile worker compiles. The kernels are in `device/sorting/`."""
+"""Turns a spec into the sort that the worker compiles. The kernels are in `device/sorting/`."""
 
 from typing import Any
 

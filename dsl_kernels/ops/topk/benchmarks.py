@@ -59,7 +59,7 @@ def case(name: str, rows: int, n: int, k: int, dtype_name: str) -> Case:
 
 
 def matches_stock(result: tuple[Tensor, Tensor], x: Tensor, k: int) -> bool:
-    """The same values and the same set of indices; stock orders equal values its own way."""
+    """Whether the values and the set of indices match stock's, which orders ties differently."""
     (values, indices), stock = result, torch.topk(x, k)
     return (
         torch.equal(values, stock.values)

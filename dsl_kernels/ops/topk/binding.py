@@ -112,7 +112,7 @@ def launch_record(
 def _planned(
     spec: Spec, call: TopKCall, device: torch.device
 ) -> tuple[Layout, Plan | LargePlan | None, int]:
-    """The layout, the plan, and the bytes of scratch. A team's kernel takes no plan."""
+    """Returns the layout, the plan and the bytes of scratch. The `team` family has no plan."""
     layout, family = call.layout(), dict(spec.rung)["family"]
     assert layout is not None
     if family == "team":
@@ -127,7 +127,7 @@ def _planned(
 def _runner(
     kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.device
 ) -> Callable[[int, int, int], None]:
-    """A function of the input's and the two outputs' addresses."""
+    """Returns `run(x, values, indices)`, which launches the kernel on three addresses."""
     layout, chosen, scratch_bytes = _planned(spec, call, device)
     packed_layout, index = host.pack(layout), device.index
     if chosen is None:

@@ -19,7 +19,7 @@ _MOST_ELEMENTS = 1 << 25
 
 
 def draw(rng: Random) -> TopKCall:
-    """Most have a large k or many rows, which is where the edges lie."""
+    """Most calls have a large k or many rows, which is where our lead over stock runs out."""
     least = rng.choice([1, 1, 32, 32, 200, 200, MOST_K])
     k = log_uniform(rng, least, 1 << 18 if least == MOST_K else MOST_K)
     n = log_uniform(rng, max(k, 2), rng.choice([32 * k, 1 << 22]))
@@ -27,7 +27,8 @@ def draw(rng: Random) -> TopKCall:
     rows = log_uniform(rng, rng.choice([1, max(most_rows // 32, 1)]), most_rows)
     strides = rng.choice([None, None, (n + 3, 1), (1, rows)])
     dtype, is_sorted = rng.choice(["float32", "bfloat16"]), rng.random() < 0.5
-    largest = k <= 32 or rng.random() < 0.7  # A small k has many kernels.
+    # A small k has many kernels to compile, so it is tried in one direction only.
+    largest = k <= 32 or rng.random() < 0.7
     return TopKCall((rows, n), k, dtype, -1, largest, is_sorted, strides)
 
 

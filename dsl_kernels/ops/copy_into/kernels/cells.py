@@ -21,7 +21,7 @@ def transpose(rows: list[Words], item_size: int) -> list[Words]:
 
 
 def _column(words: Words, x: int) -> Uint32:
-    """Element `x` of each of one, two or four words, which have as many elements each."""
+    """Packs element `x` of each of n words into one word. A word has n elements: 1, 2 or 4."""
     if len(words) == 4:
         words = [_interleave(*pair, size=1, half=x // 2) for pair in (words[:2], words[2:])]
     return _interleave(*words, size=2, half=x % 2) if len(words) == 2 else words[0]

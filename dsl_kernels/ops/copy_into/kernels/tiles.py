@@ -1,4 +1,4 @@
-"""Copies between layouts that disagree, through shared memory. See `policy.copy_into.tiles`."""
+"""A transposing copy, tiled through shared memory. See `policy.copy_into.tiles`."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +16,10 @@ from dsl_kernels.policy.copy_into.tiles import Cell, TileAxis, Tiling
 
 
 class Place(NamedTuple):
-    """Where one of a thread's cells lies, which is the same in every tile."""
+    """The offsets of one of a thread's cells, in the tile and in shared memory.
+
+    They are the same for every tile.
+    """
 
     in_tile: Uint32
     in_shared: Uint32
@@ -33,7 +36,10 @@ class TiledCopy:
 
     @property
     def plane_words(self) -> int:
-        """Shared memory has a plane for each row of a cell, with room for the skew's gaps."""
+        """The words in one plane of shared memory, including the padding that the skew adds.
+
+        Plane r holds row r of every cell in the tile.
+        """
         return (self.cell.per_tile + self.cell.per_tile // self.cell.banks) * self.row_words
 
     @cute.jit
@@ -44,7 +50,8 @@ class TiledCopy:
             grid=blocks,
             block=self.cell.threads,
             min_blocks_per_mp=self.cell.resident_blocks,
-            preferred_smem_carveout=50,  # percent; left to work it out, the compiler needs a GPU
+            # In percent. If this is left unset, the compiler needs a GPU to work it out.
+            preferred_smem_carveout=50,
             stream=stream,
             use_pdl=self.early,
         )
@@ -74,7 +81,7 @@ class TiledCopy:
         return [thread + i * self.cell.threads for i in range(self.cell.per_thread)]
 
     def places(self, tiling: Tiling) -> tuple[list[Place], list[Place]]:
-        """Of the cells that this thread reads, and of those that it writes."""
+        """Returns the places of the cells that this thread reads, and of those that it writes."""
 
         def place(offset: Uint32, slot: Uint32) -> Place:
             return Place(offset, (slot + divide(slot, tiling.skew)) * self.row_words)
@@ -99,7 +106,11 @@ class TiledCopy:
 
     @cute.jit
     def prefetch_gaps(self, target: Int64, tiling: Tiling, writes: list[Place]) -> None:
-        """L2 must read a sector that is only partly written, and does that sooner if asked."""
+        """Prefetches the destination if it has gaps.
+
+        L2 has to read any sector that is only partly written, and a prefetch starts that read
+        sooner.
+        """
         if cutlass.const_expr(self.cell.side == 1):  # noqa: SIM102 (one is compile-time)
             if tiling.dst_has_gaps != 0:
                 for i in cutlass.range_constexpr(len(writes)):

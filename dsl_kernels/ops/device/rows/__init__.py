@@ -1,15 +1,16 @@
 """One way to load and reduce rows, of any length and alignment.
 
 A *team* of threads serves each row: a few lanes of a warp, some warps, or a cluster of blocks. The
-row is cut into *vectors* of 16 bytes, which are dealt to the team's threads in turn. A thread
-copies its *share* of them to slots of its own in shared memory, all at once and with no barrier,
-and then reads them as often as it likes. A share that does not fit passes through in tiles.
+row is cut into *vectors* of 16 bytes, which go to the team's threads round-robin. A thread copies
+its *share* of the vectors to private slots in shared memory, all at once and with no barrier, and
+can then read them many times. A share that does not fit is streamed through the slots one tile at a
+time.
 
-So a kernel is three steps, and the team's shape is only an argument of the launch:
+Every kernel then has the same three steps, and the team's shape is only a launch argument:
 
     for i in range(share.count):          fold each vector into a statistic
     team.reduce(statistic)                merge the threads' statistics, in a fixed order
-    for i in reversed(range(share.count)) write the result, from the tile that is still there
+    for i in reversed(range(share.count)) write the result, starting with the tile still loaded
 
     vectors.py     a row in global memory
     team.py        teams, their shares, their reductions and their launch

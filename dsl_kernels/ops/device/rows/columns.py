@@ -1,6 +1,6 @@
-"""The last step to a weight's and a bias's gradients: sums down the columns of float32 parts.
+"""Sums float32 partial sums down their columns, to finish a weight's and a bias's gradients.
 
-The order of the additions follows from the sizes alone, so every run gives the same bits.
+The order of the additions depends only on the sizes, so every run gives the same bits.
 """
 
 from dataclasses import dataclass
@@ -33,7 +33,8 @@ class ColumnSums:
     ) -> None:
         """`parts` has shape `(2, rows, n)`. A gradient at address 0 is left out."""
         if (weight | bias) != 0:
-            # Few columns get more blocks, each of which reads one sector of a row.
+            # With few columns, narrower blocks give a larger grid. Each block then reads one
+            # 32-byte sector per row.
             columns = choose(n > 1024, Int32(WARP), 8)
             self.kernel(parts, weight, bias, rows, n).launch(
                 grid=((n + columns - 1) // columns, choose(bias != 0, Int32(2), 1)),

@@ -25,7 +25,7 @@ class Staged:
     start: Int32
     pitch: Int32
     fill: float
-    """What columns outside the rows read as."""
+    """The value that is read for columns outside the rows."""
 
     @classmethod
     def of(
@@ -37,7 +37,7 @@ class Staged:
         share: Share | None = None,
         after: Int32 | int = 0,
     ) -> "Staged":
-        """`after` is the `size` of all that lies before it in shared memory."""
+        """`after` is the total `size` of the stages that precede this one in shared memory."""
         pitch = team.plan.threads * VECTOR_BYTES
         memory = Int32(cute.arch.get_dyn_smem(Uint32, alignment=LINE_BYTES).toint())
         start = memory + team.thread * VECTOR_BYTES + after
@@ -50,7 +50,7 @@ class Staged:
 
     @cute.jit
     def fetch(self, index: Int32) -> list[Values]:
-        """Each row's vector, in a pass from the share's first to its last."""
+        """Returns vector `index` of each row, in a pass that runs forwards through the share."""
         slot = index & self._last_slot
         if slot == 0:
             self._load_tile(index)
@@ -58,7 +58,11 @@ class Staged:
 
     @cute.jit
     def fetch_again(self, index: Int32) -> list[Values]:
-        """In a later pass, from last to first. What it reads again is then likeliest in L2."""
+        """Like `fetch`, for a second pass that runs backwards through the share.
+
+        Going backwards reloads the most recently read tiles first, which are the likeliest to still
+        be in L2.
+        """
         slot = index & self._last_slot
         if (slot == self._last_slot) & (index + 1 < self.share.count):
             self._load_tile(index - slot)
@@ -66,7 +70,7 @@ class Staged:
 
     @cute.jit
     def moments(self) -> Moments:
-        """A first pass over one row, whose vectors must start at its first column."""
+        """The first pass over one row: returns this thread's moments. `lead` must be 0."""
         found = Moments.none()
         for i in cutlass.range(self.share.count, unroll=1):
             found = found.plus(self.fetch(i)[0], self.rows[0].length - self.share.column(i))
@@ -97,7 +101,11 @@ class Staged:
 
     @property
     def _last_slot(self) -> Int32:
-        """As a mask. If the depth is no power of two, no index reaches it."""
+        """The mask that maps a vector's index to its slot.
+
+        If the depth is not a power of two, the whole share fits in one tile, and every index is
+        below the mask.
+        """
         return (Int32(1) << bit_length(Uint32(self.depth - 1))) - 1
 
     def _load_tile(self, first: Int32) -> None:
@@ -105,7 +113,7 @@ class Staged:
         cute.arch.cp_async_wait_group(0)
 
     def _places(self, slot: Int32 | int) -> list[list[Int32]]:
-        """For each row, an address for each access to its vector."""
+        """The slot's shared-memory addresses: for each row, one per access to its vector."""
         start, numbers = (
             self.start + slot * self._accesses * self.pitch,
             iter(range(self._accesses)),
@@ -124,7 +132,8 @@ def _copy(row: Row, column: Int32, places: list[Int32], fill: cutlass.Constexpr)
 
 
 def _copy_whole(row: Row, column: Int32, places: list[Int32]) -> None:
-    # Past L1 where a warp's request uses all of each sector, which leaves L1 to the parameters.
+    # Bypass L1 (`cg`) when a warp's request uses the whole of each sector. That leaves L1 free for
+    # weights and biases.
     level = "cg" if row.width * row.item_size == VECTOR_BYTES else "ca"
     for i, place in enumerate(places):
         cute.arch.inline_ptx(

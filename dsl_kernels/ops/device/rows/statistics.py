@@ -1,4 +1,4 @@
-"""What a thread can fold vectors into, and lanes can then merge."""
+"""Row statistics: each thread accumulates one over its vectors, and lanes then merge theirs."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,19 +19,22 @@ LOWEST = -3.4028234663852886e38
 
 
 def exp(exponent: Float32, *, exactly: bool = False) -> Float32:
-    """The fast one's error grows with the exponent, which shows only in a float32 result."""
+    """A fast approximate exponential, or the accurate one with `exactly`.
+
+    The approximation's error grows with the exponent, but is visible only in a float32 result.
+    """
     if exactly:
         return cute.math.exp(exponent)
     return cute.math.exp2(exponent * math.log2(math.e), fastmath=True)
 
 
 def greater(first: Float32, second: Float32) -> Float32:
-    """NaN if either is."""
+    """The greater of the two values, or NaN if either is NaN."""
     return cute.arch.fmax(first, second, nan=True)
 
 
 def pairwise(values: Sequence[Float32], join: Callable[..., Float32] = Float32.__add__) -> Float32:
-    """Their sum, or another fold, as a tree."""
+    """Reduces the values as a balanced tree with `join`, which defaults to addition."""
     if len(values) == 1:
         return values[0]
     half = len(values) // 2
@@ -44,7 +47,10 @@ def dot(first: Values, second: Values) -> Float32:
 
 
 class Lanes(NamedTuple):
-    """Aligned runs of a warp's lanes, a power of two in each. The whole warp must call these."""
+    """Reductions within aligned groups of `size` lanes, where `size` is a power of two.
+
+    The whole warp must call each method.
+    """
 
     size: Int32
 
@@ -109,7 +115,10 @@ class Exponentials(NamedTuple):
 
     @classmethod
     def none(cls) -> "Exponentials":
-        """With a finite maximum, a run of -inf adds zeros, and not `exp(-inf + inf)`."""
+        """The empty statistic.
+
+        Its maximum is finite, so that inputs of -inf add zero and not `exp(-inf + inf)`, a NaN.
+        """
         return cls(Float32(LOWEST), Float32(0))
 
     def plus(self, values: Values) -> "Exponentials":
@@ -126,7 +135,7 @@ class Exponentials(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Welford's, which lose nothing to values far from zero."""
+    """Welford's running mean and variance, which stay accurate for values far from zero."""
 
     size: Float32
     mean: Float32
@@ -138,7 +147,10 @@ class Moments(NamedTuple):
         return cls(Float32(0), Float32(0), Float32(0))
 
     def plus(self, values: Values, left: Int32) -> "Moments":
-        """`left` counts the row's columns from the first of these on. The rest is padding."""
+        """Adds a vector. `left` counts the columns from `values[0]` to the end of the row.
+
+        Any values past the end of the row are padding, and are ignored.
+        """
         pivot = choose(self.size > 0, self.mean, values[0])
         offsets = _cleared_from(left, [value - pivot for value in values])
         size, total = self.size + Float32(cutlass.min(left, len(values))), pairwise(offsets)
@@ -153,7 +165,7 @@ class Moments(NamedTuple):
         )
 
     def merged(self, lanes: Lanes) -> "Moments":
-        """Lanes that have nothing must come last."""
+        """Merges the lanes' moments around the first lane's mean. Empty lanes must come last."""
         pivot = lanes.first(self.mean)
         size, total = lanes.sums(self.size, self.size * (self.mean - pivot))
         mean = pivot + total * cute.arch.rcp_approx(cute.arch.fmax(size, 1.0))

@@ -1,4 +1,4 @@
-"""The threads that serve one row: what each takes of it, and how they merge what they find."""
+"""The team of threads that serves one row: how they divide the row and merge their statistics."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -22,7 +22,7 @@ from dsl_kernels.policy.rows.arguments import MOST_CLUSTER_BLOCKS, MOST_THREADS,
 S = TypeVar("S", bound=Statistic)
 
 _POSTS = WARP + MOST_CLUSTER_BLOCKS
-"""One for each warp of a block, and then one for each block of a cluster."""
+"""The slots in a set of `Team.posts`: one per warp of a block, then one per block of a cluster."""
 
 
 class Share(NamedTuple):
@@ -38,11 +38,11 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Teams:
-    """A kind of launch."""
+    """Launches a kernel whose threads form teams, and gives each thread its `Team`."""
 
     arch: str
     reduces: bool = True
-    """Whether a team's blocks must reach each other, and so form a cluster."""
+    """Whether a team reduces across its blocks, which must then be launched as a cluster."""
     most_threads: int = MOST_THREADS
 
     @property
@@ -63,7 +63,7 @@ class Teams:
 
     @cute.jit
     def join(self, plan: Plan) -> "Team":
-        """A kernel's first step."""
+        """Sets up this thread's team and waits for the previous kernel. Call it first."""
         posts = cute.arch.alloc_smem(Float32, 2 * _POSTS * MOST_FIELDS, alignment=16)
         arrivals = cute.arch.alloc_smem(Int64, 2)
         if cutlass.const_expr(self.in_clusters):  # noqa: SIM102 (one is compile-time)
@@ -83,9 +83,12 @@ class Team:
     plan: Plan
     in_cluster: bool
     posts: cute.Pointer
-    """Where warps and blocks leave their statistics for each other. There are two sets."""
+    """Shared memory through which warps and blocks exchange their statistics.
+
+    It has two sets of slots, and successive reductions alternate between them.
+    """
     arrivals: cute.Pointer
-    """For each set, a barrier that counts the bytes which the cluster's blocks have sent."""
+    """One mbarrier per set of slots, which counts the bytes sent by the cluster's blocks."""
 
     @property
     def thread(self) -> Int32:
@@ -93,7 +96,7 @@ class Team:
 
     @property
     def lanes(self) -> Int32:
-        """Its threads in this block."""
+        """The number of the team's threads that are in this block."""
         return Int32(1) << self.plan.lane_bits
 
     @property
@@ -102,12 +105,12 @@ class Team:
 
     @property
     def block(self) -> Int32:
-        """This block's place among the team's."""
+        """This block's index among the team's blocks."""
         return cute.arch.block_idx()[0] & ((Int32(1) << self.plan.block_bits) - 1)
 
     @property
     def member(self) -> Int32:
-        """This thread's place in the team."""
+        """This thread's index in the team."""
         return self.block << self.plan.lane_bits | self.lane
 
     @property
@@ -116,18 +119,22 @@ class Team:
 
     @property
     def number(self) -> Int32:
-        """Among the launch's teams. It is also the team's row, if there are that many."""
+        """The team's index in the launch. It is also the team's row, if that row exists."""
         cluster = cute.arch.block_idx()[0] >> self.plan.block_bits
         return cluster * self.per_block + (self.thread >> self.plan.lane_bits)
 
     @property
     def row(self) -> Int32:
-        """A team that has no row still takes part in barriers, and may look at the last one."""
+        """The team's row, clamped to the last one.
+
+        A team past the last row must still take part in barriers, so it needs a row that is safe to
+        read.
+        """
         return cutlass.min(self.number, self.plan.rows - 1)
 
     @property
     def dense_offset(self) -> Int64:
-        """Of its row in a contiguous tensor."""
+        """The offset of the team's row in a contiguous tensor, in elements."""
         return Int64(self.row) * Int64(self.plan.n)
 
     @property
@@ -136,7 +143,10 @@ class Team:
         return (self.member == 0) & (self.number < self.plan.rows)
 
     def share(self, row: Row, number: Int32 | None = None) -> Share:
-        """It is empty if there is no row of that number, which by default is the team's."""
+        """This thread's share of `row`. It is empty if row `number` does not exist.
+
+        `number` defaults to the team's own.
+        """
         bits = self.plan.lane_bits + self.plan.block_bits + (row.width.bit_length() - 1)
         first, step = self.member * row.width - row.lead, Int32(1) << bits
         exists = (self.number if number is None else number) < self.plan.rows
@@ -144,7 +154,10 @@ class Team:
 
     @cute.jit
     def reduce(self, statistic: S, turn: Int32 | int = 0) -> S:
-        """Every thread gets the same bits. `turn` counts the team's earlier reductions."""
+        """Merges the statistic over the whole team. Every thread gets a bit-identical result.
+
+        `turn` is the number of reductions that the team has already done.
+        """
         statistic = self.reduce_in_block(statistic, turn)
         if cutlass.const_expr(self.in_cluster):  # noqa: SIM102 (one is compile-time)
             if self.plan.block_bits > 0:
@@ -183,7 +196,10 @@ def _post(post: cute.Pointer, statistic: Statistic) -> None:
 
 
 def _send(block: Int32, post: cute.Pointer, barrier: cute.Pointer, statistic: Statistic) -> None:
-    """To that block's post. Unlike a barrier of the whole cluster, it needs no memory fence."""
+    """Stores the statistic in slot `post` of another block of the cluster, using `st.async`.
+
+    Unlike a cluster-wide barrier, this needs no memory fence.
+    """
     for i, value in enumerate(statistic):
         cute.arch.inline_ptx(
             "{ .reg .b32 post, barrier; mapa.shared::cluster.u32 post, {$r0}, {$r2};"

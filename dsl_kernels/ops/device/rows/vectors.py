@@ -18,7 +18,7 @@ Values: TypeAlias = list[Float32]
 
 
 def width_of(dtype: Dtype) -> int:
-    """The columns in a vector. A kernel's first input sets it for all of its tensors."""
+    """The number of columns in a vector. A kernel uses its first input's width for every tensor."""
     return VECTOR_BYTES * 8 // dtype.width
 
 
@@ -35,7 +35,8 @@ def write(address: Int64, index: Int32 | Int64, value: Float32, dtype: Dtype = F
 
 
 def to_values(words: list[Uint32], dtype: Dtype) -> Values:
-    if dtype is BFloat16:  # One instruction each, where a conversion takes two for the upper half.
+    # A shift or a mask is one instruction. Converting the upper half would take two.
+    if dtype is BFloat16:
         halves = [(word << Uint32(16), word & Uint32(0xFFFF0000)) for word in words]
         return [half.bitcast(Float32) for pair in halves for half in pair]
     return to_float32(words, dtype)
@@ -64,21 +65,24 @@ def offset_of(rows: Rows, number: Int32) -> Int64:
 
 @dataclass(frozen=True)
 class Row:
-    """A vector that is unaligned, or overhangs an end of the row, moves element by element."""
+    """One row of a tensor, accessed in vectors of `width` columns.
+
+    A vector that is unaligned, or that extends past an end of the row, is moved element by element.
+    """
 
     dtype: Dtype
     width: int
     address: Int64
     length: Int32
     lead: Int32
-    """How many columns before the row its first vector starts."""
+    """The first vector starts this many columns before the start of the row."""
 
     @classmethod
     def at(cls, dtype: Dtype, width: int, base: Int64, offset: Int64 | int, length: Int32) -> "Row":
         return cls(dtype, width, base + offset * (dtype.width // 8), length, Int32(0))
 
     def aligned(self, plan: Plan) -> "Row":
-        """With its vectors on the boundaries that its address allows."""
+        """The same row, with `lead` chosen so that its vectors start at aligned addresses."""
         lead = Int32(self.address >> (self.item_size // 2)) & (plan.alignment - 1)
         return Row(self.dtype, self.width, self.address, self.length, lead)
 
@@ -97,7 +101,7 @@ class Row:
 
     @property
     def accesses(self) -> int:
-        """To a vector. It is two for float32 beside a 16-bit row."""
+        """The memory accesses per vector: two for float32 in a vector of 8 columns, else one."""
         return self.width * self.item_size // self.access_bytes
 
     def address_of(self, column: Int32) -> Int64:
@@ -107,7 +111,7 @@ class Row:
         return Uint32(column) < Uint32(self.length)
 
     def is_whole(self, column: Int32) -> Boolean:
-        """Whether the vector that starts there is aligned, and all in the row."""
+        """Whether the vector that starts at `column` is aligned and lies wholly within the row."""
         misalignment = (Int32(self.address) - self.lead * self.item_size) & (self.access_bytes - 1)
         starts = cutlass.max(self.length - (self.width - 1), 0)
         return Uint32(column) < Uint32(choose(misalignment == 0, starts, 0))
@@ -146,12 +150,12 @@ class Row:
         return [low | high << Uint32(16) for low, high in zip(bits[::2], bits[1::2], strict=True)]
 
     def split(self, words: list[Uint32]) -> list[list[Uint32]]:
-        """A vector's words, by access."""
+        """Splits a vector's words into one list per memory access."""
         step = self.access_bytes // 4
         return [words[start : start + step] for start in range(0, len(words), step)]
 
     def _element(self, number: int) -> str:
-        """In PTX whose first operand is a vector's address."""
+        """The PTX address of element `number`, given that operand 0 is the vector's address."""
         return f"[{{$r0}}+{number * self.item_size}]"
 
     def _pointers(self, column: Int32) -> list[cute.Pointer]:

@@ -1,7 +1,7 @@
-"""Sorts rows of a few thousand elements. A block holds a row, 16 elements to a thread.
+"""Sorts rows of a few thousand elements. A block holds one row, with 16 elements per thread.
 
-The keys stay where they are, in shared memory. What moves is one word for each element: its index
-below the 16 bits of its key that the next two passes sort by.
+The keys stay in place in shared memory, and the passes move one word per element. The word's low
+half is the element's index. Its high half is the 16 key bits that the next two passes sort by.
 """
 
 from dataclasses import dataclass
@@ -30,12 +30,12 @@ from dsl_kernels.policy.strided_rows import Layout
 
 @dataclass(frozen=True)
 class Workspace:
-    """What follows the ranking's counters in shared memory."""
+    """The arrays that follow the `Ranking` counters in shared memory."""
 
     posts: cute.Pointer
     words: cute.Pointer
     keys: cute.Pointer
-    """Once the order is known, the elements themselves take their place."""
+    """Once the order is known, this array is reused for the elements themselves."""
 
     @classmethod
     def of(cls, order: Order, threads: Int32) -> "Workspace":
@@ -84,7 +84,8 @@ class BlockSort:
 
         # A key does not keep a zero's sign or a NaN's payload, so the row is read again.
         staged = as_array(space.keys)
-        # Were the addresses known to be the same, they would be spilled to keep them until here.
+        # `opaque` hides that these are the addresses of the first read. Otherwise the compiler
+        # would keep them live across the sort, and spill registers.
         again = StridedRow(storage, row.address, opaque(row.length), row.step)
         elements = [again.get(position) for position in positions]
         for i in cutlass.range_constexpr(ITEMS):
@@ -98,7 +99,7 @@ class BlockSort:
                 index_row.put(positions[i], chosen[i])
 
     def stage_keys(self, row: StridedRow, space: Workspace, plan: BlockPlan) -> Uint32:
-        """Returns a bit for each digit in which some of the keys differ."""
+        """Stores the keys in shared memory. Returns a mask of the digits in which they differ."""
         order, positions = self.order, own_positions(ITEMS)
         first, *elements = [row.get(position) for position in (Int32(0), *positions)]
         first_key, differences = order.directed_key(first, plan.descending), order.key_type(0)

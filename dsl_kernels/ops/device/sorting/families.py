@@ -1,4 +1,4 @@
-"""The sort that each of the policy's families names."""
+"""Maps the name of a kernel family, as the policy gives it, to its sort."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from dsl_kernels.policy.sort.arguments import BlockPlan, NetworkPlan, PassesPlan
 
 
 def sort_of(family: str, order: Order, early: bool) -> tuple[Any, Any]:
-    """The sort, with its kernels named, and a placeholder for its plan."""
+    """Names the family's kernels, and returns the sort and a placeholder for its plan."""
     if family == "network":
         name_kernel(NetworkSort.kernel, "Sort_network", order.dtype)
         return NetworkSort(order, early), placeholder(NetworkPlan)

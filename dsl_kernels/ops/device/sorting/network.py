@@ -1,4 +1,4 @@
-"""Sorts rows of up to 256 elements. A team of 1 to 32 lanes holds a row, 8 elements to a lane."""
+"""Sorts rows of up to 256 elements. A team of 1 to 32 lanes holds a row, 8 elements per lane."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -19,7 +19,10 @@ from dsl_kernels.policy.sort.arguments import NetworkPlan
 from dsl_kernels.policy.strided_rows import Layout
 
 Entry: TypeAlias = list[Uint32]
-"""A key above an index, least significant word first. No two are equal, so the sort is stable."""
+"""A key in the high bits and an index in the low bits, least significant word first.
+
+No two entries are equal, and ties between keys go by index, so the sort is stable.
+"""
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class NetworkSort:
         thread, lanes, storage = cute.arch.thread_idx()[0], 1 << plan.lane_bits, self.order.storage
         lane = thread & (lanes - 1)
         wanted = cute.arch.block_idx()[0] * (THREADS >> plan.lane_bits) + (thread >> plan.lane_bits)
-        # A team past the end repeats the last row, since its warp shuffles as one.
+        # A team past the last row repeats that row, because the whole warp must run the shuffles.
         number = cutlass.min(wanted, layout.rows - 1)
         row = StridedRow.of_input(storage, source, layout, number)
         places = [lane + i * lanes for i in range(ITEMS)]
@@ -58,7 +61,8 @@ class NetworkSort:
 
         entries = _sort([self.entry(row, place, plan) for place in places], lane, plan.lane_bits)
 
-        # A lane now holds neighbouring results. Shared memory deals them out for coalesced stores.
+        # Each lane holds consecutive results. Transpose them through shared memory, so that the
+        # stores are coalesced.
         sorted_indices = cute.arch.alloc_smem(Uint8, THREADS * ITEMS, alignment=ITEMS)
         store_vector(sorted_indices + thread * ITEMS, [Uint8(entry[0]) for entry in entries])
         cute.arch.sync_warp()
@@ -74,7 +78,7 @@ class NetworkSort:
                 index_row.put(places[i], chosen[i])
 
     def entry(self, row: StridedRow, index: Int32, plan: NetworkPlan) -> Entry:
-        """Past the row's end, an entry comes after every element's."""
+        """The entry for `index`. Past the row's end, it is padding that sorts after all others."""
         key = self.order.directed_key(row.get(index), plan.descending)
         return _pack(choose(index < row.length, key, self.order.last_key), index, self.order.width)
 
@@ -88,10 +92,11 @@ def _pack(key: Key, index: Int32, width: int) -> Entry:
 
 @cute.jit
 def _sort(entries: list[Entry], lane: Int32, lane_bits: Int32) -> list[Entry]:
-    """A bitonic sort of the team's entries, by lane and then by place in the lane."""
+    """Bitonic-sorts the team's entries, so that they ascend by lane and then within each lane."""
     entries = _sort_in_lane(entries)
     for level in cutlass.range(lane_bits, unroll=1):
-        # Two sorted runs merge. Each entry meets its mirror image, and then ever nearer entries.
+        # Merge two sorted runs. Compare each entry with its mirror image in the other run, and then
+        # with entries at half the distance each time.
         distance = 1 << level
         entries = _exchange_with_lane(entries, entries[::-1], 2 * distance - 1, lane & distance)
         for _ in cutlass.range(level, unroll=1):
@@ -115,7 +120,7 @@ def _merge_in_lane(entries: list[Entry], length: int) -> list[Entry]:
 
 
 def _exchange_in_lane(entries: list[Entry], flip: int) -> list[Entry]:
-    """Puts in order each pair whose places differ in the bits of `flip`."""
+    """Compare-exchanges each pair of entries whose indices differ in the bits of `flip`."""
     result = list(entries)
     for i in (i for i in range(ITEMS) if i < i ^ flip):
         first, second = entries[i], entries[i ^ flip]
@@ -127,7 +132,7 @@ def _exchange_in_lane(entries: list[Entry], flip: int) -> list[Entry]:
 def _exchange_with_lane(
     entries: list[Entry], offered: list[Entry], flip: Int32, is_upper: Int32
 ) -> list[Entry]:
-    """Of each pair of entries, the upper of the two lanes keeps the later one."""
+    """Compare-exchanges with lane `lane ^ flip`. The upper lane keeps each pair's later entry."""
     others = [[warp.from_partner(word, flip) for word in entry] for entry in offered]
     return [
         _pick(_precedes(other, own) ^ (is_upper != 0), other, own)
@@ -140,8 +145,9 @@ def _precedes(first: Entry, second: Entry) -> Boolean:
         return first[0] < second[0]
     key, other_key = (join(entry[-1], entry[-2]) for entry in (first, second))
     if len(first) == 2:
-        # These 48-bit integers compare as doubles do. That takes one instruction in the place of
-        # two, and leaves the integer units to the selections, which bound this kernel.
+        # These 48-bit integers have the same order when read as doubles. A double comparison is one
+        # instruction instead of two, and leaves the integer units free for the selects, which are
+        # this kernel's bottleneck.
         return key.bitcast(Float64) < other_key.bitcast(Float64)
     return (key < Uint64(other_key)) | (key == other_key) & (first[0] < second[0])
 

@@ -1,8 +1,8 @@
 """A stable partition of a long row by one digit, in two launches with a block for each chunk.
 
-In the first, each block counts the digits in its chunk. In the second, each block adds up those
-counts to learn where its own elements go, and moves them there a tile at a time. It sorts a tile
-in shared memory first, so that elements with the same digit are stored together.
+In the first launch, each block counts the digits in its chunk. In the second, each block adds up
+those counts to learn where its own elements go, and moves them there a tile at a time. It sorts a
+tile in shared memory first, so that elements with the same digit are stored together.
 """
 
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Pairs:
 
     values: StridedRow
     indices: StridedRow
-    """At the address 0, each index is its own position."""
+    """If this row's address is 0, nothing is loaded, and each element's index is its position."""
 
     @classmethod
     def dense(cls, dtype: Any, values: Int64, indices: Int64, length: Int32) -> "Pairs":
@@ -77,7 +77,7 @@ class _Counter:
 
 @cute.jit
 def count_chunk(row: StridedRow, chunk: Chunk, digit: Digit, counts: cute.Pointer) -> Key:
-    """Fills this chunk's line of the row's `counts`.
+    """Writes this chunk's digit counts to `counts`, which has `RADIX` counters per chunk.
 
     Returns the bits in which the keys that this thread saw differ from the row's first key.
     """
@@ -96,11 +96,11 @@ def count_chunk(row: StridedRow, chunk: Chunk, digit: Digit, counts: cute.Pointe
 
 @dataclass(frozen=True)
 class _Workspace:
-    """What follows the ranking's counters in shared memory."""
+    """The arrays that follow the `Ranking` counters in shared memory."""
 
     totals: cute.Pointer
     shifts: cute.Pointer
-    """For each digit, what to add to a place in the sorted tile to get the place in the row."""
+    """Per digit, the offset from an element's position in the sorted tile to that in the row."""
     indices: cute.Pointer
     values: cute.Pointer
 
@@ -120,7 +120,7 @@ class _Workspace:
 def move_chunk(
     source: Pairs, target: Pairs, chunk: Chunk, digit: Digit, counts: cute.Pointer, widens: Boolean
 ) -> None:
-    """Elements whose places lie past the target's end are dropped.
+    """Moves the chunk's elements to their places in `target`, dropping any that land past its end.
 
     With `widens`, a zero word is stored after each index, which makes it an int64.
     """
@@ -131,7 +131,7 @@ def move_chunk(
     next_place = _first_place(chunk, counts, space, ranking.posts)
 
     for start in cutlass.range(chunk.start, chunk.stop, tile_size, unroll=1):
-        # What pads the last tile sorts to its end, where it is dropped.
+        # The last tile's padding gets the highest digit, so it sorts to the end and is dropped.
         digits = [
             choose(start + position < chunk.stop, digit.of_key(digit.key(value)), last_digit)
             for position, value in zip(own_positions(ITEMS), values)  # noqa: B905
@@ -155,7 +155,7 @@ def move_chunk(
 def _first_place(
     chunk: Chunk, counts: cute.Pointer, space: _Workspace, posts: cute.Pointer
 ) -> Int32:
-    """For thread d, the place in the row of the chunk's first element with the digit d."""
+    """Thread d gets the output position of the chunk's first element whose digit is d."""
     thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
     if thread < RADIX:
         as_array(space.totals)[thread] = 0

@@ -1,8 +1,8 @@
 """Sorts rows of any length, by partitioning them on one digit of their keys after another.
 
-The passes go back and forth between scratch memory and the row's own place in the outputs, and end
-in the outputs. The first one notes which digits vary within each row. A row takes no pass for the
-others, so its blocks leave the last launches at once.
+The passes alternate between scratch memory and the row's own part of the outputs, and the last pass
+writes to the outputs. The first pass records which digits vary within each row. A row skips the
+passes for its constant digits, so its blocks exit immediately in the last launches.
 """
 
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ from dsl_kernels.policy.strided_rows import Layout
 class Addresses(NamedTuple):
     source: Int64
     source_indices: Int64
-    """32-bit indices that are laid out like the source. With 0, the indices are the positions."""
+    """32-bit indices, laid out like the source. If this is 0, each index is its position."""
     values: Int64
     indices: Int64
     scratch: Int64
@@ -122,7 +122,7 @@ class PassesSort:
 
 @dataclass(frozen=True)
 class RowInPasses:
-    """Where this block's row is at each pass.
+    """Locates the data of this block's row in each pass.
 
     `left` has a bit for each digit that the row is still to be sorted by, this pass's included.
     """
@@ -188,7 +188,11 @@ class RowInPasses:
         return Pairs(values, StridedRow(Uint32, address, given.length, given.step))
 
     def _in_outputs(self, is_last: Boolean) -> Pairs:
-        """Until the last pass, the indices of a dense row take only the first half of its place."""
+        """The row's part of the outputs, with the int64 indices viewed as 32-bit words.
+
+        Before the last pass, a contiguous row packs its 32-bit indices into the first half of that
+        memory.
+        """
         number = self.chunk.row
         values = StridedRow.of_output(self.order.storage, self.at.values, self.layout, number)
         wide = StridedRow.of_output(Int64, self.at.indices, self.layout, number)
@@ -201,7 +205,7 @@ def _is_last(left: Uint32) -> Boolean:
 
 
 def _ends_in_outputs(left: Uint32) -> Boolean:
-    """Whether this pass does. The last one must, and they alternate."""
+    """Whether this pass writes to the outputs. The last pass must, and the passes alternate."""
     return Int32(cute.arch.popc(left)) & 1 != 0
 
 

@@ -1,8 +1,8 @@
 """A block's stable counting sort by one digit.
 
-Each warp holds a stretch of the elements, striped over its lanes. It counts its own digits in
-order, which gives each element its rank among the warp's elements of that digit. A scan over all
-counters, by digit and then by warp, gives the place where each such group starts.
+Each warp holds a contiguous range of the elements, striped over its lanes. The warp counts its own
+digits in order, which gives each element its rank among the warp's elements of that digit. A scan
+over all counters, by digit and then by warp, gives the place where each such group starts.
 """
 
 from dataclasses import dataclass
@@ -20,21 +20,21 @@ _COUNTERS_PER_THREAD = RADIX // warp.WARP
 
 
 def own_positions(items: int) -> list[Int32]:
-    """Which of the block's elements this thread holds."""
+    """The positions, among the block's elements, of those that this thread holds."""
     thread = cute.arch.thread_idx()[0]
     first = (thread >> 5) * (warp.WARP * items) + (thread & (warp.WARP - 1))
     return [first + i * warp.WARP for i in range(items)]
 
 
 def nonzero_digits(bits: Key, digits: int) -> Uint32:
-    """A bit for each digit that is not zero."""
+    """Returns a mask in which bit i is set if digit i of `bits` is not zero."""
     tests = (Uint32(bits >> type(bits)(i * DIGIT_BITS)) & (RADIX - 1) != 0 for i in range(digits))
     return sum(choose(test, Uint32(1 << i), 0) for i, test in enumerate(tests))
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """It has the first `ranking_bytes` of dynamic shared memory."""
+    """The counting sort's state, in the first `ranking_bytes` of dynamic shared memory."""
 
     thread: Int32
     warps: Uint32
@@ -47,7 +47,10 @@ class Ranking:
         return cls(thread, warps, shared_pointer(Int32), shared_pointer(Int32, 4 * warp.WARP))
 
     def places(self, digits: list[Uint32], digit_bits: int = DIGIT_BITS) -> list[Int32]:
-        """Where the elements at `own_positions` go. A barrier must lie between two calls."""
+        """Returns the sorted position of each element at `own_positions`.
+
+        A barrier must separate two calls.
+        """
         lane = Uint32(cute.arch.lane_idx())
         for i in range(_COUNTERS_PER_THREAD):
             self._own_counter(lane + i * warp.WARP)[0] = 0
@@ -60,7 +63,7 @@ class Ranking:
         return [start + rank for start, rank in zip(starts, ranks, strict=True)]
 
     def start_of(self, digit: Int32) -> Int32:
-        """After `places`, the first place of that digit."""
+        """The sorted position at which `digit` starts. Valid after a call of `places`."""
         return Int32(self._counter(Uint32(digit) * self.warps)[0])
 
     @cute.jit
@@ -85,14 +88,18 @@ class Ranking:
         return self._counter(digit * self.warps + Uint32(self.thread >> 5))
 
     def _counter(self, number: Uint32) -> cute.Tensor:
-        """Without the padding, a warp's counters could all lie in a few banks."""
+        """Counter `number`, with one word of padding per 32 counters to avoid bank conflicts."""
         return as_array(self.counters + Int32(number + (number >> Uint32(5))))
 
 
 def _lanes_with_same(digit: Uint32, digit_bits: int) -> Uint32:
-    """A vote on each bit takes the same time for any data, which `match.any` does not."""
-    # ~v is v * -1 - 1, which spares the logic unit that bounds this loop. The assembler would turn
-    # a literal -1 back into logic, so it comes from the block's height, which is always 1.
+    """Returns the mask of the lanes that hold the same digit as this lane.
+
+    It uses one ballot per bit, which takes the same time for any data. `match.any` does not.
+    """
+    # ~v is computed as v * -1 - 1, which takes load off the logic unit, this loop's bottleneck. The
+    # assembler would turn a literal -1 back into a logic instruction, so the -1 is derived from the
+    # block's y dimension, which is always 1.
     minus_one = -cute.arch.block_dim()[1]
     votes = "".join(
         f"and.b32 v{bit}, {{$r0}}, {1 << bit}; setp.ne.u32 is_set, v{bit}, 0;"

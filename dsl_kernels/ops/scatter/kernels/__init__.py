@@ -8,5 +8,5 @@ These kernels sort the indices instead, so that one thread can add up each eleme
 3. `sums.py` sums each *piece*, a fixed stretch of the sorted indices, that lies within one segment.
 4. `sums.py` sums each segment, from its pieces and from the slices at its two ends.
 
-Pieces keep a segment that has most of the indices from falling to a few threads.
+Without pieces, a few threads would do all the work of a segment that holds most of the indices.
 """

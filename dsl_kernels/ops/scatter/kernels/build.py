@@ -1,4 +1,4 @@
-"""The chain of launches, and what the compile worker compiles."""
+"""Builds the function that the worker compiles, which launches scatter's kernels in order."""
 
 from dataclasses import dataclass
 from typing import Any

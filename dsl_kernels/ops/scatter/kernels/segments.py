@@ -1,4 +1,4 @@
-"""From indices to keys that can be sorted, and from the sorted keys to their segments."""
+"""Turns the indices into sort keys, and finds the segments of equal keys after the sort."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from dsl_kernels.policy.scatter.arguments import SEGMENT_WORDS, THREADS, Indices
 
 
 class Segment(NamedTuple):
-    """The sorted positions from `start` to `stop` are those that add to that slice."""
+    """The terms at sorted positions `start` to `stop` all add to slice `slice` of the result."""
 
     slice: Int32
     start: Int32
@@ -28,7 +28,7 @@ class Scratch:
 
     @property
     def keys(self) -> cute.Tensor:
-        """Each index, or for one that is left out, the number of slices."""
+        """One key per index: the index itself, or `problem.slices` if it is padding or invalid."""
         return as_array(global_pointer(Int32, self.address + self.plan.keys_offset))
 
     @property
@@ -72,7 +72,11 @@ class Segmenting:
 
     @cute.kernel
     def list_segments(self, scratch: Int64, problem: Problem, plan: Plan) -> None:
-        """By position, only the first item of each segment gets it, and the others get none."""
+        """Stores a `Segment` for each item.
+
+        With `plan.by_position` there is an item per sorted index. Only the first item of each
+        segment then stores that segment, and the other items store an empty one.
+        """
         item = cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0]
         space = Scratch(scratch, plan)
         follow_previous_kernel(self.early)
@@ -97,7 +101,7 @@ def _read_index(index: Int64, indices: Indices, position: Int32) -> Int64:
 
 @cute.jit
 def _equal_range(keys: cute.Tensor, count: Int32, key: Int32) -> tuple[Int32, Int32]:
-    """Two binary searches, side by side so that their loads overlap."""
+    """Returns the range that holds `key`. The two binary searches interleave, so loads overlap."""
     start, stop, step = Int32(0), Int32(0), 1 << (31 - Int32(cute.arch.clz(count)))
     while step > 0:
         at_start, at_stop = (keys[cutlass.min(end + step, count) - 1] for end in (start, stop))

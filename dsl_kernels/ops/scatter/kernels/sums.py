@@ -18,7 +18,7 @@ _LOADS_IN_FLIGHT = 4
 
 class Addresses(NamedTuple):
     base: Int64
-    """With 0, the result starts from zeros. It is `out` for a call that works in place."""
+    """If this is 0, the result starts from zeros. It equals `out` for an in-place call."""
     source: Int64
     out: Int64
     scratch: Int64
@@ -55,7 +55,7 @@ class Terms(Protocol):
 
 @dataclass(frozen=True)
 class _Gathered:
-    """The source's slices at the sorted positions from `start` on, less those in a gap."""
+    """The source's slices in sorted order from `start`, skipping `gap` of them at `gap_start`."""
 
     source: Column
     scratch: Scratch
@@ -87,7 +87,7 @@ def _add_if(condition: cutlass.Boolean, sums: list[Float32], terms: list[Any]) -
 class Summing:
     dtype: Any
     width: int
-    """The elements that a thread takes: a whole vector, or one where vectors would be unaligned."""
+    """Elements per thread: a whole vector, or 1 if vectors would be unaligned."""
     early: bool
 
     @cute.jit
@@ -122,7 +122,7 @@ class Summing:
 
     @cute.kernel
     def sum_segments(self, at: Addresses, problem: Problem, plan: Plan) -> None:
-        """A thread's items lie far apart, since the long segments are often neighbours."""
+        """A thread takes items that lie far apart, because long segments are often adjacent."""
         scratch, stride = Scratch(at.scratch, plan), tile_count(plan.items, ITEMS_PER_THREAD)
         column, first = self.own_column_and_item(problem)
         follow_previous_kernel(self.early)
@@ -138,7 +138,7 @@ class Summing:
     def write_slice(
         self, segment: Segment, at: Addresses, problem: Problem, scratch: Scratch, column: Int32
     ) -> None:
-        """A slice that nothing is added to keeps its bits."""
+        """Writes one slice of the result. With an empty segment, the base is copied bit for bit."""
         values = [self.dtype(0)] * self.width
         if at.base != 0:
             values = self.column_of(at.base, problem.base, problem, column).load(segment.slice)

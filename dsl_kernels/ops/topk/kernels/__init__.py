@@ -1,1 +1,1 @@
-"""Top-k's CuTe kernels. docs/topk.md explains the two families."""
+"""Top-k's CuTe kernels, in three families: `team`, `block` and `large`. See docs/topk.md."""

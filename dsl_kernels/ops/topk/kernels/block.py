@@ -1,7 +1,8 @@
-"""Any row and any k: a block finds a row's top k from its groups' best keys.
+"""The `block` family: one block finds a row's top k from the best key of each group.
 
-With enough rows, each block reads its own row first. With few long rows, a launch before it
-spreads that reading over the whole device and leaves the keys in scratch memory.
+It serves rows of any length, and any k that fits in shared memory. `groups.py` defines groups. With
+enough rows, each block reads its own row. With a few long rows, an earlier launch (`summarise`)
+spreads the reading over the whole GPU, and leaves the groups' best keys in scratch memory.
 """
 
 from dataclasses import dataclass
@@ -91,7 +92,8 @@ class BlockTopK:
 
         loose = row.loose_entry(space.thread)
         own = bests.own_best() if plan.splits > 0 else self.read_row(row, space)
-        # Several times as many elements as there are threads pass the worst thread's best.
+        # `likely` is the worst of the threads' best keys. It is the first guess at a bound: the
+        # elements that pass it typically number several times the thread count.
         best, likely = space.key_range(
             cutlass.min(own, high_word(loose)), choose(own != Uint32(NO_KEY), own, 0)
         )
@@ -127,10 +129,11 @@ class BlockTopK:
     def find_survivors(
         self, candidates: Candidates, search: Search, bound: Uint64, k: Int32
     ) -> tuple[Int32, Window]:
-        """Lists at least k and at most `room` best entries. Returns their count and range.
+        """Lists the best entries: at least k, and at most `room`. Returns their count and range.
 
-        The groups' bound nearly always does. Where good elements cluster in the same groups it
-        lets too many through, and the candidates themselves are narrowed.
+        The bound derived from the groups is nearly always tight enough. If good elements cluster in
+        the same groups, that bound lets too many through, and radix selection over the candidates
+        themselves then tightens it.
         """
         space, counter = candidates.space, as_array(candidates.space.survivor_count)
         too_many = (candidates.row.groups <= space.group_room) & (
@@ -153,7 +156,11 @@ class BlockTopK:
 
 
 def _under(search: Search, bound: Uint64) -> Search:
-    """Keys that tie with the bound's get a round of their own, which then splits them by index."""
+    """Restricts the search to entries up to `bound`.
+
+    The first guess stops short of the bound's own key. Entries that tie with that key then get a
+    round of their own, which splits them by index.
+    """
     tied = first_with(high_word(bound))
     guess = choose(tied > search.low, cutlass.min(search.guess, tied - Uint64(1)), bound)
     return Search(search.low, guess, bound)

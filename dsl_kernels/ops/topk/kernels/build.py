@@ -1,4 +1,4 @@
-"""From a spec to what the compile worker compiles."""
+"""Turns a spec into the function and placeholder arguments that the worker compiles."""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""From the groups' best keys to the chosen groups, and from those to a short list of survivors."""
+"""Chooses groups by their best keys, and then filters their elements down to a short list.
+
+The elements of the chosen groups are *candidates*. An entry *passes* a bound if it is less than or
+equal to the bound, and the candidates that pass are *survivors*.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -52,7 +56,7 @@ class GroupBests:
 
     @cute.jit
     def choose(self, bound: Uint64) -> Int32:
-        """Lists the groups that pass, in any order, and returns their number."""
+        """Lists the groups that pass `bound`, in any order, and returns their count."""
         space, chosen = self.space, as_array(self.space.chosen_groups)
         start, stop, step = self._share()
         for first in cutlass.range(start, stop, step, unroll=1):
@@ -89,7 +93,7 @@ class Candidates:
 
     @cute.jit
     def prefetch(self) -> None:
-        """A long row's candidates have left the cache. This asks for them all at once."""
+        """Prefetches the candidates all at once, since in a long row they have left the cache."""
         row, space = self.row, self.space
         start = space.threads * _GATHERS_IN_FLIGHT + space.thread * _LINE_VECTORS
         if 1 << row.group_bits >= _LINE_VECTORS:
@@ -109,8 +113,9 @@ class Candidates:
 
     @cute.jit
     def collect(self, bound: Uint64) -> tuple[Uint32, Uint32]:
-        """Lists the candidates that pass as survivors, or counts past their room and gives up.
+        """Appends the candidates that pass `bound` to the list of survivors.
 
+        If the list overflows, this stops early, and the survivor count is left above `room`.
         Returns the best and worst key that this thread listed.
         """
         row, order, space = self.row, self.row.row.order, self.space
@@ -131,7 +136,11 @@ class Candidates:
         return listed.best, listed.worst
 
     def _contenders(self, vector: Int32, words: list[Uint32], bound: Uint64) -> Uint32:
-        """Past the bound's index only better keys pass, which dismisses a run of ties cheaply."""
+        """Returns a mask of the vector's elements that may pass `bound`.
+
+        Past the bound's index only strictly better keys can pass, which rejects a long run of ties
+        cheaply.
+        """
         order, (key, last) = self.row.row.order, self.row.unpack(bound)
         past = Uint32(self.row.first_index(vector) > last)
         everything = Uint32((1 << order.per_vector) - 1)
@@ -154,7 +163,7 @@ class Candidates:
         return self.groups << self.row.group_bits
 
     def _vector(self, slot: Int32) -> Int32:
-        """The vector in a slot; one past the row's last where the slot is empty."""
+        """The number of the vector in `slot`, or `row.vectors` (out of range) for an empty slot."""
         bits = self.row.group_bits
         listed = cutlass.min(slot >> bits, self.groups - 1)
         group = as_array(self.space.chosen_groups)[listed]

@@ -1,7 +1,8 @@
-"""The one pass over a long row: it is cut into groups, and each group's best key is kept.
+"""The only full pass over a long row. It cuts the row into groups, and keeps each one's best key.
 
-Order the groups by best key, and equal ones by position. The first k then hold the row's whole
-top k, because any other element has k group leaders ahead of it. That holds for every input.
+Order the groups by their best keys, breaking ties by position. The first k groups then contain the
+row's whole top k, because the best elements of those k groups all come before any element of a
+later group. This holds for every input.
 """
 
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ NO_KEY = 0xFFFFFFFF
 
 @dataclass(frozen=True)
 class GroupedRow:
-    """A row as aligned 16-byte vectors, in groups of a power of two.
+    """A row seen as aligned 16-byte vectors, in groups of `1 << group_bits` vectors.
 
     The few elements before the first vector and after the last are *loose*: they belong to no
     group, and are always candidates.
@@ -41,7 +42,8 @@ class GroupedRow:
         per_vector, size = row.order.per_vector, row.order.width // 8
         head = Int32(0) if strided else Int32(Uint32(-Int32(row.address) & 15) // size)
         vectors = Int32(Uint32(row.length - head) // per_vector)
-        body = opaque(row.address + Int64(head * size))  # Or each load would redo the sum.
+        # Without `opaque`, the compiler would repeat this addition for every load.
+        body = opaque(row.address + Int64(head * size))
         return cls(row, strided, head, body, vectors, group_bits, cute.arch.clz(row.length))
 
     @property
@@ -50,7 +52,7 @@ class GroupedRow:
 
     @property
     def tiles(self) -> Int32:
-        """A tile is what a warp reads at once."""
+        """The number of tiles in the row. A tile is the vectors that one warp reads at once."""
         return Int32(Uint32(self.vectors - 1) // (LOADS * warp.WARP)) + 1
 
     def first_index(self, vector: Int32) -> Int32:
@@ -71,7 +73,7 @@ class GroupedRow:
 
     @cute.jit
     def loose_entry(self, thread: Int32) -> Uint64:
-        """The loose element that this thread looks after, if any."""
+        """The entry of this thread's loose element. Its key is `NO_KEY` if the thread has none."""
         index = choose(
             thread < self.head, thread, thread + self.vectors * self.row.order.per_vector
         )
@@ -81,9 +83,10 @@ class GroupedRow:
         return self.entry(key, index)
 
     def entry(self, key: Uint32, index: Int32) -> Uint64:
-        """A key above an index, so that one comparison orders by both.
+        """Packs the key into the high word and the index into the low, so one compare orders both.
 
-        The index stands directly under the key: a histogram then wastes no round on zeros.
+        The index is shifted to the top of its word, so that radix selection wastes no round on
+        leading zeros.
         """
         return join(key, Uint32(index) << self.index_shift)
 
@@ -92,7 +95,7 @@ class GroupedRow:
         return join(key, Uint32(group) << cute.arch.clz(self.groups))
 
     def element_bound(self, group_bound: Uint64) -> Uint64:
-        """The bound on elements that the leader of every group within `group_bound` passes."""
+        """Converts a bound on groups to one on elements, which each passing group's best passes."""
         group = Int32(Uint32(group_bound) >> cute.arch.clz(self.groups))
         end = cutlass.min(self.first_index((group + 1) << self.group_bits), self.row.length)
         return self.entry(high_word(group_bound), end - 1)
@@ -103,7 +106,7 @@ class GroupedRow:
 
 @cute.jit
 def summarise_tile(row: GroupedRow, tile: Int32, lane: Int32, bests: cute.Pointer) -> Uint32:
-    """A warp reads `LOADS` vectors a lane, and stores their groups' best keys.
+    """A warp reads `LOADS` vectors per lane, and stores their groups' best keys.
 
     Returns the best key that this lane read itself.
     """

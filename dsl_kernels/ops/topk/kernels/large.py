@@ -1,7 +1,8 @@
-"""A k that is too large for a block's shared memory.
+"""The `large` family, for a k that does not fit in a block's shared memory.
 
-Radix selection finds the k-th key. A stable partition then moves the better elements, and after
-them the ties, to scratch memory, and drops all past the first k. Those are sorted into the outputs.
+Radix selection finds the k-th key. A stable partition then moves the better elements, followed by
+the ties, to scratch memory, and drops everything past the first k. Those k elements are then sorted
+into the outputs.
 """
 
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from dsl_kernels.policy.topk.large_arguments import LargePlan
 
 @dataclass(frozen=True)
 class Side:
-    """A digit that is 0 for a key before the k-th's window, 1 within it, and 2 after it."""
+    """The partition's digit: 0 before the window that holds the k-th key, 1 in it, 2 after it."""
 
     order: Order
     low: Uint32
@@ -78,7 +79,7 @@ class LargeTopK:
 
     @cute.kernel
     def settle(self, source: Int64, scratch: Int64, layout: Layout, plan: LargePlan) -> None:
-        """Stores the window in which the rounds have left each row's k-th key."""
+        """Replays the selection rounds, and stores the final window around each row's k-th key."""
         number = cute.arch.block_idx()[0]
         selection = Selection.of(self.order, source, layout, number, plan.selection)
         rounds = rounds_of_row(scratch + plan.shared_offset, plan.selection, number)

@@ -1,4 +1,4 @@
-"""Radix selection over a moving window: finds a bound that few more than k entries pass."""
+"""Radix selection over a moving window, to find a bound that k or slightly more entries pass."""
 
 from typing import NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ from dsl_kernels.ops.device.histogram import Window
 from dsl_kernels.ops.device.memory import load_vector
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
 
-# A round settles at least 7 of an entry's 64 bits, so this many are reached only if the input is
+# A round settles at least 7 of an entry's 64 bits, so this limit is reached only if the input is
 # being written while we read it. The result is then garbage, but the kernel still ends.
 _MOST_ROUNDS = 12
 
@@ -23,7 +23,10 @@ def last_with(key: Uint32) -> Uint64:
 
 
 class Search(NamedTuple):
-    """No entry is below `low`, and at least k pass `ceiling`. Rounds start with `guess`."""
+    """No entry is below `low`, and at least k entries pass `ceiling`.
+
+    The first round searches from `low` to `guess`.
+    """
 
     low: Uint64
     guess: Uint64

@@ -29,18 +29,18 @@ class WordOrder(Order):
 
     @property
     def no_bound(self) -> Uint64:
-        """As a key above an index: every element comes before this, and padding after."""
+        """A bound, packed like an entry, that every real element passes and no padding does."""
         return Uint64((((1 << self.width) - 1) << 32) - 1)
 
     @property
     def worst_word(self) -> int:
-        """A word of the infinity that loses to every number."""
+        """A word filled with the infinity that is worse than every other number."""
         bits = self.infinity | self.largest << (self.width - 1)
         return bits if self.width == 32 else bits << 16 | bits
 
     @property
     def padding_word(self) -> int:
-        """A word of an element that beats no other."""
+        """A word filled with the worst element: -inf if `largest`, and otherwise NaN."""
         return self.worst_word if self.largest else 0xFFFFFFFF
 
     def element(self, words: list[Uint32], index: Int32) -> Uint32:
@@ -61,7 +61,8 @@ class WordOrder(Order):
     def best_key(self, words: list[Uint32]) -> Uint32:
         """The key of the best element."""
         if self.largest:
-            return self.number_key(self._reduce("max.NaN", words))  # Its NaN has the key 0.
+            # The canonical NaN that `max.NaN` returns has the key 0, so no NaN test is needed.
+            return self.number_key(self._reduce("max.NaN", words))
         return self.key(self._reduce("min", words))
 
     def best_number_key(self, words: list[Uint32]) -> Uint32:
@@ -70,10 +71,11 @@ class WordOrder(Order):
         return self.number_key(self._reduce("max" if self.largest else "min", words))
 
     def contenders(self, words: list[Uint32], bound: Uint32) -> Uint32:
-        """A bit for each element whose key may be `bound` or better, save NaNs that are worst.
+        """Returns a mask of the elements whose keys may be `bound` or better.
 
-        Comparing floats is cheaper than making keys, and errs only by letting more through: the
-        other zero, and an infinity beside NaN.
+        NaNs are left out when they rank worst, which is when selecting the smallest elements.
+        Comparing floats is cheaper than making keys, and errs only by letting extra elements
+        through: the zero of the other sign, and an infinity when the bound is NaN.
         """
         limit = self._as_float(self.bits(cutlass.max(bound, Uint32(self._infinity_keys[0]))))
         test = "geu" if self.largest else "le"
@@ -93,12 +95,15 @@ class WordOrder(Order):
 
     @property
     def _infinity_keys(self) -> tuple[int, int]:
-        """Those of the best and the worst number, which are the same for either direction."""
+        """The keys of the best and the worst infinity, which are the same in both directions."""
         best = (1 << (self.width - 1)) - 1 - self.infinity
         return best, (1 << self.width) - 1 - best
 
     def _reduce(self, instruction: str, words: list[Uint32]) -> Uint32:
-        """PTX's max and min order the zeros as we do, and take two 16-bit elements at once."""
+        """Reduces the words to one element's bits with a PTX `max` or `min`.
+
+        Those instructions order -0 and +0 as our keys do, and take two 16-bit elements at once.
+        """
 
         def combine(a: Uint32, b: Uint32) -> Uint32:
             return cute.arch.inline_ptx(

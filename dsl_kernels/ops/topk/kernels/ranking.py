@@ -1,7 +1,9 @@
 """Puts the survivors in order and writes the first k.
 
-A counting sort spreads them over bins, and each finds its place in its bin by counting. Bins are
-even slices of the survivors' range or, where ties or outliers crowd those, gaps between samples.
+A counting sort spreads the survivors over bins. Each survivor then finds its rank by counting the
+smaller entries in its bin. The bins are normally equal slices of the survivors' range. If ties or
+outliers crowd one of those bins, the bins' edges come from a sorted sample of the survivors
+instead.
 """
 
 from dataclasses import dataclass
@@ -18,8 +20,8 @@ from dsl_kernels.ops.topk.kernels.workspace import Workspace
 from dsl_kernels.policy.histogram import BINS_PER_THREAD
 from dsl_kernels.policy.topk.plan import RANK_STEP
 
-# Ranking within a bin is quadratic. Sorting a sample first is cheaper where a bin is over this
-# size, and every survivor in a bin like it would take over this many comparisons in all.
+# Ranking within a bin is quadratic. Sorting a sample first is cheaper if the fullest bin has more
+# than _CROWDED_BIN entries, and its size times the survivor count exceeds _MANY_COMPARISONS.
 _CROWDED_BIN, _MANY_COMPARISONS = 64, 12 << 10
 
 
@@ -57,7 +59,7 @@ def write_ranked(
 
 @cute.jit
 def _size_bins(binning: Window | Splitters, count: Int32, space: Workspace) -> None:
-    """Leaves each bin holding its start, and notes whether any is crowded."""
+    """Sets each bin's counter to the bin's start offset, and records whether any bin is crowded."""
     survivors = as_array(space.survivors)
     for slot in cutlass.range(space.thread, count, space.threads, unroll=1):
         count_up(binning.bin_of(Uint64(survivors[slot])))
@@ -89,12 +91,13 @@ def _rank(
         binned[count + space.thread] = Uint64(0xFFFFFFFFFFFFFFFF)
     cute.arch.sync_threads()
 
-    # Each bin now holds its end, and so the bin before it holds its start.
+    # Each bin's counter holds the bin's end at this point, so the previous counter holds its start.
     for slot in cutlass.range(space.thread, count, space.threads, unroll=1):
         entry = Uint64(binned[slot])
         ends = as_array(binning.bin_of(entry) - 1)
         place = ends[0]
-        # A step may run past the bin's end, where every entry is greater and so counts nothing.
+        # A step may run past the bin's end, where every entry is greater and so adds nothing to the
+        # rank.
         for other in cutlass.range(ends[0], choose(ends[0] < k, ends[1], 0), RANK_STEP, unroll=1):
             place += sum(Int32(Uint64(binned[other + i]) < entry) for i in range(RANK_STEP))
         if place < k:
@@ -103,7 +106,11 @@ def _rank(
 
 @cute.jit
 def _sample(count: Int32, space: Workspace) -> Splitters:
-    """One survivor from every stretch of four or more, at an offset that follows no period."""
+    """Samples the survivors, and sorts the sample.
+
+    It takes one survivor from each stretch of four or more. The offset within a stretch is a hash,
+    so periodic data cannot bias the sample.
+    """
     size_bits = bit_length(Uint32(cutlass.min(count >> 2, space.threads))) - 1
     size, stretch, sample = 1 << size_bits, count >> size_bits, as_array(space.sample)
     if space.thread < size:
@@ -136,5 +143,5 @@ def _sort(entries: cute.Tensor, size: Int32, thread: Int32) -> None:
 
 
 def _spread(index: Int32) -> Int32:
-    """Where a sample's entry lies. A search's strides would otherwise all meet in one bank."""
+    """Swizzles a sample index. Otherwise a binary search's strides would all hit the same bank."""
     return index ^ (index >> 4 & 15)

@@ -16,14 +16,14 @@ class Row:
     address: Int64
     length: Int32
     step: Int64 | int
-    """Elements from one of the row's elements to the next."""
+    """The row's stride, in elements."""
 
     def bits(self, index: Int32) -> Uint32:
         pointer = global_pointer(self.order.storage, self._address_of(index))
         return Uint32(as_array(pointer)[0])
 
     def words(self, index: Int32, count: int) -> list[Uint32]:
-        """`count` elements in one load. They must be adjacent, and aligned to their size."""
+        """Loads `count` adjacent elements at once. They must be aligned to their total size."""
         pointer = global_pointer(Uint32, self._address_of(index))
         return load_vector(pointer, count // self.order.per_word)
 

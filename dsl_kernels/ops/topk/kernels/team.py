@@ -1,8 +1,9 @@
-"""Short rows and k up to 32: a team of lanes holds a row in registers.
+"""The `team` family, for short rows and k up to 32: a team of lanes holds a row in registers.
 
-The k-th best of the lanes' best elements bounds the row's k-th best, and few elements pass that
-bound. The team sorts those a lane each. Where more pass than it has lanes, as with ties, it merges
-one batch after another, so no input overflows anything.
+Each lane finds its best element. The k-th best of those is a bound on the row's k-th best, and few
+elements pass that bound. The team sorts the elements that pass, one per lane. If more pass than the
+team has lanes, as happens with ties, it merges them in one batch at a time, so no input can
+overflow a buffer.
 """
 
 from dataclasses import dataclass
@@ -22,10 +23,10 @@ from dsl_kernels.policy.strided_rows import Layout
 
 THREADS = 128
 _LOOK_AHEAD = 4
-"""Batches that are fetched at once, so that a long run of losing ties passes quickly."""
+"""How many batches are fetched at once, so that a long run of losing ties is skipped quickly."""
 
 Entry: TypeAlias = Uint32 | Uint64
-"""A key above an index, so that one comparison orders by both."""
+"""A key in the high bits and an index in the low bits, so that one comparison orders by both."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class TeamTopK:
         thread = Uint32(cute.arch.thread_idx()[0])
         team, lane = Int32(thread // self.lanes), Int32(thread % self.lanes)
         wanted = cute.arch.block_idx()[0] * (THREADS // self.lanes) + team
-        # A team past the end repeats the last row, since its warp shuffles as one.
+        # A team past the last row repeats that row, because the whole warp must run the shuffles.
         number = cutlass.min(wanted, layout.rows - 1)
         row = locate_row(self.order, source, layout, number, layout.step)
         await_previous_kernel(self.early)
@@ -74,7 +75,7 @@ class TeamTopK:
             results.write(lane, *self.unpack(entry))
 
     def index_of(self, lane: Int32, position: Int32 | int) -> Int32:
-        """Which element a lane holds at a position. Neighbouring lanes load neighbouring bytes."""
+        """The index of the element at `position` in `lane`. Adjacent lanes load adjacent bytes."""
         within = position & (self.per_load - 1)
         return (position - within) * self.lanes + lane * self.per_load + within
 
@@ -122,7 +123,8 @@ class TeamTopK:
             self.order.contenders(words[i : i + per_mask], bound)
             for i in range(0, len(words), per_mask)
         ]
-        # Where NaNs make up the k, they are the earliest, and so lie in the first k elements.
+        # If NaNs are needed to fill the k results, the earliest NaNs are chosen, and those lie
+        # among the row's first k elements.
         early = self.order.may_need_nans(bound) & (self.index_of(lane, 0) < k)
         masks[0] |= choose(early, Uint32((1 << self.per_load) - 1), 0)
         own = sum(Int32(cute.arch.popc(mask)) for mask in masks)
@@ -164,9 +166,9 @@ class TeamTopK:
         return self.fetch(row, choose(slot < count, index, row.length))
 
     def fetch(self, row: Row, index: Int32) -> Entry:
-        """An element's entry, or past the row's end one that loses to all.
+        """The entry for `index`. Past the row's end, it is padding that sorts after all others.
 
-        Reading it again through the cache is cheaper than indexing registers at run time.
+        Reading the element again through the cache is cheaper than indexing registers at run time.
         """
         key = self.order.key(row.bits(cutlass.min(index, row.length - 1)))
         return self.pack(choose(index < row.length, key, 0xFFFFFFFF), Uint32(index))

@@ -13,8 +13,8 @@ from dsl_kernels.policy.histogram import BINS_PER_THREAD
 class Workspace(Histogram):
     """After the histogram come the chosen groups, and then two lists of survivors.
 
-    What is needed at different times shares memory: the groups' best keys with the survivors, and
-    the chosen groups with a sample of the survivors.
+    Arrays that are live at different times share memory: `survivors` reuses `group_bests`, and
+    `sample` reuses `chosen_groups`.
     """
 
     group_room: Int32
