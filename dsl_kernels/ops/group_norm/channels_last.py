@@ -37,7 +37,7 @@ def describe(
     cudnn_enabled: bool = True,
 ) -> GroupNormCall | Decline:
     if x.ndim < 3 or x.is_contiguous() or not _has_channels_last(x):
-        return Decline("the input is not channels-last, so it is group_norm's to serve")
+        return Decline("the input is not channels-last, so the group_norm op handles it")
     if compat.RELEASE > LAST_RELEASE:
         return Decline("this PyTorch has a kernel of its own for channels-last")
     if address(x) % VECTOR_BYTES if isinstance(x, Tensor) else x.misalignment:

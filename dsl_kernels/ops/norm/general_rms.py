@@ -43,7 +43,7 @@ def describe(
     call = replace(call, eps=launches.rms_eps(eps), gradients=gradients)
     if form is None:
         is_general = call.strides or call.weight_dtype
-        return call if is_general else Decline("the call is plain, so it is rms_norm's to serve")
+        return call if is_general else Decline("rms_norm handles contiguous inputs of one dtype")
     return replace(
         call,
         order=call.strides and policy.memory_order(call.strides[: -call.dims]),

@@ -27,7 +27,7 @@ _BENCHMARKS = "dsl_kernels.ops.softmax.benchmarks"
 
 def describe(x: Tensor, dim: int, half_to_float: bool = False) -> SoftmaxCall | Decline:
     if half_to_float and x.dtype != torch.float16:
-        return Decline("half_to_float is for float16")
+        return Decline("half_to_float requires a float16 input")
     strides = rowwise.strides_of(x)
     return SoftmaxCall(tuple(x.shape), host.dtype_name(x.dtype), dim, half_to_float, strides)
 
