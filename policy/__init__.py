@@ -1,4 +1,27 @@
-"""Which kernel serves a call, or why none does. Pure functions over plain data."""
+"""Which kernel serves a call, or why none does. Pure functions over plain data.
+
+Each op has a module or a package of its own, such as `norm` or `attention`. Most of them define:
+
+    a call class  a frozen dataclass that describes one call, with no tensors
+    decide        returns the `Spec` of the kernel for a call, or a `Decline` with the reason
+    grid          yields the specs that `dsl-kernels prewarm` compiles
+    features      returns the values that a profile's rules can test
+    plans         compute a launch's run-time parameters, such as its block and grid sizes
+    arguments     the tuples and constants that the host and the kernels share
+
+The other modules are shared between ops:
+
+    spec                     `Spec` and `Decline`
+    arch, gpu                compile targets, and the device limits that a plan needs
+    dtypes, sizes            dtype names and sizes, and integer rounding
+    strided, order, overlap  strided layouts: indexing, dimension order and aliasing
+    rows                     layouts and plans for the softmaxes, cross-entropy and the norms
+    strided_rows             rows along any dimension, for top-k, sort, selection and cumsum
+    histogram                the shared memory that radix selection needs
+    expression               FlexAttention's score_mod and mask_mod as data
+    profile                  the format of a card's profile; `profiles/` has the shipped ones
+    workload                 the format of a workload file
+"""
 
 from dsl_kernels.policy.spec import Decline, Spec
 

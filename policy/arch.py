@@ -52,7 +52,7 @@ def target(device: Device, opted_in: Collection[str] = ()) -> str | Decline:
 
 
 def routed(arch: str, opted_in: Collection[str] = ()) -> str | Decline:
-    """`arch`, unless it waits for the user to opt in."""
+    """Returns `arch`, or a `Decline` if it is an opt-in target that the user has not enabled."""
     if arch in OPT_IN and arch not in opted_in:
         remedy = f"run `dsl-kernels tune`, or set {OPT_IN_VARIABLE}={arch}"
         return Decline(f"{arch} is untested; to route on it, {remedy}")

@@ -14,7 +14,7 @@ from dsl_kernels.policy.spec import Decline, Spec
 @dataclass(frozen=True)
 class CrossEntropyCall:
     shape: tuple[int, ...]
-    """The logits', with the classes second, or alone."""
+    """The shape of the logits. The classes are dimension 1, or the only dimension."""
     dtype: str = "float32"
     strides: tuple[int, ...] | None = None
     """None for contiguous logits."""
@@ -23,7 +23,7 @@ class CrossEntropyCall:
     label_smoothing: float = 0.0
     weighted: bool = False
     float32_loss: bool = False
-    """For 16-bit logits, as under autocast."""
+    """Whether 16-bit logits give a float32 loss, as they do under autocast."""
     gradients: bool = False
     copies: bool = False
     """Whether the targets, the weights or the loss's gradient must be made dense first."""
@@ -49,6 +49,6 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
 
 
 def features(call: CrossEntropyCall) -> dict[str, int | bool | str]:
-    """Gradients are not among them, since a call must give the same bits with and without."""
+    """`gradients` is not a feature, so results are bit-identical with and without autograd."""
     smoothing = call.label_smoothing > 0
     return layouts.features(call.matrix, call.dtype, call.strides) | {"smoothing": smoothing}

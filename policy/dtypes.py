@@ -10,7 +10,7 @@ ANY = "any"
 FLOAT_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 """The floating-point dtypes that most kernels serve, and the bytes in an element."""
 KEY_SIZES = FLOAT_SIZES | {"int32": 4, "int64": 8}
-"""The same for the kernels that put elements in order."""
+"""The dtypes that the sorting and selection kernels serve, and the bytes in an element."""
 
 _ALIASES = {
     "float32": ("fp32", "f32", "float", "single"),
@@ -25,7 +25,7 @@ _ALIASES = {
     "bool": (),
 }
 _NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in (name, *aliases)}
-# PyTorch's rarer dtypes, which a recorded job may have used, go by its own names only.
+# A recorded job may have used PyTorch's rarer dtypes. They are accepted, but have no aliases.
 _RARE = re.compile(
     r"uint(16|32|64)|u?int[1-7]|b?complex(32|64|128)|float[468]_e\dm\d\w*|(qu?int|bits)[\dx]+"
 )

@@ -23,7 +23,7 @@ class FlexCall(attention.Shape):
     odd_blocks: bool = False
     """Whether the block mask's BLOCK_SIZE is not a multiple of 16."""
     gradients: str = ""
-    """The letters of those among q, k and v that need one, such as "qkv"."""
+    """Which of q, k and v need a gradient, as letters such as "qkv"."""
     learned: tuple[int, ...] = ()
     """The numbers of the score_mod's tensors that need gradients: 1 for t1."""
 
@@ -36,7 +36,10 @@ def decide(call: FlexCall, arch: str) -> Spec | Decline:
 
 
 def features(call: FlexCall) -> dict[str, int] | None:
-    """A call that learns a captured tensor has none, since Inductor may fail to compile it."""
+    """What a profile's rules can test, or None for a call that no rule may leave to stock.
+
+    That is a call whose captured tensors need gradients, since Inductor may fail to compile it.
+    """
     if call.learned:
         return None
     scores = call.batch * call.heads * call.q_len * call.kv_len
@@ -66,7 +69,7 @@ def decide_backward(call: FlexCall, arch: str) -> Spec | Decline:
 
 
 def grid(arch: str) -> Iterator[Spec]:
-    """Only kernels with no function in them can be foreseen. A workload file lists the others."""
+    """The specs with no score_mod or mask_mod. Any others must come from a workload file."""
     specs = (decide(call, arch) for call in _plain_calls())
     return (spec for spec in specs if isinstance(spec, Spec))
 
@@ -102,7 +105,7 @@ def _rung(call: FlexCall, arch: str) -> dict[str, RungValue] | Decline:
 
 @functools.lru_cache(maxsize=256)
 def _canonical(text: str | None, *, is_mask: bool) -> str | None:
-    """Raises ValueError for text that someone has miswritten."""
+    """The simplified, canonical form of `text`. Raises ValueError if it is malformed."""
     if text is None:
         return None
     expression = parse(text)
@@ -115,7 +118,10 @@ def _canonical(text: str | None, *, is_mask: bool) -> str | None:
 def _too_costly(
     score_mod: str, mask_mod: str | None, learned: tuple[int, ...] | None = None
 ) -> Decline | None:
-    """One kernel holds both functions. `learned` is None for the forward."""
+    """A `Decline` if the two functions, which share a kernel, would take too long to compile.
+
+    `learned` is None for the forward.
+    """
     extra = expression_cost.total([parse(mask_mod).result]) if mask_mod else 0
     roots: Iterable[Node] = [parse(score_mod).result]
     others = ["the mask_mod"] if mask_mod else []

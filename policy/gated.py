@@ -41,7 +41,7 @@ class GatedCall:
 
 
 def decide(op: str, call: GatedCall, arch: str) -> Spec | Decline:
-    """One kernel serves every layout, so a forward call already knows what its backward needs."""
+    """The spec does not depend on layouts, so the backward's spec is known at the forward call."""
     if call.dtype not in ITEM_SIZES:
         return Decline(f"{op} serves {', '.join(ITEM_SIZES)}, not {call.dtype}")
     if call.activation not in ACTIVATIONS:
@@ -73,7 +73,7 @@ def features(call: GatedCall) -> Features:
 
 @functools.lru_cache(maxsize=64)
 def plan(op: str, call: GatedCall) -> Sweep | None:
-    """Over `(out, gate, up)`, or for the backward `(grad_gate, grad_up, grad, gate, up)`."""
+    """The sweep over `(out, gate, up)`, or in a backward `(grad_gate, grad_up, grad, gate, up)`."""
     result, contiguous = call.result_strides, strided.dense_strides(call.shape)
     first = [result] if op == FORWARD else [result, result, call.grad_strides]
     layouts = [each or contiguous for each in (*first, call.gate_strides, call.up_strides)]

@@ -20,13 +20,13 @@ CHANNELS_LAST = "group_norm_channels_last"
 @dataclass(frozen=True)
 class GroupNormCall:
     shape: tuple[int, ...]
-    """Images, channels, and then any dimensions of pixels."""
+    """(N, C, *spatial dimensions)."""
     groups: int
     dtype: str = "float32"
     affine: bool = True
     eps: float = 1e-5
     gradients: str = ""
-    """Which are needed: `x` for the input's, `w` for the weight's, `b` for the bias's."""
+    """The gradients that are needed: `x` for the input, `w` for the weight, `b` for the bias."""
     copies_grad: bool = False
     """Whether a backward must make the gradient contiguous first."""
 
@@ -40,7 +40,7 @@ class GroupNormCall:
 
     @property
     def vectors(self) -> int:
-        """In one pixel's channels."""
+        """How many 16-byte vectors one pixel's channels fill."""
         return self.shape[1] * ITEM_SIZES[self.dtype] // VECTOR_BYTES
 
 
@@ -76,7 +76,10 @@ def features(call: GroupNormCall) -> dict[str, int | bool | str]:
 
 
 def images(call: GroupNormCall, gpu: Gpu) -> Images:
-    """For channels-last: one wave of blocks, each with a batch of pixels at least."""
+    """Plans the channels-last launch: about one wave of blocks.
+
+    An image is split no further than gives each block one full round of loads.
+    """
     threads = max(round_up(call.vectors, 32), 256)
     wave = gpu.multiprocessors * (MOST_THREADS // 2 // threads)
     batches = ceil_div(call.pixels, IN_FLIGHT * (threads // call.vectors))

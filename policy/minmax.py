@@ -30,13 +30,13 @@ class MinMaxCall:
     """For a forward call, how many of its inputs need a gradient. For a backward call, 0."""
 
     def layouts(self) -> tuple[Strides | None, ...]:
-        """In the order of the kernel's addresses."""
+        """Every tensor's strides, in the order in which the kernel takes their addresses."""
         inputs = self.grad_strides, self.a_strides, self.b_strides
         return self.grad_a_strides, self.grad_b_strides, *inputs
 
 
 def decide(op: str, call: MinMaxCall, arch: str) -> Spec | Decline:
-    """One kernel serves every layout, so a forward call already knows what its backward needs."""
+    """The spec does not depend on layouts, so the backward's spec is known at the forward call."""
     if call.dtype not in ITEM_SIZES:
         return Decline(f"{op} serves {', '.join(ITEM_SIZES)}, not {call.dtype}")
     if problem := strided.malformed(call.shape, call.layouts()):
@@ -49,7 +49,11 @@ def decide(op: str, call: MinMaxCall, arch: str) -> Spec | Decline:
 
 
 def features(call: MinMaxCall) -> dict[str, int] | None:
-    """Only a forward call has a choice: our autograd node costs the host more than stock's does."""
+    """What a profile's rules can test, or None for a backward call.
+
+    The route is chosen at the forward call, where our autograd node takes more host time than
+    stock's does.
+    """
     if not (gradients := call.awaited_gradients):
         return None
     size = math.prod(call.shape) * ITEM_SIZES[call.dtype]
@@ -69,9 +73,9 @@ def plan(call: MinMaxCall) -> Sweep | None:
 def result_strides(shape: Sequence[int], a: Strides, b: Strides) -> Strides:
     """The layout that stock gives `a == b`, and so both gradients.
 
-    Equal values are not enough: the layout decides the order of any later sum, such as the one
-    that undoes a broadcast. This is an insertion sort in which `a` has the first say, and a
-    stride of 0 has none.
+    Matching stock's values is not enough: the layout decides the order of any later sum, such as
+    the one that undoes a broadcast. This is an insertion sort of the dimensions by stride. `a`
+    takes precedence over `b`, and strides of 0 are ignored.
     """
 
     def compare(first: int, second: int) -> int:

@@ -19,19 +19,19 @@ class NormCall:
     strides: tuple[int, ...] | None = None
     """None for a contiguous input."""
     order: tuple[int, ...] | None = None
-    """The other dimensions in the results' memory, slowest first. None is their own order."""
+    """The results' memory order of the other dimensions, slowest first. None means contiguous."""
     parameters: int = 1
-    """How many of a weight and a bias there are."""
+    """How many affine parameters (weight and bias) there are: 0, 1 or 2."""
     weight_dtype: str | None = None
     out_dtype: str | None = None
-    """Both are None where they are the input's."""
+    """`weight_dtype` and `out_dtype` are None where they equal `dtype`."""
     eps: float = 1e-5
     weight_offset: float = 0.0
     round_before_weight: bool = False
     gradients: str = ""
-    """Which are needed: `x` for the input's, `w` for the weight's, `b` for the bias's."""
+    """The gradients that are needed: `x` for the input, `w` for the weight, `b` for the bias."""
     grad_strides: tuple[int, ...] | None = None
-    """In a backward."""
+    """The strides of the incoming gradient, in a backward call."""
 
     @property
     def matrix(self) -> Matrix:
@@ -55,7 +55,8 @@ def decide(op: str, call: NormCall, arch: str) -> Spec | Decline:
         return Decline("dims or order does not fit the shape")
     if problem := call.matrix.problem(call.strides):
         return Decline(problem)
-    # A forward that has its own backward must serve the same calls with and without gradients.
+    # The general norm brings its own backward. Its forward has the backward's limits too, so that
+    # it serves the same calls with and without gradients.
     is_general = op.startswith("general")
     if is_general or op.endswith("backward"):
         if call.matrix.n > (most := plans.most_persistent_n(ITEM_SIZES[call.dtype], arch)):
@@ -71,7 +72,7 @@ def decide(op: str, call: NormCall, arch: str) -> Spec | Decline:
 
 
 def grid(op: str, arch: str) -> Iterator[Spec]:
-    """Other mixes of dtypes are rare, and compile on first use."""
+    """The specs for the usual mixes of dtypes. The others are rare, and compile on first use."""
     mixes = (None, None), ("float32", None), ("float32", "float32")
     calls = (
         NormCall((1,), dtype, weight_dtype=w, out_dtype=out)
@@ -82,6 +83,6 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
 
 
 def features(call: NormCall) -> dict[str, int | bool | str]:
-    """Gradients are not among them, since a call must give the same bits with and without."""
+    """`gradients` is not a feature, so results are bit-identical with and without autograd."""
     is_mixed = bool(call.weight_dtype or call.out_dtype)
     return layouts.features(call.matrix, call.dtype, call.strides) | {"mixed": is_mixed}

@@ -1,8 +1,8 @@
 """Whether strided tensors share memory.
 
-Ranges of addresses cannot tell: `x[::2]` and `x[1::2]` share none. The exact question is whether a
-sum of bounded multiples of the strides can equal a distance, which is quick to search for any
-layout that slicing and permuting make.
+Comparing address ranges is not enough: those of `x[::2]` and `x[1::2]` overlap, but the tensors
+share no element. The exact question is whether a sum of bounded multiples of the strides can equal
+the distance between the tensors. That search is quick for any layout made by slicing and permuting.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-# The problem is NP-hard. A search that takes longer than this answers that they may overlap.
+# The problem is NP-hard. After this many tries, the search gives up and reports an overlap.
 _MOST_TRIES = 20_000
 
 
@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
     item_size: int
 
     def terms(self) -> list[tuple[int, int]]:
-        """Each stride in bytes, with its greatest multiple."""
+        """For each dimension longer than 1, its stride in bytes and its largest index."""
         pairs = zip(self.strides, self.shape, strict=True)
         return [(stride * self.item_size, size - 1) for stride, size in pairs if size > 1]
 
@@ -50,7 +50,7 @@ def overlaps_itself(tensor: Footprint) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def overlap(first: Footprint, second: Footprint, distance: int) -> bool:
-    """`distance` is the address of `second` less that of `first`."""
+    """Whether the tensors may share a byte. `distance` is `second`'s address minus `first`'s."""
     if 0 in first.shape or 0 in second.shape:
         return False
     within_items = (1, first.item_size + second.item_size - 2)
@@ -59,7 +59,7 @@ def overlap(first: Footprint, second: Footprint, distance: int) -> bool:
 
 
 def _can_sum(terms: Iterable[tuple[int, int]], total: int) -> bool:
-    """Whether each stride, taken from 0 to its most times, can add up to `total`."""
+    """Whether `total` is a sum of `count * stride` over `terms`, with each count in 0..most."""
     mosts: Counter[int] = Counter()
     for stride, most in terms:
         mosts[stride] += most

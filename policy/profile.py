@@ -1,4 +1,4 @@
-"""A card's profile: for each op, the calls that our kernels can serve and stock serves as fast.
+"""A card's profile: for each op, rules for the calls to leave to stock, which is as fast there.
 
 It is JSON that people can read and edit. A rule is text, such as `k > 512 and sorted = false`.
 """
@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 MAX_BYTES = 4 * 2**20
 
 Features = Mapping[str, int | bool | str]
-"""What an op says of a call, for rules to test. An integer may be a traced one."""
+"""The values that describe a call, for rules to test. An integer may be a traced integer."""
 
 _BOUND = re.compile(r"(\w+) *(<=|>) *([0-9][0-9,]{0,30})", re.ASCII)
 _CHOICE = re.compile(r"(\w+) *(=|!=) *([\w.+-]+(?:\|[\w.+-]+)*)", re.ASCII)
@@ -71,7 +71,7 @@ Condition = Bound | Choice
 
 @dataclass(frozen=True)
 class Rule:
-    """With no condition, it holds for every call, and is written `always`."""
+    """Conditions that must all hold. A rule with none matches every call, and reads `always`."""
 
     conditions: tuple[Condition, ...]
 
@@ -93,15 +93,15 @@ class Rule:
 
 @dataclass(frozen=True)
 class Edges:
-    """What a profile says of one op."""
+    """One op's part of a profile: the rules that divide its calls between stock and our kernels."""
 
     stock_where: tuple[Rule, ...] = ()
     ours_where: tuple[Rule, ...] = ()
-    """Exceptions to those rules."""
+    """Exceptions to `stock_where`. A call that matches one of these is routed to our kernels."""
     off: str | None = None
     """Why no call may use the op's kernels on this card."""
     calls: int = 0
-    """How many were measured."""
+    """How many calls were measured to make the rules."""
 
     def check(self, features: Features) -> None:
         """Raises `ProfileError` if the rules were written for other features than the op has."""
@@ -124,7 +124,7 @@ class Edges:
 @dataclass(frozen=True)
 class Profile:
     card: str
-    """The name that the driver gives it."""
+    """The card's name, as the driver reports it."""
     ops: Mapping[str, Edges]
     made_with: Mapping[str, str] = field(default_factory=dict)
     """Versions, for people to read."""

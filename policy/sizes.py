@@ -3,7 +3,7 @@
 from typing import Annotated
 
 Wide = Annotated[int, "64 bits"]
-"""In a tuple that a kernel takes. A plain `int` there has 32 bits."""
+"""Marks a 64-bit field in a tuple of kernel arguments. A plain `int` field has 32 bits."""
 
 
 def ceil_div(size: int, step: int) -> int:

@@ -15,18 +15,21 @@ from dsl_kernels.policy.spec import Decline, Spec
 class SoftmaxCall:
     shape: tuple[int, ...]
     dtype: str = "float32"
-    """That of the forward's input."""
+    """The dtype of the forward's input."""
     dim: int = -1
     to_float32: bool = False
     """Whether the forward's result is float32, though its input has 16 bits."""
     strides: tuple[int, ...] | None = None
-    """Of the forward's input, or in a softmax's backward, of its result. None is contiguous."""
+    """The strides of the forward's input, or in a softmax's backward, of the forward's result.
+
+    None means contiguous.
+    """
     grad_strides: tuple[int, ...] | None = None
-    """In a softmax's backward."""
+    """The strides of the incoming gradient, in a softmax's backward."""
     keepdim: bool = False
     """For log-sum-exp."""
     gradients: bool = False
-    """For a softmax of bfloat16 with a float32 result, which has a node of its own."""
+    """Used only by a bfloat16 softmax with a float32 result, which has its own autograd node."""
 
     @property
     def matrix(self) -> Matrix:

@@ -16,7 +16,7 @@ Strides = tuple[int, ...]
 class Dimension(NamedTuple):
     size: int
     strides: Strides
-    """One for each tensor."""
+    """This dimension's stride in each tensor."""
 
 
 class Divisor(NamedTuple):
@@ -38,12 +38,12 @@ class Axis(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """A kernel argument: from a step's number to an offset in each tensor."""
+    """A kernel argument that maps a linear index to an offset in each tensor."""
 
     steps: int
     rank: int
     axes: Sequence[Any]
-    """Fastest first. Those past `rank` are padding, since a kernel's arguments are fixed."""
+    """The axes, fastest first. They are padded past `rank`, since the argument's size is fixed."""
 
     @classmethod
     def along(cls, axes: Sequence[Any]) -> Walk:
@@ -60,7 +60,7 @@ class Sweep(NamedTuple):
 
     walk: Walk
     by_vectors: int
-    """Offsets then count vectors, save in a tensor whose fastest stride is 0."""
+    """If set, offsets count vectors, except in a tensor whose fastest stride is 0."""
     tail: int
     """The elements after the last whole vector, which only a walk of rank 1 can have."""
 
@@ -79,7 +79,7 @@ def merge(shape: Sequence[int], layouts: Sequence[Strides]) -> list[Dimension]:
 
 
 def group(dimensions: Sequence[Dimension], width: int) -> list[Dimension] | None:
-    """`dimensions` in units of `width` neighbours along the first, if every unit is aligned."""
+    """`dimensions` counted in vectors of `width` elements along the first. None if misaligned."""
     (size, steps), *outer = dimensions
     if size < width or max(steps) > 1 or (outer and size % width):
         return None
@@ -94,7 +94,7 @@ def group(dimensions: Sequence[Dimension], width: int) -> list[Dimension] | None
 
 
 def sweep(dimensions: Sequence[Dimension], item_size: int, alignment: int) -> Sweep | None:
-    """None where the tensors are out of a walk's reach."""
+    """A sweep, by vectors if possible. None if it exceeds a `Walk`'s rank or 32-bit offsets."""
     width = VECTOR_BYTES // item_size
     vectors = group(dimensions, width) if alignment % VECTOR_BYTES == 0 else None
     if not within_reach(vectors or dimensions):
@@ -105,7 +105,7 @@ def sweep(dimensions: Sequence[Dimension], item_size: int, alignment: int) -> Sw
 
 
 def within_reach(dimensions: Sequence[Dimension]) -> bool:
-    """Whether a walk can hold them, with its fixed rank and its 32-bit arithmetic."""
+    """Whether the dimensions fit a `Walk`, which has a fixed rank and 32-bit arithmetic."""
     reaches = [[(size - 1) * stride for stride in strides] for size, strides in dimensions]
     farthest = max(map(sum, zip(*reaches, strict=True)))
     steps = math.prod(size for size, _ in dimensions)
@@ -122,7 +122,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
 
 
 def malformed(shape: Sequence[int], layouts: Sequence[Strides | None]) -> str | None:
-    """What is wrong with a call that no tensors could have made, as a workload file may hold."""
+    """Why no real tensors could have this shape and strides, or None. Workload files may err."""
     given = [strides for strides in layouts if strides is not None]
     if any(len(strides) != len(shape) for strides in given):
         return "strides and shape differ in length"

@@ -17,7 +17,10 @@ MOST_STEP = (1 << 28) - 1
 
 
 class Layout(NamedTuple):
-    """A kernel argument. Strides count elements, and dimension 0 varies fastest with the row."""
+    """A kernel argument that locates rows. Strides count elements.
+
+    A row's index is split over up to four dimensions, of which dimension 0 varies fastest.
+    """
 
     rows: int
     n: int
@@ -37,7 +40,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(shape: Sequence[int], strides: Sequence[int], dim: int, k: int) -> Layout | None:
-    """None where the other dimensions do not merge into four. `dim` must not be negative."""
+    """The rows along `dim` (not negative), or None if the other dimensions merge to over four."""
     sizes: list[int] = []
     steps: list[int] = []
     for i in reversed(range(len(shape))):
@@ -60,7 +63,7 @@ def layout_of(shape: Sequence[int], strides: Sequence[int], dim: int, k: int) ->
 def locate(
     shape: Sequence[int], strides: Strides | None, dim: int, k: int | None = None
 ) -> Layout | Decline:
-    """`layout_of` for any arguments. Without `k`, the outputs' rows are as long as the input's."""
+    """`layout_of`, with the arguments and the kernels' limits checked. `k` defaults to `n`."""
     if problem := outside_contract(shape, strides, dim):
         return Decline(problem)
     dim = range(len(shape))[dim]

@@ -14,10 +14,11 @@ from dsl_kernels.policy.spec import Decline, RungValue, Spec
 ARCH = "sm_90a"
 DTYPES = ("bfloat16", "float16")
 WIDTHS = {"long": (64, 96, 128, 192, 256), "short": (64, 128, 256), "window": (32, 64)}
-"""The sizes that each family pads heads to."""
+"""For each kernel family, the head sizes that it is compiled for. Others are padded up."""
 
-# An H100 does this many of the short-query kernel's row tiles in the time of one long-query tile on
-# each multiprocessor. A spec must not depend on the card, and other Hopper cards are close enough.
+# An H100 (132 SMs) computes this many of the short-query kernel's row tiles in the time of one wave
+# of long-query tiles, at one tile per SM. These are constants because a spec must not depend on the
+# card, and other Hopper cards are close enough.
 _SHORT_TILES_A_WAVE, _MULTIPROCESSORS = 100, 132
 _MOST_LENGTH = 1 << 24
 _MOST_ROWS = (1 << 31) - 1
@@ -43,21 +44,25 @@ class Shape:
 class AttentionCall(Shape):
     mask_dtype: str | None = None
     mask_layout: str = "shared"
-    """One mask for all heads. Or "keys" for one row, "heads", or "strided" along the keys."""
+    """How the mask is laid out.
+
+    "shared" is one mask for all heads, "keys" is one row for all queries, "heads" is a mask per
+    head, and "strided" is a mask that is not contiguous along the keys.
+    """
     expanded_keys: bool = False
     """Whether the key heads are views of a single one."""
     causal: bool = False
     dropout: bool = False
     gradients: str = ""
-    """The letters of those among q, k and v that need one, such as "qkv"."""
+    """Which of q, k and v need a gradient, as letters such as "qkv"."""
     mask_gradient: str | None = None
-    """For an additive mask that needs one: "full" if it has the scores' shape, else "summed"."""
+    """If an additive mask needs a gradient: "full" if it has the scores' shape, else "summed"."""
     dims: int = 4
-    """Those of the query. If they are not four, the sizes are those that they are folded into."""
+    """The query's rank. If it is not 4, the sizes above are those after folding to rank 4."""
 
 
 def decide(call: AttentionCall, arch: str) -> Spec | Decline:
-    """Gradients play no part, so our kernels give the same bits with and without them."""
+    """The choice ignores `gradients`, so results are bit-identical with and without autograd."""
     rung = _servable_rung(call, arch)
     if isinstance(rung, Decline):
         return rung
@@ -65,7 +70,11 @@ def decide(call: AttentionCall, arch: str) -> Spec | Decline:
 
 
 def backward_call(call: AttentionCall) -> AttentionCall | None:
-    """A reentrant checkpoint first runs without gradients, and must then repeat our dropout."""
+    """The backward call that `call` needs a kernel for, or None.
+
+    A call with dropout always needs one. A reentrant checkpoint first runs without gradients, and
+    its second run, with gradients, must reproduce the same dropout mask.
+    """
     if call.gradients or call.mask_gradient:
         return call
     return dataclasses.replace(call, gradients="qkv") if call.dropout else None
@@ -88,7 +97,10 @@ def decide_backward(call: AttentionCall, arch: str) -> Spec | Decline:
 def backward_rung(
     shape: Shape, forward: dict[str, RungValue], gradients: str
 ) -> dict[str, RungValue]:
-    """One kernel follows both "long" and "short". Raises ValueError for miswritten `gradients`."""
+    """The backward kernel's rung. Raises ValueError if `gradients` is malformed.
+
+    The "long" and "short" forward families share one backward kernel.
+    """
     if not set(gradients) <= set("qkv"):
         raise ValueError(f'gradients must be letters of "qkv", not {gradients!r}')
     letters = "".join(name for name in "qkv" if name in gradients)
@@ -107,7 +119,7 @@ def _servable_rung(call: AttentionCall, arch: str) -> dict[str, RungValue] | Dec
     if call.mask_dtype and call.causal:
         return Decline("attn_mask and is_causal are both given; put the two in one mask")
     rung["mask"] = call.mask_dtype or "none"
-    if call.dropout:  # Only the long-query kernel has it.
+    if call.dropout:  # Only the long-query kernel implements dropout.
         rung |= {"family": "long", "width": _width(call, "long"), "dropout": True}
     elif _fits_a_window(call):
         rung |= {"family": "window", "width": _width(call, "window")}
@@ -117,9 +129,11 @@ def _servable_rung(call: AttentionCall, arch: str) -> dict[str, RungValue] | Dec
 
 
 def packed(call: AttentionCall) -> AttentionCall | None:
-    """The call with each group of query heads as one long head, where that fills emptier tiles.
+    """`call` with each GQA group of query heads packed into one long head, or None.
 
-    A query's position must not matter, so there can be no mask and no dropout.
+    Packing is used where it fills query tiles that would otherwise be at least half empty.
+
+    It changes the queries' positions, so the call must have no mask and no dropout.
     """
     if call.kv_heads is None or call.mask_dtype or call.causal or call.dropout:
         return None
@@ -131,16 +145,20 @@ def packed(call: AttentionCall) -> AttentionCall | None:
 
 
 def _fits_a_window(call: AttentionCall) -> bool:
-    """A single query is left out, since decoding would soon outgrow the kernel."""
+    """Whether the window kernels, for short sequences and narrow heads, serve the call.
+
+    A single query is excluded, because a decoding loop's keys would soon outgrow the window.
+    """
     is_narrow = max(call.head_dim, call.value_dim or 0) <= WIDTHS["window"][-1]
     is_grouped = call.kv_heads not in (None, call.heads)
     return is_narrow and not is_grouped and 1 < call.q_len <= WINDOW and call.kv_len <= WINDOW
 
 
 def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
-    """Gradients are not among them, so a call gives the same bits with and without.
+    """What a profile's rules can test, or None for a call that no rule may leave to stock.
 
-    A float32 mask has none, since stock may misread it.
+    `gradients` is not a feature, so a call takes the same route, and gives the same bits, with and
+    without autograd. A call with a float32 mask gives None, since stock may misread such a mask.
     """
     if call.mask_dtype == "float32":
         return None
@@ -200,7 +218,11 @@ def _width(shape: Shape, family: str) -> int:
 
 
 def _family(shape: Shape, kv_heads: int) -> str:
-    """The long-query kernel cannot split keys, so it also loses where it would leave SMs idle."""
+    """Chooses between the short-query and the long-query kernel.
+
+    The long-query kernel cannot split the keys among blocks. So it loses not only for few queries,
+    but also where it would leave SMs idle.
+    """
     packed_tiles = ceil_div(shape.q_len * shape.heads // kv_heads, SHORT_ROWS)
     waves = ceil_div(
         shape.batch * shape.heads * ceil_div(shape.q_len, QUERY_TILE), _MULTIPROCESSORS
@@ -221,7 +243,7 @@ def grid(arch: str) -> Iterator[Spec]:
 
 
 def backward_grid(arch: str) -> Iterator[Spec]:
-    """For all of q, k and v, and no mask's gradient. A workload file lists any others."""
+    """Specs for gradients of q, k and v but not the mask. Others need a workload file."""
     for spec in grid(arch):
         rung = dict(spec.rung)
         if rung["family"] == "long":

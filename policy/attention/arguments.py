@@ -18,31 +18,31 @@ BACKWARD_QUERY_TILE = 64
 """Queries that a block of the backward kernel takes at once."""
 
 BACKWARD_BIT_BYTES = 1024
-"""A tile of a boolean mask is kept as one word for each thread that computes its scores."""
+"""Bytes per tile of a bit-packed boolean mask: one word per thread that computes its scores."""
 
 RUN = 16
-"""Neighbouring keys or queries for which a thread looks up a mask at once."""
+"""How many consecutive keys or queries a thread reads from a mask at once."""
 
 SHORT_ROWS, SHORT_KEYS, SHORT_WARPS = 16, 16, 4
-"""A warp of the short-query kernel takes this many rows and keys at once."""
+"""The short-query kernel's rows and keys per warp tile, and its most warps per block."""
 
 SHORT_MOST_TILES = 32
-"""A warp keeps the tiles that it must visit in one word."""
+"""The most key tiles per warp, which tracks the tiles to visit as the bits of a 32-bit word."""
 
 PART_EXTRA = 4
-"""Floats after a partial result's values: its maximum, its sum, and padding."""
+"""Extra floats per row of a split-KV partial result: the row maximum, the row sum, and padding."""
 
 WINDOW = 64
 """The most queries, and the most keys, that the window kernels take."""
 
 WINDOW_BLOCKS = {32: 4, 64: 3}
-"""By width, the blocks of the forward window kernel that share a multiprocessor."""
+"""Resident blocks per SM of the forward window kernel, by padded head size."""
 
 COUNTER_BYTES = 16
-"""Scratch starts with two work counters and two norms. The states of the mask's tiles follow."""
+"""The scratch header: two work counters and two norms. The mask's tile states follow it."""
 
 DROPOUT_LEVELS = 1 << 15
-"""Each score draws one of this many numbers, and is dropped if that is under a threshold."""
+"""Each score draws a random integer below this, and is dropped if the draw is under a threshold."""
 
 PHILOX_ROUNDS, PHILOX_MULTIPLIER, PHILOX_STEP = 7, 0xD256D193, 0x9E3779B9
 
@@ -53,16 +53,16 @@ class Rung(NamedTuple):
     family: str
     """"long" or "short" for the forward pass, "backward" after either, or "window" for both."""
     width: int
-    """Head sizes are padded with zeros to this."""
+    """The padded head size. Smaller heads are padded with zeros."""
     mask: str
     """"none", "bool", "blocks", or the dtype of an additive mask."""
     dropout: bool = False
     gradients: str = ""
     """Which of "q", "k" and "v" the backward computes."""
     mask_gradient: str = ""
-    """For an additive mask that needs one: "full" if it has the scores' shape, else "summed"."""
+    """If an additive mask needs a gradient: "full" if it has the scores' shape, else "summed"."""
     odd_blocks: bool = False
-    """Whether a block mask has a size that `RUN` does not divide."""
+    """Whether a block mask's block size is not a multiple of `RUN`."""
 
     @classmethod
     def of(cls, spec: Spec) -> Rung:
@@ -88,7 +88,7 @@ class Rung(NamedTuple):
 
 
 class RowStrides(NamedTuple):
-    """The strides that lead to one row of a tensor of four dimensions."""
+    """The batch, head and row strides of a 4-D tensor."""
 
     batch: Wide
     head: Wide
@@ -112,7 +112,7 @@ class Problem(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """A mask's table of tile states. A size is 1 where the mask is broadcast."""
+    """The shape of a mask's table of tile states. A size is 1 where the mask is broadcast."""
 
     batches: int
     heads: int
@@ -145,10 +145,10 @@ class GatherAxis(NamedTuple):
 
 
 class Gather(NamedTuple):
-    """How to copy a mask whose keys lie apart. The axes are sorted by their `source_stride`."""
+    """How to copy a mask that is strided along the keys. Axes are sorted by `source_stride`."""
 
     source: Wide
-    """Its address, or 0 if there is nothing to copy."""
+    """The mask's address, or 0 if there is nothing to copy."""
     key_stride: Wide
     inner: GatherAxis
     middle: GatherAxis
@@ -159,7 +159,7 @@ NO_GATHER = Gather(0, 0, *[GatherAxis(0, 0, 0)] * 3)
 
 
 class AdditiveArguments(NamedTuple):
-    """If there is a gather, the first two describe its copy."""
+    """If the mask is gathered, `address` and `layout` describe the contiguous copy."""
 
     address: Wide
     layout: DenseLayout
@@ -187,13 +187,13 @@ class BlockLayout(NamedTuple):
     grid: Grid
     height: Divisor
     width: Divisor
-    """A block's queries, and its keys."""
+    """The queries (`height`) and the keys (`width`) in one block of the mask."""
     partial: ListLayout
     full: ListLayout
 
 
 class BlockArguments(NamedTuple):
-    """The first four are addresses."""
+    """The first four fields are addresses."""
 
     partial_counts: Wide
     partial_indices: Wide
@@ -218,22 +218,22 @@ NO_DROPOUT = DropoutArguments(0, 0, 1.0)
 class Plan(NamedTuple):
     blocks: int
     prepares: int
-    """Long queries: whether a launch before sorts the mask's tiles and zeroes the work counter."""
+    """Long queries: whether a pre-pass classifies the mask's tiles and zeroes the work counter."""
     section: int
-    """Long queries: heads that are worked on together, so that their keys stay in L2."""
+    """Long queries: how many heads are scheduled together, so that their K and V stay in L2."""
     splits: int
-    """Short queries: blocks that share a row's keys."""
+    """Short queries: how many blocks a row's keys are split among (split-KV)."""
     tile_bits: int
-    """Short queries: 2 to this power covers a warp's tiles."""
+    """Short queries: log2 of the key tiles per warp, rounded up."""
     warps: int
-    """Short queries: those of a block, which share its keys."""
+    """Short queries: the warps per block. They divide the block's keys among them."""
     data_offset: Wide
     """Where in scratch the mask's data, or the partial results, start."""
     scratch_bytes: Wide
 
 
 class Call(NamedTuple):
-    """One forward launch. The first seven are addresses."""
+    """The arguments of one forward launch. The first seven fields are addresses."""
 
     query: Wide
     key: Wide
@@ -242,7 +242,7 @@ class Call(NamedTuple):
     lse: Wide
     """Each row's log-sum-exp, or 0 where that is not wanted."""
     statistics: Wide
-    """For the backward, or 0: each row's maximum score, and its log-sum-exp less that maximum."""
+    """Saved for the backward: each row's maximum score, and its LSE minus that maximum. Or 0."""
     scratch: Wide
     scale: float
     problem: Problem

@@ -13,14 +13,14 @@ from dsl_kernels.policy.attention.arguments import (
 from dsl_kernels.policy.sizes import Wide
 
 ROW_TERM_FLOATS = 3 * BACKWARD_QUERY_TILE + 4
-"""What the first launch leaves for each query tile: three terms for each row, and flags."""
+"""Floats that the pre-pass writes per query tile: three terms per row, and then flags."""
 
 BACKWARD_WINDOW_BLOCKS = {32: 3, 64: 2}
-"""By width, the blocks of the backward window kernel that share a multiprocessor."""
+"""Resident blocks per SM of the backward window kernel, by padded head size."""
 
 
 def dq_shares(width: int) -> int:
-    """Into how many runs of columns a tile of dQ is cut. One warpgroup computes each."""
+    """How many column ranges a dQ tile is split into. One warpgroup computes each range."""
     return 1 if width < 128 else 2
 
 
@@ -38,14 +38,15 @@ class MaskGradient(NamedTuple):
     strides: RowStrides
     key_stride: Wide
     fixed_point: Wide
-    """The address of a float that terms are multiplied by to be summed as integers, or 0."""
+    """The address of the float scale for summing terms in fixed point, or 0 to sum floats."""
 
 
 NO_MASK_GRADIENT = MaskGradient(0, RowStrides(0, 0, 0), 0, 0)
 
 
-# What a launch does with the terms of a captured tensor's gradient. Integers give the same sum in
-# any order, so deterministic mode launches twice: to find the terms' size, and to add them scaled.
+# How a launch accumulates a captured tensor's gradient. Integer sums do not depend on order, so
+# deterministic mode launches twice: FIND_PEAKS finds the terms' largest magnitude, and ADD_INTEGERS
+# adds them in fixed point.
 ADD_FLOATS, FIND_PEAKS, ADD_INTEGERS = range(3)
 
 
@@ -55,23 +56,24 @@ class CaptureBuffer(NamedTuple):
     address: Wide
     elements: Wide
     copies: int
-    """A power of two. Blocks add to different copies, so that fewer wait for one address."""
+    """How many copies there are, a power of two. Blocks use different ones to ease contention."""
     mode: int
     factor: Wide
     """The address of a float, which scales the terms that are added as integers."""
 
 
 class BackwardPlan(NamedTuple):
-    """A work item is one key tile of one *unit*: a key head, or a part of the queries that see it.
+    """How the backward's work is divided. A work item is one key tile of one *unit*.
 
-    Each unit has a head of its own in dK and dV, so the parts of a key head must then be summed.
+    A unit is a key head, or a part of the query heads and query rows that attend to that head. Each
+    unit writes its own head of dK and dV, so the parts of a key head are summed afterwards.
     """
 
     blocks: int
     prepares: int
-    """Whether the first launch sorts the mask's tiles."""
+    """Whether the pre-pass classifies the mask's tiles."""
     section: int
-    """Units that are worked on together, so that their queries and dQ stay in L2."""
+    """How many units are scheduled together, so that their queries and dQ stay in L2."""
     head_parts: int
     query_parts: int
     deterministic: int
@@ -80,12 +82,12 @@ class BackwardPlan(NamedTuple):
     row_terms_offset: Wide
     progress_offset: Wide
     accumulator_offset: Wide
-    """Where in scratch these start: the mask's data, the rows' terms, dQ's counters, and dQ."""
+    """Scratch offsets of the mask's data, the per-row terms, dQ's counters and its accumulator."""
     scratch_bytes: Wide
 
 
 class BackwardCall(NamedTuple):
-    """One backward launch. All before `scale` are addresses, and 0 for what is absent."""
+    """The arguments of one backward launch. Fields before `scale` are addresses, or 0 if absent."""
 
     query: Wide
     key: Wide
@@ -93,7 +95,7 @@ class BackwardCall(NamedTuple):
     out: Wide
     statistics: Wide
     forward_states: Wide
-    """The forward's table of a dense mask's tiles, of which only the partial are read again."""
+    """The forward's tile states for a dense mask. Only tiles marked partial are read again."""
     grad_out: Wide
     grad_lse: Wide
     grad_query: Wide

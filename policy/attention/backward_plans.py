@@ -14,11 +14,11 @@ from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.sizes import ceil_div, round_up
 
 _ITEMS_A_BLOCK = 3
-"""With fewer, a mask that makes some key tiles longer than others leaves multiprocessors idle."""
+"""Work items wanted per block. With fewer, a mask that makes items uneven leaves SMs idle."""
 _LEAST_STEPS = 8
 """A part with fewer query tiles than this spends too long on loading keys and storing results."""
 _LEAST_STEPS_TO_SPLIT = 6
-"""Fewer take less time than the two launches that add up the parts."""
+"""An item with fewer steps than this takes less time than the two launches that sum its parts."""
 
 
 def plan(
@@ -32,10 +32,11 @@ def plan(
     key_tiles = ceil_div(problem.kv_len, rung.key_tile)
     key_heads = problem.batch * problem.heads // problem.group
     head_parts, query_parts = _parts(problem.group, query_tiles, key_heads * key_tiles, gpu)
-    if deterministic:  # In its order, an item of several heads would not find its queries in L2.
+    # In the deterministic order, an item that spans several heads would miss L2 for its queries.
+    if deterministic:
         head_parts = problem.group
     units = key_heads * head_parts * query_parts
-    # Q and dO take two bytes an element, and dQ four.
+    # Q and dO take two bytes per element, and the dQ accumulator takes four.
     section = heads_in_l2(units, 8 * rung.width * ceil_div(problem.q_len, query_parts))
 
     all_tiles = problem.batch * problem.heads * query_tiles
@@ -59,9 +60,12 @@ def plan(
 
 
 def _parts(group: int, query_tiles: int, items: int, gpu: Gpu) -> tuple[int, int]:
-    """Splits a group's heads, and then its queries, only as far as it takes to fill the GPU."""
+    """Returns how many parts to split a GQA group's heads into, and then its queries.
+
+    It splits only as far as is needed to fill the GPU.
+    """
     steps = group * query_tiles
-    # A group's heads go one after another, where stock gives each a multiprocessor that is idle.
+    # Unsplit, one block runs a group's heads in sequence, whereas stock spreads them over idle SMs.
     is_split = group > 1 and steps >= _LEAST_STEPS_TO_SPLIT
     spare = min(gpu.multiprocessors // items, steps) if is_split else 0
     useful = max(steps // _LEAST_STEPS, spare, 1)

@@ -21,19 +21,22 @@ from dsl_kernels.policy.sizes import ceil_div, round_up
 from dsl_kernels.policy.strided import dense_strides
 
 _LEAST_USES = 4
-"""Sorting an additive mask's tiles reads it once more. That pays if so many rows share each row."""
+"""The fewest query rows that must share each row of an additive mask to classify its tiles.
+
+Classifying costs an extra read of the mask, which pays off only with this much reuse.
+"""
 
 
 class MaskPlan(NamedTuple):
     layout: DenseLayout
     summary: MaskSummary
     gather: Gather = NO_GATHER
-    """Without its source's address."""
+    """Its `source` address is left 0, for the launch to fill in."""
     copy_elements: int = 0
 
 
 def plan(scores: Sequence[int], strides: Sequence[int], rung: Rung) -> MaskPlan:
-    """For a mask that has been expanded to the scores' shape."""
+    """Plans how to read a mask. `strides` are the mask's once expanded to the shape `scores`."""
     *steps, key_stride = (
         stride if size > 1 else 0 for size, stride in zip(scores, strides, strict=True)
     )
@@ -61,7 +64,7 @@ def plan(scores: Sequence[int], strides: Sequence[int], rung: Rung) -> MaskPlan:
 
 
 def _boolean_summary(layout: DenseLayout, rung: Rung) -> MaskSummary:
-    """A bit for each boolean."""
+    """The scratch for a boolean mask, which is packed to one bit per element."""
     grid = layout.grid
     if rung.is_backward:
         return MaskSummary(grid.size, grid.size * BACKWARD_BIT_BYTES)
@@ -70,5 +73,8 @@ def _boolean_summary(layout: DenseLayout, rung: Rung) -> MaskSummary:
 
 
 def _additive_summary(grid: Grid, rung: Rung) -> MaskSummary:
-    """Floats: the greatest addend of each row of each tile, and then each tile's gap."""
+    """The scratch for an additive mask: each tile's row maxima, and then a gap per tile.
+
+    All are floats. `ops/attention/kernels/masks/faint.py` defines the gap.
+    """
     return MaskSummary(grid.size, round_up(4 * grid.size * (rung.query_tile + 1), 16))

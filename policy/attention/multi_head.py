@@ -16,7 +16,7 @@ NAME = "multi_head_attention"
 
 @dataclass(frozen=True, kw_only=True)
 class MultiHeadCall:
-    """It always has a mask. Without one, stock itself calls `scaled_dot_product_attention`."""
+    """A call with a mask. Without a mask, stock itself calls `scaled_dot_product_attention`."""
 
     batch: int = 1
     heads: int

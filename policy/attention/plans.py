@@ -22,14 +22,14 @@ from dsl_kernels.policy.sizes import ceil_div, round_up
 
 _SECTION_BYTES = 24 << 20
 _FEW_STEPS = 16
-"""For a block with no more work than this, skipping and balancing cost more than they save."""
+"""Up to this many steps per block, tile skipping and load balancing cost more than they save."""
 _SHORT_COLUMNS = 256
-"""Short-query blocks share a multiprocessor until their widths add up to this."""
+"""Resident short-query blocks per SM are this number divided by the padded head size."""
 _FEWEST_SHORT_STEPS = 8
 
 
 class MaskSummary(NamedTuple):
-    """The scratch that a mask takes: a byte of state for each tile, and data about partial ones."""
+    """The scratch that a mask needs: a state byte per tile, and data on partly masked tiles."""
 
     state_bytes: int = 0
     data_bytes: int = 0
@@ -49,13 +49,16 @@ def plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:
 
 
 def window_blocks(problem: Problem, resident: int, gpu: Gpu) -> int:
-    """A multiple of the heads, since a block keeps to one. `resident` fit on a multiprocessor."""
+    """The grid size of a window kernel, given that `resident` blocks fit on an SM.
+
+    It is a multiple of the number of heads, since each block works on a single head.
+    """
     room = max(resident * gpu.multiprocessors // problem.heads, 1)
     return problem.heads * ceil_div(problem.batch, ceil_div(problem.batch, room))
 
 
 def heads_in_l2(heads: int, bytes_a_head: int) -> int:
-    """The size of the fewest equal sections of heads that each fit in the L2 cache."""
+    """Heads per section, when they are split into the fewest equal sections that fit in L2."""
     sections = ceil_div(heads, max(_SECTION_BYTES // bytes_a_head, 1))
     return ceil_div(heads, sections)
 
@@ -63,7 +66,8 @@ def heads_in_l2(heads: int, bytes_a_head: int) -> int:
 def _long_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:
     heads = problem.batch * problem.heads
     bytes_a_head = 2 * problem.kv_len * (problem.head_dim + problem.value_dim)
-    # A bias that is seldom shared streams through L2 and evicts the keys, so heads go one by one.
+    # A bias with little reuse streams through L2 and evicts the keys, so each section is then a
+    # single key head.
     streams_bias = rung.is_additive and not summary.state_bytes
     key_heads = 1 if streams_bias else heads_in_l2(heads // problem.group, bytes_a_head)
     section = key_heads * problem.group
@@ -81,7 +85,8 @@ def _long_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> 
 def _short_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:
     rows = problem.group * problem.q_len
     teams = problem.batch * (problem.heads // problem.group) * ceil_div(rows, SHORT_ROWS)
-    # A single warp needs a quarter of the shared memory, so four times as many teams run at once.
+    # A team is the blocks that serve one tile of rows. A one-warp block needs a quarter of the
+    # shared memory, so four times as many teams run at once.
     is_crowded = teams >= 4 * SHORT_WARPS * gpu.multiprocessors
     most_alone = SHORT_KEYS * (SHORT_MOST_TILES if is_crowded else 1)
     warps = 1 if problem.kv_len <= most_alone else SHORT_WARPS
@@ -90,7 +95,7 @@ def _short_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) ->
     waves = 2 if problem.batch > 1 and rung.mask != "none" else 1
     resident = gpu.multiprocessors * (_SHORT_COLUMNS // rung.width)
     filling = min(waves * resident // teams, steps // _FEWEST_SHORT_STEPS)
-    # Idle multiprocessors are worth even tiny shares, if those make up for the merging launch.
+    # Even tiny splits are worth giving to idle SMs, if they save more than the merge launch costs.
     spreading = min(gpu.multiprocessors // teams, steps) if steps > 4 else 1
     splits = max(filling, spreading, ceil_div(steps, SHORT_MOST_TILES))
 

@@ -15,7 +15,7 @@ from dsl_kernels.policy.copy_into.tiles import DST, SRC, Cell, Tiling
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES, Dimension, Sweep
 
-# Runs that both tensors share are coalesced enough, from this length on, to need no tiles.
+# If both tensors share runs of at least this many bytes, accesses coalesce well without tiling.
 LONG_RUN_BYTES = 128
 
 
@@ -93,7 +93,7 @@ def plan(call: CopyCall) -> Rows | Tiles | Decline:
 
 
 def item_size_of(dtype: str) -> int:
-    """PyTorch's dtypes have their bits in their names. Those under 8 take a byte, as bool does."""
+    """Bytes per element, from the bit count in the name. Bool and sub-byte dtypes take 1."""
     bits = re.search(r"\d+", dtype)
     return max(1, int(bits[0]) // 8) if bits else 1
 
@@ -111,7 +111,7 @@ def _elements(call: CopyCall) -> tuple[list[Dimension], int]:
 def _widened(
     dimensions: list[Dimension], item_size: int, alignment: int
 ) -> tuple[list[Dimension], int]:
-    """Elements that are neighbours in both tensors, taken as one larger element."""
+    """Merges elements that are adjacent in both tensors. Returns new dimensions and item size."""
     size, steps = dimensions[0]
     width = alignment // item_size if steps == (1, 1) else 1
     width = math.gcd(width, size, *(stride for each in dimensions[1:] for stride in each.strides))

@@ -18,7 +18,7 @@ from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.strided import Dimension, Divisor, Walk
 
 DST, SRC = 0, 1
-"""Places in a dimension's strides."""
+"""The indices of the destination and the source in `Dimension.strides`."""
 
 # For each item size, the sides that a cell may have, widest first.
 SIDES = {1: (8, 4, 1), 2: (8, 4, 2, 1), 4: (4, 1), 8: (1,), 16: (1,)}
@@ -38,12 +38,15 @@ class Cell(NamedTuple):
 
     @property
     def per_thread(self) -> int:
-        """Enough for 64 bytes in flight, or as many as there are registers to locate."""
+        """Cells per thread: enough for 64 bytes in flight, but at most 8.
+
+        Each cell's offsets take registers, which sets the cap.
+        """
         return max(1, min(64 // (self.row_bytes * self.side), 8))
 
     @property
     def resident_blocks(self) -> int:
-        """How many a multiprocessor must hold, which caps a thread's registers."""
+        """The blocks that must fit on an SM, which caps the registers per thread."""
         return (1024 if self.side < 8 else 768) // self.threads
 
     @property
@@ -52,7 +55,7 @@ class Cell(NamedTuple):
 
     @property
     def banks(self) -> int:
-        """How many rows shared memory serves at once. It gives a narrow row a whole word."""
+        """How many cell rows shared memory serves at once. A narrow row still takes a word."""
         return 128 // max(self.row_bytes, 4)
 
 
@@ -65,24 +68,24 @@ class TileAxis(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """A kernel argument. Offsets in the two tensors count the rows of cells."""
+    """A kernel argument. Offsets into both tensors are in units of one cell row."""
 
     tiles: Walk
-    """From a tile's number to its offsets in the destination and the source."""
+    """Maps a tile's index to its offsets in the destination and the source."""
     reading: Walk
-    """From a slot in the tile to its offset in the source."""
+    """Maps a shared-memory slot of the tile to its offset in the source."""
     writing: Walk
-    """From a step of the writing to its offset in the destination, and to its slot."""
+    """Maps a step of the write phase to its offset in the destination, and to its slot."""
     dst_pitch: int
     src_pitch: int
-    """From one row of a cell to the next."""
+    """The strides between the rows of a cell, in each tensor."""
     skew: Divisor
-    """Shared memory has a gap after every so many slots, which spreads writing over its banks."""
+    """Shared memory is padded every `skew` slots, to avoid bank conflicts in the write phase."""
     dst_has_gaps: int
 
 
 def source_order(dimensions: Sequence[Dimension]) -> list[int]:
-    """Fastest first. Broadcast dimensions come last, as they lead to no new memory."""
+    """The dimensions by source stride, fastest first. Broadcast ones add no reads, so go last."""
     steps = [dimension.strides[SRC] or math.inf for dimension in dimensions]
     return sorted(range(len(steps)), key=steps.__getitem__)
 
@@ -93,7 +96,7 @@ def widest_cell(dimensions: Sequence[Dimension], item_size: int, alignment: int)
 
 
 def tiling(dimensions: Sequence[Dimension], cell: Cell) -> Tiling | None:
-    """None where the tensors are out of a walk's reach."""
+    """The tiling, or None if the tensors exceed a `Walk`'s rank or its 32-bit offsets."""
     order = source_order(dimensions)
     pitches = dimensions[order[0]].strides[DST], dimensions[0].strides[SRC]
     cells = _in_cells(dimensions, cell.side, order[0])
@@ -117,7 +120,11 @@ def tiling(dimensions: Sequence[Dimension], cell: Cell) -> Tiling | None:
 
 
 def blocks(tiles: int, cell: Cell, gpu: Gpu) -> int:
-    """A thread locates its cells once. The smaller they are, the more tiles that must pay for."""
+    """The grid size.
+
+    A thread computes its cells' offsets within a tile only once. The smaller the cells, the more
+    tiles a block must copy to amortise that.
+    """
     resident = cell.resident_blocks * gpu.multiprocessors
     if cell.row_bytes < 4:
         return min(tiles, resident)
@@ -135,7 +142,11 @@ def _divides(side: int, dimensions: Sequence[Dimension]) -> bool:
 
 
 def _in_cells(dimensions: Sequence[Dimension], side: int, fastest_in_src: int) -> list[Dimension]:
-    """A step along a cell's own two dimensions passes `side` elements, and so does a row."""
+    """`dimensions` with sizes counted in cells, and strides counted in cell rows.
+
+    The cell's own two dimensions keep their strides: a step along either passes `side` elements,
+    and a cell row is `side` elements too.
+    """
     return [
         Dimension(size // side, strides)
         if i in (0, fastest_in_src)
@@ -145,9 +156,9 @@ def _in_cells(dimensions: Sequence[Dimension], side: int, fastest_in_src: int) -
 
 
 def _box(sizes: Sequence[int], src_order: Sequence[int], cell: Cell) -> list[int]:
-    """A tile's extents. It grows in whichever tensor its runs are shorter, until it is full."""
+    """A tile's extents. They grow along the tensor with the shorter run until the tile is full."""
     extents = [1] * len(sizes)
-    # Runs of narrow rows end inside sectors, which costs more when writing than when reading.
+    # With narrow cell rows, runs end in partial sectors, which cost more to write than to read.
     src_weight = 4 if cell.row_bytes < strided.VECTOR_BYTES else 1
 
     def run(order: Sequence[int], length: int) -> tuple[int, int]:
@@ -169,7 +180,11 @@ def _box(sizes: Sequence[int], src_order: Sequence[int], cell: Cell) -> list[int
 
 
 def _even_extent(size: int, most: int) -> int:
-    """`most`, which keeps tiles aligned, unless the last tile would repeat too much."""
+    """The tile extent for a dimension of `size`, up to `most`.
+
+    `most` itself keeps tiles aligned. The dimension is divided evenly instead if the last tile
+    would overlap the one before it too much.
+    """
     count = ceil_div(size, most)
     return most if count > 1 and count * most - size <= size // 16 else ceil_div(size, count)
 

@@ -19,7 +19,7 @@ DTYPE_PAIRS = (
     *((dtype, out) for dtype in FLOAT_SIZES for out in dict.fromkeys((dtype, "float32"))),
     *((dtype, out) for dtype in ("bool", "int32", "int64") for out in ("int64", "int32")),
 )
-"""Those of the input and of the result."""
+"""The (input, result) dtypes that have kernels."""
 
 _THREAD_BITS = THREADS.bit_length() - 1
 _BLOCKS_PER_MULTIPROCESSOR = 4
@@ -60,7 +60,7 @@ def features(call: CumsumCall) -> dict[str, int | bool]:
 
 
 def plan(call: CumsumCall, gpu: Gpu) -> Plan:
-    """It uses only integers, so that the native hook can repeat it for new sizes."""
+    """Plans the launch in integer arithmetic only, so that the native hook can repeat it."""
     layout = strided_rows.accepted(call.layout())
     item_size = max(ITEM_SIZES[call.dtype], ITEM_SIZES[call.result_dtype])
     per_thread = RUNS * VECTOR_BYTES // item_size

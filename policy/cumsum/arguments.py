@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 THREADS = 256
 RUNS = 4
-"""A thread holds so many runs of neighbouring elements. A run is what one access can move."""
+"""Runs per thread. A run is the consecutive elements that one vector access moves."""
 
 
 class Plan(NamedTuple):
-    """A block's threads count through columns fastest, then through slices, then through groups.
+    """How threads map to rows. A thread's index splits into (group, slice, column) bit fields.
 
-    Each column of each group is a row to sum, and the slices share out its elements. Columns are
-    rows that lie side by side in memory.
+    The column is the lowest field. Each (group, column) pair scans one row, whose elements are
+    divided among the slices. Columns are rows that lie side by side in memory.
     """
 
     column_bits: int
@@ -19,5 +19,5 @@ class Plan(NamedTuple):
     row_blocks: int
     """How many blocks it takes to cover the rows."""
     chunks: int
-    """Among how many blocks each row is split. With more than one, a launch first sums each."""
+    """Blocks per row. If there are several, an earlier launch sums each block's chunk."""
     chunk_size: int

@@ -1,7 +1,7 @@
 """A score_mod or mask_mod as plain data: a typed graph of scalar operations.
 
-`expression_text.py` writes and reads it. Workload files and bundles store that text, so an
-operation may be added here, but none may be removed or change its meaning.
+`text.py` writes and reads it. Workload files and bundles store that text, so an operation may be
+added here, but none may be removed or change its meaning.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ INTEGERS = ("i32", "i64")
 FLOATS = ("f32", "f64")
 NUMBERS = INTEGERS + FLOATS
 TYPES = ("bool", *NUMBERS)
-# Tensors may hold these, but values are computed in the wider type beside each.
+# Tensors may hold these narrow types. Each maps to the wider type that its values are computed in.
 NARROW = {"i8": "i32", "u8": "i32", "i16": "i32", "f16": "f32", "bf16": "f32"}
-# A positive i32 that comes with the multiplier and the shift that divide by it.
+# The type of a positive i32 that is passed with its magic multiplier and shift, for fast division.
 DIVISOR = "divisor"
 
 COMPARISONS = ("lt", "le", "eq", "ne")
@@ -35,7 +35,7 @@ FUNCTIONS = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt"),
     *("tanh", "erf", "sin", "cos", "tan", "atan"),
 )
-# `sum(i0, count, term)` is a loop. Beside each is the operation that joins its terms.
+# A reduction such as `sum(i0, count, term)` is a loop. Each maps to the op that combines its terms.
 REDUCTIONS = {"sum": "add", "prod": "mul", "amin": "min", "amax": "max", "any": "or", "all": "and"}
 # These differ from `min` and `max` only in giving one operand the whole gradient of a tie.
 ONE_SIDED = ("min_left", "min_right", "max_left", "max_right")
@@ -71,7 +71,7 @@ class ExpressionError(ValueError):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """One value. A `Builder` never makes the same one twice, so nodes compare by identity."""
+    """One value in the graph. A `Builder` deduplicates nodes, so they compare by identity."""
 
     op: str
     """An input, a counter, an operation, "load", "constant", or an argument: "number", "tensor"."""
@@ -105,7 +105,7 @@ class Node:
 @dataclass(frozen=True, eq=False)
 class Expression:
     nodes: tuple[Node, ...]
-    """Each after its operands, in an order that depends on the result alone, which is last."""
+    """The nodes in a topological order that depends only on the result, which comes last."""
 
     @staticmethod
     def of(result: Node) -> Expression:
@@ -132,7 +132,7 @@ class Expression:
 
     @property
     def tensors(self) -> tuple[Node, ...]:
-        """In order, so that the text calls them t0, t1 and so on."""
+        """The tensor arguments, in the order in which the text names them t0, t1 and so on."""
         return tuple(node for node in self.nodes if node.op == "tensor")
 
     def uses(self, name: str) -> bool:
@@ -144,7 +144,7 @@ class Expression:
 def in_order(
     roots: Iterable[Node], wanted: Callable[[Node], bool] = lambda node: True
 ) -> tuple[Node, ...]:
-    """Each node after its operands. The walk stops at those that are not wanted."""
+    """The nodes under `roots`, in topological order. The walk stops where `wanted` is false."""
     done: dict[Node, None] = {}
     pending = list(filter(wanted, roots))[::-1]
     while pending:
@@ -157,7 +157,7 @@ def in_order(
 
 
 def in_loop(roots: Iterable[Node], counter: str | None) -> tuple[Node, ...]:
-    """What the roots need computed in the loop over `counter` itself, or outside every loop."""
+    """The nodes that `roots` need directly in the loop over `counter`, or outside all if None."""
     nodes = in_order(roots, lambda node: counter is None or counter in node.inputs)
     return tuple(node for node in nodes if node.loop == counter)
 

@@ -30,10 +30,10 @@ _ROUTINES = {
 _TIMES_IN_64_BITS = 3
 _LOAD, _LOOP, _SCALAR = 6, 128, 4
 ATOMIC_SUM = 24
-"""Of adding one load's term to a captured tensor's gradient."""
+"""The cost of atomically adding one load's term to a captured tensor's gradient."""
 
 _MOST_UNROLLED = 160
-"""Up to this cost, a kernel holds a copy of the function for each of a thread's scores."""
+"""Up to this cost, the function is fully unrolled over a thread's scores."""
 _MOST_IN_A_TURN, _LARGEST_GROUP = 1024, 8
 
 
@@ -52,7 +52,10 @@ def check(roots: Iterable[Node], extra: int = 0) -> None:
 
 
 def of_learning(derivatives: Derivatives) -> int:
-    """With learned tensors, the backward runs the function twice and sums each load's terms."""
+    """The backward's extra cost when captured tensors need gradients.
+
+    It evaluates the function a second time, and sums each load's terms atomically.
+    """
     if not derivatives.loads:
         return 0
     again = sum(map(_cost, in_loop([derivatives.expression.result], None)))
@@ -60,13 +63,13 @@ def of_learning(derivatives: Derivatives) -> int:
 
 
 def group_size(roots: Iterable[Node], along: str, extra: int = 0) -> int | None:
-    """How many values of `along` a loop should take in each turn, or None if no loop is needed."""
+    """Values of the input `along` per loop iteration, or None to unroll with no loop."""
     varying = [node for node in in_loop(roots, None) if node.inputs & {"score", along}]
     cost = extra + sum(map(_cost, varying))
     loops = sum(node.op in REDUCTIONS for node in varying)
     if cost <= _MOST_UNROLLED and not loops:
         return None
-    for_each = cost - loops * (_LOOP - 1)  # The values of a group share each loop.
+    for_each = cost - loops * (_LOOP - 1)  # A group's values share each reduction's loop.
     fitting = min(max(_MOST_IN_A_TURN // (2 * for_each), 1), _LARGEST_GROUP)
     return 1 << (fitting.bit_length() - 1)
 

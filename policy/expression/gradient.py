@@ -27,7 +27,7 @@ from dsl_kernels.policy.expression import (
 
 class LoadGradient(NamedTuple):
     tensor: int
-    """1 for t1."""
+    """The tensor's number: 1 for t1."""
     load: Node
     value: Node
     """The derivative of the result with respect to the element that is loaded."""
@@ -56,7 +56,7 @@ def differentiate(expression: Expression, learned: Collection[int] = ()) -> Deri
 
 
 def simplified(expression: Expression) -> Expression:
-    """Without the operations that differ from plainer ones only in their derivatives."""
+    """Replaces `detach`, `sigmoid` and one-sided min and max, which matter only to derivatives."""
     return Expression.of(_copy(expression, Builder(math.inf))[expression.result])
 
 
@@ -85,7 +85,7 @@ def _copy(expression: Expression, f: Builder) -> dict[Node, Node]:
 
 
 class _Partial(NamedTuple):
-    """A derivative that is 0 unless its condition holds. None stands for 1, and for true."""
+    """A derivative that is 0 unless `condition` holds. None means a factor of 1, or true."""
 
     factor: Node | None = None
     condition: Node | None = None
@@ -170,7 +170,8 @@ def _by_term(f: Builder, reduction: Node) -> _Partial:
 class _Flow(NamedTuple):
     """The derivative of the result along some paths: two factors, and a condition.
 
-    The factor that is the same for every score of a head is kept apart, to be multiplied out once.
+    `steady` depends at most on the batch and head. It is kept apart from `varying` so that it is
+    computed once, and not for every score.
     """
 
     steady: Node | None = None
@@ -201,7 +202,7 @@ class _Differentiator:
     def _propagate(
         self, root: Node, seed: _Flow, loops: tuple[Node, ...]
     ) -> dict[Node, list[_Flow]]:
-        """Works back through one loop. Returns what reaches the score, or nodes outside it."""
+        """Backpropagates through one loop level. Returns flows to the score or to outer nodes."""
         f = self._f
         flows = defaultdict(list, {root: [seed]} if root in self._active else {})
         for node in reversed(in_loop([root], loops[-1].operands[0].op if loops else None)):

@@ -24,7 +24,7 @@ _NAME = re.compile(r"[ntx]\d+")
 
 
 def write(expression: Expression) -> str:
-    """The one text that this expression has."""
+    """The expression's canonical text."""
     uses = Counter(operand for node in expression.nodes for operand in node.operands)
     counts: Counter[str] = Counter()
     declarations, definitions = [], []

@@ -1,1 +1,1 @@
-"""Rotary embedding: `calls` says which kernel serves a call, and `arguments` what that takes."""
+"""Rotary embedding: `calls` chooses the kernel, and `arguments` defines what the kernel takes."""

@@ -16,7 +16,7 @@ class Steps(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """q or k. One with no heads is absent."""
+    """The layout of q or k. `heads` is 0 if the tensor is absent."""
 
     heads: int
     source: Steps

@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, shape: tuple[int, ...], strides: Strides | None) -> Layout:
-        """With four dimensions, and a stride of 0 in each of size 1."""
+        """The layout padded to rank 4, with a stride of 0 in each dimension of size 1."""
         added = _RANK - len(shape)
         own = zip(shape, strides or strided.dense_strides(shape), strict=True)
         steps = tuple(stride if size > 1 else 0 for size, stride in own)
@@ -42,12 +42,12 @@ class RotaryCall:
 
     q_shape: tuple[int, ...]
     table_shape: tuple[int, ...]
-    """That of cos and of sin, which broadcast over q and k."""
+    """The shape of cos and of sin, which broadcast over q and k."""
     k_shape: tuple[int, ...] | None = None
     dtype: str = "bfloat16"
     table_dtype: str | None = None
     out_dtype: str | None = None
-    """Either is None where it is `dtype`."""
+    """`table_dtype` and `out_dtype` are None where they equal `dtype`."""
     interleaved: bool = False
     per_pair: bool = False
     """Whether the tables hold a value for each pair of elements, and not for each element."""
@@ -79,7 +79,11 @@ def decide(op: str, call: RotaryCall, arch: str) -> Spec | Decline:
 
 
 def backward_call(call: RotaryCall) -> RotaryCall | None:
-    """Gradients come laid out as the results, and leave in the order of q and k."""
+    """The backward call, or None if no gradient is needed.
+
+    Incoming gradients are taken to have the results' layout. Outgoing gradients are dense, with the
+    dimension order of q and k.
+    """
     if not call.gradients:
         return None
     source, table, result = call.dtypes
@@ -96,7 +100,7 @@ def backward_call(call: RotaryCall) -> RotaryCall | None:
 
 
 def grid(op: str, arch: str) -> Iterator[Spec]:
-    """The widest vectors, which serve heads whose rotated part is a multiple of 16."""
+    """The specs with the widest vectors, for heads whose rotated part is a multiple of 16."""
     mixes = [("float32",) * 3]
     for half in ("bfloat16", "float16"):
         widening = (half, "float32", "float32") if op == FORWARD else ("float32", "float32", half)

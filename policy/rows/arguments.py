@@ -10,18 +10,18 @@ from dsl_kernels.policy.strided import Divisor
 MOST_THREADS = 1024
 MOST_CLUSTER_BLOCKS = 16
 LINE_BYTES = 128
-"""Of a cache line, and of one pass over the banks of shared memory."""
+"""The size of a cache line, and also the width of shared memory's 32 banks."""
 
 PERSISTENT_THREADS = 512
-"""The most in a block of a norm's backward, where each thread needs 128 registers."""
+"""The most threads per block in a norm's backward, where each thread needs 128 registers."""
 PERSISTENT_DEPTH = 4
-"""How many vectors of the parameters' gradients such a thread can sum in its registers."""
+"""How many vectors of the parameters' gradients such a thread can accumulate in registers."""
 
 IN_FLIGHT = 8
 """The pixels that a thread loads at once, to find the moments of channels-last images."""
 
 REDUCTIONS = ("none", "mean", "sum")
-"""In the order of PyTorch's numbers for them."""
+"""The reductions, each at the index that is PyTorch's enum value for it."""
 
 
 class Rows(NamedTuple):
@@ -35,18 +35,18 @@ class Rows(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """How a launch divides `rows` rows of `n` elements among teams of threads."""
+    """How a launch divides `rows` rows of `n` elements among teams of threads, one team per row."""
 
     rows: int
     n: int
     lane_bits: int
     """A team has `1 << lane_bits` threads in each of its blocks."""
     block_bits: int
-    """A team has `1 << block_bits` blocks. If that is more than one, it fills them."""
+    """A team spans `1 << block_bits` blocks. A team of several blocks has all of their threads."""
     depth: int
-    """The vectors that a thread holds at once. A power of two, unless they are all that it has."""
+    """Vectors that a thread stages at once. A power of two, unless that is its whole share."""
     alignment: int
-    """In columns. A row that is `aligned` starts its vectors at a multiple of this in memory."""
+    """In elements. `Row.aligned` starts a row's vectors at a multiple of this in memory."""
     threads: int
     grid: int
     shared_bytes: int
@@ -58,9 +58,9 @@ class Loss(NamedTuple):
     ignore_index: Wide
     smoothing: float
     reduction: int
-    """Its place in `REDUCTIONS`."""
+    """An index into `REDUCTIONS`."""
     is_float32: int
-    """Whether the loss and its gradient are, whatever the logits' dtype."""
+    """Whether the loss and its gradient are float32, whatever the logits' dtype."""
 
 
 class Affine(NamedTuple):
@@ -69,7 +69,7 @@ class Affine(NamedTuple):
     offset: float
     """Added to the weight."""
     rounds_first: int
-    """Whether the normalised value is rounded to the input's dtype before that."""
+    """Whether the normalised value is rounded to the input's dtype before the weight applies."""
 
 
 class Channels(NamedTuple):
@@ -88,7 +88,7 @@ class Images(NamedTuple):
     pixels: int
     groups: int
     chunks: int
-    """In an image."""
+    """How many blocks each image is split among."""
     threads: int
 
 

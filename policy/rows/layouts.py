@@ -16,7 +16,7 @@ MOST_ROWS = (1 << 31) - (1 << 24)
 
 
 def rows_at(sizes: Sequence[int], strides: Sequence[int]) -> Rows | None:
-    """For dimensions listed slowest first. None where they do not merge into three."""
+    """Merges the outer dimensions, given slowest first. None if more than three remain."""
     merged: list[int] = []
     steps: list[int] = []
     for size, stride in zip(reversed(sizes), reversed(strides), strict=True):
@@ -37,7 +37,7 @@ class Matrix(NamedTuple):
     shape: tuple[int, ...]
     outer: tuple[int, ...]
     inner: tuple[int, ...]
-    """Both list dimensions slowest first."""
+    """`outer` indexes the rows and `inner` the columns. Both list dimensions slowest first."""
 
     @classmethod
     def along(cls, shape: tuple[int, ...], dim: int) -> Matrix:
@@ -57,11 +57,11 @@ class Matrix(NamedTuple):
         return math.prod(self.shape[i] for i in self.inner)
 
     def dense_strides(self) -> Strides:
-        """Those of a tensor in which each row follows the last."""
+        """The strides of a dense tensor that stores these rows one after another."""
         return dense_strides(self.shape, (*self.outer, *self.inner)[::-1])
 
     def locate(self, strides: Strides | None) -> Rows | None:
-        """None if a kernel cannot read a tensor of these strides. No strides mean contiguous."""
+        """Where the rows start, or None if no kernel can read them. No strides mean contiguous."""
         strides, step = strides or dense_strides(self.shape), 1
         for i in reversed(self.inner):
             if strides[i] != step and self.shape[i] != 1:
@@ -83,7 +83,7 @@ class Matrix(NamedTuple):
 def outside_contract(
     shape: Sequence[int], layouts: Sequence[Strides | None], *dtypes: str | None
 ) -> str | None:
-    """What no row-wise kernel takes."""
+    """Why no row-wise kernel can serve these arguments, or None."""
     for dtype in filter(None, dtypes):
         if dtype not in ITEM_SIZES:
             return f"kernels serve float32, bfloat16 and float16, not {dtype}"

@@ -1,4 +1,7 @@
-"""The teams that serve a launch's rows. A plan is an argument, so no kernel depends on it."""
+"""Chooses how many threads and blocks (a *team*) serve each row of a row-wise kernel.
+
+A plan is a run-time argument, so changing one recompiles no kernel.
+"""
 
 from __future__ import annotations
 
@@ -18,20 +21,20 @@ from dsl_kernels.policy.strided import VECTOR_BYTES
 
 _STATIC_SHARED_BYTES = 3 << 10
 _PORTABLE_CLUSTER_BITS = 3
-"""Every card that has clusters takes eight blocks in one."""
+"""log2 of the portable cluster size: every card with clusters supports 8 blocks per cluster."""
 _THREADS = 256
-"""In most blocks. A card cannot start smaller ones as fast as they end."""
+"""The usual block size. Smaller blocks finish faster than the GPU can launch them."""
 _HELD_BYTES = 48 << 10
-"""The most that a block keeps of a row, if the cluster could have more blocks."""
+"""The most bytes of a row that a block stages, as long as the cluster can still grow."""
 
 
 class Work(NamedTuple):
     rows: int
     n: int
     item_sizes: tuple[int, ...]
-    """Of the tensors that are staged. The first sets the columns in a vector."""
+    """The item size of each tensor staged in shared memory. The first sets the vector width."""
     may_lead: bool = False
-    """Whether a row's first vector may start before it."""
+    """Whether a row's first vector may start before the row, at an aligned address."""
 
     @property
     def width(self) -> int:
@@ -39,12 +42,12 @@ class Work(NamedTuple):
 
     @property
     def is_aligned(self) -> bool:
-        """Whether dense rows move in whole vectors. If not, a thread waits for each in turn."""
+        """Whether dense rows load as whole vectors. If not, a thread waits for each in turn."""
         return self.may_lead or self.n % self.width == 0
 
     @property
     def alignment(self) -> int:
-        """A long row can spare the vectors that it takes to start on a cache line."""
+        """In elements. A long row aligns to a cache line, since the extra vectors cost little."""
         is_long = self.n * self.item_sizes[0] > 64 * LINE_BYTES
         return LINE_BYTES // self.item_sizes[0] if self.may_lead and is_long else self.width
 
@@ -53,7 +56,7 @@ class Work(NamedTuple):
         return ceil_div(self.n + (self.alignment - 1 if self.may_lead else 0), self.width)
 
     def by_dense_result(self) -> Work:
-        """For a kernel that aligns its vectors in a new tensor whose rows follow each other."""
+        """This work, for a kernel that aligns its vectors to the rows of a new dense result."""
         return self._replace(may_lead=self.n % self._replace(may_lead=True).alignment != 0)
 
     def slot_bytes(self, *item_sizes: int) -> int:
@@ -66,7 +69,7 @@ class Team(NamedTuple):
 
 
 def for_two_passes(work: Work, gpu: Gpu, arch: str) -> Plan:
-    """A row stays in shared memory between them, if a cluster can hold it."""
+    """Plans two passes. A row stays in shared memory between them, if a cluster can hold it."""
     most_bits, row_bytes = _cluster_bits(gpu, arch), work.vectors * work.slot_bytes()
     block_bits = min(_bits(ceil_div(row_bytes, _HELD_BYTES)), most_bits)
     held = ceil_div(row_bytes, 1 << block_bits)
@@ -78,7 +81,7 @@ def for_two_passes(work: Work, gpu: Gpu, arch: str) -> Plan:
 
 
 def for_reducing(work: Work, gpu: Gpu, arch: str) -> Plan:
-    """One pass, which only reads."""
+    """Plans a one-pass reduction, which only reads its rows."""
     most_bits = _cluster_bits(gpu, arch)
     block_bits = min(_bits(ceil_div(work.vectors, 24 * _THREADS)), most_bits)
     team = _spread(Team(_lane_bits(work, 5, least=0), block_bits), work, gpu, most_bits)
@@ -86,20 +89,24 @@ def for_reducing(work: Work, gpu: Gpu, arch: str) -> Plan:
 
 
 def for_mapping(work: Work, gpu: Gpu) -> Plan:
-    """One pass with no reduction, so a team may have any number of blocks."""
+    """Plans one elementwise pass. With no reduction, a team may have any number of blocks."""
     team = Team(_lane_bits(work, 3), _bits(ceil_div(work.vectors, 5 * _THREADS)))
     return _plan(work, _spread(team, work, gpu, team.block_bits + 2), 8)
 
 
 def most_persistent_n(item_size: int, arch: str) -> int:
-    """What the arch's least shared memory holds: two rows and the weights, of any dtypes."""
+    """The longest row that a norm's backward serves.
+
+    Two rows and the weights, of any dtypes, must fit in the shared memory of the arch's smallest
+    card.
+    """
     threads = 256 if arch.startswith(("sm_9", "sm_10")) else 128
     threads <<= _PORTABLE_CLUSTER_BITS if has_clusters(arch) else 0
     return threads * PERSISTENT_DEPTH * VECTOR_BYTES // item_size
 
 
 def for_staying(work: Work, weight_size: int, gpu: Gpu) -> Plan:
-    """For a norm's backward: as many blocks as run at once, each with its share of the rows."""
+    """Plans a norm's persistent backward: one wave of blocks, each looping over its rows."""
     slot_bytes = 2 * work.slot_bytes() + work.slot_bytes(weight_size)
     fitting = (gpu.shared_bytes - _STATIC_SHARED_BYTES) // (PERSISTENT_DEPTH * slot_bytes)
     most_bits = min(fitting, PERSISTENT_THREADS).bit_length() - 1
@@ -110,7 +117,7 @@ def for_staying(work: Work, weight_size: int, gpu: Gpu) -> Plan:
     )
     lane_bits = min(bits, most_bits)
     plan = _plan(work, Team(lane_bits, bits - lane_bits), PERSISTENT_DEPTH, 1 << most_bits)
-    # A cluster lies within one GPC, so large ones leave some multiprocessors over.
+    # A cluster must fit within one GPC, so large clusters leave some SMs unused.
     usable = gpu.multiprocessors if plan.block_bits < 2 else gpu.multiprocessors * 7 // 8
     grid = min(plan.grid, max(usable >> plan.block_bits, 1) << plan.block_bits)
     return plan._replace(grid=grid, shared_bytes=plan.threads * plan.depth * slot_bytes)
@@ -126,13 +133,17 @@ def _plan(work: Work, team: Team, most_depth: int, least_threads: int = _THREADS
 
 
 def _lane_bits(work: Work, each: int, least: int = 2) -> int:
-    """The most lanes that get `each` vectors. Four side by side use whole sectors."""
+    """log2 of the most lanes per row that still get `each` vectors per lane.
+
+    A row gets at least `1 << least` lanes if it has the vectors for them. The default is four
+    lanes, whose adjacent vectors use whole sectors.
+    """
     bits = max((work.vectors // each).bit_length() - 1, min(_bits(work.vectors), least))
     return min(bits, _bits(_THREADS))
 
 
 def _spread(team: Team, work: Work, gpu: Gpu, most_block_bits: int) -> Team:
-    """Where few rows would leave the card idle, each gets more threads."""
+    """Widens the team where there are too few rows to fill the GPU."""
     bits = _idle_bits(work, gpu)
     if bits <= team.lane_bits + team.block_bits:
         return team
@@ -140,12 +151,12 @@ def _spread(team: Team, work: Work, gpu: Gpu, most_block_bits: int) -> Team:
 
 
 def _idle_bits(work: Work, gpu: Gpu) -> int:
-    """Of the widest useful team for which all rows run at once."""
+    """log2 of the threads in the widest useful team with which all rows still run in one wave."""
     return min((gpu.multiprocessors * 512 // work.rows).bit_length() - 1, _bits(work.vectors))
 
 
 def _cluster_bits(gpu: Gpu, arch: str) -> int:
-    """A whole Hopper card takes 16 blocks in a cluster, which a slice of one may not."""
+    """log2 of the largest cluster. A whole Hopper card allows 16 blocks; a MIG slice may not."""
     if arch == "sm_90a" and gpu.multiprocessors >= 128:
         return _bits(MOST_CLUSTER_BLOCKS)
     return _PORTABLE_CLUSTER_BITS if has_clusters(arch) else 0

@@ -20,7 +20,7 @@ MOST_SLICES = strided_rows.MOST_N
 @dataclass(frozen=True)
 class ScatterCall:
     shape: tuple[int, ...]
-    """That of the result."""
+    """The shape of the result."""
     count: int
     """How many indices there are."""
     dtype: str = "float32"
@@ -29,13 +29,16 @@ class ScatterCall:
     index_step: int = 1
     strides: tuple[int, ...] | None = None
     source_strides: tuple[int, ...] | None = None
-    """Those of the tensor that is added to, and of the source. None is contiguous."""
+    """`strides` is for the tensor added to, and `source_strides` the source. None is contiguous."""
     alpha: float = 1.0
     deterministic: bool = False
     padding_idx: int = -1
     scale_grad_by_freq: bool = False
     copies: bool = False
-    """The last three are for an embedding. It copies a gradient or indices that are not dense."""
+    """The last three fields are for an embedding's backward.
+
+    `copies` says whether it must first copy a gradient or indices that are not dense.
+    """
 
     @property
     def axis(self) -> int:
@@ -111,6 +114,6 @@ def _sides(axis: int) -> tuple[slice, slice]:
 
 
 def _step_of(sizes: tuple[int, ...], strides: Strides) -> int | None:
-    """The stride of these dimensions as one. It is 0 if they have one element."""
+    """The stride of these dimensions merged into one: None if they cannot merge, 0 if size 1."""
     rows = strided_rows.layout_of((*sizes, 1), (*strides, 1), len(sizes), 1)
     return rows.stride0 if rows and rows.size0 == rows.rows else None

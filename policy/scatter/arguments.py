@@ -18,9 +18,9 @@ class Slices(NamedTuple):
 
 class Problem(NamedTuple):
     terms: int
-    """How many indices there are, and slices in the source."""
+    """The number of indices, which is also the number of slices in the source."""
     slices: int
-    """How many the result has."""
+    """The number of slices in the result."""
     batches: int
     width: int
     """The elements in a slice of one batch."""
@@ -35,7 +35,7 @@ class Problem(NamedTuple):
 class Indices(NamedTuple):
     step: Wide
     is_wide: int
-    """Whether they are int64, and not int32."""
+    """Whether the indices are int64 rather than int32."""
     padding: Wide
     """An index whose slices are left out, or -1."""
     wraps: int
@@ -44,14 +44,14 @@ class Indices(NamedTuple):
 
 class Plan(NamedTuple):
     items: int
-    """How many segments are listed."""
+    """How many segments are listed. A segment is a run of equal indices, once they are sorted."""
     by_position: int
     """Whether there is an item for each index, and not for each slice of the result."""
     piece_bits: int
-    """A piece is 2 to this power of indices, in sorted order."""
+    """log2 of the sorted indices per piece. Long segments are first summed piece by piece."""
     positions_offset: Wide
     keys_offset: Wide
     sorted_keys_offset: Wide
     segments_offset: Wide
     sorting_offset: Wide
-    """In bytes. The scratch memory starts with the pieces' sums."""
+    """The offsets are in bytes into scratch memory, which starts with the pieces' sums."""

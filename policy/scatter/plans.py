@@ -25,7 +25,7 @@ class Constants(NamedTuple):
 
 
 def constants(call: ScatterCall, gpu: Gpu, *, in_place: bool) -> tuple[Constants, int]:
-    """With the bytes of scratch that the launch needs."""
+    """The kernel's constant arguments, and the bytes of scratch that the launch needs."""
     count = call.count
     sort_plan, sort_bytes = _sort(call, gpu)
     by_position = in_place and count < call.slices
@@ -46,7 +46,7 @@ def _sort(call: ScatterCall, gpu: Gpu) -> tuple[BlockPlan | PassesPlan, int]:
     if sort_family(call) == "block":
         return sorting.for_block(call.count, descending=False), 0
     passes = sorting.for_passes(1, call.count, 4, gpu, descending=False, is_float=False)
-    # No key is above the number of slices.
+    # No key exceeds the number of slices, so higher digits need no radix pass.
     digits = ceil_div(call.slices.bit_length(), DIGIT_BITS)
     return passes._replace(digits=digits, skips=0), passes.scratch_pitch
 

@@ -8,12 +8,12 @@ from dsl_kernels.policy.selection.arguments import ROUND_WORDS, SPLIT_THREADS, P
 from dsl_kernels.policy.sizes import ceil_div, next_power_of_two, round_up
 
 _SWEEP_BYTES = SPLIT_THREADS * 64
-"""What a block reads with one round of loads in flight."""
+"""The bytes that a block reads with one round of loads in flight."""
 _WORTH_SPLITTING = 8 * _SWEEP_BYTES
 
 
 def plan(statistic: int, k: int, rows: int, n: int, item_size: int, gpu: Gpu) -> Plan:
-    """Rows are split only where they are long, and too few to give every multiprocessor one."""
+    """Splits rows among blocks only if they are long, and there are fewer rows than SMs."""
     if rows < gpu.multiprocessors and n * item_size >= _WORTH_SPLITTING:
         return split(statistic, k, rows, n, item_size, gpu)
     threads = min(max(next_power_of_two(ceil_div(n, 16)), 32), SPLIT_THREADS)

@@ -13,14 +13,14 @@ NETWORK_THREADS = 128
 NETWORK_ITEMS = 8
 BLOCK_ITEMS = 16
 TILE_ITEMS = 8
-"""The elements that a thread holds, in a sorting network, a block's sort and a pass's tile."""
+"""Elements per thread in a sorting network, a block sort and a radix pass's tile, respectively."""
 MOST_THREADS = 512
 
 
 class NetworkPlan(NamedTuple):
     descending: int
     lane_bits: int
-    """A team of 2 to this power of lanes sorts a row."""
+    """log2 of the lanes that sort one row."""
 
 
 class BlockPlan(NamedTuple):
@@ -29,13 +29,13 @@ class BlockPlan(NamedTuple):
 
 
 class Chunks(NamedTuple):
-    """How one pass shares out a row among blocks."""
+    """How one radix pass divides a row into chunks, one per block."""
 
     threads: int
     """At least `RADIX`, and a power of two."""
     per_row: int
     size: int
-    """In elements. It is a whole number of tiles."""
+    """Elements per chunk, which is a whole number of tiles."""
 
 
 class PassesPlan(NamedTuple):
@@ -48,20 +48,23 @@ class PassesPlan(NamedTuple):
     indices_offset: Wide
     counts_offset: Wide
     masks_offset: Wide
-    """A row's scratch holds values, and at these offsets in bytes, the rest."""
+    """A row's scratch starts with values. Indices, counts and masks are at these byte offsets."""
     scratch_pitch: Wide
 
 
 def ranking_bytes(threads: Any) -> Any:
-    """A word for each warp, and a counter for each warp and digit, with a 33rd for padding."""
+    """Shared memory for ranking: a word per warp, and a counter per warp and digit.
+
+    Every 32 words of counters are padded to 33.
+    """
     return 128 + threads * (RADIX // 32 * 33 // 8)
 
 
 def block_bytes(threads: Any, item_size: int) -> Any:
-    """After those for ranking come a word for each warp, the order so far, and the keys."""
+    """A block sort's shared memory: ranking, a word per warp, the order so far, and the keys."""
     return ranking_bytes(threads) + 128 + threads * BLOCK_ITEMS * (4 + item_size)
 
 
 def tile_bytes(threads: Any, item_size: int) -> Any:
-    """After those for ranking come two words for each digit, a tile's indices, and its values."""
+    """A radix pass's shared memory: ranking, two words per digit, a tile's indices and values."""
     return ranking_bytes(threads) + 8 * RADIX + threads * TILE_ITEMS * (4 + item_size)

@@ -24,7 +24,7 @@ FAMILIES = "network", "block", "passes"
 _MOST_BLOCK_KEY_BYTES = 32 << 10
 _BLOCKS_PER_MULTIPROCESSOR = 2
 _MANY_ELEMENTS = 1 << 20
-"""From here on, a pass takes long enough to hide the load that tells whether it is needed."""
+"""From this size up, a pass is long enough to hide the load that checks if it can be skipped."""
 
 
 def family(n: int, item_size: int) -> str:
@@ -45,7 +45,11 @@ def for_block(n: int, descending: bool) -> BlockPlan:
 def for_passes(
     rows: int, n: int, item_size: int, gpu: Gpu, *, descending: bool, is_float: bool
 ) -> PassesPlan:
-    """The high digits of integers are often all the same, and the low ones of floats at times."""
+    """Plans a multi-pass radix sort.
+
+    A pass can be skipped if its digit is the same throughout a row. That is common for the high
+    digits of integers, and occasional for the low digits of floats.
+    """
     cut = chunks(rows, n, gpu)
     skips = not is_float or rows * n >= _MANY_ELEMENTS
     indices = round_up(n * item_size, 16)
@@ -56,9 +60,10 @@ def for_passes(
 
 
 def chunks(rows: int, n: int, gpu: Gpu) -> Chunks:
-    """Each block first adds up the counts of all its row's chunks, so a row should have few.
+    """Divides each row into chunks, one per block.
 
-    A few rows fill the card once. More rows fill it four times, which evens out the last wave.
+    Each block starts by summing the digit counts of all chunks in its row, so a row should have few
+    chunks. With few rows the grid is one wave. With more it is four, which evens out the tail.
     """
     resident = gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
     fills_the_card = rows * n >= gpu.multiprocessors * MOST_THREADS * TILE_ITEMS

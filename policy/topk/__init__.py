@@ -14,10 +14,10 @@ from dsl_kernels.policy.strided_rows import MOST_ROWS, MOST_STEP, Layout, layout
 
 ITEM_SIZES = FLOAT_SIZES
 MOST_K = 4096
-"""The most results that a block can rank in shared memory. A larger k is sorted."""
+"""The most results that a block can rank in shared memory. A larger k uses the "large" family."""
 MOST_N = 1 << 27
 
-# The longest row that a team of so many lanes takes.
+# For each number of lanes in a team, the longest row that the team serves.
 _TEAM_REACH = {8: 128, 16: 256, 32: 2048}
 
 
@@ -50,14 +50,15 @@ def decide(call: TopKCall, arch: str) -> Spec | Decline:
         if layout.step > MOST_STEP or layout.inner > MOST_STEP:
             return Decline(f"for this k, a row's elements may be up to {MOST_STEP:,} apart")
         return _large(call.dtype, arch, call.largest)
-    # As k nears the number of lanes a team's bound loosens, and a long row then takes many merges.
+    # A team filters a row by the k-th best of its lanes' best elements. As k nears the number of
+    # lanes, more elements pass that filter, and a long row then needs many merges.
     if layout.k <= 32 and layout.n <= (_TEAM_REACH[32] if layout.k <= 24 else 512):
         return _team(call.dtype, arch, call.largest, layout.n, layout.k)
     return _block(call.dtype, arch, call.largest, strided=layout.step != 1)
 
 
 def features(call: TopKCall) -> dict[str, int | bool]:
-    """Our cost grows with k. Stock's grows with the row, and includes a sort only if asked."""
+    """Our time grows with k. Stock's grows with the row, and includes a sort only if `sorted`."""
     layout = call.layout()
     assert layout is not None
     return {
@@ -83,7 +84,10 @@ def grid(arch: str) -> Iterator[Spec]:
 
 
 def common(spec: Spec) -> bool:
-    """Most jobs want the largest elements. Searches by distance want the smallest of long rows."""
+    """Whether `aot build` includes this spec by default.
+
+    Most jobs want the largest elements. Nearest-neighbour searches want the smallest of long rows.
+    """
     rung = dict(spec.rung)
     if rung.get("strided") or rung["family"] == "large":
         return False
@@ -111,7 +115,7 @@ def _outside_contract(call: TopKCall) -> str | None:
 
 
 def _team(dtype: str, arch: str, largest: bool, n: int, k: int) -> Spec:
-    """The narrowest team that has a lane for each element, or two for each result."""
+    """The spec of the narrowest team with one lane per element, or two lanes per result."""
     fits = (lanes for lanes, reach in _TEAM_REACH.items() if min(n, 2 * k) <= lanes and n <= reach)
     lanes = next(fits, 32)
     per_lane = next_power_of_two(ceil_div(n, lanes))

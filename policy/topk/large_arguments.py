@@ -12,10 +12,13 @@ class LargePlan(NamedTuple):
     selection: SelectionPlan
     partition: Chunks
     chosen: Layout
-    """That of the k chosen elements of each row, as the input of their sort."""
+    """The layout of each row's k chosen elements, which are the input of the sort."""
     sort: PassesPlan
     indices_offset: Wide
     windows_offset: Wide
     counts_offset: Wide
     shared_offset: Wide
-    """In bytes. The chosen values come first, and the selection and the sort share the end."""
+    """The offsets are in bytes into scratch memory, which starts with the chosen values.
+
+    The selection and then the sort use the same region at `shared_offset`.
+    """

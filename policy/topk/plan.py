@@ -14,10 +14,10 @@ from dsl_kernels.policy.sizes import ceil_div, next_power_of_two, round_up
 from dsl_kernels.policy.strided_rows import Layout
 
 RANK_STEP = 4
-"""Survivors that are compared at once. Their list ends in as much padding."""
+"""How many surviving candidates are compared at once. Their list is padded by this many."""
 SPLIT_THREADS = 128
 LOADS = 8
-"""The 16-byte vectors that a lane has in flight. A warp's share is the largest group."""
+"""16-byte loads in flight per lane. A group is at most what one warp loads at once."""
 
 _MOST_GROUP_BITS = 8
 _MOST_SHARED_GROUPS = 16384
@@ -29,14 +29,14 @@ class Plan(NamedTuple):
 
     threads: int
     group_bits: int
-    """A group is 2 to this power of 16-byte vectors."""
+    """log2 of the 16-byte vectors per group. The first pass keeps each group's best key."""
     group_room: int
     """The most groups that may be chosen."""
     room: int
     """The most elements that may survive to be ranked."""
     shared_bytes: int
     splits: int
-    """Blocks that read a row in a launch of their own, or 0 where one block does it all."""
+    """Blocks per row in a separate launch that reads the row, or 0 if one block does everything."""
     scratch_pitch: int
     """Bytes of scratch for each row."""
 
@@ -44,15 +44,15 @@ class Plan(NamedTuple):
 def plan(layout: Layout, item_size: int, gpu: Gpu) -> Plan:
     """The constants here are fitted to timings of every choice over a grid of sizes on an H100."""
     vectors, k, rows = layout.n * item_size // 16, layout.k, layout.rows
-    # A third of the multiprocessors can draw all the bandwidth. With fewer rows than that, a launch
-    # that spreads the reading pays for itself once rows are long enough.
+    # A third of the SMs can saturate memory bandwidth. With fewer rows than that, an extra launch
+    # that spreads the reads over all SMs pays for itself once rows are long enough.
     idle = gpu.multiprocessors - 3 * rows
     pays = vectors * idle > (5000 + 3 * k) * gpu.multiprocessors
     split = pays or vectors > _MOST_SHARED_GROUPS << _MOST_GROUP_BITS
 
-    # Larger groups leave fewer keys to select from, and more elements to read again.
-    # Strided elements cost a load each, and small k chooses some spare groups.
-    # The two costs balance at the square root of this ratio.
+    # Larger groups leave fewer keys to select from, but more elements to read again. The two costs
+    # balance where the group size is the square root of the ratio below. Its two 16s allow for the
+    # spare groups that a small k chooses, and for strided elements, which cost a load each.
     ratio_bits = (vectors // ((k + 16) * (1 if layout.step == 1 else 16))).bit_length() - 1
     if split:
         group_bits = min(max(ratio_bits // 2, 0), _MOST_GROUP_BITS)
@@ -62,14 +62,15 @@ def plan(layout: Layout, item_size: int, gpu: Gpu) -> Plan:
     else:
         fitting = (ceil_div(vectors, _MOST_SHARED_GROUPS) - 1).bit_length()
         group_bits = max(min((ratio_bits - 1) // 2, 5), fitting)
-        # More threads finish a row sooner, and fewer waste less. Take those that would be idle.
+        # More threads finish a row sooner, and fewer do less wasted work. Go beyond the frugal
+        # count only with threads that would otherwise be idle.
         frugal, quickest = (
             max(vectors // 12, k // (2 if 2 * k > layout.n else 4 if 8 * k > layout.n else 3)),
             max(vectors // 8, k, min(vectors // 2, 128)),
         )
         threads = max(frugal, min(quickest, gpu.multiprocessors * MOST_THREADS * 3 // 4 // rows))
 
-    # The widest block has a multiprocessor to itself, so nothing covers its pauses.
+    # A block of 1024 threads has an SM to itself, so no other block hides its stalls.
     alone = rows <= gpu.multiprocessors or k > 3000
     most = MOST_THREADS if alone and gpu.shared_bytes > 128 << 10 else MOST_THREADS // 2
     threads = min(max(next_power_of_two(threads), 32), most)
@@ -79,7 +80,10 @@ def plan(layout: Layout, item_size: int, gpu: Gpu) -> Plan:
 def sized(
     layout: Layout, item_size: int, gpu: Gpu, threads: int, group_bits: int, split: bool
 ) -> Plan:
-    """Lays out memory for these choices. Spare room saves rounds; any room from k up is right."""
+    """Lays out shared and scratch memory for these choices.
+
+    Any `room` of at least k gives correct results. Spare room saves rounds of selection.
+    """
     vectors, k = layout.n * item_size // 16, layout.k
     group_bytes = _group_bytes(vectors, group_bits)
     group_room = round_up(k + k // 4 + 32, 4)

@@ -76,7 +76,7 @@ def to_record(op: str, call: Any) -> Record:
 
 
 def render(records: Iterable[Record]) -> tuple[bytes, int]:
-    """A file with one distinct call a line, and the number of calls left out for its limits."""
+    """The file's bytes, one distinct call per line, and how many calls its size limits cut."""
     distinct = {json.dumps(record, sort_keys=True): record for record in records}
     head = f'{{\n  "version": {FORMAT_VERSION},\n  "calls": [\n'
     tail = "\n  ]\n}\n"

@@ -1,4 +1,4 @@
-"""An op's call, which is a frozen dataclass of plain data, to JSON values and back.
+"""Converts an op's call, which is a frozen dataclass of plain data, to JSON values and back.
 
 The dataclass's annotations are the schema, so the data never chooses which code runs.
 """
@@ -31,7 +31,7 @@ class FieldError(ValueError):
 
 
 def to_json(value: Any) -> Any:
-    """Fields that have their default are left out for ease of reading, all but the dtype."""
+    """Converts to JSON values. For brevity, it omits fields at their default, except `dtype`."""
     if dataclasses.is_dataclass(value):
         return {
             field.name: to_json(getattr(value, field.name))
@@ -127,7 +127,7 @@ def _build(hint: Any, value: Any, name: str) -> Any:
 
 
 def _check_dimensions(value: list[Any], name: str) -> None:
-    """Policies multiply these numbers together, which takes time and memory without a bound."""
+    """Limits the rank and the sizes. Policies multiply them, which could exhaust time or memory."""
     if len(value) > MAX_DIMENSIONS:
         raise FieldError(f"{name} has {len(value):,} dimensions; the limit is {MAX_DIMENSIONS:,}")
     for index, item in enumerate(value):
