@@ -1,4 +1,4 @@
-"""Verified bytes by key: a store that fills itself, and bundles that are built ahead of time.
+"""Checksummed kernel storage: a disk cache filled on demand, and bundles built ahead of time.
 
 `Store` is in `dsl_kernels.cache.store`, so that a process served by bundles alone never imports
 diskcache or filelock.

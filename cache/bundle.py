@@ -42,7 +42,7 @@ class Bundle:
     folder: Path
     kernels: Mapping[str, BundledKernel]  # by `Key.name`
     hook: BundledKernel | None = None
-    """The native hook. A release that knows none ignores this field of the manifest."""
+    """The native hook, if any. Releases that predate the hook ignore this manifest field."""
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Bundle:
@@ -92,7 +92,7 @@ def write_bundle(
     hook: Entry | None = None,
     profiles: Mapping[str, bytes] | None = None,
 ) -> Bundle:
-    """Write a bundle that appears whole or not at all, in place of any earlier one."""
+    """Write a bundle atomically, replacing any earlier bundle in `folder`."""
     folder = Path(os.path.realpath(folder))
     require_replaceable(folder)
     draft, earlier = draft_of(folder), draft_of(folder)
@@ -121,7 +121,7 @@ def write_bundle(
 
 
 def require_replaceable(folder: Path) -> None:
-    """Refuse a destination where a bundle cannot appear at once, or would destroy other files."""
+    """Raise BundleError if `folder` cannot be replaced atomically, or holds unrelated files."""
     parent = next(filter(os.path.exists, folder.parents), folder)
     try:
         tempfile.TemporaryFile(dir=parent).close()
@@ -203,7 +203,7 @@ def _read(folder: Path, name: str, max_bytes: int) -> bytes:
 
 
 def _checksum(kernels: list[Any]) -> str:
-    """Of the content and not the text, so that a checkout may change the line endings."""
+    """Hashes the parsed records, not the file's text, so a checkout may change line endings."""
     return hashlib.sha256(json.dumps(kernels, sort_keys=True).encode()).hexdigest()
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 FORMAT_VERSION = 1
 HOOK_NAME = "native-hook"
-"""How the native hook's key starts. No kernel's can, since an op's name is an identifier."""
+"""The prefix of the native hook's key. No kernel's key has it, since op names are identifiers."""
 _MAGIC = b"dsl-kernels-entry"
 
 
@@ -20,7 +20,7 @@ class DamagedEntry(ValueError):
 
 @dataclass(frozen=True)
 class Key:
-    """A kernel's name, and by name each fact that its machine code depends on.
+    """A kernel's name, and the facts (such as versions) that its machine code depends on.
 
     The facts stay readable so that a mismatch can be explained, which a bare hash would not allow.
     """

@@ -1,4 +1,4 @@
-"""Reads that cannot block, and writes that appear whole or not at all."""
+"""Reads that cannot block, and atomic writes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ PROFILES = "profiles"
 
 
 def open_regular(path: Path) -> BinaryIO:
-    """Open a file to read. A pipe in its place is an error, where `open` would wait for ever."""
+    """Open a file to read. Raises OSError for a FIFO, on which plain `open` would block."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -37,5 +37,5 @@ def write_whole(path: Path, data: bytes, mode: int) -> None:
 
 
 def draft_of(path: Path) -> Path:
-    """A fresh hidden name beside `path`: a rename is atomic only within one file system."""
+    """A unique temporary name beside `path`, since a rename is atomic only in one file system."""
     return path.with_name(f".{path.name}.{os.urandom(8).hex()}.tmp")

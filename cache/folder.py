@@ -26,7 +26,7 @@ def default_folder() -> Path | None:
     """The folder that the environment names, or None for a user who has no home."""
     if chosen := os.environ.get(CACHE_DIR):
         return Path(starting_folder(CACHE_DIR), os.path.expandvars(os.path.expanduser(chosen)))
-    # The XDG specification says to ignore a relative path. So is a `~` that did not expand.
+    # The XDG specification says to ignore a relative path. That also skips an unexpanded `~`.
     for base in os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"):
         if os.path.isabs(base):
             return Path(base, "dsl-kernels")
@@ -51,7 +51,7 @@ def require_trusted(path: Path, status: os.stat_result) -> None:
 
 
 def _is_own_group(gid: int) -> bool:
-    """Many systems give each user a group of their own, and make new folders writable by it."""
+    """Whether `gid` is this user's private group, which many systems give write access to."""
     try:
         user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(gid)
     except KeyError:
@@ -60,7 +60,7 @@ def _is_own_group(gid: int) -> bool:
 
 
 def network_file_system(path: Path) -> str | None:
-    """The type of the file system that holds `path`, if other hosts may share it."""
+    """The type of the file system that holds `path` if other hosts may share it, or else None."""
     try:
         mounts = _MOUNTS.read_bytes().splitlines()
     except OSError:

@@ -1,7 +1,7 @@
-"""The diskcache database that keeps the store within its size, least recently used out first.
+"""The diskcache database that keeps the store within its size limit, by LRU eviction.
 
 It holds each entry's size and time of last use. The entries themselves are files that can be read
-without it, so a database that is busy, read-only or damaged costs no kernel.
+without it, so no kernel is lost if the database is busy, read-only or damaged.
 """
 
 from __future__ import annotations
@@ -20,17 +20,18 @@ from diskcache.core import DBNAME, MODE_RAW
 from dsl_kernels.cache.locks import locked
 
 WAIT = 5.0
-"""Seconds to wait for the database, which a process that is running holds for milliseconds."""
+"""Seconds to wait for the database. A process that is not stopped holds it for milliseconds."""
 
 _SETTINGS = {
     "eviction_policy": "least-recently-used",
-    "cull_limit": 0,  # Its own eviction drops ten rows at a time, the newest among them.
+    "cull_limit": 0,  # diskcache would evict ten rows at a time, even the newest.
     "sqlite_journal_mode": "truncate",  # WAL gains nothing for connections as brief as ours.
     "sqlite_synchronous": 0,  # After a power cut, the index is rebuilt from the files.
     "sqlite_mmap_size": 0,  # Reading a mapped file that was truncated is a SIGBUS.
 }
-# How SQLite words the faults that are not damage. Error codes reach Python only in 3.11.
-# "readonly" is not one: we write only where we could lock, and a flipped header bit gives it too.
+# Parts of the SQLite messages that do not mean damage. Python has the error codes only from 3.11.
+# "readonly" does count as damage: we write only in a folder where we could take the lock, and a
+# flipped header bit gives that message too.
 _NOT_DAMAGE = ("locked", "is full", "I/O error", "unable to open", "locking protocol")
 _FOREIGN_ROWS = "it has rows that dsl-kernels did not write"
 
@@ -52,7 +53,7 @@ class DamagedIndex(OSError):
 
 
 class _Sizes(diskcache.Disk):
-    """Rows that account for a file and hold no value, so there is nothing to unpickle."""
+    """Makes each row record only a file's size and no value, so nothing is ever unpickled."""
 
     def store(self, value: int, read: bool, key: str = "") -> tuple[int, int, None, None]:
         return value, MODE_RAW, None, None
@@ -64,7 +65,7 @@ class _Sizes(diskcache.Disk):
         raise ValueError("rows hold no values")
 
     def remove(self, file_path: str) -> None:
-        """Our rows name no file, and a planted one must not choose what is deleted."""
+        """Does nothing. Our rows name no file, and a forged row must not get a file deleted."""
 
 
 class Index:
@@ -85,7 +86,7 @@ class Index:
         limit: int,
         timeout: float,
     ) -> None:
-        """Agree with the entries that `scan` finds, then evict until they fit in `limit` bytes."""
+        """Sync the index with the files that `scan` finds, then evict down to `limit` bytes."""
 
         def change(cache: diskcache.Cache) -> None:
             files, known = scan(), self.last_used()
@@ -143,14 +144,15 @@ class Index:
                 self._apply(change, timeout)
 
     def _apply(self, change: Callable[[diskcache.Cache], object], timeout: float) -> None:
-        # diskcache would wait a minute for a program that has the database open without our lock.
+        # Fail within `timeout` if a program that does not use our lock holds the database.
+        # diskcache itself would wait a minute.
         with self._connect(timeout) as database:
             database.executescript("BEGIN EXCLUSIVE; SELECT 1 FROM Cache LIMIT 1; ROLLBACK")
         with self._classified(), _open(self.path.parent, timeout) as cache:
             change(cache)
 
     def _create(self) -> None:
-        """Start an empty database. It appears whole, so one that lacks its tables is damaged."""
+        """Create an empty database atomically, so that one with no tables can only be damaged."""
         draft = self.path.with_name("new-index")
         draft.mkdir(mode=0o700, exist_ok=True)
         for leftover in (*draft.glob(f"{DBNAME}*"), *self.path.parent.glob(f"{DBNAME}-*")):
@@ -163,7 +165,7 @@ class Index:
 
     @contextmanager
     def _exclusive(self, timeout: float) -> Iterator[None]:
-        # SQLite's own lock is not enough: it goes with the file when a damaged one is replaced.
+        # SQLite's own lock is not enough: it is on the file, which is replaced when damaged.
         with locked(self.path.with_name("index.lock"), timeout), _in_sqlite:
             yield
 
@@ -173,7 +175,7 @@ class Index:
             # SQLite opens each of these if it is there, and would wait for ever on a pipe.
             if (file := self.path.with_name(DBNAME + suffix)).exists() and not file.is_file():
                 raise DamagedIndex(self.path, f"{file.name} is not a regular file")
-        uri = f"{self.path.as_uri()}?mode=rw"  # which never creates the file
+        uri = f"{self.path.as_uri()}?mode=rw"  # mode=rw never creates the file.
         with (
             _in_sqlite,
             self._classified(),

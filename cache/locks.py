@@ -1,4 +1,4 @@
-"""File locks whose waits end."""
+"""File locks with a timeout."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.01
 def locked(path: Path, timeout: float) -> Iterator[None]:
     """Hold the lock at `path`. Raises TimeoutError, or another OSError where locks do not work.
 
-    The kernel frees the lock of a holder that dies. The timeout is for one that is stopped.
+    The OS releases the lock if its holder dies. The timeout covers a holder that is suspended.
     """
     lock: BaseFileLock = FileLock(path, fallback_to_soft=False)
     try:
@@ -24,7 +24,8 @@ def locked(path: Path, timeout: float) -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
             raise
-        # There is no flock here. filelock's own fallback warns, which `-W error` makes fatal.
+        # This file system has no flock. filelock's own fallback warns, which `-W error` would make
+        # fatal.
         lock = SoftFileLock(path.with_name(f"{path.name}.soft"))
         lock.acquire(timeout=timeout, poll_interval=_POLL_SECONDS)
     try:

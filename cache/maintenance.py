@@ -16,12 +16,12 @@ from dsl_kernels.cache.store import Store
 
 _LOCK_FILE = re.compile(r"[0-9a-f]{64}\.lock")
 _DRAFT_FILE = re.compile(r"\.[0-9a-f]{64}\.kernel\.[0-9a-f]+\.tmp")
-_DRAFT_LIFETIME = 60.0  # A younger draft may still have a writer.
+_DRAFT_LIFETIME = 60.0  # Seconds. A newer temporary file may still be being written.
 
 
 @dataclass(frozen=True)
 class Stored:
-    """One entry's file. It has a `key` if it is sound, and else a `damage`."""
+    """One entry's file. `key` is set if the file is intact, and `damage` if it is not."""
 
     digest: str
     size: int
@@ -59,7 +59,7 @@ def verify(store: Store) -> tuple[int, dict[Path, str]]:
 
 
 def prune(store: Store, *, unused_for: float | None = None, size: int | None = None) -> Removed:
-    """Remove what is damaged, what is unused for that many seconds, then what exceeds `size`."""
+    """Remove damaged entries, those unused for `unused_for` seconds, then evict down to `size`."""
     if not _exists(store):
         return Removed()
     before = list(_read_all(store))
@@ -114,7 +114,7 @@ def _read_all(store: Store) -> Iterator[Stored]:
 
 
 def _remove_leftovers(store: Store) -> None:
-    """Remove the drafts and locks of processes that were killed."""
+    """Remove the temporary files and lock files that killed processes left behind."""
     abandoned = time.time() - _DRAFT_LIFETIME
     for path in store.folder.iterdir():
         with suppress(FileNotFoundError, TimeoutError):

@@ -26,7 +26,7 @@ from dsl_kernels.cache.units import parse_duration, parse_size
 
 DEFAULT_SIZE_LIMIT = 2**30
 DEFAULT_LOCK_TIMEOUT = 60.0
-_WAIT_TO_NOTE_A_HIT = 0.1  # Giving up costs only the precision of the eviction order.
+_WAIT_TO_NOTE_A_HIT = 0.1  # Seconds. A timeout only makes the LRU order less exact.
 _ENTRY_FILE = re.compile(r"([0-9a-f]{64})\.kernel")
 
 _log = logging.getLogger("dsl_kernels")
@@ -49,7 +49,7 @@ class Store:
         lock_timeout: float = DEFAULT_LOCK_TIMEOUT,
         warn: Callable[[str], None] = _log.warning,
     ) -> None:
-        # diskcache expands these in the path that it is given, and both must mean one place.
+        # diskcache expands `~` and variables in its path. Doing so here keeps both in one folder.
         self.root = root and Path(os.path.abspath(os.path.expandvars(os.path.expanduser(root))))
         self.size_limit = size_limit
         self.lock_timeout = lock_timeout
@@ -104,7 +104,7 @@ class Store:
             self.remove(key.digest)
 
     def get_or_build(self, key: Key, build: Callable[[], Entry]) -> Entry:
-        """The entry for `key`, built by only one of those who ask. Raises what `build` raises."""
+        """The entry for `key`, built by only one concurrent caller. Raises what `build` raises."""
         if entry := self.get(key):
             return entry
         with self._turn_to_build(key):
@@ -116,7 +116,7 @@ class Store:
 
     @property
     def folder(self) -> Path:
-        """Where our files are. The root may be any folder, so nothing else in it is ours."""
+        """The subfolder with our files. The root may be any folder, so the rest is left alone."""
         if self.root is None:
             raise OSError("this user has no home folder")
         return self.root / f"kernels-v{FORMAT_VERSION}"
@@ -146,7 +146,7 @@ class Store:
         self.path(digest).unlink(missing_ok=True)
 
     def scan(self) -> dict[str, os.stat_result]:
-        """The entries' files by digest, first written first."""
+        """The `stat` of each entry's file by digest, oldest first."""
         found = {}
         with os.scandir(self.folder) as files:
             for file in files:
@@ -162,8 +162,8 @@ class Store:
     def index(self) -> Index:
         folder = self.folder
         if network_file_system(folder):
-            # SQLite is not safe across hosts, so each keeps its own index. The host is in the name
-            # because clusters share the temporary folder too.
+            # SQLite is not safe across hosts, so each host keeps its own index. The host's name is
+            # in the hash because some clusters share the temporary folder too.
             name = hashlib.sha256(os.fsencode(f"{os.uname().nodename}:{folder}")).hexdigest()[:16]
             folder = Path(tempfile.gettempdir(), f"dsl-kernels-index-{os.geteuid()}-{name}")
             create_private(folder)
@@ -171,7 +171,7 @@ class Store:
 
     @contextmanager
     def _turn_to_build(self, key: Key) -> Iterator[None]:
-        """The lock only saves work, so whoever cannot get it goes ahead without."""
+        """Holds the key's lock if it can. The lock only avoids duplicate builds, so is optional."""
         with ExitStack() as held:
             with self._tolerating_faults():
                 self.create()

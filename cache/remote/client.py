@@ -20,7 +20,7 @@ _LONGEST_TIMEOUT = 86400.0  # A socket refuses a timeout that is far longer.
 
 @dataclass(frozen=True)
 class Remote:
-    """Any thread may use it. A transfer ends within `timeout` seconds, or raises RemoteFault."""
+    """A thread-safe client. A transfer ends within `timeout` seconds, or raises RemoteFault."""
 
     url: str = field(repr=False)
     secret: bytes = field(repr=False)
@@ -41,7 +41,7 @@ class Remote:
         return cls(located, os.fsencode(secret), redacted(url), _timeout(warn))
 
     def get(self, key: Key) -> Entry | None:
-        """Raises DamagedEntry if what is there was not signed for `key` with our secret."""
+        """The entry, or None. Raises DamagedEntry if our secret did not sign it for `key`."""
         data = self._courier.ask(Request(self.url, self.file_name(key)), self.timeout)
         return None if data is None else signing.verify(data, key, self.secret)
 
@@ -50,7 +50,7 @@ class Remote:
         self._courier.ask(Request(self.url, self.file_name(entry.key), data), self.timeout)
 
     def close(self) -> None:
-        """End the transfers that are under way. A later one starts afresh."""
+        """Abort the transfers in progress. A later transfer starts a new process."""
         self._courier.close()
 
     @staticmethod

@@ -46,12 +46,12 @@ class Courier:
         _couriers.add(self)
 
     def ask(self, request: Request, timeout: float) -> bytes | None:
-        """The bytes that the request gave, or None if its file is absent."""
+        """The response's bytes, or None if the requested file does not exist."""
         try:
             answer = self._exchange(request.to_bytes(), timeout)
         except TimeoutError:
             raise RemoteSilent(f"no answer in {timeout:g} s ({REMOTE_TIMEOUT})") from None
-        except (OSError, RuntimeError) as error:  # No process, thread or descriptor can be had.
+        except (OSError, RuntimeError) as error:  # Out of processes, threads or descriptors.
             raise RemoteFault(f"the transfer process failed: {error}") from None
         status, rest = answer[:1], answer[1:]
         if status not in (DONE, ABSENT):
@@ -83,7 +83,7 @@ class Courier:
     def _hand_over(self, connection: socket.socket, timeout: float) -> None:
         with self._lock:
             if self._process:
-                with suppress(ConnectionError):  # It has left, for want of work.
+                with suppress(ConnectionError):  # The process has exited after being idle.
                     return self._process.take(connection)
             self._process = _Process(timeout)
             return self._process.take(connection)
@@ -93,7 +93,7 @@ class Courier:
 
 
 class _Process:
-    """It ends by itself once this object, or the job, is gone."""
+    """A transfer process. It exits once this object is collected or the job ends."""
 
     def __init__(self, timeout: float) -> None:
         self._line, theirs = socket.socketpair()
@@ -113,7 +113,7 @@ class _Process:
         threading.Thread(target=self._popen.wait, name="dsl-kernels", daemon=True).start()
 
     def take(self, connection: socket.socket) -> None:
-        # Not `socket.send_fds`, which drops its flags. SIGPIPE could end the job.
+        # `socket.send_fds` ignores its flags, and without MSG_NOSIGNAL a SIGPIPE could end the job.
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [connection.fileno()])
         self._line.sendmsg([b"."], [rights], socket.MSG_NOSIGNAL)
 

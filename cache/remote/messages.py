@@ -11,14 +11,14 @@ DONE, ABSENT, FAILED = b"+", b"-", b"!"
 
 
 class Request(NamedTuple):
-    """To write `data` to the file `name` under `url`, or with no data to read that file."""
+    """A request to write `data` to the file `name` under `url`, or to read it if `data` is None."""
 
     url: str
     name: str
     data: bytes | None = None
 
     def to_bytes(self) -> bytes:
-        """As JSON, so that a request which a dying job cut short is no request at all."""
+        """Encodes as JSON, so that a request truncated by a dying job fails to parse."""
         text = None if self.data is None else base64.b64encode(self.data).decode()
         return json.dumps([self.url, self.name, text]).encode()
 

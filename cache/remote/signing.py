@@ -16,7 +16,7 @@ def sign(entry: Entry, secret: bytes) -> bytes:
 
 
 def verify(data: bytes, key: Key, secret: bytes) -> Entry:
-    """The entry that a holder of `secret` signed for `key`. Nothing is parsed before that holds."""
+    """The entry, if it was signed for `key` with `secret`. Nothing is parsed before that check."""
     first_line, _, body = data.partition(b"\n")
     if not first_line.startswith(_PREFIX):
         raise DamagedEntry(f"it has no signature of format version {FORMAT_VERSION}")
@@ -26,6 +26,6 @@ def verify(data: bytes, key: Key, secret: bytes) -> Entry:
 
 
 def _first_line(key: Key, body: bytes, secret: bytes) -> bytes:
-    # The digest is that of the key asked for, so a sound entry under another name fails too.
+    # The signature covers the requested key, so a valid entry under another name fails too.
     message = _PREFIX + key.digest.encode() + b"\n" + body
     return _PREFIX + hmac.digest(secret, message, "sha256").hex().encode()

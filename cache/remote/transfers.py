@@ -14,9 +14,11 @@ from dsl_kernels.cache.files import write_whole
 from dsl_kernels.cache.remote.messages import ABSENT, DONE, FAILED, Request
 from dsl_kernels.cache.remote.url import child
 
-IDLE_SECONDS = 60.0  # Most jobs meet all their kernels early, and can then have the memory back.
+# Most jobs load all their kernels early. Exiting when idle then frees this process's memory.
+IDLE_SECONDS = 60.0
 _THREADS = 32
-_LARGEST_FILE = 2**26  # Kernels are far smaller. More is cut off, and so fails its signature.
+# Kernels are far smaller. A larger file is truncated, and so fails its signature check.
+_LARGEST_FILE = 2**26
 
 _opening = threading.Lock()  # Threads that import a client at once can find it half imported.
 
@@ -29,7 +31,7 @@ def main(descriptor: int, timeout: float) -> None:
 
 
 def _connections(line: socket.socket) -> Iterator[socket.socket]:
-    """One for each request, until the job ends or sends no more."""
+    """Yields a socket for each request, until the job ends or stays idle for `IDLE_SECONDS`."""
     line.settimeout(IDLE_SECONDS)
     while True:
         try:
@@ -67,7 +69,7 @@ def _transfer(request: Request) -> bytes:
         except FileNotFoundError:
             return ABSENT
     if isinstance(files, LocalFileSystem):
-        # An object store shows an upload whole or not at all. In a folder that takes a rename.
+        # An object store's uploads are atomic. A local folder needs a rename to match that.
         os.makedirs(root, exist_ok=True)
         write_whole(Path(path), request.data, mode=0o666)
     else:
@@ -76,7 +78,7 @@ def _transfer(request: Request) -> bytes:
 
 
 def _cause(error: BaseException) -> str:
-    """The error by its kind and code. A client's own words may quote credentials."""
+    """Describes the error by type and code only, since a client's message may quote credentials."""
     if isinstance(error, ImportError):
         return f"a package is missing: {str(error).rstrip('.')}"
     if str(error).startswith("Protocol not known"):

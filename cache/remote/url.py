@@ -9,7 +9,7 @@ _SCHEME = re.compile(r"(?:\w+::)*[\w+.-]+://")
 
 
 def anchored(url: str, folder: str) -> str:
-    """`url`, with a plain path made to start at `folder`."""
+    """`url`, or if it is a plain path, that path expanded and resolved against `folder`."""
     if _SCHEME.match(url):
         return url
     return os.path.join(folder, os.path.expandvars(os.path.expanduser(url)))
@@ -24,8 +24,9 @@ def child(root: str, name: str) -> str:
 def redacted(url: str) -> str:
     """`url` without its user, password, query and fragment.
 
-    A URL parser would take a password with a bare `/`, `?` or `#` for a host or a path, and show
-    it. So all before the last `@` goes, and all after the first `?` or `#`, even if they overlap.
+    A URL parser would mistake a password with an unescaped `/`, `?` or `#` for a host or a path,
+    and show it. So this drops everything before the last `@` and everything after the first `?` or
+    `#`, even if the two overlap.
     """
     if url.startswith("/") and "://" not in url:
         return url
