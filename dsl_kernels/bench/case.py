@@ -1,4 +1,4 @@
-"""One thing to time."""
+"""A benchmark case: one call to check and time."""
 
 from __future__ import annotations
 
@@ -23,14 +23,17 @@ class Case:
     inputs: Callable[[], tuple[Any, ...]]
     """Makes one set of random arguments on the current GPU."""
     run: Callable[..., Any]
-    """Takes those arguments. It is timed with routing on."""
+    """The function to time with routing on. It takes the arguments from `inputs`."""
     stock: Callable[..., Any] | None = None
-    """Timed with routing off; by default, `run`."""
+    """The baseline, which is timed with routing off. By default it is `run`."""
     check: Callable[..., bool]
     """`check(result, *arguments)`, with routing off: whether `run`'s result is right."""
 
     bytes: int | Callable[[], int]
-    """What must be read and written, once. A function, if counting takes a GPU or time."""
+    """The bytes that the op must read and write, counting each once.
+
+    Give a function if counting them is slow or needs a GPU.
+    """
     flops: int | Callable[[], int] = 0
 
     @property

@@ -26,7 +26,10 @@ def random_tensor(
 
 
 def both_passes(function: Callable[..., Tensor | Sequence[Tensor]]) -> Passes:
-    """Gives the results and then the gradients. Each result stands in for its own gradient."""
+    """Wraps `function` to return its results, and then its inputs' gradients.
+
+    Each result is also used as its own incoming gradient.
+    """
 
     def run(*inputs: Tensor) -> Sequence[Tensor]:
         leaves = [each.detach().requires_grad_(each.requires_grad) for each in inputs]

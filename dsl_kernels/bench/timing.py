@@ -21,11 +21,12 @@ _FEWEST_CALLS, _MOST_CALLS = 8, 16
 _LONGEST_REST = 0.3
 _CYCLES_TO_QUEUE = 150_000
 _CYCLES_PER_US = 2000
-_LONGEST_HOLD_US = 2000  # A call that waits for the GPU outlasts any hold.
+# Caps the delay in `burst`. A call that synchronizes with the GPU would outlast any delay.
+_LONGEST_HOLD_US = 2000
 
 
 def rotation(make: Callable[[], Arguments], most: int = _MOST_CALLS) -> list[Arguments]:
-    """Enough sets of arguments to overflow the L2 cache, if `most` are enough."""
+    """Enough sets of arguments to overflow the L2 cache, but no more than `most`."""
     sets = [make()]
     size = sum(each.nbytes for each in sets[0] if isinstance(each, torch.Tensor))
     cache = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
@@ -34,7 +35,7 @@ def rotation(make: Callable[[], Arguments], most: int = _MOST_CALLS) -> list[Arg
 
 
 def device_us(function: Callable[..., Any], sets: Sequence[Arguments], replays: int = 7) -> float:
-    """Microseconds a call, in the median replay of a CUDA graph that rotates over `sets`."""
+    """Device microseconds per call, in the median replay of a CUDA graph cycling over `sets`."""
     calls = max(len(sets), _FEWEST_CALLS)
     graph, side = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
     events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
@@ -47,13 +48,13 @@ def device_us(function: Callable[..., Any], sets: Sequence[Arguments], replays: 
                 function(*arguments)
         finally:
             graph.capture_end()
-        # With the GPU held back until all is queued, a slow host cannot leave gaps to be timed.
+        # Stall the GPU until every replay is queued, so a slow host cannot add gaps to the timing.
         compat.cuda_sleep(_CYCLES_TO_QUEUE * len(events))
         for event in events:
             graph.replay()
             event.record()
     side.synchronize()
-    # A card at its power limit slows down. Resting keeps one timing from taxing the next.
+    # A card at its power limit throttles. The pause keeps one timing from slowing the next.
     time.sleep(min(events[0].elapsed_time(events[-1]) / 1000, _LONGEST_REST))
     milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
     return 1000 * milliseconds / calls
@@ -75,7 +76,7 @@ def host_us(function: Callable[..., Any], arguments: Arguments, calls: int = 50)
 def burst(
     function: Callable[..., Any], sets: Sequence[Arguments], calls: int, host_guess_us: float
 ) -> Times:
-    """Both times of an eager call at once, for a tenth of what `device_us` and `host_us` cost.
+    """An eager call's device and host time, at a tenth of the cost of `device_us` and `host_us`.
 
     The GPU is held back while the host queues the calls, so neither waits for the other.
     """

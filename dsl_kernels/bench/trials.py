@@ -22,19 +22,21 @@ class Trials:
     """`case(call, rng)`: how to make, run and check a call, which may come from a workload file.
 
     If the call needs gradients, the case runs the backward too. Where speed depends on the data,
-    give a case for each kind. The one that suits our kernel least then counts.
+    give a case for each kind of data. The case with the lowest speed-up then counts.
     """
 
     calls: int = 1000
-    """How many to measure, unless the user says otherwise."""
+    """How many calls to measure, unless the user says otherwise."""
 
     worthwhile: float = 1.0
-    """A lesser speed-up is left to stock too, where a simple rule can do that."""
+    """Calls with a speed-up below this are left to stock too, where a simple rule can do that."""
 
     gain_counts: Callable[[Any], bool] = lambda call: True
-    """False for a call that shares its route with one that keeps the host longer.
+    """Whether a speed-up on this call is a reason to route it.
 
-    That is usually the same call in training. If it is short, its gain is then no reason to route.
+    Return False for a call that must take the same route as one with more host time, usually the
+    same call in training. Its speed-up is then ignored, unless its device time is long enough to
+    hide the host time.
     """
 
     host_counts: Callable[[Any], bool] = lambda call: True

@@ -65,7 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complain(str(error))
         return 1
     if isinstance(result, Job):
-        return result.run()  # out here, where a script's own errors are not taken for ours
+        # Run outside the `try`, so that a script's own errors are not reported as ours.
+        return result.run()
     return result or 0
 
 

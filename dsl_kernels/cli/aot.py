@@ -35,7 +35,7 @@ def build(
     workload: options.Workloads = None,
     profile: Annotated[
         list[Path] | None,
-        typer.Option("--profile", metavar="FILE", help="Carry this profile, besides the cache's."),
+        typer.Option("--profile", metavar="FILE", help="Bundle this profile, besides the cache's."),
     ] = None,
     jobs: options.Jobs = None,
     modules: options.Imports = None,
@@ -126,7 +126,7 @@ def _profiles_in(root: Path | None) -> list[Path]:
 
 
 def _carried_profiles(named: list[Path]) -> dict[str, bytes]:
-    """Under the names by which jobs look for them. One that is named replaces the cache's."""
+    """The profiles to bundle, by the file name that jobs look for. `named` overrides the cache."""
     carried = {}
     for path in *_profiles_in(Environment.read().cache), *named:
         try:
@@ -141,7 +141,7 @@ def _carried_profiles(named: list[Path]) -> dict[str, bytes]:
 
 
 def _damaged_profiles(bundle: Bundle) -> dict[str, str]:
-    """People may edit them, so they have no checksums."""
+    """The bundle's profiles that do not parse. People may edit them, so they have no checksums."""
     problems = {}
     for path in _profiles_in(bundle.folder):
         try:

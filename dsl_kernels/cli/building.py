@@ -42,7 +42,7 @@ class Build:
             details = {"hook": native, "kernels": kernels, "declined": self.selection.declined}
             print_json(counts | {"seconds": round(self.seconds, 2)} | more | details)
             return
-        # One broken helper fails every kernel in the same words.
+        # Print each distinct error once: a broken helper fails every kernel with the same message.
         for error, spec in {failure.error: failure.spec for failure in self.failures}.items():
             print(f"{spec}: {error}", file=sys.stderr)
         for reason, count in self.selection.declined.most_common(_REASONS_SHOWN):
@@ -55,7 +55,7 @@ class Build:
 def build(selection: Selection, jobs: int | None, quiet: bool) -> Build:
     if jobs is not None and jobs < 1:
         raise BadInput(f"--jobs must be 1 or more, not {jobs}")
-    toolchain()  # A missing compiler is one error, and not one for each kernel.
+    toolchain()  # Report a missing compiler once, and not once per kernel.
     console = Console(stderr=True)
     columns = "Compiling", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
@@ -63,7 +63,7 @@ def build(selection: Selection, jobs: int | None, quiet: bool) -> Build:
     with closing(prewarm(selection.specs, jobs)) as results, progress:
         for outcome in progress.track(results, total):
             outcomes.append(outcome)
-            # A log has no use for a bar, but needs signs of life.
+            # Without a terminal there is no progress bar, so print a line per kernel.
             if progress.disable and not quiet and outcome.status != "cached":
                 print(f"[{len(outcomes)}/{total}] {outcome.status} {outcome.spec}", file=sys.stderr)
     return Build(selection, outcomes, time.perf_counter() - start, hook.prewarm())

@@ -91,7 +91,7 @@ def clear(as_json: options.Json = False) -> None:
 
 
 def _is_hook(entry: maintenance.Stored) -> bool:
-    """It lacks the facts that a reader of `kernels` counts on, such as `op` and `arch`."""
+    """The native hook is listed apart from `kernels`, as it lacks facts such as `op` and `arch`."""
     return entry.key is not None and entry.key.name.startswith(HOOK_NAME)
 
 

@@ -33,7 +33,7 @@ def explain(
     ] = None,
     card: Annotated[
         str | None,
-        typer.Option("--card", metavar="NAME", help="Whose profile to use. Default: this GPU's."),
+        typer.Option("--card", metavar="NAME", help="Use this card's profile. Default: this GPU."),
     ] = None,
     workload: options.Workloads = None,
     modules: options.Imports = None,

@@ -13,7 +13,7 @@ from dsl_kernels.runtime.settings import Environment
 
 @dataclass(frozen=True)
 class Prewarmed:
-    """Jobs run without the hook, so no command fails for the lack of it."""
+    """The outcome of building the native hook. Jobs can run without it, so a failure is a skip."""
 
     status: Literal["compiled", "cached", "skipped"]
     entry: Entry | None = None

@@ -61,7 +61,7 @@ class Job:
         return os.path.join(os.getcwd(), self.argv[0])
 
     def _is_archive(self) -> bool:
-        """Whether it is a folder or a zip file, which holds a `__main__.py`."""
+        """Whether the script is a folder or a zip file, which is run through its `__main__.py`."""
         return pkgutil.get_importer(self._file) is not None
 
     def _run_file(self, main: ModuleType) -> None:

@@ -54,7 +54,7 @@ def parsed(parse: Callable[[str], T], text: str) -> T:
 
 
 def words(values: Iterable[str] | None) -> list[str]:
-    """An option may be repeated, or hold a list, as `TORCH_CUDA_ARCH_LIST` does."""
+    """Splits an option's values. It may be repeated, or hold a list like `TORCH_CUDA_ARCH_LIST`."""
     return [word for value in values or () for word in re.split(r"[,;\s]+", value.strip(",; "))]
 
 
@@ -83,7 +83,7 @@ def targets(spellings: Iterable[str] | None, ops: Iterable[Op]) -> list[str]:
 
 
 def _import(module: str) -> None:
-    """From the current folder too, as `python -m` would, or from the path of a file."""
+    """Imports a `.py` path, or a module name. Like `python -m`, it searches the current folder."""
     path = Path(module).absolute()
     folder, name = (str(path.parent), path.stem) if path.suffix == ".py" else (os.getcwd(), module)
     if folder not in sys.path:

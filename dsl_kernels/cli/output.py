@@ -22,7 +22,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
-    """Columns that are never wrapped or cut, so that a row can be found with grep."""
+    """Prints aligned columns. Cells are never wrapped or cut, so grep can find a row."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [
         max((len(cell) for cell in column if len(cell) <= _WIDEST_COLUMN), default=0)

@@ -27,7 +27,8 @@ def package(
 ) -> int:
     """Package an exported program and our kernels, for use from C++.
 
-    PyTorch's AOTInductor loaders run it, from C++ or Python. Build it on the kind of GPU that will.
+    PyTorch's AOTInductor loaders run the package, from C++ or Python. Build it on the kind of GPU
+    that will run it.
     """
     if not program.is_file():
         raise BadInput(f"there is no file {program}")
@@ -64,7 +65,8 @@ def package(
 def _load(path: Path) -> Any:
     import torch
 
-    for name in dsl_kernels.__all__:  # Direct functions define the custom ops that it may hold.
+    # Loading the direct functions registers the custom ops that the program may contain.
+    for name in dsl_kernels.__all__:
         getattr(dsl_kernels, name)
     try:
         return torch.export.load(path)

@@ -23,8 +23,8 @@ def prewarm(
     """Compile kernels into the cache, so that no job waits.
 
     Builds every kernel for this machine's GPUs, or with --workload only those that a job needs.
-    With --arch it needs no GPU. Kernels that are cached are skipped. Options can be repeated.
-    The remote cache in DSL_KERNELS_REMOTE is drawn from and filled too.
+    With --arch it needs no GPU. Kernels that are cached are skipped. Options can be repeated. If
+    DSL_KERNELS_REMOTE names a remote cache, kernels are also fetched from it and uploaded to it.
     """
     selection = select(
         modules=modules,
@@ -46,7 +46,7 @@ def prewarm(
 
 
 def _as_kept(outcome: Outcome, store: Store) -> Outcome:
-    """A job can run a kernel that the cache did not keep, but for prewarm that is a failure."""
+    """Marks the outcome as failed if the cache did not keep the kernel, which is prewarm's job."""
     if outcome.entry is None or store.peek(outcome.entry.key):
         return outcome
     error = f"not kept in {store.root}: check its free space, rights and DSL_KERNELS_CACHE_SIZE"

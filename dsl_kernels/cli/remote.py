@@ -16,13 +16,13 @@ from dsl_kernels.runtime.resolving import remote
 
 Finding = tuple[Literal["ok", "warning", "error"], str]
 
-# It stays in the remote, where it lets the next host check that it has the same secret.
+# The probe entry stays in the remote, so that the next host can check that it has the same secret.
 _PROBE = Entry(Key("doctor", {}), b"", linked=False)
 _SHORTEST_GOOD_SECRET = 16
 
 
 def diagnose() -> Iterator[Finding]:
-    """Nothing, if no remote is named."""
+    """Checks the remote cache for `doctor`. Yields nothing if no remote is configured."""
     warnings: list[str] = []
     named = Remote.from_environment(warnings.append)
     yield from (("warning" if named else "error", warning) for warning in warnings)

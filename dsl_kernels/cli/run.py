@@ -88,7 +88,7 @@ def run(
 
         fusion = fuse_every_model()
     ending.callback(lambda: _report(cutedsl.stats(), fusion and fusion(), as_json))
-    # A job is not over until its threads and its own exit handlers are.
+    # Report at exit, after the job's threads and its own exit handlers have finished.
     atexit.register(ending.close)
     cutedsl.enable(ops=chosen if ops else None, compile=cast(CompileMode, mode))
     return job

@@ -18,7 +18,7 @@ from dsl_kernels.runtime.op import Op
 
 @dataclass(frozen=True)
 class Call:
-    """One call of an op, and the words that tell a user which."""
+    """One call of an op. `origin` says where the call came from, for error messages."""
 
     op: Op
     fields: Any
@@ -26,7 +26,10 @@ class Call:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """A policy expects calls that PyTorch made, and may trip on one that a person wrote."""
+        """Turns an error in a policy into `BadInput` that names this call.
+
+        A policy expects calls that PyTorch made, and may fail on one that a person wrote.
+        """
         try:
             yield
         except (ArithmeticError, AssertionError, LookupError, ValueError) as error:

@@ -40,7 +40,7 @@ def tune(
     out: Annotated[
         Path | None, _option("--out", "FILE", "Write the profile here, and not into the cache.")
     ] = None,
-    calls: Annotated[int | None, _option("--calls", "N", "Calls of each op.", least=1)] = None,
+    calls: Annotated[int | None, _option("--calls", "N", "Calls to time per op.", least=1)] = None,
     seed: Annotated[
         int | None, _option("--seed", "N", "Chooses the calls. Default: 0, or 1 with --check.")
     ] = None,
@@ -110,7 +110,7 @@ def tune(
 
 
 def _tunable(modules: list[str] | None, names: list[str]) -> dict[str, Op]:
-    """By name. A backward is measured with its forward."""
+    """The ops to tune, by name. A backward op is measured as part of its forward."""
     ops = [registry.forward_of(op) for op in options.load_ops(modules, names).values()]
     for op in ops if names else ():
         if not op.trials:
@@ -146,7 +146,7 @@ def _pooled(
 
 
 def _destination(out: Path | None, origin: Origin, environment: Environment) -> Path:
-    """Checked now, and not after minutes of measuring."""
+    """Where to write the profile. It is checked up front, and not after minutes of measuring."""
     if out is None:
         if environment.cache is None:
             raise BadInput("there is no cache folder; set DSL_KERNELS_CACHE_DIR or give --out")
@@ -163,7 +163,7 @@ def _destination(out: Path | None, origin: Origin, environment: Environment) -> 
 
 
 def _earlier(path: Path) -> Mapping[str, Edges]:
-    """Ops that this run leaves out keep their rules."""
+    """The rules already in the file at `path`. Ops that this run leaves out keep theirs."""
     try:
         return profiles.read(path).ops
     except ProfileError:

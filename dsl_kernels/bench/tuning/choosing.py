@@ -13,7 +13,7 @@ from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime.op import Op
 
 MOST_KERNELS = 64
-"""For each op. Compiling would otherwise take far longer than measuring."""
+"""The most kernels to compile per op. Compiling would otherwise take far longer than measuring."""
 
 _DRAWS_A_CALL = 4
 
@@ -23,7 +23,7 @@ class Trial(NamedTuple):
     call: Any
     specs: tuple[Spec, ...]
     seed: int
-    """For what the call leaves open, such as its data."""
+    """Seeds whatever the call does not specify, such as its data."""
 
 
 def trials_of(op: Op) -> Trials:
@@ -55,6 +55,6 @@ def servable(op: Op, calls: Iterable[Any], arch: str, seed: int) -> list[Trial]:
 
 
 def interleaved(lists: Iterable[list[Trial]]) -> list[Trial]:
-    """So that a run which is cut short has the same share of each."""
+    """Merges the lists evenly, so that a run that is cut short covers the same share of each."""
     placed = [(i / len(each), trial) for each in lists for i, trial in enumerate(each)]
     return [trial for _, trial in sorted(placed, key=lambda pair: pair[0])]

@@ -14,7 +14,7 @@ from dsl_kernels.runtime.dispatch import profiles
 
 _HIDES_THE_HOST_US = 200
 _HOST_NOISE = 1.25
-"""Host times within this factor of each other may be of one path through the code."""
+"""Host times within this factor of each other are taken to come from the same code path."""
 
 
 class Finding(NamedTuple):
@@ -50,7 +50,10 @@ def _kind(features: Features) -> Hashable:
 
 
 def _steadied(timing: Timing, of_its_kind: Sequence[Timing]) -> Timing:
-    """A host time is noisy, but hardly depends on sizes, so like calls pool their ratios."""
+    """`timing`, with our host time smoothed by the median ratio to stock's among similar calls.
+
+    Host time is noisy but hardly depends on sizes, so similar calls can pool their ratios.
+    """
 
     def is_alike(other: Timing) -> bool:
         sides = zip(timing, other, strict=True)

@@ -1,9 +1,9 @@
-"""Finds a few plain rules that leave every slow call to stock, and as few gains as they can.
+"""Fits a few simple rules that leave every slow call to stock, and lose the fewest speed-ups.
 
-Leaving a call to stock has a worth, which is positive for a slow call and negative for a gain.
-Rules are found one at a time, each by a beam search for the greatest worth. They must hold for
-calls that were not measured, so they are kept from fitting noise: limits are round numbers, a rule
-tests a feature only once, and each condition has a price.
+Leaving a call to stock has a score, its *worth*: positive if our kernel is slower, and negative if
+it is faster. Rules are found one at a time, each by a beam search for the greatest total worth.
+They must generalise to calls that were not measured, so three things limit overfitting: thresholds
+are round numbers, a rule tests a feature only once, and each condition has a penalty.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ SLOWER, CLEAR_GAIN = 0.97, 1.3
 _SLIGHT_GAIN, _GREAT_GAIN, _GAIN_OVER_MARGIN = 1.06, 1.8, 1.15
 _TRIFLING_US = 5
 _CLEAR_US = 50
-"""A slight speed-up of a long call is worth as much as a clear one of a short call."""
+"""A call that saves this many microseconds is a clear gain, even if its speed-up is slight."""
 
 _WORTHS = {
     "slow": 16.0,
@@ -39,18 +39,18 @@ _WORTHS = {
     "clear gain": -1.0,
     "great gain": -3.0,
 }
-"""Of leaving one call to stock."""
+"""The worth of leaving one call to stock, by the verdict on that call."""
 _GUESSED = {"slow": "likely slow", "clear gain": "likely gain", "great gain": "likely gain"}
 _PRICE_OF_A_CONDITION = 3.0
 _MOST_CONDITIONS, _BEAM = 5, 4
 _OPTIMISM = (0.03, 0.2, 1.0)
-"""Shares of a rule's lost gains to count while it grows, since a later condition may spare them."""
+"""Weights on a partial rule's lost gains in the beam search. Later conditions may recover them."""
 _URGENCIES = (1 / 16, 1 / 4, 1.0)
-"""Factors on what declining saves. A search that starts low first takes rules that lose little."""
+"""Weights on what declining saves. A search that starts low first picks rules that lose little."""
 _ROUND_NUMBERS = (10, 12, 15, 20, 25, 30, 40, 50, 60, 80)
 
 Bits = int
-"""A set of samples, with a bit for each."""
+"""A set of samples, as a bit mask with one bit per sample."""
 Conditions = tuple[Condition, ...]
 
 
@@ -66,10 +66,14 @@ def fit(
     worthwhile: float = 1.0,
     guesses: Sequence[Sample] = (),
 ) -> tuple[Rule, ...]:
-    """Every call under the margin gets a rule. So does one under `worthwhile`, if that is cheap."""
+    """Rules that decline every clearly slow call, and those under `worthwhile` if that is cheap.
+
+    A call is slow if its speed-up is under `SLOWER * margin`.
+    """
     search = _Search(samples, guesses, margin, worthwhile)
     rules = search.completed([])
-    for rule in list(rules):  # An early rule was chosen without knowing the later ones.
+    # Retry without each rule, since early rules were chosen without knowing the later ones.
+    for rule in list(rules):
         rules = min(rules, search.completed([x for x in rules if x != rule]), key=search.cost)
     return tuple(Rule(rule) for rule in rules)
 
@@ -126,7 +130,8 @@ class _Search:
             worths = {inside: self._worths(inside, urgency) for inside in grown}
             for inside, rule in grown.items():
                 worth = sum(worths[inside]) - _PRICE_OF_A_CONDITION * length
-                if worth >= best[0]:  # Of equals, the widest is the safest.
+                # On a tie, the rule that declines the most calls is the safest.
+                if worth >= best[0]:
                     found = worth, self._inside(rule).bit_count(), rule
                     best = max(best, found, key=operator.itemgetter(0, 1))
             beam = {

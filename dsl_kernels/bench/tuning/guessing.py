@@ -1,4 +1,4 @@
-"""Guesses at calls that were not measured, so that rules keep close to their evidence."""
+"""Estimates speed-ups of unmeasured calls, so that rules do not stray from the measurements."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ _CLOSE_OCTAVES, _OCTAVES_BETWEEN_CATEGORIES = 3.5, 4.0
 
 
 def guesses(measured: Sequence[Sample], others: Sequence[Features]) -> list[Sample]:
-    """Each of the others is like the worst of the measured calls that are nearest to it.
+    """Gives each call in `others` the worst speed-up among its nearest measured neighbours.
 
-    A slow call speaks only for those close by, or it would rule out all that is larger still.
+    A slow neighbour counts only if it is close. Otherwise one slow call at the edge of the measured
+    range would rule out every larger call.
     """
     import torch  # The command line imports this module even to show its help.
 

@@ -1,4 +1,4 @@
-"""From one op's measurements to its part of a profile, and how well a profile does on them."""
+"""Turns an op's measurements into its part of a profile, and scores a profile against them."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def fitted(found: Sequence[Measurement], arch: str, margin: float) -> Edges:
 def amended(found: Sequence[Measurement], sources: Sequence[Source], margin: float) -> Edges:
     """The rules in use, with an exception for each measured call that they get wrong.
 
-    A job's calls are too few to say anything of others.
+    A single job's calls are too few to fit general rules to.
     """
     if fault := _fault(found):
         return Edges(off=fault)

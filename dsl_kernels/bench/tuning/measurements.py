@@ -1,4 +1,4 @@
-"""What was found of each call, and the file that keeps it.
+"""The measurement of each call, and the file that stores measurements.
 
 The file has a line of JSON for the card, and then one for each call. So a run that is cut short
 loses nothing. It holds calls and not features, and stays right when an op's features change.
@@ -30,7 +30,7 @@ class Times(NamedTuple):
 
     @property
     def end_to_end(self) -> float:
-        """The host queues the next call while the GPU runs this one."""
+        """The longer of the two times, since the host queues a call while the GPU runs the last."""
         return max(self)
 
 
@@ -40,7 +40,10 @@ class Timing(NamedTuple):
 
     @property
     def speed_up(self) -> float:
-        """The lesser of what a busy GPU or a CUDA graph would see, and what a lone loop would."""
+        """The lower of two speed-ups: in device time, and end to end.
+
+        A busy GPU or a CUDA graph sees the first. An eager loop of only this call sees the second.
+        """
         ours, stock = self
         return min(stock.device / ours.device, stock.end_to_end / ours.end_to_end)
 
@@ -71,7 +74,7 @@ class Origin(NamedTuple):
 
 
 def read(path: Path, ops: Mapping[str, Op]) -> tuple[Origin, list[Measurement]]:
-    """Those of other ops than `ops` are passed over."""
+    """Reads a file of measurements, skipping those of any op that is not in `ops`."""
     number = 1
     try:
         head, *lines = path.read_bytes().splitlines() or [b""]

@@ -15,11 +15,11 @@ from dsl_kernels.bench.tuning.choosing import Trial, trials_of
 from dsl_kernels.bench.tuning.measurements import Times, Timing
 from dsl_kernels.runtime import registry
 
-_WARM_UP_CALLS = 4  # The native hook takes over a launch at the third.
+_WARM_UP_CALLS = 4  # The native hook takes over a launch at the third call.
 _BURST_US, _FEWEST_CALLS, _MOST_CALLS = 800, 2, 6
 _SETS = 4
 _KEPT_BYTES = 2 << 30
-# A first timing within these speed-ups is near enough to an edge to be worth repeating.
+# A timing is repeated only if its speed-up is in this range, where noise could change the route.
 _CLOSE, _ROUNDS = (0.6, 1.4), 3
 
 
@@ -28,7 +28,10 @@ class Fault(Exception):
 
 
 def check(trial: Trial) -> None:
-    """Both sides also plan for the call here, which can take stock far longer than a timing."""
+    """Checks that our kernel serves the trial, and gives the right result.
+
+    This also warms up both sides. Stock's first-call planning can take far longer than a timing.
+    """
     op = registry.ops[trial.op]
     for case in _cases(op, trial):
         with cutedsl.disabled():
@@ -51,20 +54,21 @@ def check(trial: Trial) -> None:
 
 def time(trial: Trial) -> Timing:
     op = registry.ops[trial.op]
-    # A job wakes autograd's thread once a step. Once a call, that would drown the host's time.
+    # A real job wakes autograd's thread once per step. Waking it for every call would swamp the
+    # host time.
     with torch.autograd.set_multithreading_enabled(False):
         timings = [_time(op, case) for case in _cases(op, trial)]
     return min(timings, key=lambda each: each.speed_up)
 
 
 def release_memory() -> None:
-    """Other workers need it too, and freeing takes as long as a timing, so some is kept."""
+    """Frees cached GPU memory for other workers, but only above a limit, since freeing is slow."""
     if torch.cuda.memory_reserved() > _KEPT_BYTES:
         torch.cuda.empty_cache()
 
 
 def _time(op: Op, case: Case) -> Timing:
-    """Each time is the least of its rounds, since noise only ever adds to one."""
+    """Times both sides. Each time is the minimum over the rounds, since noise only adds time."""
     sets = timing.rotation(case.inputs, _SETS) if op.device == "cuda" else [case.inputs()]
     ours: list[Times] = []
     stock: list[Times] = []

@@ -1,7 +1,7 @@
 """The processes that trials run in.
 
-Several check trials at once, since most of that is stock planning on the host. They then take turns
-to time them. A kernel that crashes or hangs costs one process, and not the run.
+Several workers check trials at once, since most of a check is stock's planning on the host. They
+then take turns to time the trials. A kernel that crashes or hangs kills one worker, not the run.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     fault: str | None = None
     """What our kernel did wrong."""
     error: str | None = None
-    """Why the trial says nothing, such as a lack of memory."""
+    """Why the trial gave no measurement, such as a lack of memory."""
 
 
 class Worker:
@@ -68,7 +68,7 @@ class Worker:
 
 
 def check(workers: Sequence[Worker], trials: Sequence[Trial], deadline: float) -> Iterator[Outcome]:
-    """Each worker keeps the trials that pass. None starts after the deadline."""
+    """Checks trials in parallel until the deadline. Each worker keeps its passes in `checked`."""
     queues = dict(zip(workers, _shared_out(trials, len(workers)), strict=True))
     idle = list(workers)
     busy: dict[Any, Worker] = {}
@@ -88,7 +88,7 @@ def check(workers: Sequence[Worker], trials: Sequence[Trial], deadline: float) -
 
 
 def time_checked(workers: Sequence[Worker], deadline: float) -> Iterator[Outcome]:
-    """One trial at a time. Workers take short turns, so a deadline leaves no op out."""
+    """Times one trial at a time. Workers take short turns, so a deadline leaves no op out."""
     for turn in range(_TURNS):
         for worker in workers:
             count = len(worker.checked)
@@ -100,7 +100,10 @@ def time_checked(workers: Sequence[Worker], deadline: float) -> Iterator[Outcome
 
 
 def _shared_out(trials: Sequence[Trial], count: int) -> list[deque[Trial]]:
-    """Calls of one kernel go to one worker, because stock compiles for them in each process."""
+    """Returns a queue of trials for each worker.
+
+    All calls of one kernel go to one worker, because stock compiles for them again in each process.
+    """
     owners: dict[tuple[str, tuple[Spec, ...]], int] = {}
     loads: dict[str, list[int]] = defaultdict(lambda: [0] * count)
     for (op, specs), size in Counter((each.op, each.specs) for each in trials).most_common():
@@ -113,7 +116,7 @@ def _shared_out(trials: Sequence[Trial], count: int) -> list[deque[Trial]]:
 
 
 def _serve(connection: Connection, load_ops: Callable[[], object]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends us.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and kills us.
     os.dup2(2, 1)  # What an op prints must not spoil a JSON report.
     os.environ.update({PROFILE: NO_PROFILE, arch.OPT_IN_VARIABLE: ",".join(arch.OPT_IN)})
     from dsl_kernels.bench.tuning import measuring
