@@ -31,7 +31,7 @@ def read(owner: Any, path: Path) -> Any:
 
 
 def facts(value: Any) -> Any:
-    """All that a trace can have learnt from the value. While they are equal, it holds."""
+    """Everything about `value` that a trace can depend on. A trace is valid while this is equal."""
     if (kind := type(value)) in _COMMONEST:
         return value
     if issubclass(kind, nn.Module):
@@ -54,7 +54,7 @@ def is_constant(value: Any) -> bool:
 
 
 def is_wrapped(module: nn.Module) -> bool:
-    """Whether a call does more than run its class's `forward`."""
+    """Whether the module has hooks, or an instance `forward` that overrides its class's."""
     return compat.has_hooks(module) or "forward" in module.__dict__
 
 
@@ -69,7 +69,7 @@ class Observer(Protocol):
 
 
 class Spy:
-    """Takes the place of a module, or of an object that it holds, and lets nothing change it."""
+    """A read-only proxy for a module, or an object in it, that reports each use to `observer`."""
 
     def __init__(self, target: Any, path: Path, observer: Observer) -> None:
         object.__setattr__(self, "state", (target, path, observer))

@@ -1,4 +1,4 @@
-"""Fuses every model that a job builds. A module is whole by its first call, so it is fused then."""
+"""Fuses every model that a job builds. A module is fused at its first call, when it is complete."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from dsl_kernels.runtime.dispatch import tensors
 
 
 def fuse_every_model() -> Callable[[], Report]:
-    """From now on. Returns a function that gives the report so far."""
+    """Fuses every module built after this call. Returns a function that gives the report so far."""
     watcher = _Watcher()
     register_module_module_registration_hook(watcher.on_registration)
     return lambda: Report.of(watcher.layers)
@@ -49,7 +49,10 @@ class _Watcher:
         patches.install(module, "forward", patches.method_patch(module, "forward", on_call))
 
     def fused_forward(self, module: nn.Module) -> Any:
-        """A wrapper may keep the patch that leads here, so this can be asked again."""
+        """Fuses the module if it is still waiting, and returns the `forward` to call.
+
+        This can run many times, since a wrapper may keep the first-call patch that leads here.
+        """
         with self._lock:
             if id(module) in self._waiting:
                 if not tensors.are_plain(()) or compat.under_transform():

@@ -1,4 +1,7 @@
-"""What a function's bytecode mentions. That only chooses what is worth tracing."""
+"""Scans a function's bytecode for the names and operators (*words*) that it uses.
+
+Words choose which functions are worth tracing and safe to trace. They never prove a match.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from typing import Any
 from torch import nn
 
 ASSIGNS_VARIABLE, ASKS_TYPE = "variable =", "type()"
-"""Words that are no names."""
+"""Markers, unlike any identifier, for code that assigns an outer variable or uses `type`."""
 
 _DEPTH = 3
 _OPERATORS = {
@@ -31,7 +34,7 @@ def is_users(function: Any) -> bool:
 
 
 def is_library(module: str) -> bool:
-    """Whether it is a part of PyTorch or of the standard library."""
+    """Whether `module` is a part of PyTorch or of the standard library."""
     package = module.partition(".")[0]
     return package == "torch" or package in sys.stdlib_module_names
 
@@ -41,17 +44,17 @@ def has_users_forward(module: nn.Module) -> bool:
 
 
 def own_words(function: Any) -> frozenset[str]:
-    """The globals and attributes that it names, and its operators."""
+    """The globals and attributes that `function` names, and the operators that it uses."""
     return _words(getattr(inspect.unwrap(function), "__code__", None))
 
 
 def words(function: Any, owner: type | None = None) -> set[str]:
-    """With those of the functions that it may call."""
+    """The words of `function`, and of the functions that it may call."""
     return {word for each in reached(function, owner) for word in own_words(each)}
 
 
 def reached(function: Any, owner: type | None = None) -> list[FunctionType]:
-    """It, and the nearby functions and methods of `owner` that it may call."""
+    """`function`, and the user functions and methods of `owner` that it may reach in two calls."""
     found: dict[FunctionType, None] = {}
     frontier = [type(function).forward if isinstance(function, nn.Module) else function]
     for _ in range(_DEPTH):
@@ -63,7 +66,7 @@ def reached(function: Any, owner: type | None = None) -> list[FunctionType]:
 
 
 def variables(function: FunctionType) -> Iterator[Callable[[], Any]]:
-    """For each global and each closed-over variable that it may read, a function that reads it."""
+    """Yields a getter for each global and each closure variable that `function` may read."""
     for name in sorted(own_words(function).intersection(function.__globals__)):
         yield functools.partial(function.__globals__.get, name)
     for cell in function.__closure__ or ():
@@ -88,7 +91,7 @@ def _callees(function: FunctionType, owner: type | None) -> Iterator[Any]:
 def contents(cell: Any) -> Any:
     try:
         return cell.cell_contents
-    except ValueError:  # It is empty.
+    except ValueError:  # The cell is empty.
         return None
 
 

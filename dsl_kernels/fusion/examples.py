@@ -14,7 +14,7 @@ from dsl_kernels.policy.order import memory_order
 from dsl_kernels.policy.strided import dense_strides
 
 SMALL_SIZES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41)
-"""Primes, so that no product of some passes for another."""
+"""Stand-in batch sizes. They are primes, so that different products of them never coincide."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,15 @@ class Example:
 
 
 def batch_rank(tensor: Tensor) -> int:
-    """All dimensions but a row of features count as the batch's. Indices have no such row."""
+    """How many dimensions are batch dimensions: all but a float tensor's last, its features."""
     return tensor.ndim - 1 if tensor.is_floating_point() and tensor.ndim else tensor.ndim
 
 
 def shrunk(arguments: Iterable[Any]) -> tuple[Any, ...]:
-    """Sizes of 1 stay, and the others keep their order, and which of them are equal."""
+    """`arguments`, with each tensor replaced by an `Example` whose batch sizes are small primes.
+
+    Sizes of 1 stay 1. The others keep their relative order, and equal sizes stay equal.
+    """
     arguments = tuple(arguments)
     tensors = [each for each in arguments if isinstance(each, Tensor)]
     sizes = {size for each in tensors for size in each.shape[: batch_rank(each)] if size > 1}

@@ -42,7 +42,7 @@ def _checked(model: Any) -> nn.Module:
 
 
 class Fuser:
-    """Modules that it fuses share their traces."""
+    """Fuses modules. All the modules that one `Fuser` fuses share their traces."""
 
     def __init__(self) -> None:
         self._sites: dict[tuple[str, Any, type | None], Site | None] = {}
@@ -52,7 +52,7 @@ class Fuser:
             yield from (replace(layer, name=name) for layer in self.fuse_module(module))
 
     def fuse_module(self, module: nn.Module) -> list[Layer]:
-        """Only its own code, and not its children's."""
+        """Fuses the module's own code, and not its children's."""
         if not code.has_users_forward(module):
             return []
         patches.remove(vars(module))
@@ -75,7 +75,7 @@ class Fuser:
         return inner or missed
 
     def _member(self, module: nn.Module, name: str) -> list[Layer]:
-        """Fuses something that `forward` uses, or else the global functions that this calls."""
+        """Fuses a member that `forward` uses, or else the global functions that it calls."""
         member = inspect.getattr_static(type(module), name)
         if isinstance(member, property):
             return self._property(module, name, member)
@@ -107,7 +107,7 @@ class Fuser:
         return fused + missed
 
     def _property(self, module: nn.Module, name: str, accessor: property) -> list[Layer]:
-        """A function that the user may replace, as a transformers model's loss is."""
+        """Fuses a function held in a settable property, such as a transformers model's loss."""
         site, layers = self._judge(loss.PATTERN, getattr(module, name, None), None)
         if site and accessor.fset:
             before, patch = dict(vars(module)), FunctionPatch(site.function, site.serve)
@@ -159,7 +159,7 @@ def _members(owner: type[nn.Module]) -> Iterator[str]:
 
 
 def _title(function: Any, owner: type | None) -> str:
-    if owner is None:  # A decorator may have made a module of it.
+    if owner is None:  # A decorator may have wrapped the function in a module.
         wrapped = (each.__name__ for each in code.reached(function) if each.__name__ != "forward")
         return next(wrapped, type(function).__name__)
     method = "" if function.__name__ == "forward" else f".{function.__name__}"

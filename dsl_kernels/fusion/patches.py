@@ -1,6 +1,6 @@
-"""What stands in one module's `__dict__` while it is fused. Its class is never touched.
+"""The patches that fusion puts in a module's `__dict__`. The module's class is never changed.
 
-Under `torch.compile` each patch calls the original, so Inductor gets the graph that it always got.
+Under `torch.compile` each patch calls the original, so Inductor sees the unfused graph.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 class _Patch:
     added_as: str | None = None
-    """The key that the module's `__dict__` did not have before, if there is one."""
+    """The `__dict__` key that this patch added, or None if the patch replaced an existing value."""
 
     @property
     def original(self) -> Any:
@@ -27,7 +27,7 @@ class _Patch:
 
 
 class FunctionPatch(_Patch):
-    """Stands for a plain function. `serve(None, args, kwargs)` gives None to leave it a call."""
+    """Replaces a plain function, which still runs if `serve(None, args, kwargs)` returns None."""
 
     def __init__(self, function: Callable[..., Any], serve: Callable[..., Any]) -> None:
         self.__wrapped__, self._serve = function, serve
@@ -45,7 +45,7 @@ class FunctionPatch(_Patch):
 
 
 class _Handle(_Patch):
-    """What a patched method is bound to. It is weak, so a deleted model is still freed at once."""
+    """A patched method's `self`. It holds the module weakly, so no cycle keeps a model alive."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.name = weakref.ref(module), name
@@ -59,9 +59,10 @@ class _Handle(_Patch):
 
 
 def method_patch(module: nn.Module, name: str, replacement: Callable[..., Any]) -> MethodType:
-    """A real method, since Dynamo would compile anew for each instance of any other callable.
+    """Returns a bound method that runs `replacement` in place of the module's method `name`.
 
-    `replacement` must be a plain function, for Dynamo cannot take a method from a closure.
+    It is a real method, since Dynamo would recompile for each instance of any other callable.
+    `replacement` must be a plain function, since Dynamo cannot take a method from a closure.
     """
     replaced = getattr(type(module), name)
 
@@ -96,7 +97,10 @@ def current_method(module: nn.Module, name: str) -> Any:
 
 
 def slot_for(module: nn.Module, name: str) -> str | None:
-    """Where a patch of that method goes. A wrapper, such as accelerate's, may have set it aside."""
+    """The `__dict__` key for a patch of the method `name`, or None if other code replaced it.
+
+    A wrapper, such as accelerate's, may have moved the original method to another key.
+    """
     if name not in vars(module):
         return name
     method = original_method(module, name)
@@ -129,13 +133,13 @@ def _patch_in(value: Any) -> _Patch | None:
 
 
 def _reduced_to(value: Any) -> tuple[Any, ...]:
-    """A pickle or a copy then holds `value`, and nothing of this package."""
+    """A `__reduce__` result with which a pickle or a copy holds `value`, and nothing of ours."""
     return operator.itemgetter(0), ([value],)
 
 
 @functools.cache
 def _code_for(code: CodeType, method: str) -> CodeType:
-    """Dynamo allows each code object only a few compiles, so unlike methods must not share one."""
+    """A separate code object for each method, since Dynamo limits recompiles per code object."""
     return code.replace(co_name="fused_" + re.sub(r"\W", "_", method))
 
 
@@ -153,4 +157,7 @@ def _replica(module: nn.Module) -> Any:
 
 _REPLICATE = "_replicate_for_data_parallel"
 _COPYING = {"__getstate__": _state, _REPLICATE: _replica}
-"""The methods that copy a module's `__dict__`, whose patches would still serve the first module."""
+"""The methods that copy a module's `__dict__`.
+
+Their replacements drop the patches from the copy, since those would still serve the original.
+"""

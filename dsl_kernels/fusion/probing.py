@@ -50,7 +50,10 @@ class Probe:
         return True
 
     def _sample(self, scale: float) -> tuple[list[Tensor], list[Tensor]]:
-        """Only the first input is scaled, so that no term hides behind a larger one."""
+        """Returns random inputs, and the outputs that the steps give for them.
+
+        Only the first input is scaled, so that no term stays hidden behind a larger one.
+        """
         options: Any = {"dtype": torch.float64, "device": "cpu"}
         generator = torch.Generator().manual_seed(len(self._samples))
         inputs = [
@@ -89,7 +92,10 @@ def _check(step: Step, dtypes: set[torch.dtype]) -> None:
 
 
 def _cuts_the_batch(step: Step) -> bool:
-    """A bound such as `x[:, :4096]` would do nothing to a stand-in, so no probe would see it."""
+    """Whether the step slices a batch dimension.
+
+    A bound such as `x[:, :4096]` has no effect on a small example, so no probe would detect it.
+    """
     rank = len(step.sources[0].result.shape)
     if step.name != "getitem":
         place = 1 if step.name in ("unbind", "narrow", "select") else 2

@@ -1,4 +1,4 @@
-"""A copy of a function in which some globals are others, so that only one model sees the change."""
+"""Copies a function with some of its globals patched, so that only one model sees the change."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class _Globals(dict[str, Any]):
 
 
 def rebound(function: FunctionType, patches: dict[str, FunctionPatch]) -> FunctionType:
-    """A decorator's wrapper is copied too, with the copy in the place of what it wraps."""
+    """Copies `function` with patched globals. A decorator's wrapper is copied to call the copy."""
     cells = function.__closure__ or ()
     if (inner := getattr(function, "__wrapped__", None)) is None:
         if code.ASSIGNS_VARIABLE in code.own_words(function):
@@ -39,7 +39,7 @@ def rebound(function: FunctionType, patches: dict[str, FunctionPatch]) -> Functi
 
 
 def _copy(function: FunctionType, space: dict[str, Any], cells: tuple[CellType, ...]) -> Any:
-    # With code of its own, since the interpreter specialises code for one set of globals.
+    # Copy the code object too, since the interpreter specialises code for one set of globals.
     copy = FunctionType(function.__code__.replace(), space, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(copy, function)

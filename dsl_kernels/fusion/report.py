@@ -9,7 +9,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Layer:
     name: str
-    """The module's, as `named_modules` gives it."""
+    """The module's name, as `named_modules` gives it."""
     code: str
     """The class or the function that spells the formula out."""
     formula: str
@@ -30,7 +30,7 @@ class Report:
         return cls(fused, tuple(each for each in layers if not each.is_fused))
 
     def lines(self) -> Iterator[str]:
-        """One for each group of layers that fared alike."""
+        """Yields a line for each group of layers with the same code, formula and outcome."""
         groups: dict[tuple[str, ...], list[Layer]] = {}
         for each in (*self.fused, *self.near_misses):
             groups.setdefault((each.code, each.formula, each.detail), []).append(each)

@@ -12,7 +12,10 @@ Done = list[tuple[str, Any]]
 
 
 class Resumed:
-    """Takes the module's place. No child runs twice, so nor does a hook or a random draw."""
+    """A proxy for the module, whose children in `done` return their saved results.
+
+    No child runs twice, so no hook fires twice and no random numbers are drawn twice.
+    """
 
     def __init__(self, module: nn.Module, done: Done) -> None:
         object.__setattr__(self, "state", (module, done))

@@ -33,12 +33,12 @@ class Miss(NamedTuple):
     reason: str
     is_near: bool = False
     is_whole: bool = False
-    """Whether the function was traced to its end, which makes the reason the more telling."""
+    """Whether the trace ran to the end. If so, this miss's reason is preferred in the report."""
 
 
 @dataclass
 class _Memo:
-    """It is replaced when a trace reads a new attribute, so no lock is needed."""
+    """Cached plans. A trace that reads a new attribute replaces the memo, so it needs no lock."""
 
     paths: tuple[Path, ...] = ()
     by_signature: dict[Hashable, Plan | Miss] = field(default_factory=dict)
@@ -46,7 +46,10 @@ class _Memo:
 
 
 class Site:
-    """All the modules of a class share one. `owner` is that class, or None for a plain function."""
+    """A function and its plans. All modules of one class share a site.
+
+    `owner` is that class, or None for a plain function.
+    """
 
     def __init__(self, pattern: Pattern, function: Callable[..., Any], owner: type | None) -> None:
         self.pattern, self.function = pattern, function
@@ -80,7 +83,7 @@ class Site:
     def serve(
         self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        """What the call's plan gives, or None if it has none."""
+        """Runs the call's plan and returns its result, or returns None if the call has no plan."""
         given = (*args, *kwargs.values()) if kwargs else args
         if not _are_ordinary(given):
             return None
@@ -102,7 +105,11 @@ class Site:
         return None
 
     def _guesses(self, module: nn.Module | None) -> Iterator[tuple[Any, ...]]:
-        """The first traces show which integers the code reads, and one may be a row's width."""
+        """Yields guessed calls to trace.
+
+        The first traces show which integer attributes the code reads. Later guesses try each of
+        those as a row's width.
+        """
         yield from self.pattern.examples(module, self._arguments, [])
         values = (attributes.read(module, path) for path in self._memo.paths)
         if sizes := [each for each in values if type(each) is int and 1 < each <= _WIDEST_GUESS]:

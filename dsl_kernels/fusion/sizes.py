@@ -1,4 +1,4 @@
-"""The batch's sizes while a function is traced. A real call has others, so none may be kept."""
+"""Symbolic batch sizes for tracing. Real calls have other sizes, so none may become a constant."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ class Recorder(Protocol):
 
 
 class Size(int):
-    """Arithmetic on it goes on the tape. A question is answered only if any batch would agree."""
+    """A traced batch size. Arithmetic on it is recorded on the tape.
+
+    A comparison is allowed only if it gives the same answer for every batch that shares the trace.
+    """
 
     step: Step
     recorder: Recorder

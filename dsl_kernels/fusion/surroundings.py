@@ -12,12 +12,12 @@ from dsl_kernels.fusion.attributes import ABSENT, is_constant
 
 
 def settings(function: Any, owner: type | None) -> list[Callable[[], Any]]:
-    """A reader of each constant that it may use: a global, or an attribute of one."""
+    """A getter for each constant that `function` may read: a global, or a global's attribute."""
     return [read for read in _readers(function, owner) if is_constant(read())]
 
 
 def side_effect(function: Any, owner: type | None) -> str | None:
-    """Why it must not even be traced."""
+    """Why `function` may have side effects and so must not be traced, or None."""
     words = code.words(function, owner)
     if code.ASSIGNS_VARIABLE in words:
         return "it assigns to a variable outside itself"
@@ -30,7 +30,7 @@ def side_effect(function: Any, owner: type | None) -> str | None:
 
 
 def blind_spot(function: Any, owner: type | None) -> str | None:
-    """Why its trace may have taken a branch that no real call takes."""
+    """Why a trace of `function` may take a branch that no real call takes, or None."""
     if owner and code.ASKS_TYPE in code.words(function, owner):
         return "it asks for an exact type, which a stand-in does not have"
     return None

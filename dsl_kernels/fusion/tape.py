@@ -26,9 +26,9 @@ class Kind(enum.Enum):
     LOSS = enum.auto()
     CAST = enum.auto()
     MOVE = enum.auto()
-    """Its result's elements are copies of its inputs'."""
+    """Data movement, such as a view or `cat`: each output element is a copy of an input element."""
     ANALYTIC = enum.auto()
-    """Arithmetic with no kinks or jumps, whose values near any point fix all the others."""
+    """Arithmetic with no kinks or jumps, whose values near one point determine all the others."""
     OTHER = enum.auto()
 
 
@@ -73,7 +73,7 @@ class Step:
 
     @property
     def sources(self) -> list[Step]:
-        """The inputs whose elements it reads, and not only their sizes or their dtype."""
+        """The inputs whose elements this step reads, and not just their sizes or their dtype."""
         if self.kind in (Kind.SIZE, Kind.ATTRIBUTE):
             return []
         if self.kind is Kind.CAST or self.name.endswith("_as"):
@@ -86,7 +86,10 @@ class Step:
 
     @functools.cached_property
     def repeat(self) -> Callable[[Values], Any]:
-        """`run` on earlier steps' values. Most steps need no search for where those go."""
+        """A function that reruns this step on the values of earlier steps.
+
+        Most steps take those only as positional arguments, and skip `run`'s search of nested ones.
+        """
         places = [(place, each) for place, each in enumerate(self.args) if type(each) is Step]
         if len(places) < len(self.inputs):
             return lambda values: self.run(lambda x: values[x] if type(x) is Step else x)
@@ -109,12 +112,12 @@ MODULE = Step(Kind.ARGUMENT, "self")
 @dataclass
 class Tape:
     arguments: list[Step] = field(default_factory=list)
-    """One for each positional argument and then each keyword, tensor or not."""
+    """A step for each positional argument and then each keyword argument, tensor or not."""
     steps: list[Step] = field(default_factory=list)
     result: Any = None
     """A step, or a tuple or list of steps."""
     refusal: str | None = None
-    """Why the steps are not the whole story, if they are not."""
+    """Why the trace is incomplete or cannot be trusted, or None."""
     inspected: set[Step] = field(default_factory=set)
     """The steps whose dtype or width the function looked at."""
     switches_autocast: bool = False
@@ -133,7 +136,7 @@ class Tape:
         return [step for step in self.steps if step in wanted]
 
     def after(self, starts: Iterable[Step]) -> set[Step]:
-        """Those steps, and all that read their elements at any remove."""
+        """`starts`, and every step that reads their elements, directly or indirectly."""
         found = set(starts)
         for step in self.steps:
             if not found.isdisjoint(step.sources):
@@ -141,7 +144,7 @@ class Tape:
         return found
 
     def part(self, given: Collection[Step], ends: Iterable[Step]) -> list[Step]:
-        """What must be run to get from the arguments and `given` to `ends`."""
+        """The steps that must run to compute `ends` from the arguments and `given`."""
         return self.between({*self.arguments, *given}, ends, by="inputs")
 
     def start(self, module: Any, arguments: Sequence[Any]) -> Values:

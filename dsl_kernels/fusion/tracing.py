@@ -37,7 +37,8 @@ def trace(
     """The tape, and the attributes that were read. The last examples are passed as `keywords`."""
     tracer = _Tracer()
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()):  # It may stop with that changed.
+        # Restores grad mode if the function stops with it changed.
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
             tracer.run(function, module, examples, keywords)
         tracer.check_that_nothing_is_kept()
     except Exception as error:
@@ -60,7 +61,7 @@ class _Tracer(TorchFunctionMode):
         self.tape = Tape()
         self.paths: dict[Path, Any] = {}
         self.called: set[Path] = set()
-        """Children that a plan calls whatever they do, so that only their types need watching."""
+        """Children that a plan calls as black boxes, so only their types need to be guarded."""
         self._tensors: dict[int, tuple[Tensor, Step]] = {}
         self._is_paused = False
         self._records_gradients = torch.is_grad_enabled()
@@ -114,7 +115,9 @@ class _Tracer(TorchFunctionMode):
             return type(child).forward(Spy(child, path, self), *args, **kwargs)
         if len(path) != 1 or not args or not isinstance(args[0], Tensor):
             self.refuse(f"it calls {name}")
-        if not _is_stateless(child):  # Otherwise it may lose its hooks, and then be fused.
+        # A stateless child stays guarded: if its hooks are removed, it can be traced into and
+        # fused.
+        if not _is_stateless(child):
             self.called.add(path)
         with self._paused():
             step = self._add(Kind.PROJECTION, name, call_child, MODULE, name, *args, **kwargs)
@@ -172,7 +175,7 @@ class _Tracer(TorchFunctionMode):
         elif kind is Kind.LOSS:
             result = args[0].new_zeros(args[1].shape if kwargs.get("reduction") == "none" else ())
         elif name in vocabulary.DROPOUTS:
-            result = args[0].clone()  # Drawing numbers would change the job's.
+            result = args[0].clone()  # A real dropout would advance the job's RNG.
         else:
             result = function(*args, **kwargs)
         if isinstance(result, Tensor):
@@ -187,7 +190,7 @@ class _Tracer(TorchFunctionMode):
         )
 
     def _check_that_it_is_private(self, target: Tensor) -> None:
-        """An op may work in place if nothing else can see that."""
+        """Refuses an in-place op unless its target is an intermediate with no aliases."""
         memory = target.untyped_storage().data_ptr()
         sharing = [
             id(tensor)
@@ -228,7 +231,8 @@ class _Tracer(TorchFunctionMode):
         self.tape.switches_autocast |= autocast_dtype("cuda") != self._autocast
         keywords = {key: map_leaves(self._recorded, value) for key, value in kwargs.items()}
         call = function, map_leaves(self._recorded, args), keywords
-        if kind in (Kind.SIZE, Kind.CAST, Kind.MOVE):  # A helper may prepare one table twice.
+        # Reuse an identical step, since a helper may prepare the same table twice.
+        if kind in (Kind.SIZE, Kind.CAST, Kind.MOVE):
             for step in self.tape.steps:
                 if (step.function, step.args, step.kwargs) == call:
                     return step
@@ -267,7 +271,7 @@ def _concrete(leaf: Any) -> Any:
 
 
 def _blank(like: Tensor, is_on_cpu: bool) -> Tensor:
-    """It takes no memory. A guess is traced on the CPU, wherever the module is."""
+    """A zero tensor like `like`, expanded from one element. For a guessed call it is on the CPU."""
     device = "cpu" if is_on_cpu else like.device
     return torch.zeros((), dtype=like.dtype, device=device).expand(like.shape)
 

@@ -20,9 +20,10 @@ class Plan(NamedTuple):
     form: str
     """Which variety of the formula it is, for the report."""
     run: Run
-    """`run(module, arguments)` gives the result, or else None or a `Resumed` module.
+    """`run(module, arguments)` returns the result, or None or a `Resumed` module to fall back.
 
-    The original code must then give it. Keyword arguments come last, without their names.
+    On a fallback the original code computes the result. In `arguments`, the values of keyword
+    arguments follow the positional ones.
     """
 
 
@@ -33,17 +34,21 @@ class Pattern:
     is_hinted: Callable[[set[str]], bool]
     """Whether code with these words is worth tracing."""
     examples: Callable[[nn.Module | None, int, list[int]], Examples]
-    """Guesses at a call with so many arguments, given the integers that the code has read."""
+    """`examples(module, count, sizes)`: guessed calls with `count` arguments, to trace with.
+
+    `sizes` are the integer attributes that the code has read, of which one may be a row's width.
+    """
     is_near: Callable[[Tape], bool]
-    """Whether a tape that does not match is like enough to be reported."""
+    """Whether a tape that does not match is close enough to be reported as a near miss."""
     match: Callable[[Tape], Plan]
-    """Takes a whole tape. Raises `Mismatch`."""
+    """Returns the plan for a complete tape, or raises `Mismatch`."""
 
 
 def kernel_of(op: Op) -> Callable[..., Any]:
     """The op's direct function, which here gives None where no kernel serves.
 
-    A profile's rules compare a kernel with stock's best, and not with a chain of small ops.
+    It ignores the card's profile, whose rules compare a kernel with stock's best kernel, and not
+    with a chain of small ops.
     """
     return direct(op, use_profile=False, fallback=lambda *args: None)
 
@@ -55,6 +60,6 @@ def only_result(tape: Tape) -> Step:
 
 
 def dtype_of(module: nn.Module | None) -> torch.dtype:
-    """A likely one for its inputs."""
+    """A likely dtype for the module's inputs."""
     dtypes = (each.dtype for each in (module.parameters() if module is not None else ()))
     return next((each for each in dtypes if each.itemsize > 1), torch.bfloat16)

@@ -1,4 +1,4 @@
-"""`act(gate) * up`, inside a function that also makes the two and uses their product.
+"""`act(gate) * up`, inside a function that also computes `gate` and `up` and uses the product.
 
 The steps before the product and after it are run again as they were recorded.
 """
@@ -92,7 +92,8 @@ def _plan(tape: Tape, product: Step, gate: Step, up: Step, activation: str) -> P
         raise Mismatch("it calls a child apart from the product")
     if not tape.after(late).isdisjoint(tape.inspected):
         raise Mismatch("it depends on the shape or dtype of its last projection")
-    # What a projection returns was guessed, so it is checked wherever it may have mattered.
+    # The trace only guessed what the projections before the product return. Real calls check the
+    # dtype, and also the width if the function may have looked at it.
     is_inspected = not tape.after(early).isdisjoint(tape.inspected)
     expected = {s: (s.result.dtype, s.result.shape[-1] if is_inspected else None) for s in early}
     children = [step for step in early if step.function is call_child]

@@ -1,4 +1,4 @@
-"""Cross-entropy of logits that were widened to float32 for it. The kernel needs no such copy."""
+"""Cross-entropy of logits that the model first upcasts to float32. The kernel skips that copy."""
 
 from __future__ import annotations
 
@@ -47,7 +47,8 @@ def match(tape: Tape) -> Plan:
     def run(module: nn.Module | None, arguments: Sequence[Any]) -> Any:
         values = tape.start(module, arguments)
         values[cast] = values[logits]
-        if not values[cast].is_contiguous():  # The copy would have allowed other views.
+        # The recorded views may be valid only on the float32 copy.
+        if not values[cast].is_contiguous():
             return None
         replay([*before, launch], values)
         if values[launch] is None:
@@ -60,7 +61,7 @@ def match(tape: Tape) -> Plan:
 
 
 def _widening(step: Step) -> list[Step]:
-    """Backwards from the loss's input: the steps that only rearrange it, and then the cast."""
+    """The steps from the loss's input back to the float32 cast: rearrangements, then the cast."""
     steps = [step]
     while steps[-1].kind is Kind.MOVE and steps[-1].name not in JOINS:
         steps.append(steps[-1].sources[0])
@@ -82,7 +83,7 @@ def _launch(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor | None:
-    """It takes the arguments of `F.cross_entropy`."""
+    """Runs the kernel on the arguments of `F.cross_entropy`. Returns None if it cannot."""
     if size_average is not None or reduce is not None or reduction not in REDUCTIONS:
         return None
     options = REDUCTIONS.index(reduction), ignore_index, label_smoothing, torch.float32

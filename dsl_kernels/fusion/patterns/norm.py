@@ -61,7 +61,7 @@ def match(tape: Tape) -> Plan:
 
 
 def _constants(probe: Probe, shape: tuple[int, ...], has_weight: bool) -> tuple[float, float]:
-    """Eps and the weight's offset. Each is zero, or one of the numbers that the steps mention."""
+    """Finds eps and the weight's offset, by trying zero and the constants in the traced steps."""
     numbers = [0.0, *probe.constants()]
     epsilons = sorted({each / n for each in numbers if each >= 0 for n in (1, shape[0])})
     for offset, eps in itertools.product(numbers if has_weight else [0.0], epsilons):

@@ -1,4 +1,4 @@
-"""Rotary embedding of one tensor or two. What prepares the tables runs as it was written."""
+"""Rotary embedding of one or two tensors. The steps that prepare cos and sin run unchanged."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def is_hinted(words: set[str]) -> bool:
 
 
 def examples(module: nn.Module | None, arguments: int, sizes: list[int]) -> Examples:
-    """Every size of the batch is the same, so that any order of dimensions fits."""
+    """Guessed calls. All batch dimensions have one size, so that any order of dimensions fits."""
     held = [each.shape[-1] for each in (module.buffers() if module else ()) if each.ndim > 1]
     widths = dict.fromkeys([*held, *(2 * each for each in held), *sizes, 64])
     positions = [Example((3, 3), torch.int64)] * (arguments - 4)
@@ -95,7 +95,7 @@ def _plan(tape: Tape, heads: Sequence[Step], results: Sequence[Step]) -> Plan:
 
 
 def _variety(probe: Probe, tables: list[Step]) -> tuple[Step, Step, Form]:
-    """Which table is which, and how elements pair up."""
+    """Finds which table is cos and which is sin, and how the elements are paired."""
     for is_swapped, interleaved, per_pair in itertools.product((False, True), repeat=3):
         form, order = Form(interleaved, per_pair), slice(None, None, -1 if is_swapped else 1)
 
