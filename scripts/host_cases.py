@@ -1,8 +1,10 @@
 """What `overheads.py` times. This imports only PyTorch, and for the models, transformers."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -52,35 +54,11 @@ def _new_sizes(name: str, function: Callable[[int], object]) -> Case:
 
 
 def models() -> Iterator[Case]:
-    """Small ones with random weights, which wait for the host and not for the GPU."""
-    import transformers as hf
+    """The host-bound jobs of `examples/models`, but for the largest."""
+    sys.path.append(str(Path(__file__).parents[1] / "examples" / "models"))
+    import host_bound
 
-    hf.logging.set_verbosity_error()
-    tokens = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False}
-    whisper = hf.WhisperForConditionalGeneration(hf.WhisperConfig()).to(**HALF).eval()
-    sound = torch.randn(1, 80, 3000, **HALF)
-    yield Case("Whisper, 16 tokens", partial(whisper.generate, sound, **tokens), 1)
-    t5 = hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0)).to(**HALF).eval()
-    text = torch.randint(1000, (1, 32), device="cuda")
-    yield Case("T5, 16 tokens", partial(t5.generate, text, **tokens), 1)
-    vit, image = hf.ViTModel(hf.ViTConfig()).to(**HALF).eval(), torch.randn(1, 3, 224, 224, **HALF)
-    yield Case("ViT, batch 1", partial(torch.no_grad()(vit), image), 5)
-    yield Case("PPO update", _ppo_update(), 20)
-
-
-def _ppo_update() -> Callable[[], None]:
-    layers = torch.nn.Linear(32, 64), torch.nn.Tanh(), torch.nn.Linear(64, 2)
-    network = torch.nn.Sequential(*layers).cuda()
-    optimizer = torch.optim.Adam(network.parameters())
-    states, (advantages, returns) = torch.randn(256, 32).cuda(), torch.randn(2, 256).cuda()
-
-    def update() -> None:
-        log_ratios, values = network(states).unbind(1)
-        ratios = log_ratios.exp()
-        gain = torch.minimum(ratios * advantages, ratios.clamp(0.8, 1.2) * advantages)
-        error = torch.maximum((values - returns) ** 2, (values.clamp(-0.2, 0.2) - returns) ** 2)
-        optimizer.zero_grad()
-        (error - gain).mean().backward()
-        optimizer.step()
-
-    return update
+    calls = {host_bound.whisper: 1, host_bound.t5: 1, host_bound.vit: 5, host_bound.ppo: 20}
+    with torch.device("cuda"):
+        jobs = [(build("stock"), count) for build, count in calls.items()]
+    return (Case(job.title, job.run, count) for job, count in jobs)

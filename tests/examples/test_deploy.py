@@ -44,3 +44,17 @@ def test_the_steps_work_with_no_gpu(tmp_path):
 def test_the_bundle_serves_the_job(tmp_path):
     lines = deploy(tmp_path)
     assert {"attention: 1 aot, 0 jit, 0 stock", "topk: 1 aot, 0 jit, 0 stock"} <= set(lines)
+
+
+@pytest.mark.gpu
+def test_the_bundle_serves_both_passes_of_a_training_job(tmp_path):
+    lines = deploy(tmp_path, DEPLOY / "train.py")
+    ops = "attention", "attention_backward", "cross_entropy", "cross_entropy_backward"
+    assert {f"{op}: 3 aot, 0 jit, 0 stock" for op in ops} <= set(lines)
+
+
+def test_the_training_job_learns():
+    process = jobs.start(DEPLOY / "train.py", CUDA_VISIBLE_DEVICES="")
+    output, errors = process.communicate(timeout=jobs.TIMEOUT)
+    first, *_, last = (float(line.split()[1]) for line in output.splitlines())
+    assert last < first, errors
