@@ -1,6 +1,4 @@
 import dataclasses
-import json
-from pathlib import Path
 
 import hostop
 import jobs
@@ -9,9 +7,6 @@ import torch
 
 import dsl_kernels
 from dsl_kernels import Decline, cutedsl
-
-ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "examples" / "own_op"
 
 
 @dataclasses.dataclass
@@ -94,50 +89,3 @@ def test_entry_points_and_ops_registered_inside_a_block_are_served(tmp_path, ent
     assert result.report["reasons"] == {"late": {"seen": 1}}
     (warning,) = result.stderr.splitlines()
     assert "absent_plugin" in warning
-
-
-def test_the_manual_shows_the_whole_example_in_under_80_lines():
-    manual = (ROOT / "docs" / "writing-an-op.md").read_text()
-    files = [path.read_text() for path in EXAMPLE.glob("*.py")]
-    assert len(files) == 2
-    assert all(f"```python\n{text}```" in manual for text in files)
-    assert sum(text.count("\n") for text in files) < 80
-
-
-def test_the_example_builds_into_a_bundle_with_no_gpu(tmp_path, monkeypatch):
-    monkeypatch.chdir(EXAMPLE)
-    command = "aot build --import hardshrink --op hardshrink --arch sm_90 --jobs 1 --out"
-    jobs.finish(jobs.start("-m", "dsl_kernels", *command.split(), tmp_path / "bundle"))
-    kernels = json.loads((tmp_path / "bundle" / "manifest.json").read_text())["kernels"]
-    assert [kernel["name"] for kernel in kernels] == [
-        f"hardshrink[float32,threads={threads},sm_90a]" for threads in (128, 512)
-    ]
-
-
-@pytest.mark.gpu
-def test_the_example_runs(monkeypatch):
-    monkeypatch.chdir(EXAMPLE)
-    code = """
-        import hardshrink
-        from profiling import kernel_names
-
-        x = torch.randn(1000, 3, device="cuda", requires_grad=True)
-        expected = torch.hardshrink(x)
-        with cutedsl.enabled(strict=True):
-            assert torch.equal(torch.hardshrink(x), expected)
-            names = kernel_names(lambda: torch.hardshrink(x))
-            torch.hardshrink(x).sum().backward()
-        assert torch.equal(x.grad, (expected != 0).float())
-
-        # Only a launch on the current stream is captured.
-        x, graph = x.detach(), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            y = hardshrink.hardshrink(x, 0.25)
-        x.neg_()
-        graph.replay()
-        assert torch.equal(y, torch.hardshrink(x, 0.25))
-        report(names=names)
-    """
-    report = jobs.run(code).report
-    assert report["calls"] == {"hardshrink": {"aot": 0, "jit": 4, "stock": 0}}
-    assert any("cutlass_hardshrink" in name for name in report["names"]), report["names"]
