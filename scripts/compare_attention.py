@@ -3,10 +3,12 @@
 
 The cases are those of `dsl-kernels bench --op attention_backward --op flex_attention_backward`.
 FlashAttention-4 takes part where it imports, and has an argument for the case's mask.
+It prints JSON for scripts/figures.py.
 """
 
 import argparse
 import functools
+import json
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +19,7 @@ from torch import Tensor
 import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.bench import timing
+from dsl_kernels.bench.measure import cases_of
 from dsl_kernels.ops.attention import training_benchmarks as dense
 from dsl_kernels.ops.attention.accuracy import gradients
 from dsl_kernels.ops.flex_attention import training_benchmarks as flex
@@ -76,35 +79,40 @@ def deterministic(run: Callable[..., Any], *inputs: Any) -> Any:
 def contenders(name: str) -> Iterator[tuple[str, Callable[..., Any]]]:
     if case := flex.STEPS.get(name):
         step, ours = case.step, functools.partial(case.run, dsl_kernels.flex_attention)
-        others = {"stock" if case.learns else "FlexAttention": case.run_stock}
+        others = {"stock": case.run_stock}
     else:
         step = dense.STEPS[name]
-        ours, others = cutedsl.enabled(strict=True)(step.run), {"cuDNN": step.run}
+        ours, others = cutedsl.enabled(strict=True)(step.run), {"stock": step.run}
         if step.kind != "bias" and not step.dropout_p:
             as_flex = flex.FlexStep(step, lambda: None)
-            others["FlexAttention"] = lambda *inputs: as_flex.run_stock(*inputs[:4])
+            others["flex"] = lambda *inputs: as_flex.run_stock(*inputs[:4])
     yield "ours", ours
     yield "deterministic", functools.partial(deterministic, ours)
     yield from others.items()
     if flash and name in FLASH_OPTIONS:
-        yield "FlashAttention-4", functools.partial(in_flash_layout, flash_attention(name, step))
+        yield "flash", functools.partial(in_flash_layout, flash_attention(name, step))
 
 
-def compare(name: str, before_timing: Callable[[], None] = lambda: None) -> None:
+def compare(name: str, before_timing: Callable[[], None] = lambda: None) -> dict[str, Any]:
     runs, sets = dict(contenders(name)), timing.rotation((dense.STEPS | flex.STEPS)[name].inputs)
     for run in runs.values():
         run(*sets[0])
     before_timing()
-    times = (f"{each} {timing.device_us(run, sets, replays=3):.0f}" for each, run in runs.items())
-    print(f"{name:15}", ", ".join(times))
+    times = {f"{each}_us": timing.device_us(run, sets, replays=3) for each, run in runs.items()}
+    print(name, times, file=sys.stderr)
+    op = "flex_attention" if name in flex.STEPS else "attention"
+    cases = cases_of(dsl_kernels.registered_ops()[f"{op}_backward"])
+    shape = next(case.shape for case in cases if case.name == name)
+    return {"op": f"{op}_training", "name": name, "shape": shape, **times}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=[*dense.STEPS, *flex.STEPS])
-    for name in parser.parse_args().cases:
-        compare(name)
-    print(cutedsl.stats()["calls"])
+    results = [compare(name) for name in parser.parse_args().cases]
+    print(cutedsl.stats()["calls"], file=sys.stderr)
+    report = {"device": torch.cuda.get_device_name(), "torch": torch.__version__}
+    print(json.dumps(report | {"results": results}, indent=1))
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 """Times the losses, softmaxes and norms beside stock, `torch.compile` and QuACK, if it imports.
 
 Each figure is device microseconds: the median of five bursts of four eager calls on one input.
+It prints JSON for scripts/figures.py.
 """
 
 import argparse
 import functools
+import json
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -76,16 +78,15 @@ def device_us(function: Function, inputs: tuple[Any, ...]) -> float:
 
 
 def report(ready: list[Contest]) -> None:
-    over_stock, over_peers = [], []
+    results = []
     for contest in ready:
-        times, case = contest.times(), contest.case
-        figures = "  ".join(f"{name} {us:7.1f}" for name, us in times.items())
-        print(f"{contest.op:24} {case.shape:20} {case.dtype:9} {figures}", flush=True)
-        ours = times.pop("ours")
-        over_stock.append(times["stock"] / ours)
-        over_peers.append(min(times.values()) / ours)
-    means = map(statistics.geometric_mean, (over_stock, over_peers))
-    print("Geometric means: {:.2f}x stock, {:.2f}x the best other".format(*means))
+        case = contest.case
+        times = {f"{name.lower()}_us": us for name, us in contest.times().items()}
+        sizes = {"shape": case.shape, "dtype": case.dtype}
+        results.append({"op": "rows", "name": f"{contest.op} {case.name}", **sizes, **times})
+        print(results[-1], file=sys.stderr)
+    machine = {"device": torch.cuda.get_device_name(), "torch": torch.__version__}
+    print(json.dumps(machine | {"results": results}, indent=1))
 
 
 if __name__ == "__main__":

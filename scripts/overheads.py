@@ -2,9 +2,11 @@
 """Measures what routing costs on the host, beside a process that never imports dsl-kernels.
 
 Each column is a process of its own. They take turns on one core, so a drift reaches all alike.
+The tables are printed as JSON for scripts/figures.py.
 """
 
 import argparse
+import json
 import math
 import multiprocessing
 import os
@@ -15,7 +17,8 @@ import tempfile
 import time
 from multiprocessing.connection import Connection
 
-COLUMNS = "stock", "routing on", "routing off", "Python hook"
+COLUMNS = "stock", "on", "off", "python"
+"""After stock: routing on, routing off again, and routing on with only the Python hook."""
 FEWEST_TURNS, MOST_TURNS = 7, 101
 SECONDS_A_CASE = {"calls": 4, "models": 10}
 LONGEST_BURST = 0.05  # seconds; cuDNN may take that long to plan a single new shape
@@ -66,16 +69,16 @@ def route(column: str) -> None:
     from dsl_kernels.runtime import settings
     from dsl_kernels.runtime.native import supply
 
-    if column == "Python hook":
+    if column == "python":
         os.environ[settings.NO_NATIVE_HOOK] = "1"
     else:
         supply.prewarm()
-    if column == "routing off":
+    if column == "off":
         with cutedsl.enabled():
             pass
     else:
         cutedsl.enable(strict=True)
-    assert (supply.library is None) == (column == "Python hook")
+    assert (supply.library is None) == (column == "python")
 
 
 def table(group: str) -> None:
@@ -86,13 +89,16 @@ def table(group: str) -> None:
         theirs.close()
         servers.append(ours)
     names, *_ = [server.recv() for server in servers]
-    print(f"{'Host microseconds':<34}" + "".join(f"{column:>13}" for column in COLUMNS))
+    results = []
     for name in names:
         turns, deadline = [], time.monotonic() + SECONDS_A_CASE[group]
         while len(turns) < (MOST_TURNS if time.monotonic() < deadline else FEWEST_TURNS):
             turns.append([ask(server, name) for server in servers])
         medians = map(statistics.median, zip(*turns, strict=True))
-        print(f"{name:<34}" + "".join(f"{median:13.1f}" for median in medians), flush=True)
+        times = {f"{column}_us": us for column, us in zip(COLUMNS, medians, strict=True)}
+        results.append({"op": f"host_{group}", "name": name, **times})
+        print(results[-1], file=sys.stderr)
+    print(json.dumps({"results": results}, indent=1))
     for server in servers:
         server.send(None)
 

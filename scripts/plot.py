@@ -1,8 +1,7 @@
 #!/usr/bin/env python3
-"""Draws speed-ups from the JSON of `dsl-kernels bench --json` or scripts/compare_topk.py."""
+"""Draws speed-ups from docs/results.json, or from the JSON of `dsl-kernels bench --json`."""
 
 import argparse
-import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -45,8 +44,9 @@ def main() -> None:
     parser.add_argument("--op", action="append", help="only this op; may be repeated")
     arguments = parser.parse_args()
     report = json.loads(arguments.results.read_text())
-    groups = itertools.groupby(report["results"], lambda row: row["op"])
-    ops = {op: list(rows) for op, rows in groups if op in (arguments.op or [op])}
+    results = report["results"]
+    names = arguments.op or dict.fromkeys(row["op"] for row in results if "ours_us" in row)
+    ops = {op: [row for row in results if row["op"] == op] for op in names}
 
     widths = [len(rows) for rows in ops.values()]
     figure, panels = plt.subplots(

@@ -1,0 +1,59 @@
+"""The tables of the README and the manual are those that docs/results.json gives."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FILES = "README.md", "docs/benchmarks.md", "docs/results.json", "scripts/figures.py"
+CASE = {"op": "copy_into", "name": "transpose", "shape": "8 x 8", "ours_us": 2, "stock_us": 2468}
+
+
+@pytest.fixture
+def update(tmp_path):
+    """Runs the script on a copy of the pages, and returns its errors and the files it changed."""
+    for name in FILES:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+
+    def update(*runs):
+        paths = [tmp_path / f"{i}.json" for i in range(len(runs))]
+        for path, run in zip(paths, runs, strict=True):
+            path.write_text(json.dumps(run))
+        command = [sys.executable, tmp_path / "scripts/figures.py", *paths]
+        errors = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+        texts = {name: (tmp_path / name).read_text() for name in FILES}
+        return errors, {name: t for name, t in texts.items() if t != (ROOT / name).read_text()}
+
+    return update
+
+
+def test_the_pages_are_up_to_date(update):
+    assert update() == ("", {})
+
+
+def test_a_new_run_replaces_its_row_and_moves_the_mean(update):
+    errors, changed = update({"results": [CASE]})
+    assert not errors and "README.md" in changed
+    (row,) = [
+        line for line in changed["docs/benchmarks.md"].splitlines() if "| transpose |" in line
+    ]
+    assert row == "| transpose | 8 x 8 |  | 2.0 | 2,468.0 |  | 1234.0x |"
+
+
+@pytest.mark.parametrize(
+    ("run", "message"),
+    [
+        ({"device": "NVIDIA H200", "results": [CASE]}, "its device is NVIDIA H200"),
+        ({"results": [CASE | {"correct": False}]}, "was wrong"),
+        ({"results": [CASE | {"route": "stock"}]}, "served by stock"),
+        ({}, "cannot use"),
+    ],
+)
+def test_a_run_that_does_not_belong_changes_nothing(update, run, message):
+    errors, changed = update({"results": [CASE]}, run)
+    assert message in errors and not changed
