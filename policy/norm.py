@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from dsl_kernels.policy.order import memory_order
 from dsl_kernels.policy.rows import layouts, plans
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES, Matrix
 from dsl_kernels.policy.spec import Decline, Spec
@@ -40,9 +41,9 @@ class NormCall:
         return Matrix(self.shape, outer, tuple(range(rank - self.dims, rank)))
 
 
-def memory_order(strides: Sequence[int]) -> tuple[int, ...] | None:
+def result_order(strides: Sequence[int]) -> tuple[int, ...] | None:
     """A `NormCall.order` that keeps the order of these strides, as elementwise ops do."""
-    order = tuple(sorted(range(len(strides)), key=lambda i: -strides[i]))
+    order = memory_order(strides)
     return None if order == tuple(range(len(strides))) else order
 
 

@@ -5,6 +5,7 @@ import math
 from random import Random
 
 import pytest
+import torch
 
 from dsl_kernels.policy import cross_entropy, group_norm, norm, softmax
 from dsl_kernels.policy.cross_entropy import CrossEntropyCall
@@ -180,3 +181,13 @@ def test_no_profile_can_tell_a_call_with_gradients_from_one_without():
         (group_norm, GroupNormCall(shape, 2), GroupNormCall(shape, 2, gradients="xwb")),
     ):
         assert policy.features(one) == policy.features(other)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("broadcast", [None, 0, 1, 2])
+def test_a_norms_result_is_laid_out_like_that_of_an_elementwise_op(order, broadcast):
+    x = torch.empty(2, 3, 4, 8).permute(*order, 3)
+    if broadcast is not None:
+        x = x.narrow(broadcast, 0, 1).expand_as(x)
+    found = norm.result_order(x.stride()[:3]) or (0, 1, 2)
+    assert (*found, 3) == x.neg().dim_order()

@@ -46,7 +46,7 @@ def describe(
         return call if is_general else Decline("rms_norm handles contiguous inputs of one dtype")
     return replace(
         call,
-        order=call.strides and policy.memory_order(call.strides[: -call.dims]),
+        order=call.strides and policy.result_order(call.strides[: -call.dims]),
         out_dtype=None if form.out_dtype in (None, x.dtype) else host.dtype_name(form.out_dtype),
         weight_offset=float(form.weight_offset),
         round_before_weight=bool(form.round_before_weight),
