@@ -45,6 +45,11 @@ def job_time(side: str) -> Callable[[Row], str]:
     return cell
 
 
+def quack(row: Row) -> str:
+    peer = row["peers"]["QuACK"]
+    return f"{peer['us']:.1f}{'' if peer['exact'] else ' (inexact)'}"
+
+
 class Table(NamedTuple):
     ops: tuple[str, ...]
     columns: Columns
@@ -107,7 +112,7 @@ TABLES = {
     "fine-tuning": Table(("fine-tuning",), JOB),
     "compiled": Table(("compiled",), JOB),
     "eager": Table(EAGER_GROUPS, JOB),
-    "topk": op_table("topk", has_mean=True),
+    "topk": op_table("topk", others={"Floor": number("floor_us"), "QuACK": quack}, has_mean=True),
     "attention": op_table("attention", names=f"(?!{BIASES}).*", has_mean=True),
     "biases": op_table("attention", names=BIASES),
     "layers": op_table("multi_head_attention"),
