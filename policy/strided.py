@@ -121,6 +121,11 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
     return tuple(strides)
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements of storage that a tensor covers, if it is not empty."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def malformed(shape: Sequence[int], layouts: Sequence[Strides | None]) -> str | None:
     """Why no real tensors could have this shape and strides, or None. Workload files may err."""
     given = [strides for strides in layouts if strides is not None]

@@ -50,4 +50,5 @@ def measure(op: Op, case: Case) -> Result:
 
 
 def _calls(op: Op) -> dict[str, int]:
-    return {str(route): count for route, count in cutedsl.stats()["calls"].get(op.name, {}).items()}
+    counts = cutedsl.stats()["calls"].get(op.public_name, {})
+    return {str(route): count for route, count in counts.items()}

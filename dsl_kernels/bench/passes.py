@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from dsl_kernels.policy.strided import dense_strides
+from dsl_kernels.policy.strided import dense_strides, span
 
 Passes = Callable[..., Sequence[Tensor]]
 
@@ -20,8 +20,7 @@ def random_tensor(
     requires_grad: bool = False,
 ) -> Tensor:
     strides = strides or dense_strides(shape)
-    span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) + 2
-    memory = torch.randn(span, dtype=getattr(torch, dtype), device="cuda")
+    memory = torch.randn(span(shape, strides) + 1, dtype=getattr(torch, dtype), device="cuda")
     return memory.as_strided(shape, strides, 0 if aligned else 1).requires_grad_(requires_grad)
 
 

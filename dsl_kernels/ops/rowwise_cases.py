@@ -14,7 +14,7 @@ from torch import Tensor
 from dsl_kernels.bench import Case, Trials, log_uniform
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES
 from dsl_kernels.policy.sizes import round_up
-from dsl_kernels.policy.strided import Strides
+from dsl_kernels.policy.strided import Strides, span
 from dsl_kernels.runtime import compat
 
 FEWEST_ELEMENTS, MOST_ELEMENTS = 1 << 12, 1 << 28
@@ -72,8 +72,7 @@ def randn(shape: Sequence[int], dtype: str, strides: Strides | None = None) -> T
     options: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": "cuda"}
     if strides is None:
         return torch.randn(shape, **options)
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return torch.randn(span, **options).as_strided(shape, strides)
+    return torch.randn(span(shape, strides), **options).as_strided(shape, strides)
 
 
 def case(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.bench import Case, Trials, log_uniform
-from dsl_kernels.policy.strided import dense_strides
+from dsl_kernels.policy.strided import dense_strides, span
 
 Fill = Callable[[Tensor], Tensor]
 
@@ -59,11 +59,11 @@ def case(
     dtype, kinds = getattr(torch, call.dtype), kinds_of(call.dtype)
     fill = kinds[kind or next(iter(kinds))]
     strides = call.strides or dense_strides(call.shape)
-    span = 1 + sum((size - 1) * step for size, step in zip(call.shape, strides, strict=True))
+    elements = span(call.shape, strides)
 
     def inputs() -> tuple[Tensor]:
         return (
-            fill(torch.empty(span, dtype=dtype, device="cuda")).as_strided(call.shape, strides),
+            fill(torch.empty(elements, dtype=dtype, device="cuda")).as_strided(call.shape, strides),
         )
 
     return Case(

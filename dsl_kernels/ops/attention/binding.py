@@ -135,7 +135,7 @@ def _bind(
         tile_states = None
         if wanted:
             statistics = host.allocate(statistics_shape, statistics_strides, torch.float32)
-            if planned.launcher.sorts_tiles and shares_key_tiles:
+            if planned.launcher.classifies_tiles and shares_key_tiles:
                 tile_states = planned.launcher.new_scratch()
         mask = None
         if planned.mask and attn_mask is not None:

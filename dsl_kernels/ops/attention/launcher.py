@@ -42,7 +42,7 @@ class Launcher:
         self._problem, self._plan = host.pack(problem), host.pack(plan)
         self._nothing, self._no_dropout = host.pack((0,)), host.pack(NO_DROPOUT)
         self._scratch_bytes = plan.scratch_bytes
-        self.sorts_tiles = bool(plan.prepares and summary.state_bytes)
+        self.classifies_tiles = bool(plan.prepares and summary.state_bytes)
         """Whether a launch leaves the states of the mask's tiles in its scratch."""
 
     def __call__(

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.ops import host
+from dsl_kernels.ops.attention import fixed_point
 from dsl_kernels.policy.attention.arguments import RowStrides
 from dsl_kernels.policy.attention.backward_arguments import MaskGradient
 from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.runtime import compat
-
-_LARGEST_SUM = 2.0**62
 
 
 class MaskGradientBuffer:
@@ -48,11 +47,6 @@ class MaskGradientBuffer:
 
 
 def _fixed_point_factor(value: Tensor, out: Tensor, grad_out: Tensor, terms: float) -> Tensor:
-    """Returns the largest fixed-point scale at which no sum can overflow.
-
-    The bound comes from |dS| <= |dO| * (|V| + |O|). An input that is not finite makes the scale 0
-    or NaN, and so the whole gradient NaN.
-    """
+    """The bound on a sum comes from |dS| <= |dO| * (|V| + |O|)."""
     v, o, do = (torch.linalg.vector_norm(x, math.inf).double() for x in (value, out, grad_out))
-    bound = do * (v + o) * (value.shape[3] * terms)
-    return (_LARGEST_SUM / bound).clamp(max=2.0**126).float()
+    return fixed_point.scale_for(do * (v + o) * (value.shape[3] * terms))

@@ -149,7 +149,7 @@ def new_result(query: Tensor, value: Tensor) -> Tensor:
 
     A traced program records this layout, so it must not depend on the backend that runs.
     """
-    shape = (*query.shape[:-1], value.shape[-1])
+    shape = result_shape(query, value)
     return torch.empty_like(query) if shape == query.shape else query.new_empty(shape)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from dsl_kernels.bench import Case, Trials, log_uniform
 from dsl_kernels.ops.copy_into.function import copy_into
 from dsl_kernels.policy.copy_into import CopyCall, item_size_of
-from dsl_kernels.policy.strided import Strides, dense_strides
+from dsl_kernels.policy.strided import Strides, dense_strides, span
 
 _DTYPES = ("uint8", "bfloat16", "bfloat16", "float32", "float32", "float64")
 
@@ -42,9 +42,9 @@ def case(call: CopyCall, rng: Random) -> Case:
 
     def tensor(strides: Strides | None) -> Tensor:
         strides = strides or dense_strides(call.shape)
-        span = 1 + sum((size - 1) * step for size, step in zip(call.shape, strides, strict=True))
+        elements = span(call.shape, strides)
         words = torch.empty(
-            (offset + span) * dtype.itemsize // 16 + 1, 2, dtype=torch.int64, device="cuda"
+            (offset + elements) * dtype.itemsize // 16 + 1, 2, dtype=torch.int64, device="cuda"
         )
         # Keep only the lowest bit of each byte. The values are then valid, and not NaN, in any
         # dtype.

@@ -58,7 +58,7 @@ def await_previous_kernel(started_early: bool = True) -> None:
         cute.arch.griddepcontrol_wait()
 
 
-def follow_previous_kernel(started_early: bool) -> None:
+def follow_previous_kernel(started_early: bool = True) -> None:
     """For a kernel in a PDL chain: waits for the previous kernel, then lets the next one start."""
     await_previous_kernel(started_early)
     release_next_kernel(started_early)

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from dsl_kernels.ops.attention import fixed_point
 from dsl_kernels.ops.flex_attention.bound import Bound
 from dsl_kernels.ops.flex_attention.evaluate import most_turns
 from dsl_kernels.policy.attention.backward_arguments import (
@@ -22,7 +23,6 @@ from dsl_kernels.runtime import compat
 T = TypeVar("T")
 
 _MOST_COPIES, _MOST_COPIED = 128, 1 << 18
-_LARGEST_SUM = 2.0**62
 
 
 def summing(
@@ -43,7 +43,8 @@ def summing(
     else:
         launch(_arguments(buffers, FIND_PEAKS, buffers))
         loads = sum(node.op == "load" for node in parse(function.expression).nodes)
-        factors = [_factor(each, scores * loads * most_turns(function)) for each in buffers]
+        terms = float(scores * loads * most_turns(function))
+        factors = [fixed_point.scale_for(peaks.max().double() * terms) for peaks in buffers]
         buffers = [_zeros(tensor, torch.int64) for tensor in tensors]
         result = launch(_arguments(buffers, ADD_INTEGERS, factors))
         totals = [
@@ -67,11 +68,3 @@ def _arguments(
         )
         for each, factor in zip(buffers, factors, strict=True)
     )
-
-
-def _factor(peaks: Tensor, terms: int) -> Tensor:
-    """Returns the largest fixed-point scale at which no sum can overflow.
-
-    A term that is not finite makes the gradient NaN.
-    """
-    return (_LARGEST_SUM / (peaks.max().double() * float(terms))).clamp(max=2.0**126).float()

@@ -21,9 +21,9 @@ from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.launch import (
     await_previous_kernel,
     can_start_early,
+    follow_previous_kernel,
     name_kernel,
     placeholder,
-    release_next_kernel,
 )
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, store_vector
 from dsl_kernels.ops.device.rows.statistics import Lanes, Moments
@@ -115,8 +115,7 @@ class ChannelsLast:
         turns = images.threads // vectors
         batch = IN_FLIGHT * turns
         start, step = chunk * batch + turn, images.chunks * batch
-        await_previous_kernel(self.early)
-        release_next_kernel(self.early)
+        follow_previous_kernel(self.early)
 
         size, means, squares = Float32(0), [Float32(0)] * self.width, [Float32(0)] * self.width
         if turn < turns:
@@ -155,8 +154,7 @@ class ChannelsLast:
         self, weight: Int64, bias: Int64, means: Int64, rstds: Int64, eps: Float32, scratch: Scratch
     ) -> None:
         images, group, lane = scratch.images, cute.arch.block_idx()[0], cute.arch.lane_idx()
-        await_previous_kernel(self.early)
-        release_next_kernel(self.early)
+        follow_previous_kernel(self.early)
         found = Moments.none()
         for chunk in cutlass.range(lane, images.chunks, WARP, unroll=4):
             found = found.joined(Moments(*load_vector(scratch.of_chunk(group, chunk), 4)[:3]))

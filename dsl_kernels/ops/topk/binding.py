@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels import Buffer, Decline, LaunchRecord, Op, Packaged, Spec, address, register, stream
-from dsl_kernels.ops import aliasing, host
+from dsl_kernels.ops import aliasing, host, outputs
 from dsl_kernels.policy import topk as policy
 from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.policy.strided_rows import Layout
@@ -59,16 +59,10 @@ def describe(
     strides = None if x.is_contiguous() else x.stride()
     dtype, deterministic = host.dtype_name(x.dtype), is_deterministic()
     call = TopKCall(tuple(x.shape), k, dtype, dim, largest, sorted, strides, deterministic)
-    for out, out_dtype in ((values, x.dtype), (indices, torch.int64)):
-        if out is None:
-            continue
-        if out.dtype != out_dtype or out.device != x.device:
-            return Decline("out= has the wrong dtype or device")
-        if out.numel() and out.shape != _result_shape(call):
-            return Decline("out= has the wrong shape")
-        if aliasing.overlaps_itself(out):
-            return Decline("out= has elements that share memory")
-    return call
+    if values is None:
+        return call
+    given = (values, x.dtype), (indices, torch.int64)
+    return outputs.objection(x, _result_shape(call), *given) or call
 
 
 def bind(kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.device) -> Any:

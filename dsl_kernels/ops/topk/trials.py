@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dsl_kernels.bench import Case, Trials, log_uniform
 from dsl_kernels.ops.strided_cases import KINDS
-from dsl_kernels.policy.strided import dense_strides
+from dsl_kernels.policy.strided import dense_strides, span
 from dsl_kernels.policy.topk import MOST_K, TopKCall
 
 _MOST_ELEMENTS = 1 << 25
@@ -34,10 +34,10 @@ def draw(rng: Random) -> TopKCall:
 
 def cases(call: TopKCall, rng: Random) -> list[Case]:
     strides = call.strides or dense_strides(call.shape)
-    span = 1 + sum((size - 1) * step for size, step in zip(call.shape, strides, strict=True))
+    elements = span(call.shape, strides)
 
     def inputs(fill: Callable[[Tensor], Tensor]) -> tuple[Tensor]:
-        memory = torch.empty(span, dtype=getattr(torch, call.dtype), device="cuda")
+        memory = torch.empty(elements, dtype=getattr(torch, call.dtype), device="cuda")
         return (fill(memory).as_strided(call.shape, strides),)
 
     def run(x: Tensor) -> tuple[Tensor, Tensor]:

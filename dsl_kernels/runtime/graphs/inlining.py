@@ -22,7 +22,7 @@ from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime.graphs import sites
 from dsl_kernels.runtime.op import Op
 
-DYNAMIC = Decline("the compiled sizes are dynamic, and the call is inside another of PyTorch's")
+DYNAMIC = Decline("the compiled sizes are dynamic, and the call is inside another PyTorch function")
 
 
 def holds_call_of(op: Op, node: Node) -> bool:

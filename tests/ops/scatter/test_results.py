@@ -129,7 +129,7 @@ with cutedsl.enabled(ops=["index_add"], strict=True):
 """
     done = subprocess.run([sys.executable, "-c", job], capture_output=True, text=True, timeout=300)
     assert done.returncode and "device-side assert" in done.stderr
-    assert "dsl_kernels index_add" in done.stdout + done.stderr
+    assert "dsl_kernels scatter" in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("options", [{}, {"padding_idx": 0}, {"scale_grad_by_freq": True}], ids=str)

@@ -9,7 +9,7 @@ from cutlass import Int32, cute
 from dsl_kernels.ops.attention.kernels.call import Variant
 from dsl_kernels.ops.attention.kernels.masks.base import PREPARE_THREADS
 from dsl_kernels.ops.attention.kernels.scores import Scoring
-from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
+from dsl_kernels.ops.device.launch import follow_previous_kernel
 from dsl_kernels.ops.device.memory import global_pointer, store_vector
 from dsl_kernels.policy.attention.arguments import COUNTER_BYTES
 
@@ -28,8 +28,7 @@ class Prepare:
     @cute.kernel
     def kernel(self, call: Any) -> None:
         block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
-        await_previous_kernel()
-        release_next_kernel()
+        follow_previous_kernel()
         if (block == 0) & (thread == 0):
             store_vector(global_pointer(Int32, call.scratch), [Int32(0)] * (COUNTER_BYTES // 4))
         Scoring(self.variant, call).mask.prepare(block, thread)

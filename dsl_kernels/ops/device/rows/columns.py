@@ -11,9 +11,8 @@ from cutlass import Float32, Int32, Int64, cute
 
 from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.launch import (
-    await_previous_kernel,
     can_start_early,
-    release_next_kernel,
+    follow_previous_kernel,
 )
 from dsl_kernels.ops.device.memory import as_array
 from dsl_kernels.ops.device.rows.statistics import Lanes
@@ -49,8 +48,7 @@ class ColumnSums:
         tile, which, _ = cute.arch.block_idx()
         out = choose(which == 0, weight, bias)
         totals = as_array(cute.arch.alloc_smem(Float32, MOST_THREADS + WARP))
-        await_previous_kernel(can_start_early(self.arch))
-        release_next_kernel(can_start_early(self.arch))
+        follow_previous_kernel(can_start_early(self.arch))
 
         total, column = Float32(0), tile * columns + across
         if (column < n) & (out != 0):

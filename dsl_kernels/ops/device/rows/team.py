@@ -9,9 +9,8 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.launch import (
-    await_previous_kernel,
     can_start_early,
-    release_next_kernel,
+    follow_previous_kernel,
 )
 from dsl_kernels.ops.device.memory import as_array
 from dsl_kernels.ops.device.rows.statistics import MOST_FIELDS, Lanes, Statistic
@@ -73,8 +72,7 @@ class Teams:
                 cute.arch.mbarrier_init_fence()
                 cute.arch.cluster_arrive_relaxed()
                 cute.arch.cluster_wait()
-        await_previous_kernel(can_start_early(self.arch))
-        release_next_kernel(can_start_early(self.arch))
+        follow_previous_kernel(can_start_early(self.arch))
         return Team(plan, self.in_clusters, posts, arrivals)
 
 

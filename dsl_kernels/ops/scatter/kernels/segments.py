@@ -68,7 +68,7 @@ class Segmenting:
             is_kept = is_valid & (value != indices.padding)
             Scratch(scratch, plan).keys[position] = choose(is_kept, Int32(value), problem.slices)
             if not is_valid:
-                fail_assertion("dsl_kernels index_add", "index >= 0 && index < size")
+                fail_assertion("dsl_kernels scatter", "index >= 0 && index < size")
 
     @cute.kernel
     def list_segments(self, scratch: Int64, problem: Problem, plan: Plan) -> None:

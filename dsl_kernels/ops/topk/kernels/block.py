@@ -13,7 +13,7 @@ from cutlass import Int32, Int64, Uint32, Uint64, cute
 
 from dsl_kernels.ops.device.bits import choose, high_word
 from dsl_kernels.ops.device.histogram import Window
-from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
+from dsl_kernels.ops.device.launch import await_previous_kernel, follow_previous_kernel
 from dsl_kernels.ops.device.memory import as_array, generic_pointer, global_pointer
 from dsl_kernels.ops.topk.kernels.candidates import Candidates, GroupBests
 from dsl_kernels.ops.topk.kernels.groups import NO_KEY, GroupedRow, summarise_tile
@@ -65,8 +65,7 @@ class BlockTopK:
     def summarise(self, source: Int64, scratch: Int64, layout: Layout, plan: Plan) -> None:
         row = self.own_row(source, layout, plan)
         tile = (cute.arch.block_idx()[1] * SPLIT_THREADS + cute.arch.thread_idx()[0]) >> 5
-        await_previous_kernel(self.early)
-        release_next_kernel(self.early)
+        follow_previous_kernel(self.early)
         if tile < row.tiles:
             bests = global_pointer(Uint32, self.own_scratch(scratch, plan))
             summarise_tile(row, tile, cute.arch.lane_idx(), bests)

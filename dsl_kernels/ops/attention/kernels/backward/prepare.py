@@ -28,7 +28,7 @@ from dsl_kernels.ops.attention.kernels.masks.base import PREPARE_THREADS
 from dsl_kernels.ops.attention.kernels.scores import Scoring
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose, split_index, tile_count
-from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
+from dsl_kernels.ops.device.launch import follow_previous_kernel
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, store_vector
 from dsl_kernels.policy.attention.arguments import BACKWARD_QUERY_TILE, COUNTER_BYTES
 from dsl_kernels.policy.attention.backward_arguments import ROW_TERM_FLOATS, BackwardCall
@@ -64,8 +64,7 @@ class PrepareBackward:
     def kernel(self, call: BackwardCall) -> None:
         schedule = Schedule(Scoring(self.variant, call).mask)
         block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
-        await_previous_kernel()
-        release_next_kernel()
+        follow_previous_kernel()
         if (block == 0) & (thread == 0):
             store_vector(global_pointer(Int32, call.scratch), [Int32(0)] * (COUNTER_BYTES // 4))
         if block < schedule.all_query_tiles:

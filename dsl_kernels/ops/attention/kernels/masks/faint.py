@@ -25,7 +25,7 @@ from dsl_kernels.ops.attention.kernels.masks.dense import DenseMask, or_across_b
 from dsl_kernels.ops.attention.kernels.masks.norms import Norms
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose, split_index
-from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
+from dsl_kernels.ops.device.launch import follow_previous_kernel
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, store_vector
 from dsl_kernels.ops.device.warp import WARP
 from dsl_kernels.policy.attention.arguments import RUN
@@ -151,8 +151,7 @@ class MeasureGaps:
         tiles, grid = FaintTiles(self.kind(self.variant, call)), call.mask.layout.grid
         block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
         thread, rows = cute.arch.thread_idx()[0], grid.batches * grid.heads * grid.rows
-        await_previous_kernel()
-        release_next_kernel()
+        follow_previous_kernel()
         found = tiles.flags_of_all(thread)
         if (found & FAINT) != 0:
             for number in cutlass.range(block, rows, blocks, unroll=1):

@@ -11,7 +11,7 @@ from dsl_kernels.ops.attention.kernels.call import Variant
 from dsl_kernels.ops.attention.kernels.masks.dense import DenseMask
 from dsl_kernels.ops.device import elements
 from dsl_kernels.ops.device.bits import split_index, tile_count
-from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
+from dsl_kernels.ops.device.launch import follow_previous_kernel
 from dsl_kernels.ops.device.memory import as_array, global_pointer, store_vector
 from dsl_kernels.policy.attention.arguments import RUN
 
@@ -33,8 +33,7 @@ class GatherMask:
     @cute.kernel
     def kernel(self, call: Any) -> None:
         number = cute.arch.block_idx()[0] * _THREADS + cute.arch.thread_idx()[0]
-        await_previous_kernel()
-        release_next_kernel()
+        follow_previous_kernel()
         if number < _runs(call):
             self.copy_run(call, number)
 
