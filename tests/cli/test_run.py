@@ -117,7 +117,7 @@ def test_ops_and_compile_are_those_of_enable(recorded, command, tmp_path):
     assert (stats["calls"]["shrink"]["stock"], stats["compiles"]) == (4, 0)
 
 
-@pytest.mark.parametrize("option", ["--ops topk,sort", "--compile later"])
+@pytest.mark.parametrize("option", ["--ops topk,fft", "--compile later"])
 def test_a_bad_option_is_refused_before_the_job_starts(cli, option):
     result = cli("run", option, __file__)
     assert result.status == 2 and "the valid ones are" in result.err

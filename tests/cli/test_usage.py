@@ -47,7 +47,7 @@ def test_help_fits_80_columns_and_is_not_cut(cli, monkeypatch, words):
         ("aot build --arch 9.0 --out .", "name a folder inside it"),
         ("aot verify missing", "missing is not a folder"),
         ("explain", "give either an op"),
-        ("explain sort", "unknown op 'sort'"),
+        ("explain fft", "unknown op 'fft'"),
         ("explain topk", "missing --shape, --k; topk takes --shape, --k, --dtype, --dim"),
         ("explain topk 8x64", "write fields as --FIELD VALUE"),
         ("explain topk --shape 8x64 --k", "--k needs a value"),
