@@ -58,7 +58,7 @@ class WritingBinding(Binding):
                 return allocating(*args, **kwargs)
             outputs = tuple(kwargs[name] for name in names)
             operands = [each for each in self.operands(*args) if each is not None]
-            if _make_ready(outputs, results, operands):
+            if make_ready(outputs, results, operands):
                 scratch = [_allocate(each) for each in buffers[len(names) :]]
                 written = [0 if each is None else each.data_ptr() for each in (*outputs, *scratch)]
                 kernel(*map(address, operands), *written, *packed, stream(device.index))
@@ -77,7 +77,7 @@ def _allocate(buffer: Buffer | None) -> Tensor | None:
     return host.allocate(tuple(buffer.shape), tuple(buffer.strides), buffer.dtype)
 
 
-def _make_ready(
+def make_ready(
     outputs: Sequence[Tensor], results: Sequence[Buffer], operands: Sequence[Tensor]
 ) -> bool:
     """Resizes empty outputs. Returns whether the kernel may write to them as they are."""

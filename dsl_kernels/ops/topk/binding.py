@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels import Buffer, Decline, LaunchRecord, Op, Packaged, Spec, address, register, stream
-from dsl_kernels.ops import aliasing, host, outputs
+from dsl_kernels.ops import host, outputs
 from dsl_kernels.policy import topk as policy
 from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.policy.strided_rows import Layout
@@ -31,7 +31,7 @@ def signature(
     values: Tensor | None = None,
     indices: Tensor | None = None,
 ) -> Hashable:
-    outputs = values is not None and (_summary(values), _summary(indices))
+    written = values is not None and (_summary(values), _summary(indices))
     deterministic = is_deterministic()
     return (
         x.shape,
@@ -43,7 +43,7 @@ def signature(
         largest,
         sorted,
         deterministic,
-        outputs,
+        written,
     )
 
 
@@ -68,7 +68,7 @@ def describe(
 def bind(kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.device) -> Any:
     run = _runner(kernel, spec, call, device)
     shape, dtype, allocate = _result_shape(call), getattr(torch, call.dtype), host.allocate
-    strides = dense_strides(shape)
+    strides, results = dense_strides(shape), _results(call)
 
     def launch(x: Tensor, *_: Any, values: Tensor | None = None, indices: Any = None) -> Pair:
         if values is not None:
@@ -78,10 +78,7 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: TopKCall, device: torch.d
         return values, indices
 
     def launch_into(x: Tensor, values: Tensor, indices: Tensor) -> Pair:
-        for out in (values, indices):
-            if not out.numel():
-                out.resize_(shape)
-        if all(out.is_contiguous() and not aliasing.overlaps(out, x) for out in (values, indices)):
+        if outputs.make_ready((values, indices), results, [x]):
             run(address(x), values.data_ptr(), indices.data_ptr())
             return values, indices
         new_values, new_indices = launch(x)
@@ -94,8 +91,7 @@ def launch_record(
     spec: Spec, call: TopKCall, device: torch.device, x: Tensor, *_: Any
 ) -> LaunchRecord:
     layout, chosen, scratch_bytes = _planned(spec, call, device)
-    shape = _result_shape(call)
-    results = [Buffer(shape, dense_strides(shape), dtype) for dtype in (x.dtype, torch.int64)]
+    results = _results(call)
     if chosen is None:
         return LaunchRecord(arguments=(x, *results, layout, LaunchRecord.STREAM), results=results)
     scratch = Buffer([scratch_bytes], [1], torch.uint8) if scratch_bytes else 0
@@ -134,6 +130,11 @@ def _runner(
         kernel(x, values, indices, scratch, packed_layout, packed_plan, stream(index))
 
     return run
+
+
+def _results(call: TopKCall) -> list[Buffer]:
+    shape, dtypes = _result_shape(call), (getattr(torch, call.dtype), torch.int64)
+    return [Buffer(shape, dense_strides(shape), dtype) for dtype in dtypes]
 
 
 def _result_shape(call: TopKCall) -> tuple[int, ...]:

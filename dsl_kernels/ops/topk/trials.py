@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Callable
 from random import Random
 
 import torch
 from torch import Tensor
 
 from dsl_kernels.bench import Case, Trials, log_uniform
-from dsl_kernels.ops.strided_cases import KINDS
-from dsl_kernels.policy.strided import dense_strides, span
+from dsl_kernels.ops import strided_cases
 from dsl_kernels.policy.topk import MOST_K, TopKCall
 
 _MOST_ELEMENTS = 1 << 25
@@ -33,13 +29,6 @@ def draw(rng: Random) -> TopKCall:
 
 
 def cases(call: TopKCall, rng: Random) -> list[Case]:
-    strides = call.strides or dense_strides(call.shape)
-    elements = span(call.shape, strides)
-
-    def inputs(fill: Callable[[Tensor], Tensor]) -> tuple[Tensor]:
-        memory = torch.empty(elements, dtype=getattr(torch, call.dtype), device="cuda")
-        return (fill(memory).as_strided(call.shape, strides),)
-
     def run(x: Tensor) -> tuple[Tensor, Tensor]:
         return torch.topk(x, call.k, call.dim, call.largest, call.sorted)
 
@@ -51,18 +40,7 @@ def cases(call: TopKCall, rng: Random) -> list[Case]:
             is_distinct and torch.equal(*pair) and torch.equal(values, x.gather(call.dim, indices))
         )
 
-    return [
-        Case(
-            name=kind,
-            dtype=call.dtype,
-            shape=str(call.shape),
-            inputs=functools.partial(inputs, fill),
-            run=run,
-            check=check,
-            bytes=math.prod(call.shape) * getattr(torch, call.dtype).itemsize,
-        )
-        for kind, fill in KINDS.items()
-    ]
+    return [strided_cases.case(kind, call, run, check, 0, kind) for kind in strided_cases.KINDS]
 
 
 TRIALS = Trials(draw=draw, case=cases, calls=1000)
