@@ -90,8 +90,6 @@ JOB = {
     "By hand, QuACK's loss": job_time("by_hand_quack"),
     "By hand, Liger's loss": job_time("by_hand_liger"),
     **GAINS,
-    "First run, s: stock": number("stock_first_s"),
-    "First run, s: ours": number("enabled_first_s"),
 }
 TRAINING = {
     "Ours, deterministic": number("deterministic_us"),

@@ -8,48 +8,33 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from catalogue import GROUPS, JOBS
 from job import BY_HAND, ENABLED, FUSED, STOCK, TOY
-
-Reports = dict[str, dict[str, Any]]
-"""What `measure.py` says of each side of a job."""
-
-
-def run_side(name: str, side: str) -> dict[str, Any]:
-    command = [sys.executable, Path(__file__).with_name("measure.py"), name, side]
-    with tempfile.TemporaryDirectory() as cold:  # Every first run then includes Inductor's work.
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cold}
-        output = subprocess.check_output(command, env=environment, text=True)
-    return json.loads(output.splitlines()[-1])
+from turns import Reports, run_group
 
 
 def is_accurate(report: dict[str, Any], stock: dict[str, Any]) -> bool:
     return "error" not in report or report["error"] <= 2 * stock["error"]
 
 
-def show(reports: Reports, profile: bool) -> None:
+def show(reports: Reports) -> None:
     print(f"\n{reports[STOCK]['title']}")
     for side, report in reports.items():
         line = f"  {side:14} {report['ms']:9.2f} ms {reports[STOCK]['ms'] / report['ms']:6.2f}x"
         line += f" {report['gib']:6.1f} GiB" if "gib" in report else ""
-        line += f"   first run {report['first_s']:.1f} s"
         line += f"   error {report['error']:.2%}" if "error" in report else ""
         print(line if is_accurate(report, reports[STOCK]) else f"{line}   WRONG", flush=True)
-        if profile:
-            for kernel, ms in report.get("kernels", {}).items():
-                print(f"    {ms:22.2f} ms  {kernel[:100]}")
-            for op, reasons in report.get("declined", {}).items():
-                for reason, count in reasons.items():
-                    print(f"    {count} calls of {op} went to stock: {reason}")
+        for kernel, ms in report.get("kernels", {}).items():
+            print(f"    {ms:22.2f} ms  {kernel[:100]}")
+        for op, reasons in report.get("declined", {}).items():
+            for reason, count in reasons.items():
+                print(f"    {count} calls of {op} went to stock: {reason}")
 
 
 def show_means(results: dict[str, Reports]) -> None:
@@ -66,7 +51,7 @@ def as_row(name: str, reports: Reports) -> dict[str, Any]:
     figures = {
         f"{side}_{figure}": report[figure]
         for side, report in reports.items()
-        for figure in ("ms", "gib", "first_s")
+        for figure in ("ms", "gib")
         if figure in report
     }
     return {"op": JOBS[name].group, "name": name, "title": reports[STOCK]["title"], **figures}
@@ -84,11 +69,15 @@ def main() -> int:
 
     results: dict[str, Reports] = {}
     device = "cpu" if TOY else torch.cuda.get_device_name()
-    for name, entry in JOBS.items():
-        if {name, entry.group} & set(arguments.names or [name]):
-            sides = [side for side in entry.sides if arguments.by_hand or side not in BY_HAND]
-            results[name] = {side: run_side(name, side) for side in sides}
-            show(results[name], arguments.profile)
+    for group in GROUPS:
+        sides = {
+            name: [side for side in entry.sides if arguments.by_hand or side not in BY_HAND]
+            for name, entry in JOBS.items()
+            if entry.group == group and {name, group} & set(arguments.names or [name])
+        }
+        for name, reports in run_group(sides, arguments.profile):
+            results[name] = reports
+            show(reports)
             if arguments.json:  # After each job, so that an interrupted run keeps its figures.
                 rows = [as_row(*each) for each in results.items()]
                 report = {"device": device, "torch": torch.__version__, "results": rows}

@@ -42,6 +42,11 @@ class Entry(NamedTuple):
     build: Callable[[str], Job]
 
     @property
+    def is_large(self) -> bool:
+        """Whether its sides need too much memory to be on the GPU together."""
+        return self.group == "fine-tuning"
+
+    @property
     def sides(self) -> tuple[str, ...]:
         if self.group == "compiled" or self.build is sampling.search:  # There is nothing to fuse.
             return STOCK, ENABLED

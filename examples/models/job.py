@@ -110,8 +110,10 @@ def training(
 
     def error() -> float:
         """Dropout is left out, since each side draws other numbers."""
-        ours, reference = gradient(running.eval(), model), in_float32(model)
-        model.train()
+        for each in model.modules():
+            if isinstance(each, torch.nn.Dropout):
+                each.p = 0.0
+        ours, reference = gradient(running, model), in_float32(model)
         with routing_off():
             return relative_errors(ours, gradient(reference, reference)).item()
 

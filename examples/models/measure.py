@@ -1,60 +1,77 @@
-"""Measures one side of one job in this process, and prints that as JSON.
-
-python examples/models/measure.py JOB SIDE
-"""
+"""Measures one side of one job. These functions run in a process that does nothing else."""
 
 from __future__ import annotations
 
-import json
-import statistics
+import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from catalogue import JOBS
-from job import DEVICE, ENABLED, FUSED, TOY
+from job import DEVICE, ENABLED, FUSED, TOY, Job
 
-_FEWEST_RUNS, _MOST_RUNS, _SECONDS = (1, 1, 0) if TOY else (7, 41, 1)
+_MOST_RUNS_A_TURN, _MS_A_TURN = (1, 0) if TOY else (7, 100)
 _LISTED_KERNELS = 8
 
+_build: Callable[[], Job]
+_job: Job
+_is_ours: bool
 
-def measure(name: str, side: str) -> dict[str, Any]:
-    if is_ours := side in (ENABLED, FUSED):
+
+def start(name: str, side: str) -> None:
+    """Does the set-up that takes little of the GPU's memory."""
+    global _build, _is_ours
+    _build = partial(JOBS[name].build, side)
+    transformers.logging.set_verbosity_error()
+    torch.empty(1, device=DEVICE)
+    if _is_ours := side in (ENABLED, FUSED):
         from dsl_kernels import cutedsl
+        from dsl_kernels.runtime.native import supply
 
-        _build_native_hook()
+        if not TOY:  # A job that ran for longer, or was prewarmed, would have the native hook.
+            supply.prewarm()
         cutedsl.enable()
+
+
+def warm_up() -> None:
+    """Builds the job and runs it once, which compiles whatever it needs."""
+    global _job
     torch.manual_seed(0)
     with DEVICE:
-        job = JOBS[name].build(side)
-
-    first = _milliseconds(job.run)
+        _job = _build()
+    _milliseconds(_job.run)
     if not TOY:
         torch.cuda.reset_peak_memory_stats()
-    times, deadline = [], time.monotonic() + _SECONDS
-    while len(times) < (_MOST_RUNS if time.monotonic() < deadline else _FEWEST_RUNS):
-        times.append(_milliseconds(job.run))
-    report = {"title": job.title, "ms": statistics.median(times), "first_s": first / 1000}
+
+
+def take_turn() -> list[float]:
+    """Times a few runs. Every side uses the same core, since a host's cores differ in speed."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [max(cores)])
+    times = [_milliseconds(_job.run)]
+    while len(times) < _MOST_RUNS_A_TURN and sum(times) < _MS_A_TURN:
+        times.append(_milliseconds(_job.run))
+    os.sched_setaffinity(0, cores)
+    return times
+
+
+def report(profile: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {"title": _job.title}
     if not TOY:
-        report["gib"] = torch.cuda.max_memory_allocated() / 2**30
-        report["kernels"] = _longest_kernels(job.run)
-    if is_ours:
-        report["declined"] = cutedsl.stats()["reasons"]
-    if job.error:
-        report["error"] = job.error()
-    assert is_ours or "dsl_kernels" not in sys.modules
-    return report
-
-
-def _build_native_hook() -> None:
-    """A job that ran for longer would have it by now, as would one that was prewarmed."""
-    from dsl_kernels.runtime.native import supply
-
-    if not TOY:
-        supply.prewarm()
+        found["gib"] = torch.cuda.max_memory_allocated() / 2**30
+    if profile and _is_ours:
+        found["declined"] = sys.modules["dsl_kernels"].cutedsl.stats()["reasons"]
+    if profile and not TOY:
+        found["kernels"] = _longest_kernels(_job.run)
+    if _job.error:
+        found["error"] = _job.error()
+    torch.cuda.empty_cache()
+    assert _is_ours or "dsl_kernels" not in sys.modules
+    return found
 
 
 def _milliseconds(run: Callable[[], Any]) -> float:
@@ -72,8 +89,3 @@ def _longest_kernels(run: Callable[[], Any]) -> dict[str, float]:
         _milliseconds(run)
     events = sorted(profile.key_averages(), key=lambda each: -each.self_device_time_total)
     return {each.key: each.self_device_time_total / 1000 for each in events[:_LISTED_KERNELS]}
-
-
-if __name__ == "__main__":
-    transformers.logging.set_verbosity_error()
-    print(json.dumps(measure(*sys.argv[1:])))

@@ -82,8 +82,10 @@ def test_the_command_runs_each_side_in_a_process(tmp_path):
 @pytest.mark.parametrize("name", OPS)
 def test_a_toy_runs_and_its_check_notices_a_wrong_op(example, name, fresh_compiler):
     last_side = [each for each in example("catalogue").JOBS[name].sides if "hand" not in each][-1]
-    report = example("measure").measure(name, last_side)
-    assert report["ms"] > 0 and report.get("error", 0) < 0.1
+    measure = example("measure")
+    measure.start(name, last_side)
+    measure.warm_up()
+    assert measure.take_turn() and measure.report(profile=True).get("error", 0) < 0.1
     job = build(example, name)
     for op in OPS[name]:
         right = job.error()

@@ -1,0 +1,70 @@
+"""Gives each side of each job a process, and has the processes take turns on the GPU."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import statistics
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
+from contextlib import ExitStack
+from typing import Any
+
+import measure
+from catalogue import JOBS
+from job import TOY
+
+TURNS = 1 if TOY else 11
+
+Reports = dict[str, dict[str, Any]]
+"""What was measured of each side of a job."""
+Processes = dict[str, ProcessPoolExecutor]
+"""The process of each side of a job."""
+
+# Importing these takes longer than most measurements, so every process is forked from a server
+# that has done it. With this variable set, asking whether there is a GPU does not start CUDA,
+# which could not be used after a fork.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["transformers.modeling_utils"])
+
+
+def run_group(sides: dict[str, list[str]], profile: bool) -> Iterator[tuple[str, Reports]]:
+    """Measures the named sides of some jobs. Nothing else runs while a side is being timed."""
+    with ExitStack() as stack:
+        jobs = {
+            name: {side: stack.enter_context(ProcessPoolExecutor(1, _CONTEXT)) for side in each}
+            for name, each in sides.items()
+        }
+        every = [(name, side, each) for name, job in jobs.items() for side, each in job.items()]
+        _finish(each.submit(measure.start, name, side) for name, side, each in every)
+        _finish(each.submit(measure.warm_up) for name, _, each in every if not JOBS[name].is_large)
+        for name, job in jobs.items():
+            yield name, (_one_by_one if JOBS[name].is_large else _in_turns)(job, profile)
+
+
+def _finish(calls: Iterable[Future[None]]) -> None:
+    for each in as_completed(calls):
+        each.result()
+
+
+def _in_turns(job: Processes, profile: bool) -> Reports:
+    """Taking turns lets a drift in the host's speed reach all sides alike."""
+    times: dict[str, list[float]] = {side: [] for side in job}
+    for _ in range(TURNS):
+        for side, process in job.items():
+            times[side] += process.submit(measure.take_turn).result()
+    reports = {}
+    for side, process in job.items():
+        reports[side] = process.submit(measure.report, profile).result()
+        reports[side]["ms"] = statistics.median(times[side])
+        process.shutdown()
+    return reports
+
+
+def _one_by_one(job: Processes, profile: bool) -> Reports:
+    reports: Reports = {}
+    for side, process in job.items():
+        process.submit(measure.warm_up).result()
+        reports |= _in_turns({side: process}, profile)
+    return reports
