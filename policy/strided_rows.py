@@ -15,6 +15,8 @@ MOST_N = 1 << 28
 MOST_ROWS = (1 << 31) - 1024
 MOST_STEP = (1 << 28) - 1
 
+_STOCKS_MOST_DIMENSIONS = 25
+
 
 class Layout(NamedTuple):
     """A kernel argument that locates rows. Strides count elements.
@@ -82,6 +84,8 @@ def outside_contract(shape: Sequence[int], strides: Strides | None, dim: int) ->
         return problem
     if not shape or 0 in shape:
         return "the input is empty or a scalar"
+    if len(shape) > _STOCKS_MOST_DIMENSIONS:
+        return f"the input has more than {_STOCKS_MOST_DIMENSIONS} dimensions"
     return None if -len(shape) <= dim < len(shape) else "dim is out of range"
 
 

@@ -85,7 +85,8 @@ def _milliseconds(run: Callable[[], Any]) -> float:
 
 def _longest_kernels(run: Callable[[], Any]) -> dict[str, float]:
     """By name, the milliseconds of device time that one run spends in each."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         _milliseconds(run)
     events = sorted(profile.key_averages(), key=lambda each: -each.self_device_time_total)
     return {each.key: each.self_device_time_total / 1000 for each in events[:_LISTED_KERNELS]}

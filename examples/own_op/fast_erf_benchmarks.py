@@ -6,11 +6,11 @@ from dsl_kernels.bench import Case
 
 
 def inputs(n, dtype):
-    x, grad = (torch.randn(n, dtype=dtype, device="cuda") for _ in range(2))
-    return x.requires_grad_(), grad
+    return tuple(torch.randn(n, dtype=dtype, device="cuda") for _ in range(2))
 
 
 def both_passes(x, grad):
+    x = x.detach().requires_grad_()  # A leaf from another stream could not be in a CUDA graph.
     y = torch.erf(x)
     return y, *torch.autograd.grad(y, x, grad)
 

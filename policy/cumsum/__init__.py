@@ -22,7 +22,7 @@ DTYPE_PAIRS = (
 """The (input, result) dtypes that have kernels."""
 
 _THREAD_BITS = THREADS.bit_length() - 1
-_BLOCKS_PER_MULTIPROCESSOR = 4
+_BLOCKS_PER_MULTIPROCESSOR = 8
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,15 @@ def plan(statistic: int, k: int, rows: int, n: int, item_size: int, gpu: Gpu) ->
     """Splits rows among blocks only if they are long, and there are fewer rows than SMs."""
     if rows < gpu.multiprocessors and n * item_size >= _WORTH_SPLITTING:
         return split(statistic, k, rows, n, item_size, gpu)
-    threads = min(max(next_power_of_two(ceil_div(n, 16)), 32), SPLIT_THREADS)
+    # Smaller blocks let an SM overlap more rows, if there are that many.
+    per_thread = 32 if rows >= 4 * gpu.multiprocessors else 16
+    threads = min(max(next_power_of_two(ceil_div(n, per_thread)), 32), SPLIT_THREADS)
     return Plan(statistic, k, _rounds(item_size, threads), threads, 0, 0)
 
 
 def split(statistic: int, k: int, rows: int, n: int, item_size: int, gpu: Gpu) -> Plan:
     wanted = max(2 * gpu.multiprocessors // rows, 1)
-    size = round_up(ceil_div(n, wanted), _SWEEP_BYTES // item_size)
+    size = round_up(ceil_div(n, wanted), _SWEEP_BYTES // 4 // item_size)
     rounds = _rounds(item_size, SPLIT_THREADS)
     return Plan(statistic, k, rounds, SPLIT_THREADS, ceil_div(n, size), size)
 

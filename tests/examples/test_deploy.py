@@ -48,9 +48,9 @@ def test_the_bundle_serves_the_job(tmp_path):
 
 @pytest.mark.gpu
 def test_the_bundle_serves_both_passes_of_a_training_job(tmp_path):
-    lines = deploy(tmp_path, DEPLOY / "train.py")
+    lines = deploy(tmp_path, DEPLOY / "train.py", DSL_KERNELS_DISABLE_NATIVE_HOOK="")
     ops = "attention", "attention_backward", "cross_entropy", "cross_entropy_backward"
-    assert {f"{op}: 3 aot, 0 jit, 0 stock" for op in ops} <= set(lines)
+    assert {f"{op}: 3 aot, 0 jit, 0 stock" for op in ops} <= set(lines), "\n".join(lines)
 
 
 def test_the_training_job_learns():

@@ -72,3 +72,16 @@ def test_our_kernels_serve_both_passes():
         "erf": {"aot": 0, "jit": 3, "stock": 0},
         "erf_backward": {"aot": 0, "jit": 2, "stock": 0},
     }
+
+
+@pytest.mark.gpu
+def test_bench_can_time_it():
+    code = """
+        import fast_erf
+        import fast_erf_benchmarks
+        from dsl_kernels.bench.measure import measure
+
+        result = measure(fast_erf.OP, next(fast_erf_benchmarks.cases(2**22)))
+        assert result.correct and result.route == "jit"
+    """
+    jobs.run(code)

@@ -37,6 +37,9 @@ from dsl_kernels.policy.selection.arguments import (
 )
 from dsl_kernels.policy.strided_rows import Layout
 
+NOWHERE = 0xFFFFFFFF
+"""Greater than any index."""
+
 _NANS = 0
 """The number of the histogram counter that counts NaNs."""
 
@@ -53,16 +56,20 @@ class Search(NamedTuple):
     def is_open(self) -> Boolean:
         return (self.size > 1) & (self.low != self.high)
 
+    def holds(self, key: Key) -> Boolean:
+        return key - self.low <= self.high - self.low
+
 
 @dataclass(frozen=True)
 class _Tally:
     order: Order
     window: Window
+    counts_nans: bool
 
     def see(self, nans: Int32, element: Any, index: Int32) -> Int32:
         key = self.order.key(self.order.key_type(element))
         self.window.tally(key)
-        return nans + Int32(self.order.is_nan(key))
+        return nans + Int32(self.order.is_nan(key)) if self.counts_nans else nans
 
 
 @dataclass(frozen=True)
@@ -80,14 +87,14 @@ class Selection:
         return cls(order, row, plan, Histogram.of(plan.threads))
 
     @cute.jit
-    def search_alone(self) -> Search:
-        """Runs every round in this block, over the whole row."""
+    def search_alone(self, few: Int32) -> Search:
+        """Runs rounds in this block, over the whole row, until at most `few` keys are left."""
         search = self._whole_range()
         self.histogram.clear()
         cute.arch.sync_threads()
         for number in cutlass.range(self.plan.rounds, unroll=1):
-            if search.is_open:
-                self.tally(search, Int32(0), self.row.length)
+            if search.is_open & ((number == 0) | (search.size > few)):
+                self.tally(search, number, Int32(0), self.row.length)
                 nans = Int32(as_array(self.histogram.counter(_NANS))[0])
                 search = self._narrowed(search, number, nans)
         return search
@@ -110,12 +117,16 @@ class Selection:
         return search
 
     @cute.jit
-    def tally(self, search: Search, start: Int32, stop: Int32) -> None:
-        """Adds the elements from `start` to `stop` to the histogram. Ends in a barrier."""
+    def tally(self, search: Search, number: Int32, start: Int32, stop: Int32) -> None:
+        """Counts the elements from `start` to `stop` for round `number`. Ends in a barrier."""
         window = Window.over(search.low, search.high, self.histogram)
-        nans = visit(self.row, start, stop, _Tally(self.order, window), Int32(0))
-        if nans > 0:
-            count_up(self.histogram.counter(_NANS), nans)
+        order, row, nan_count = self.order, self.row, self.histogram.counter(_NANS)
+        if (number == 0) & (self.plan.statistic != KTH):
+            nans = visit(row, start, stop, _Tally(order, window, counts_nans=True), Int32(0))
+            if nans > 0:
+                count_up(nan_count, nans)
+        else:
+            visit(row, start, stop, _Tally(order, window, counts_nans=False), Int32(0))
         cute.arch.sync_threads()
 
     def _whole_range(self) -> Search:
@@ -171,9 +182,16 @@ class SplitRounds:
 
     @cute.jit
     def launch(
-        self, source: Int64, scratch: Int64, layout: Layout, plan: Plan, stream: CUstream
+        self,
+        source: Int64,
+        scratch: Int64,
+        indices: Int64,
+        layout: Layout,
+        plan: Plan,
+        stream: CUstream,
     ) -> None:
-        self.clear(scratch, plan).launch(
+        """Unless `indices` is 0, it has an int64 for each row, which is set to `NOWHERE`."""
+        self.clear(scratch, indices, plan).launch(
             grid=layout.rows, block=SPLIT_THREADS, stream=stream, use_pdl=self.early
         )
         for number in cutlass.range(plan.rounds):
@@ -182,11 +200,14 @@ class SplitRounds:
             )
 
     @cute.kernel
-    def clear(self, scratch: Int64, plan: Plan) -> None:
-        words = as_array(rounds_of_row(scratch, plan, cute.arch.block_idx()[0]))
+    def clear(self, scratch: Int64, indices: Int64, plan: Plan) -> None:
+        thread, number = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
+        words = as_array(rounds_of_row(scratch, plan, number))
         follow_previous_kernel(self.early)
-        for i in cutlass.range(cute.arch.thread_idx()[0], plan.rounds * ROUND_WORDS, SPLIT_THREADS):
+        for i in cutlass.range(thread, plan.rounds * ROUND_WORDS, SPLIT_THREADS):
             words[i] = 0
+        if (thread == 0) & (indices != 0):
+            as_array(global_pointer(Int64, indices))[number] = Int64(NOWHERE)
 
     @cute.kernel
     def tally(
@@ -198,7 +219,7 @@ class SplitRounds:
         follow_previous_kernel(self.early)
         search = selection.replay(number, rounds)
         if search.is_open:
-            selection.tally(search, chunk.start, chunk.stop)
+            selection.tally(search, number, chunk.start, chunk.stop)
             _add_to_row(selection.histogram, rounds + number * ROUND_WORDS)
 
 

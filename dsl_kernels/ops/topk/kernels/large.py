@@ -59,7 +59,8 @@ class LargeTopK:
         stream: CUstream,
     ) -> None:
         shared = scratch + plan.shared_offset
-        SplitRounds(self.order, self.early).launch(source, shared, layout, plan.selection, stream)
+        rounds = SplitRounds(self.order, self.early)
+        rounds.launch(source, shared, Int64(0), layout, plan.selection, stream)
         by_row = launch_options(layout, plan.selection, stream, self.early) | {"grid": layout.rows}
         self.settle(source, scratch, layout, plan).launch(**by_row)
 
