@@ -25,6 +25,8 @@ def calls() -> Iterator[Case]:
     x, q = torch.randn(64, 256, device="cuda"), torch.randn(1, 12, 197, 64, **HALF)
     yield Case("declined attention", partial(attention, q, q, q))
     yield Case("declined topk", partial(torch.topk, x.double(), 8))
+    yield Case("declined layer_norm", partial(torch.layer_norm, x, [256], x[0], x[1]))
+    yield Case("declined softmax", partial(torch.softmax, x, 1))
     yield Case("declined minimum", partial(torch.minimum, x, x))
     yield Case(
         "declined minimum, with gradients", partial(torch.minimum, x.clone().requires_grad_(), x)

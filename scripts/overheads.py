@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 COLUMNS = "stock", "on", "off", "python"
 """After stock: routing on, routing off again, and routing on with only the Python hook."""
 FEWEST_TURNS, MOST_TURNS = 7, 101
-SECONDS_A_CASE = {"calls": 4, "models": 10}
+SECONDS_A_CASE = {"calls": 2, "models": 6}
 LONGEST_BURST = 0.05  # seconds; cuDNN may take that long to plan a single new shape
 
 FIRST_CALL = """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import random
 from dataclasses import replace
 from typing import Any
 
@@ -65,7 +66,8 @@ def changing_lengths(side: str) -> Job:
     job = _encoding("BERT-large, 4 layers, encodes 64 texts, padded to a new length", model, side)
     batch = configs.padded(config.vocab_size, 64, 32, 512)
     longest = batch["input_ids"].shape[1]
-    lengths = itertools.cycle(range(longest - 1, longest // 2, -3))
+    choices = range(longest // 2, longest)
+    lengths = itertools.cycle(random.Random(0).sample(choices, len(choices)))
 
     @torch.no_grad()
     def run() -> Tensor:

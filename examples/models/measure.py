@@ -15,7 +15,7 @@ from catalogue import JOBS
 from job import DEVICE, ENABLED, FUSED, TOY, Job
 
 _MOST_RUNS_A_TURN, _MS_A_TURN = (1, 0) if TOY else (7, 100)
-_LISTED_KERNELS = 8
+_LISTED_KERNELS = 12
 
 _build: Callable[[], Job]
 _job: Job

@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import statistics
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ import measure
 from catalogue import JOBS
 from job import TOY
 
-TURNS = 1 if TOY else 11
+_FEWEST_TURNS, _MOST_TURNS, _SECONDS_A_SIDE = (1, 1, 0) if TOY else (7, 35, 1)
 
 Reports = dict[str, dict[str, Any]]
 """What was measured of each side of a job."""
@@ -51,7 +52,10 @@ def _finish(calls: Iterable[Future[None]]) -> None:
 def _in_turns(job: Processes, profile: bool) -> Reports:
     """Taking turns lets a drift in the host's speed reach all sides alike."""
     times: dict[str, list[float]] = {side: [] for side in job}
-    for _ in range(TURNS):
+    deadline = time.monotonic() + _SECONDS_A_SIDE * len(job)
+    for turn in range(_MOST_TURNS):
+        if turn >= _FEWEST_TURNS and time.monotonic() > deadline:
+            break
         for side, process in job.items():
             times[side] += process.submit(measure.take_turn).result()
     reports = {}

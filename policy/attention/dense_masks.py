@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ _LEAST_USES = 4
 
 Classifying costs an extra read of the mask, which pays off only with this much reuse.
 """
+_LEAST_SCORES_TO_ALIGN = 1 << 25
+"""Under this, the copy's launch would be a noticeable part of the call."""
 
 
 class MaskPlan(NamedTuple):
@@ -53,7 +56,7 @@ def plan(scores: Sequence[int], strides: Sequence[int], rung: Rung) -> MaskPlan:
     # Every element of a full gradient is written, so there are no tiles to skip.
     is_sorted = uses >= _LEAST_USES and rung.mask_gradient != "full"
     summary = _additive_summary(grid, rung) if is_sorted else NO_SUMMARY
-    if key_stride <= 1:
+    if key_stride <= 1 and not (key_stride and _is_worth_aligning(scores, steps, uses, rung)):
         return MaskPlan(layout, summary)
     keys = round_up(scores[3], RUN)
     dense = dense_strides((*sizes, keys))
@@ -61,6 +64,13 @@ def plan(scores: Sequence[int], strides: Sequence[int], rung: Rung) -> MaskPlan:
     axes = sorted(map(GatherAxis, sizes, steps, copy), key=lambda x: (x.size == 1, x.source_stride))
     layout = layout._replace(strides=copy, key_stride=1)
     return MaskPlan(layout, summary, Gather(0, key_stride, *axes), batches * heads * queries * keys)
+
+
+def _is_worth_aligning(scores: Sequence[int], steps: Sequence[int], uses: int, rung: Rung) -> bool:
+    """Whether to copy a 16-bit mask so that TMA can read it, as an odd number of keys requires."""
+    if rung.mask == "float32" or not steps[2] or math.prod(scores) < _LEAST_SCORES_TO_ALIGN:
+        return False
+    return uses >= _LEAST_USES and any(step % 8 for step in steps)
 
 
 def _boolean_summary(layout: DenseLayout, rung: Rung) -> MaskSummary:

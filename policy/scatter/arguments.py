@@ -5,7 +5,7 @@ from typing import NamedTuple
 from dsl_kernels.policy.sizes import Wide
 
 THREADS = 256
-ITEMS_PER_THREAD = 4
+ITEMS_PER_THREAD = 8
 SEGMENT_WORDS = 4
 
 

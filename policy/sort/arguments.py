@@ -15,6 +15,9 @@ BLOCK_ITEMS = 16
 TILE_ITEMS = 8
 """Elements per thread in a sorting network, a block sort and a radix pass's tile, respectively."""
 MOST_THREADS = 512
+"""In a block sort."""
+TILE_THREADS = 512
+TILE = TILE_THREADS * TILE_ITEMS
 
 
 class NetworkPlan(NamedTuple):
@@ -31,8 +34,6 @@ class BlockPlan(NamedTuple):
 class Chunks(NamedTuple):
     """How one radix pass divides a row into chunks, one per block."""
 
-    threads: int
-    """At least `RADIX`, and a power of two."""
     per_row: int
     size: int
     """Elements per chunk, which is a whole number of tiles."""
@@ -65,6 +66,6 @@ def block_bytes(threads: Any, item_size: int) -> Any:
     return ranking_bytes(threads) + 128 + threads * BLOCK_ITEMS * (4 + item_size)
 
 
-def tile_bytes(threads: Any, item_size: int) -> Any:
+def tile_bytes(item_size: int) -> Any:
     """A radix pass's shared memory: ranking, two words per digit, a tile's indices and values."""
-    return ranking_bytes(threads) + 8 * RADIX + threads * TILE_ITEMS * (4 + item_size)
+    return ranking_bytes(TILE_THREADS) + 8 * RADIX + TILE * (4 + item_size)

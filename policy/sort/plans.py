@@ -12,7 +12,7 @@ from dsl_kernels.policy.sort.arguments import (
     MOST_THREADS,
     NETWORK_ITEMS,
     RADIX,
-    TILE_ITEMS,
+    TILE,
     BlockPlan,
     Chunks,
     NetworkPlan,
@@ -66,8 +66,6 @@ def chunks(rows: int, n: int, gpu: Gpu) -> Chunks:
     chunks. With few rows the grid is one wave. With more it is four, which evens out the tail.
     """
     resident = gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
-    fills_the_card = rows * n >= gpu.multiprocessors * MOST_THREADS * TILE_ITEMS
-    threads = MOST_THREADS if fills_the_card else RADIX
-    wanted = resident // rows if 8 * rows <= resident else ceil_div(4 * resident, rows)
-    size = round_up(ceil_div(n, wanted), threads * TILE_ITEMS)
-    return Chunks(threads, ceil_div(n, size), size)
+    wanted = max(resident // rows, 1) if rows < 8 else ceil_div(4 * resident, rows)
+    size = round_up(ceil_div(n, wanted), TILE)
+    return Chunks(ceil_div(n, size), size)

@@ -20,6 +20,15 @@ def test_only_a_mask_that_heads_share_is_searched_for_tiles_to_skip():
     assert padding.gather == NO_GATHER and padding.copy_elements == 0
 
 
+def test_a_large_calls_shared_bias_is_copied_if_its_rows_are_not_aligned():
+    def row_stride(batch, keys):
+        plan = dense_masks.plan((batch, 12, 577, keys), (0, 577 * keys, keys, 1), ADDITIVE)
+        return plan.layout.strides.row, plan.copy_elements
+
+    assert row_stride(64, 577) == (592, 12 * 577 * 592)
+    assert row_stride(64, 584) == (584, 0) and row_stride(2, 577) == (577, 0)
+
+
 def test_a_boolean_mask_keeps_a_bit_for_each_key_of_whole_tiles():
     plan = dense_masks.plan(SCORES, (0, 0, 500, 1), ADDITIVE._replace(mask="bool"))
     assert plan.summary == (2 * 4, 200 * 512 // 8)

@@ -54,10 +54,10 @@ def test_a_sorts_plan_holds_the_row(rows, n, item_size, gpu):
             assert arguments.block_bytes(threads, item_size) <= LEAST_SHARED_BYTES
         case _:
             plan = sort_plans.for_passes(rows, n, item_size, gpu, descending=False, is_float=True)
-            threads, count, size = plan.chunks
+            count, size = plan.chunks
             assert_covers(count, size, n)
-            assert size % (threads * arguments.TILE_ITEMS) == 0 and rows * count < 2**31
-            assert arguments.tile_bytes(threads, item_size) <= LEAST_SHARED_BYTES
+            assert size % arguments.TILE == 0 and rows * count < 2**31
+            assert arguments.tile_bytes(item_size) <= LEAST_SHARED_BYTES
             starts = 0, plan.indices_offset, plan.counts_offset, plan.masks_offset
             sizes = n * item_size, 4 * n, 4 * arguments.RADIX * count, 4 * count
             assert_fit(starts, sizes, plan.scratch_pitch)

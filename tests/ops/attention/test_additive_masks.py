@@ -124,3 +124,11 @@ def test_a_bias_with_its_heads_innermost(batch, kv_len, dtype):
     tensors = operands(LONG, kv_len, batch=3, heads=6)
     assert torch.equal(check(*tensors, bias), check(*tensors, bias.contiguous()))
     check_gradients(*tensors, bias)
+
+
+def test_a_shared_bias_with_an_odd_number_of_keys(kernel_names):
+    aligned = torch.randn(6, 577, 584, device="cuda").bfloat16()[..., :577]
+    bias, tensors = aligned.contiguous(), operands(577, 577, 64, batch=18, heads=6)
+    assert any("gather" in name for name in kernel_names(lambda: check(*tensors, bias)))
+    assert torch.equal(check(*tensors, bias), check(*tensors, aligned))
+    check_gradients(*tensors, bias, wanted="qkvm")

@@ -113,7 +113,7 @@ class BlockSort:
     @cute.jit
     def sorted_indices(self, varying: Uint32, space: Workspace) -> list[Int32]:
         """The index of the element that belongs at each of this thread's positions."""
-        parts, ranking = self.order.width // 16, Ranking.of_block()
+        parts, ranking = self.order.width // 16, Ranking.of_block(cute.arch.block_dim()[0])
         key_parts = as_array(cute.recast_ptr(space.keys, dtype=Uint16))
         words = [Uint32(position) for position in own_positions(ITEMS)]
         for part in cutlass.range(parts, unroll=1):

@@ -17,13 +17,14 @@ from dsl_kernels.ops.device.memory import (
     as_array,
     count_up,
     load_vector,
+    prefetch,
     shared_pointer,
     store_vector,
 )
 from dsl_kernels.ops.device.order import Key
 from dsl_kernels.ops.device.sorting.ranking import Ranking, own_positions
 from dsl_kernels.ops.device.strided_rows import Chunk, StridedRow, visit
-from dsl_kernels.policy.sort.arguments import RADIX, ranking_bytes
+from dsl_kernels.policy.sort.arguments import RADIX, TILE, TILE_THREADS, ranking_bytes
 from dsl_kernels.policy.sort.arguments import TILE_ITEMS as ITEMS
 
 _COUNT_LOADS_IN_FLIGHT = 4
@@ -59,6 +60,15 @@ class Pairs:
         if self.indices.address != 0:
             indices = [self.indices.get(position) for position in positions]
         return values, indices
+
+    def prefetch(self, position: Int32) -> None:
+        """Brings the sectors at `position` into L2.
+
+        A run of stores usually ends inside a sector, and stalls if L2 must first read the rest.
+        """
+        position = cutlass.min(position, self.values.length - 1)
+        prefetch(self.values.pointer(position))
+        prefetch(self.indices.pointer(position))
 
 
 @dataclass(frozen=True)
@@ -105,14 +115,14 @@ class _Workspace:
     values: cute.Pointer
 
     @classmethod
-    def of(cls, dtype: Any, threads: Int32) -> "_Workspace":
-        totals = ranking_bytes(threads)
+    def of(cls, dtype: Any) -> "_Workspace":
+        totals = ranking_bytes(TILE_THREADS)
         indices = totals + 8 * RADIX
         return cls(
             shared_pointer(Int32, totals),
             shared_pointer(Int32, totals + 4 * RADIX),
             shared_pointer(Uint32, indices),
-            shared_pointer(dtype, indices + threads * (4 * ITEMS)),
+            shared_pointer(dtype, indices + 4 * TILE),
         )
 
 
@@ -124,13 +134,12 @@ def move_chunk(
 
     With `widens`, a zero word is stored after each index, which makes it an int64.
     """
-    thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
-    ranking, space = Ranking.of_block(), _Workspace.of(source.values.dtype, threads)
-    tile_size, last_digit = threads * ITEMS, (1 << digit.bits) - 1
+    thread, last_digit = cute.arch.thread_idx()[0], (1 << digit.bits) - 1
+    ranking, space = Ranking.of_block(TILE_THREADS), _Workspace.of(source.values.dtype)
     values, indices = source.load_tile(chunk.start)
     next_place = _first_place(chunk, counts, space, ranking.posts)
 
-    for start in cutlass.range(chunk.start, chunk.stop, tile_size, unroll=1):
+    for start in cutlass.range(chunk.start, chunk.stop, TILE, unroll=1):
         # The last tile's padding gets the highest digit, so it sorts to the end and is dropped.
         digits = [
             choose(start + position < chunk.stop, digit.of_key(digit.key(value)), last_digit)
@@ -144,10 +153,13 @@ def move_chunk(
             first = ranking.start_of(thread)
             after = ranking.start_of(cutlass.min(thread + 1, RADIX - 1))
             as_array(space.shifts)[thread] = next_place - first
-            next_place += choose(thread < RADIX - 1, after, tile_size) - first
+            run = choose(thread < RADIX - 1, after, TILE) - first
+            next_place += run
+            if run > 0:
+                target.prefetch(next_place)
         cute.arch.sync_threads()
-        if start + tile_size < chunk.stop:
-            values, indices = source.load_tile(start + tile_size)
+        if start + TILE < chunk.stop:
+            values, indices = source.load_tile(start + TILE)
         _store_tile(target, chunk.stop - start, digit, space, widens)
 
 
@@ -156,14 +168,14 @@ def _first_place(
     chunk: Chunk, counts: cute.Pointer, space: _Workspace, posts: cute.Pointer
 ) -> Int32:
     """Thread d gets the output position of the chunk's first element whose digit is d."""
-    thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
+    thread = cute.arch.thread_idx()[0]
     if thread < RADIX:
         as_array(space.totals)[thread] = 0
         as_array(space.shifts)[thread] = 0
     cute.arch.sync_threads()
 
     # A thread sums four digits' counts over some of the chunks.
-    first_digit, stride = (thread * 4) & (RADIX - 1), (threads * 4) // RADIX
+    first_digit, stride = (thread * 4) & (RADIX - 1), (TILE_THREADS * 4) // RADIX
     in_row, before = [Int32(0)] * 4, [Int32(0)] * 4
     step = stride * _COUNT_LOADS_IN_FLIGHT
     for first in cutlass.range((thread * 4) // RADIX, chunk.count, step, unroll=1):

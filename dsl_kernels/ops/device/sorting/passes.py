@@ -23,6 +23,7 @@ from dsl_kernels.ops.device.strided_rows import Chunk, StridedRow
 from dsl_kernels.policy.sort.arguments import (
     DIGIT_BITS,
     RADIX,
+    TILE_THREADS,
     PassesPlan,
     tile_bytes,
 )
@@ -78,15 +79,15 @@ class PassesSort:
         for number in cutlass.range(plan.digits):
             self.count(at, layout, plan, number).launch(
                 grid=layout.rows * plan.chunks.per_row,
-                block=plan.chunks.threads,
+                block=TILE_THREADS,
                 stream=stream,
                 use_pdl=self.early,
                 **WITHIN_64_REGISTERS,
             )
             self.move(at, layout, plan, number).launch(
                 grid=layout.rows * plan.chunks.per_row,
-                block=plan.chunks.threads,
-                smem=tile_bytes(plan.chunks.threads, self.order.width // 8),
+                block=TILE_THREADS,
+                smem=tile_bytes(self.order.width // 8),
                 stream=stream,
                 use_pdl=self.early,
                 **WITHIN_64_REGISTERS,

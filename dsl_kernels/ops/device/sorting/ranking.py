@@ -42,8 +42,8 @@ class Ranking:
     counters: cute.Pointer
 
     @classmethod
-    def of_block(cls) -> "Ranking":
-        thread, warps = cute.arch.thread_idx()[0], Uint32(cute.arch.block_dim()[0] >> 5)
+    def of_block(cls, threads: Int32 | int) -> "Ranking":
+        thread, warps = cute.arch.thread_idx()[0], Uint32(threads >> 5)
         return cls(thread, warps, shared_pointer(Int32), shared_pointer(Int32, 4 * warp.WARP))
 
     def places(self, digits: list[Uint32], digit_bits: int = DIGIT_BITS) -> list[Int32]:

@@ -18,7 +18,7 @@ from dsl_kernels.ops.device.selection import Selection, SplitRounds, launch_opti
 from dsl_kernels.ops.device.sorting.partition import Pairs, count_chunk, move_chunk
 from dsl_kernels.ops.device.sorting.passes import Addresses, PassesSort
 from dsl_kernels.ops.device.strided_rows import Chunk, StridedRow
-from dsl_kernels.policy.sort.arguments import RADIX, tile_bytes
+from dsl_kernels.policy.sort.arguments import RADIX, TILE_THREADS, tile_bytes
 from dsl_kernels.policy.strided_rows import Layout
 from dsl_kernels.policy.topk.large_arguments import LargePlan
 
@@ -66,14 +66,14 @@ class LargeTopK:
 
         by_chunk = {
             "grid": layout.rows * plan.partition.per_row,
-            "block": plan.partition.threads,
+            "block": TILE_THREADS,
             "stream": stream,
             "use_pdl": self.early,
             **WITHIN_64_REGISTERS,
         }
         self.count(source, scratch, layout, plan).launch(**by_chunk)
         self.choose(source, scratch, layout, plan).launch(
-            **by_chunk, smem=tile_bytes(plan.partition.threads, self.order.width // 8)
+            **by_chunk, smem=tile_bytes(self.order.width // 8)
         )
         at = Addresses(scratch, scratch + plan.indices_offset, values, indices, shared)
         PassesSort(self.order, self.early).launch(at, plan.chosen, plan.sort, stream)
