@@ -18,7 +18,7 @@ from dsl_kernels.runtime import compat
 Arguments = tuple[Any, ...]
 
 _FEWEST_CALLS, _MOST_CALLS = 8, 16
-_SLOW_CALL_MS = 25
+_SLOW_CALL_US = 25_000
 _LONGEST_REST = 0.3
 _CYCLES_TO_QUEUE = 150_000
 _CYCLES_PER_US = 2000
@@ -37,12 +37,18 @@ def rotation(make: Callable[[], Arguments], most: int = _MOST_CALLS) -> list[Arg
 
 def device_us(function: Callable[..., Any], sets: Sequence[Arguments], replays: int = 7) -> float:
     """Device microseconds per call, in the median replay of a CUDA graph cycling over `sets`."""
+    is_slow = _replayed_us(function, sets, calls=1, replays=1) > _SLOW_CALL_US
+    return _replayed_us(function, sets, 1 if is_slow else max(len(sets), _FEWEST_CALLS), replays)
+
+
+def _replayed_us(
+    function: Callable[..., Any], sets: Sequence[Arguments], calls: int, replays: int
+) -> float:
     graph, side = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
     events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         function(*sets[0])
-        calls = 1 if _is_slow(function, sets[0]) else max(len(sets), _FEWEST_CALLS)
         graph.capture_begin()
         try:
             for arguments in itertools.islice(itertools.cycle(sets), calls):
@@ -59,15 +65,6 @@ def device_us(function: Callable[..., Any], sets: Sequence[Arguments], replays: 
     time.sleep(min(events[0].elapsed_time(events[-1]) / 1000, _LONGEST_REST))
     milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
     return 1000 * milliseconds / calls
-
-
-def _is_slow(function: Callable[..., Any], arguments: Arguments) -> bool:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    function(*arguments)
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) > _SLOW_CALL_MS
 
 
 def host_us(function: Callable[..., Any], arguments: Arguments, calls: int = 50) -> float:
