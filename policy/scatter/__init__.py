@@ -105,6 +105,8 @@ def features(call: ScatterCall) -> dict[str, int | bool]:
         "elements": call.count * columns,
         "result_elements": call.slices * columns,
         "item_size": FLOAT_SIZES[call.dtype],
+        "aligned": call.width * FLOAT_SIZES[call.dtype] % strided.VECTOR_BYTES == 0,
+        "indices_per_slice": call.count // call.slices,
         "deterministic": bool(call.deterministic),
     }
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from dsl_kernels.policy.sizes import Wide
 
 THREADS = 256
-ITEMS_PER_THREAD = 8
 SEGMENT_WORDS = 4
 
 
@@ -45,10 +44,13 @@ class Indices(NamedTuple):
 class Plan(NamedTuple):
     items: int
     """How many segments are listed. A segment is a run of equal indices, once they are sorted."""
+    item_stride: int
+    """A thread takes one of the first `item_stride` items, and each that lies that far on."""
     by_position: int
     """Whether there is an item for each index, and not for each slice of the result."""
     piece_bits: int
-    """log2 of the sorted indices per piece. Long segments are first summed piece by piece."""
+    """log2 of the terms in a piece. Long segments are first summed piece by piece."""
+    levels: int
     positions_offset: Wide
     keys_offset: Wide
     sorted_keys_offset: Wide

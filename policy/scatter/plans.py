@@ -13,6 +13,9 @@ from dsl_kernels.policy.sort import plans as sorting
 from dsl_kernels.policy.sort.arguments import DIGIT_BITS, BlockPlan, PassesPlan
 from dsl_kernels.policy.strided_rows import Layout
 
+_ITEMS_PER_THREAD = 8
+_MANY_ELEMENTS, _MOST_THREADS = 1 << 24, 1 << 30
+
 
 class Constants(NamedTuple):
     """The kernel's arguments that follow its addresses."""
@@ -30,14 +33,19 @@ def constants(call: ScatterCall, gpu: Gpu, *, in_place: bool) -> tuple[Constants
     sort_plan, sort_bytes = _sort(call, gpu)
     by_position = in_place and count < call.slices
     items = count if by_position else call.slices
-    # Pieces of about the square root of the count share a long segment evenly between the launch
-    # that sums each piece and the one that sums the pieces.
-    piece_bits = max(count.bit_length() // 2 - 1, 4)
-    piece_bytes = (count >> piece_bits) * call.batches * call.width * 4
+    columns = call.batches * call.width
+    # Small pieces shorten each thread's chain of loads, and large ones take less scratch.
+    piece_bits = 6 if columns >= 1024 else 5
+    levels = (count.bit_length() - 1) // piece_bits
+    piece_bytes = count // ((1 << piece_bits) - 1) * columns * 4
+    # A thread takes several items if there are many and most have hardly any terms, or if thread
+    # numbers would otherwise overflow.
+    takes_several = items * columns > (_MANY_ELEMENTS if count <= items else _MOST_THREADS)
+    item_stride = ceil_div(items, _ITEMS_PER_THREAD) if takes_several else items
     sizes = piece_bytes, 8 * count, 4 * count, 4 * count, 4 * SEGMENT_WORDS * items, sort_bytes
     *offsets, size = itertools.accumulate(round_up(each, 16) for each in sizes)
 
-    plan = Plan(items, int(by_position), piece_bits, *offsets)
+    plan = Plan(items, item_stride, int(by_position), piece_bits, levels, *offsets)
     keys = Layout(1, count, count, 1, 1, 1, 1, 1, 0, 0, 0, 0)
     return Constants(_indices(call), _problem(call, in_place), plan, keys, sort_plan), size
 

@@ -14,7 +14,7 @@ from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.histogram import BINS_PER_THREAD
 from dsl_kernels.policy.scatter import ScatterCall
 from dsl_kernels.policy.scatter import plans as scatter_plans
-from dsl_kernels.policy.scatter.arguments import ITEMS_PER_THREAD, THREADS, Slices
+from dsl_kernels.policy.scatter.arguments import THREADS, Slices
 from dsl_kernels.policy.selection import SelectCall
 from dsl_kernels.policy.selection import plans as selection_plans
 from dsl_kernels.policy.sort import SortCall, arguments
@@ -108,10 +108,12 @@ def test_a_scatters_scratch_and_grids(slices, width, count, in_place, gpu):
     if isinstance(scatter.decide("index_add", call, ARCH), Decline):
         return
     (_, _, plan, _, sorting), size = scatter_plans.constants(call, gpu, in_place=in_place)
-    pieces = count >> plan.piece_bits
+    *by_level, above = (count >> (i + 1) * plan.piece_bits for i in range(plan.levels + 1))
+    assert all(by_level) and not above
+    pieces = sum(by_level)
     sizes = 4 * pieces * width, 8 * count, 4 * count, 4 * count, 16 * plan.items
-    assert_fit([0, *plan[3:]], [*sizes, getattr(sorting, "scratch_pitch", 0)], size)
-    assert max(pieces, math.ceil(plan.items / ITEMS_PER_THREAD)) * width + THREADS < 2**31
+    assert_fit([0, *plan[5:]], [*sizes, getattr(sorting, "scratch_pitch", 0)], size)
+    assert max(pieces, plan.item_stride) * width + THREADS < 2**31
     assert slices < 256 ** getattr(sorting, "digits", 4)
 
 

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import signal
 import time
+import warnings
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
@@ -118,6 +119,7 @@ def _shared_out(trials: Sequence[Trial], count: int) -> list[deque[Trial]]:
 def _serve(connection: Connection, load_ops: Callable[[], object]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and kills us.
     os.dup2(2, 1)  # What an op prints must not spoil a JSON report.
+    warnings.simplefilter("ignore", UserWarning)  # Stock warns about some of the trials.
     os.environ.update({PROFILE: NO_PROFILE, arch.OPT_IN_VARIABLE: ",".join(arch.OPT_IN)})
     from dsl_kernels.bench.tuning import measuring
 

@@ -42,7 +42,8 @@ def case(op: str, name: str, call: SelectCall, kind: str | None = None) -> Case:
 
     def check(result: Any, x: Tensor) -> bool:
         if call.dim is None:
-            return torch.equal(result, run(x))
+            # Stock's nanmedian rounds the rank to float32, which is wrong for a large tensor.
+            return torch.equal(result, x.median())
         values, indices = result
         return torch.equal(values, run(x)[0]) and torch.equal(values, x.gather(call.dim, indices))
 

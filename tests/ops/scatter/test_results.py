@@ -43,6 +43,14 @@ def test_every_kind_of_index(kind, dtype):
         check(make((bound, 8), dtype), 0, INDICES[kind](count, bound), make((count, 8), dtype))
 
 
+@pytest.mark.parametrize("kind", INDICES)
+@pytest.mark.parametrize(
+    ("count", "bound", "width"), [(200_003, 4, 8), (9001, 3, 1024), (5000, 2**21 + 5, 8)]
+)
+def test_very_long_segments_and_very_few(kind, count, bound, width):
+    check(make((bound, width)), 0, INDICES[kind](count, bound), make((count, width)))
+
+
 @pytest.mark.parametrize("width", [1, 3, 8, 100, 2048, 2051])
 @pytest.mark.parametrize("index_dtype", INTEGERS, ids=str)
 def test_any_width_with_alpha(width, index_dtype):

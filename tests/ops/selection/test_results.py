@@ -75,6 +75,12 @@ def test_the_median_of_a_whole_tensor(op, each_hook):
     assert_equal(ours, getattr(x[:300].view(3, 100)[:, :7], op)())
 
 
+def test_the_rank_of_a_large_tensors_nanmedian_is_exact():
+    x = torch.randperm(2**25 + 3, device="cuda", dtype=torch.int32)
+    with served("nanmedian"):
+        assert x.nanmedian() == 2**24 + 1
+
+
 def test_out_takes_any_strides():
     x = make((6, SHORT))
     values, indices = x.new_empty(12)[::2], x.new_empty(6, 3, dtype=torch.int64)[:, 1]

@@ -11,7 +11,7 @@ from dsl_kernels.ops.device.bits import choose, split_index, tile_count
 from dsl_kernels.ops.device.launch import follow_previous_kernel
 from dsl_kernels.ops.device.memory import global_pointer, load_vector, store_vector
 from dsl_kernels.ops.scatter.kernels.segments import Scratch, Segment
-from dsl_kernels.policy.scatter.arguments import ITEMS_PER_THREAD, THREADS, Plan, Problem, Slices
+from dsl_kernels.policy.scatter.arguments import THREADS, Plan, Problem, Slices
 
 _LOADS_IN_FLIGHT = 4
 
@@ -55,18 +55,25 @@ class Terms(Protocol):
 
 @dataclass(frozen=True)
 class _Gathered:
-    """The source's slices in sorted order from `start`, skipping `gap` of them at `gap_start`."""
+    """The source's slices in sorted order."""
 
     source: Column
     scratch: Scratch
-    start: Int32
+
+    def load(self, number: Int32) -> list[Any]:
+        return self.source.load(Int64(self.scratch.positions[number]))
+
+
+@dataclass(frozen=True)
+class _Skipping:
+    """Terms without the `gap` that start at `gap_start`."""
+
+    terms: Terms
     gap_start: Int32
     gap: Int32
 
     def load(self, number: Int32) -> list[Any]:
-        place = self.start + number
-        place += choose(place >= self.gap_start, self.gap, 0)
-        return self.source.load(Int64(self.scratch.positions[place]))
+        return self.terms.load(number + choose(number >= self.gap_start, self.gap, 0))
 
 
 @cute.jit
@@ -76,6 +83,17 @@ def _add_terms(sums: list[Float32], terms: Terms, start: Int32, stop: Int32) -> 
         for i in cutlass.range_constexpr(_LOADS_IN_FLIGHT):
             sums = _add_if(first + i < stop, sums, loaded[i])
     return sums
+
+
+def _add_ends(
+    sums: list[Float32], terms: Terms, start: Int32, stop: Int32, piece_bits: Int32
+) -> tuple[list[Float32], Int32, Int32]:
+    """Adds the terms at both ends of a range. Also returns the range of whole pieces between."""
+    first_piece = ((start - 1) >> piece_bits) + 1
+    end_piece = cutlass.max(stop >> piece_bits, first_piece)
+    in_pieces = (end_piece - first_piece) << piece_bits
+    ends = _Skipping(terms, first_piece << piece_bits, in_pieces)
+    return _add_terms(sums, ends, start, stop - in_pieces), first_piece, end_piece
 
 
 def _add_if(condition: cutlass.Boolean, sums: list[Float32], terms: list[Any]) -> list[Float32]:
@@ -92,38 +110,46 @@ class Summing:
 
     @cute.jit
     def launch(self, at: Addresses, problem: Problem, plan: Plan, stream: CUstream) -> None:
-        columns, pieces = self.columns(problem), problem.terms >> plan.piece_bits
-        if pieces > 0:
-            self.sum_pieces(at, problem, plan).launch(
+        columns, below, first = self.columns(problem), Int32(0), Int32(0)
+        for level in cutlass.range(1, plan.levels + 1):
+            pieces = problem.terms >> (level * plan.piece_bits)
+            self.sum_pieces(at, problem, plan, level, below, first).launch(
                 grid=tile_count(pieces * columns, THREADS),
                 block=THREADS,
                 stream=stream,
                 use_pdl=self.early,
             )
+            below, first = first, first + pieces
         self.sum_segments(at, problem, plan).launch(
-            grid=tile_count(tile_count(plan.items, ITEMS_PER_THREAD) * columns, THREADS),
+            grid=tile_count(plan.item_stride * columns, THREADS),
             block=THREADS,
             stream=stream,
             use_pdl=self.early,
         )
 
     @cute.kernel
-    def sum_pieces(self, at: Addresses, problem: Problem, plan: Plan) -> None:
-        scratch, size = Scratch(at.scratch, plan), 1 << plan.piece_bits
+    def sum_pieces(
+        self, at: Addresses, problem: Problem, plan: Plan, level: Int32, below: Int32, first: Int32
+    ) -> None:
+        """The sums of this level start at number `first`, and those of the one below at `below`."""
+        scratch, bits = Scratch(at.scratch, plan), level * plan.piece_bits
         column, piece = self.own_column_and_item(problem)
         follow_previous_kernel(self.early)
-        if piece < problem.terms >> plan.piece_bits:
-            key = scratch.sorted_keys[piece * size]
-            if (key == scratch.sorted_keys[piece * size + size - 1]) & (key < problem.slices):
-                source = self.column_of(at.source, problem.source, problem, column)
-                terms = _Gathered(source, scratch, piece * size, Int32(0), Int32(0))
-                sums = _add_terms([Float32(0)] * self.width, terms, Int32(0), size)
-                self.piece_sums(at, problem, column).store(piece, sums)
+        if piece < problem.terms >> bits:
+            key = scratch.sorted_keys[piece << bits]
+            if (key == scratch.sorted_keys[((piece + 1) << bits) - 1]) & (key < problem.slices):
+                sums = [Float32(0)] * self.width
+                start, stop = piece << plan.piece_bits, (piece + 1) << plan.piece_bits
+                if level == 1:
+                    sums = _add_terms(sums, self.slices(at, problem, scratch, column), start, stop)
+                else:
+                    sums = _add_terms(sums, self.pieces(at, problem, column, below), start, stop)
+                self.pieces(at, problem, column, first).store(piece, sums)
 
     @cute.kernel
     def sum_segments(self, at: Addresses, problem: Problem, plan: Plan) -> None:
         """A thread takes items that lie far apart, because long segments are often adjacent."""
-        scratch, stride = Scratch(at.scratch, plan), tile_count(plan.items, ITEMS_PER_THREAD)
+        scratch, stride = Scratch(at.scratch, plan), plan.item_stride
         column, first = self.own_column_and_item(problem)
         follow_previous_kernel(self.early)
         if first < stride:
@@ -149,17 +175,19 @@ class Summing:
             values = [self.dtype(Float32(values[i]) + scale * sums[i]) for i in range(self.width)]
         self.column_of(at.out, problem.out, problem, column).store(segment.slice, values)
 
+    @cute.jit
     def segment_sums(
         self, segment: Segment, at: Addresses, problem: Problem, scratch: Scratch, column: Int32
     ) -> list[Float32]:
         bits, (_, start, stop) = scratch.plan.piece_bits, segment
-        first_piece = ((start - 1) >> bits) + 1
-        end_piece = cutlass.max(stop >> bits, first_piece)
-        in_pieces = (end_piece - first_piece) << bits
-        source = self.column_of(at.source, problem.source, problem, column)
-        ends = _Gathered(source, scratch, start, first_piece << bits, in_pieces)
-        sums = _add_terms([Float32(0)] * self.width, ends, Int32(0), stop - start - in_pieces)
-        return _add_terms(sums, self.piece_sums(at, problem, column), first_piece, end_piece)
+        slices = self.slices(at, problem, scratch, column)
+        sums, start, stop = _add_ends([Float32(0)] * self.width, slices, start, stop, bits)
+        first, in_level = Int32(0), problem.terms >> bits
+        while start < stop:
+            pieces = self.pieces(at, problem, column, first)
+            sums, start, stop = _add_ends(sums, pieces, start, stop, bits)
+            first, in_level = first + in_level, in_level >> bits
+        return sums
 
     def columns(self, problem: Problem) -> Int32:
         return problem.batches * (problem.width // self.width)
@@ -174,6 +202,11 @@ class Summing:
         start = address + offset * (self.dtype.width // 8)
         return Column(self.dtype, self.width, start, slices.slice_stride)
 
-    def piece_sums(self, at: Addresses, problem: Problem, column: Int32) -> Column:
-        start = at.scratch + Int64(column) * (4 * self.width)
-        return Column(Float32, self.width, start, Int64(problem.batches * problem.width))
+    def slices(self, at: Addresses, problem: Problem, scratch: Scratch, column: Int32) -> Terms:
+        return _Gathered(self.column_of(at.source, problem.source, problem, column), scratch)
+
+    def pieces(self, at: Addresses, problem: Problem, column: Int32, first: Int32) -> Column:
+        """The sums of one level's pieces. The levels lie one after another in scratch memory."""
+        stride = Int64(problem.batches * problem.width)
+        start = at.scratch + 4 * (Int64(first) * stride + Int64(column) * self.width)
+        return Column(Float32, self.width, start, stride)
