@@ -29,8 +29,8 @@ def text(key: str) -> Callable[[Row], str]:
     return lambda row: row[key]
 
 
-def number(key: str, digits: int = 1, unit: float = 1) -> Callable[[Row], str]:
-    return lambda row: f"{row[key] / unit:,.{digits}f}"
+def number(key: str, digits: int = 1) -> Callable[[Row], str]:
+    return lambda row: f"{row[key]:,.{digits}f}"
 
 
 def speed_up(ours: str, stock: str, digits: int = 1) -> Callable[[Row], str]:
@@ -65,8 +65,11 @@ class Table(NamedTuple):
         return geometric_mean(row["stock_us"] / row["ours_us"] for row in self.rows(results))
 
 
-def op_table(*ops: str, others: Columns | None = None, **fields: Any) -> Table:
+def op_table(
+    *ops: str, others: Columns | None = None, shows_op: bool = False, **fields: Any
+) -> Table:
     columns = {
+        **({"Op": text("op")} if shows_op else {}),
         "Case": text("name"),
         "Shape": text("shape"),
         "dtype": text("dtype"),
@@ -124,14 +127,15 @@ TABLES = {
         has_mean=True,
     ),
     "fused": op_table("gated_activation", "rotary_embedding"),
+    "ordering": op_table("sort", "cumsum", "index_add", "embedding_backward", shows_op=True),
+    "usual-ordering": op_table(
+        "sort", "cumsum", "index_add", "embedding_backward", names="(?!two-columns|all-the-same).*"
+    ),
+    "statistics": op_table("kthvalue", "median", shows_op=True),
     "minmax": op_table("minimum_backward"),
     "copies": op_table("copy_into"),
     "host-calls": Table(
         ("host_calls",), {"Call": text("name")} | {h: number(f"{k}_us") for h, k in HOST.items()}
-    ),
-    "host-jobs": Table(
-        ("host_models",),
-        {"Job": text("name")} | {h: number(f"{k}_us", 2, 1000) for h, k in HOST.items()},
     ),
 }
 SUMMARY = {
@@ -140,6 +144,7 @@ SUMMARY = {
     "masked-training": "The same with its backward, or with a learned bias",
     "flex": "`flex_attention`, against PyTorch's compiled",
     "rows": "Cross-entropy, softmaxes and norms",
+    "usual-ordering": "Sort, `cumsum` and scatter, without stock's two worst cases",
     "minmax": "The backward of `minimum` and `maximum`",
     "copies": "Strided copies",
 }

@@ -1,10 +1,8 @@
-"""What `overheads.py` times. This imports only PyTorch, and for the models, transformers."""
+"""What `overheads.py` times. This imports only PyTorch."""
 
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,8 +15,6 @@ LONGEST = 8192  # More sizes than a run has calls, so that none comes twice.
 class Case(NamedTuple):
     name: str
     run: Callable[[], object]
-    calls: int = 50
-    """In one timed burst. More would fill the GPU's queue, and time the GPU."""
 
 
 def calls() -> Iterator[Case]:
@@ -53,14 +49,3 @@ def calls() -> Iterator[Case]:
 def _new_sizes(name: str, function: Callable[[int], object]) -> Case:
     sizes = itertools.cycle(range(64, LONGEST))
     return Case(name, lambda: function(next(sizes)))
-
-
-def models() -> Iterator[Case]:
-    """The host-bound jobs of `examples/models`, but for the largest."""
-    sys.path.append(str(Path(__file__).parents[1] / "examples" / "models"))
-    import host_bound
-
-    calls = {host_bound.whisper: 1, host_bound.t5: 1, host_bound.vit: 5, host_bound.ppo: 20}
-    with torch.device("cuda"):
-        jobs = [(build("stock"), count) for build, count in calls.items()]
-    return (Case(job.title, job.run, count) for job, count in jobs)

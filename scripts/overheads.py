@@ -2,7 +2,7 @@
 """Measures what routing costs on the host, beside a process that never imports dsl-kernels.
 
 Each column is a process of its own. They take turns on one core, so a drift reaches all alike.
-The tables are printed as JSON for scripts/figures.py.
+The table is printed as JSON for scripts/figures.py.
 """
 
 import argparse
@@ -20,7 +20,8 @@ from multiprocessing.connection import Connection
 COLUMNS = "stock", "on", "off", "python"
 """After stock: routing on, routing off again, and routing on with only the Python hook."""
 FEWEST_TURNS, MOST_TURNS = 7, 101
-SECONDS_A_CASE = {"calls": 2, "models": 6}
+SECONDS_A_CASE = 2
+CALLS_A_BURST = 50  # More would fill the GPU's queue, and time the GPU.
 LONGEST_BURST = 0.05  # seconds; cuDNN may take that long to plan a single new shape
 
 FIRST_CALL = """
@@ -37,24 +38,24 @@ print(f"{time.perf_counter() - start:.2f} s, compiler imported: {'cutlass' in sy
 """
 
 
-def serve(column: str, group: str, requests: Connection) -> None:
+def serve(column: str, requests: Connection) -> None:
     """Answers each case's name with the microseconds that a call took in one burst."""
     import host_cases
     import torch
 
     if column != "stock":
         route(column)
-    cases = {case.name: case for case in getattr(host_cases, group)()}
+    cases = {case.name: case for case in host_cases.calls()}
     for case in cases.values():
         for _ in range(3):
             case.run()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     requests.send(list(cases))
     while name := requests.recv():
-        _, run, calls = cases[name]
+        run = cases[name].run
         start = time.perf_counter()
         run()  # Another process has had the core's caches.
-        calls = min(calls, math.ceil(LONGEST_BURST / (time.perf_counter() - start)))
+        calls = min(CALLS_A_BURST, math.ceil(LONGEST_BURST / (time.perf_counter() - start)))
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
@@ -81,22 +82,22 @@ def route(column: str) -> None:
     assert (supply.library is None) == (column == "python")
 
 
-def table(group: str) -> None:
+def table() -> None:
     context, servers = multiprocessing.get_context("spawn"), []
     for column in COLUMNS:
         ours, theirs = context.Pipe()
-        context.Process(target=serve, args=(column, group, theirs), daemon=True).start()
+        context.Process(target=serve, args=(column, theirs), daemon=True).start()
         theirs.close()
         servers.append(ours)
     names, *_ = [server.recv() for server in servers]
     results = []
     for name in names:
-        turns, deadline = [], time.monotonic() + SECONDS_A_CASE[group]
+        turns, deadline = [], time.monotonic() + SECONDS_A_CASE
         while len(turns) < (MOST_TURNS if time.monotonic() < deadline else FEWEST_TURNS):
             turns.append([ask(server, name) for server in servers])
         medians = map(statistics.median, zip(*turns, strict=True))
         times = {f"{column}_us": us for column, us in zip(COLUMNS, medians, strict=True)}
-        results.append({"op": f"host_{group}", "name": name, **times})
+        results.append({"op": "host_calls", "name": name, **times})
         print(results[-1], file=sys.stderr)
     print(json.dumps({"results": results}, indent=1))
     for server in servers:
@@ -118,6 +119,5 @@ def first_calls() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", nargs="?", default="calls", choices=["calls", "models", "first"])
-    what = parser.parse_args().what
-    first_calls() if what == "first" else table(what)
+    parser.add_argument("what", nargs="?", default="calls", choices=["calls", "first"])
+    first_calls() if parser.parse_args().what == "first" else table()

@@ -45,6 +45,13 @@ class Trials:
     compiled: bool = False
     """Whether the cases run under `torch.compile`. The rules then hold for compiled code only."""
 
+    draw_large: Callable[[Random], Any] | None = None
+    """Like `draw`, for calls that jobs make but that are too large to time.
+
+    They are judged by the nearest calls that were timed. Give this if `draw` reaches larger sizes
+    for some kinds of call than for others, or a rule for those kinds may take in the others too.
+    """
+
 
 def log_uniform(rng: Random, low: int, high: int) -> int:
     """A size from `low` to `high`, as likely to lie in one octave as in another."""

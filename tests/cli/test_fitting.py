@@ -7,7 +7,7 @@ import pytest
 from dsl_kernels.bench import log_uniform
 from dsl_kernels.bench.tuning.findings import findings
 from dsl_kernels.bench.tuning.fitting import CLEAR_GAIN, Sample, fit
-from dsl_kernels.bench.tuning.guessing import guesses
+from dsl_kernels.bench.tuning.guessing import FAR, guesses
 from dsl_kernels.bench.tuning.measurements import Measurement, Times, Timing
 from dsl_kernels.ops.attention import binding
 from dsl_kernels.policy.attention import AttentionCall
@@ -82,6 +82,12 @@ def test_a_slow_call_speaks_only_for_those_close_by():
     found = guesses(measured, others)
     assert [each.features for each in found] == others
     assert [each.speed_up for each in found] == [0.5, 2, 2]
+
+
+def test_a_call_beyond_the_measured_sizes_is_judged_by_its_own_kind():
+    measured = [Sample({"n": 2**i, "kind": "a"}, 2) for i in range(10)]
+    measured += [Sample({"n": 2**i, "kind": "b"}, 1) for i in range(16)]
+    assert guesses(measured, [{"n": 2**16, "kind": "a"}], FAR)[0].speed_up == 2
 
 
 def test_guessed_gains_keep_a_rule_from_reaching_them():

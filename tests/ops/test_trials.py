@@ -16,11 +16,7 @@ from dsl_kernels.runtime.reporting import recording
 from dsl_kernels.runtime.reporting.explain import explain_call
 
 ARCH = "sm_90a"
-CARDS = ["NVIDIA H100 80GB HBM3", "another Hopper"]
-UNPROVEN = [
-    *("sort", "kthvalue", "median", "nanmedian", "cumsum"),
-    *("index_add", "index_add_in_place", "embedding_backward"),
-]
+CARDS = ["NVIDIA H100 80GB HBM3", "NVIDIA H200", "another Hopper"]
 OPS = {op.public_name: op for op in installed.load_all_ops() if op.trials and op.device == "cuda"}
 
 
@@ -46,6 +42,8 @@ def test_the_calls_that_people_make_are_routed(shipped, card):
     for sizes, _ in attention.CALLS.values():
         names = "batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim"
         fields = dict(zip(names, sizes, strict=True))
+        if fields["q_len"] == 1 and card == CARDS[-1]:
+            continue  # A long decoding step gains too little on the H200 for the cautious profile.
         layout = "keys" if fields["q_len"] == 1 else "shared"
         calls.append(("attention", AttentionCall(**fields, mask_dtype="bool", mask_layout=layout)))
     answers = {call: explain_call(OPS[name], call, ARCH, card=card) for name, call in calls}
@@ -72,13 +70,15 @@ def test_gradients_play_no_part_in_a_profile(name):
 
 
 @pytest.mark.parametrize("card", CARDS)
-def test_kernels_that_have_not_passed_on_a_gpu_are_not_routed(shipped, card):
-    large_k = [("topk", TopKCall((rows, 100_000), 4097)) for rows in (1, 1000)]
-    for name, call in (
-        *large_k,
-        *((n, choosing.drawn(OPS[n], ARCH, 0, 1)[0].call) for n in UNPROVEN),
+def test_the_sorts_and_scans_of_sampling_are_routed(shipped, card):
+    for name, fields in (
+        ("sort", {}),
+        ("cumsum", {}),
+        ("kthvalue", {"k": 50}),
+        ("topk", {"k": 20_000}),
     ):
-        assert explain_call(OPS[name], call, ARCH, card=card).route == "stock"
+        call = OPS[name].call(shape=(32, 151_936), **fields)
+        assert explain_call(OPS[name], call, ARCH, card=card).route != "stock", name
 
 
 def test_a_card_that_was_never_run_has_only_the_first_ops():

@@ -9,10 +9,18 @@ from dsl_kernels.bench.tuning.fitting import Sample
 from dsl_kernels.policy.profile import Features, is_category
 
 _NEIGHBOURS = 3
-_CLOSE_OCTAVES, _OCTAVES_BETWEEN_CATEGORIES = 3.5, 4.0
+_CLOSE_OCTAVES = 3.5
+NEAR, FAR = 4.0, 12.0
+"""How many octaves of size a difference in category counts as.
+
+`FAR` is for calls beyond the measured sizes, which are more like smaller calls of their own kind
+than like calls of their size and another kind.
+"""
 
 
-def guesses(measured: Sequence[Sample], others: Sequence[Features]) -> list[Sample]:
+def guesses(
+    measured: Sequence[Sample], others: Sequence[Features], category_octaves: float = NEAR
+) -> list[Sample]:
     """Gives each call in `others` the worst speed-up among its nearest measured neighbours.
 
     A slow neighbour counts only if it is close. Otherwise one slow call at the edge of the measured
@@ -22,7 +30,7 @@ def guesses(measured: Sequence[Sample], others: Sequence[Features]) -> list[Samp
 
     if len(measured) < _NEIGHBOURS or not others:
         return []
-    columns = _coordinates([*(each.features for each in measured), *others])
+    columns = _coordinates([*(each.features for each in measured), *others], category_octaves)
     places = torch.tensor(columns, dtype=torch.float64, device="cpu").T
     ranked = torch.cdist(places[len(measured) :], places[: len(measured)]).sort(stable=True)
     distances, nearest = (each[:, :_NEIGHBOURS].tolist() for each in ranked)
@@ -35,13 +43,13 @@ def guesses(measured: Sequence[Sample], others: Sequence[Features]) -> list[Samp
     return found
 
 
-def _coordinates(calls: Sequence[Features]) -> list[list[float]]:
+def _coordinates(calls: Sequence[Features], category_octaves: float) -> list[list[float]]:
     """A coordinate for the logarithm of each size, and one for each value of a category."""
     columns = []
     for name, example in calls[0].items():
         values = [each[name] for each in calls]
         if is_category(example):
-            step = _OCTAVES_BETWEEN_CATEGORIES / math.sqrt(2)
+            step = category_octaves / math.sqrt(2)
             columns += [[step * (x == word) for x in values] for word in dict.fromkeys(values)]
         else:
             columns.append([math.log2(1 + int(x)) for x in values])

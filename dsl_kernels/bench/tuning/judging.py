@@ -6,9 +6,10 @@ import dataclasses
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from random import Random
 
 from dsl_kernels.bench.tuning import choosing, fitting, guessing
-from dsl_kernels.bench.tuning.choosing import trials_of
+from dsl_kernels.bench.tuning.choosing import Trial, trials_of
 from dsl_kernels.bench.tuning.findings import findings
 from dsl_kernels.bench.tuning.fitting import CLEAR_GAIN as CLEAR_GAIN
 from dsl_kernels.bench.tuning.fitting import SLOWER as SLOWER
@@ -17,6 +18,7 @@ from dsl_kernels.bench.tuning.measurements import Measurement
 from dsl_kernels.policy.profile import Choice, Edges, Rule
 from dsl_kernels.runtime.dispatch import profiles
 from dsl_kernels.runtime.dispatch.profiles import Source
+from dsl_kernels.runtime.op import Op
 
 MOST_MISSED = 0.05
 
@@ -49,13 +51,23 @@ def fitted(found: Sequence[Measurement], arch: str, margin: float) -> Edges:
     trials, timed = trials_of(op), findings(found)
     telling = [each for each in timed if each.gain_counts or each.speed_up < margin]
     samples = [Sample(each.features, each.speed_up, each.saved_us) for each in telling or timed]
-    others = choosing.drawn(op, arch, _GUESSING_SEED, _GUESSES_A_SAMPLE * len(samples))
-    features = (profiles.features_of(op, each.call, compiled=trials.compiled) for each in others)
-    guesses = guessing.guesses(samples, list(filter(None, features)))
-    rules = fitting.fit(samples, margin, trials.worthwhile, guesses)
+    rules = fitting.fit(samples, margin, trials.worthwhile, _guesses(op, arch, samples))
     if trials.compiled:
         rules = tuple(Rule((_IF_COMPILED, *rule.conditions)) for rule in rules)
     return Edges(rules, calls=len(timed))
+
+
+def _guesses(op: Op, arch: str, samples: Sequence[Sample]) -> list[Sample]:
+    trials, rng = trials_of(op), Random(_GUESSING_SEED)
+
+    def guess(others: list[Trial], category_octaves: float) -> list[Sample]:
+        features = (profiles.features_of(op, x.call, compiled=trials.compiled) for x in others)
+        return guessing.guesses(samples, list(filter(None, features)), category_octaves)
+
+    alike = choosing.drawn(op, arch, _GUESSING_SEED, _GUESSES_A_SAMPLE * len(samples))
+    large = [trials.draw_large(rng) for _ in samples] if trials.draw_large else []
+    beyond = choosing.servable(op, large, arch, _GUESSING_SEED)
+    return guess(alike, guessing.NEAR) + guess(beyond, guessing.FAR)
 
 
 def amended(found: Sequence[Measurement], sources: Sequence[Source], margin: float) -> Edges:

@@ -23,15 +23,26 @@ _MASKS = ("none", "causal", "causal", "bool", "bool", "bool", "bfloat16", "bfloa
 
 
 def draw(rng: Random) -> AttentionCall:
-    while True:
-        call = _any_call(rng)
-        rows, kv_heads = call.batch * call.heads * call.q_len, call.kv_heads or call.heads
-        elements = max(rows, call.batch * kv_heads * call.kv_len) * call.head_dim
-        # For some calls, stock keeps several float32 copies of all the scores in memory.
-        is_plain = call.mask_layout in ("shared", "keys") and not call.mask_gradient
-        most_scores = _MOST_SCORES >> (0 if call.mask_dtype is None else 3 if is_plain else 5)
-        if call.heads <= 128 and rows * call.kv_len <= most_scores and elements <= _MOST_ELEMENTS:
-            return call
+    while not _fits(call := _any_call(rng)):
+        pass
+    return call
+
+
+def draw_large(rng: Random) -> AttentionCall:
+    while _fits(call := _any_call(rng)) or not _fits(call, times=32):
+        pass
+    return call
+
+
+def _fits(call: AttentionCall, times: int = 1) -> bool:
+    """Whether the call is at most `times` as large as the largest that is timed."""
+    rows, kv_heads = call.batch * call.heads * call.q_len, call.kv_heads or call.heads
+    elements = max(rows, call.batch * kv_heads * call.kv_len) * call.head_dim
+    # For some calls, stock keeps several float32 copies of all the scores in memory.
+    is_plain = call.mask_layout in ("shared", "keys") and not call.mask_gradient
+    most_scores = _MOST_SCORES >> (0 if call.mask_dtype is None else 3 if is_plain else 5)
+    is_small = rows * call.kv_len <= times * most_scores and elements <= times * _MOST_ELEMENTS
+    return call.heads <= 128 and is_small
 
 
 def _any_call(rng: Random) -> AttentionCall:
@@ -158,6 +169,7 @@ def _follows_inference(call: AttentionCall) -> bool:
 
 TRIALS = Trials(
     draw=draw,
+    draw_large=draw_large,
     case=case,
     calls=3000,
     gain_counts=lambda call: _trains(call) or _follows_inference(call),
