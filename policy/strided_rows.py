@@ -15,7 +15,7 @@ MOST_N = 1 << 28
 MOST_ROWS = (1 << 31) - 1024
 MOST_STEP = (1 << 28) - 1
 
-_STOCKS_MOST_DIMENSIONS = 25
+_STOCKS_MOST_DIMENSIONS = 24
 
 
 class Layout(NamedTuple):

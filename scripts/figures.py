@@ -134,6 +134,7 @@ TABLES = {
     "statistics": op_table("kthvalue", "median", shows_op=True),
     "minmax": op_table("minimum_backward"),
     "copies": op_table("copy_into"),
+    "own-op": op_table("erf"),
     "host-calls": Table(
         ("host_calls",), {"Call": text("name")} | {h: number(f"{k}_us") for h, k in HOST.items()}
     ),

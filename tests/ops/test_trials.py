@@ -84,6 +84,7 @@ def test_the_sorts_and_scans_of_sampling_are_routed(shipped, card):
 def test_a_card_that_was_never_run_has_only_the_first_ops():
     listed = profiles.read(profiles.SHIPPED / "untested.json").ops
     assert listed.keys() == {"topk", "minimum_backward", "maximum_backward", "copy_into"}
+    assert listed["topk"].rule_for(OPS["topk"].features(TopKCall((32, 151_936), 4097)))
 
 
 @pytest.mark.gpu

@@ -153,7 +153,7 @@ def test_a_tensor_as_slices(shape, strides, axis, expected):
         (sort, "sort", SortCall((4, 4), strides=(1,)), "differ in length"),
         (sort, "sort", SortCall((2**28 + 1,)), "rows of up to"),
         (sort, "sort", SortCall((2, 2**28), dim=0), "apart"),
-        (selection, "median", SelectCall((1,) * 25 + (4,)), "more than 25 dimensions"),
+        (selection, "median", SelectCall((1,) * 24 + (4,)), "more than 24 dimensions"),
         (selection, "kthvalue", SelectCall((4, 4), k=0), "k is out of range"),
         (selection, "kthvalue", SelectCall((4, 4), k=5), "k is out of range"),
         (selection, "median", SelectCall((4, 4), dim=None, strides=(8, 1)), "merge into one"),
