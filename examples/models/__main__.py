@@ -62,16 +62,22 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join([*GROUPS, *JOBS])}")
     parser.add_argument("--by-hand", action="store_true", help="add the models rewritten by hand")
     parser.add_argument("--profile", action="store_true", help="list the longest kernels")
+    parser.add_argument(
+        "--processes", type=int, default=1, help="for each side, to even out their host speeds"
+    )
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {*GROUPS, *JOBS}:
         parser.error(f"there is no job or group named {min(unknown)}")
+    if arguments.processes < 1:
+        parser.error("--processes must be at least 1")
 
     results: dict[str, Reports] = {}
     device = "cpu" if TOY else torch.cuda.get_device_name()
     for group in GROUPS:
         sides = {
             name: [side for side in entry.sides if arguments.by_hand or side not in BY_HAND]
+            * (1 if entry.is_large else arguments.processes)
             for name, entry in JOBS.items()
             if entry.group == group and {name, group} & set(arguments.names or [name])
         }

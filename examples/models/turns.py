@@ -15,12 +15,12 @@ import measure
 from catalogue import JOBS
 from job import TOY
 
-_FEWEST_TURNS, _MOST_TURNS, _SECONDS_A_SIDE = (1, 1, 0) if TOY else (7, 35, 1)
+_FEWEST_TURNS, _MOST_TURNS, _SECONDS_A_PROCESS = (1, 1, 0) if TOY else (7, 35, 1)
 
 Reports = dict[str, dict[str, Any]]
 """What was measured of each side of a job."""
-Processes = dict[str, ProcessPoolExecutor]
-"""The process of each side of a job."""
+Processes = list[tuple[str, ProcessPoolExecutor]]
+"""A job's processes, each with its side."""
 
 # Importing these takes longer than most measurements, so every process is forked from a server
 # that has done it. With this variable set, asking whether there is a GPU does not start CUDA,
@@ -31,13 +31,16 @@ _CONTEXT.set_forkserver_preload(["transformers.modeling_utils"])
 
 
 def run_group(sides: dict[str, list[str]], profile: bool) -> Iterator[tuple[str, Reports]]:
-    """Measures the named sides of some jobs. Nothing else runs while a side is being timed."""
+    """Measures the named sides of some jobs. Nothing else runs while a side is being timed.
+
+    A side that is named more than once gets that many processes, whose times are pooled.
+    """
     with ExitStack() as stack:
         jobs = {
-            name: {side: stack.enter_context(ProcessPoolExecutor(1, _CONTEXT)) for side in each}
+            name: [(side, stack.enter_context(ProcessPoolExecutor(1, _CONTEXT))) for side in each]
             for name, each in sides.items()
         }
-        every = [(name, side, each) for name, job in jobs.items() for side, each in job.items()]
+        every = [(name, side, each) for name, job in jobs.items() for side, each in job]
         _finish(each.submit(measure.start, name, side) for name, side, each in every)
         _finish(each.submit(measure.warm_up) for name, _, each in every if not JOBS[name].is_large)
         for name, job in jobs.items():
@@ -51,15 +54,15 @@ def _finish(calls: Iterable[Future[None]]) -> None:
 
 def _in_turns(job: Processes, profile: bool) -> Reports:
     """Taking turns lets a drift in the host's speed reach all sides alike."""
-    times: dict[str, list[float]] = {side: [] for side in job}
-    deadline = time.monotonic() + _SECONDS_A_SIDE * len(job)
+    times: dict[str, list[float]] = {side: [] for side, _ in job}
+    deadline = time.monotonic() + _SECONDS_A_PROCESS * len(job)
     for turn in range(_MOST_TURNS):
         if turn >= _FEWEST_TURNS and time.monotonic() > deadline:
             break
-        for side, process in job.items():
+        for side, process in job:
             times[side] += process.submit(measure.take_turn).result()
     reports = {}
-    for side, process in job.items():
+    for side, process in job:
         reports[side] = process.submit(measure.report, profile).result()
         reports[side]["ms"] = statistics.median(times[side])
         process.shutdown()
@@ -68,7 +71,7 @@ def _in_turns(job: Processes, profile: bool) -> Reports:
 
 def _one_by_one(job: Processes, profile: bool) -> Reports:
     reports: Reports = {}
-    for side, process in job.items():
+    for side, process in job:
         process.submit(measure.warm_up).result()
-        reports |= _in_turns({side: process}, profile)
+        reports |= _in_turns([(side, process)], profile)
     return reports

@@ -71,7 +71,8 @@ def test_every_job_is_tested_here(example):
 
 
 def test_the_command_runs_each_side_in_a_process(tmp_path):
-    process = jobs.start(MODELS, "search", "--json", tmp_path / "out", CUDA_VISIBLE_DEVICES="")
+    arguments = "search", "--processes", 2, "--json", tmp_path / "out"
+    process = jobs.start(MODELS, *arguments, CUDA_VISIBLE_DEVICES="")
     output, errors = process.communicate(timeout=jobs.TIMEOUT)
     assert process.returncode == 0 and "WRONG" not in output, errors
     (row,) = json.loads((tmp_path / "out").read_text())["results"]
