@@ -76,3 +76,22 @@ def test_loading_a_kernel_keeps_the_handlers_of_the_process(entries, tmp_path, h
     _, stderr = job.communicate(timeout=jobs.TIMEOUT)
     assert job.returncode == -signal.SIGSEGV, stderr
     assert "Fatal Python error: Segmentation fault" in stderr and "in string_at" in stderr
+
+
+def test_a_kernels_error_is_raised_whatever_files_were_opened_since_it_loaded(each_hook):
+    code = """
+        import loaded, tempfile
+        from dsl_kernels.runtime.resolving import jit
+
+        with cutedsl.enabled(strict=True):
+            shrink()
+        empty = [tempfile.TemporaryFile() for _ in range(20)]
+        (kernel,) = jit._loaded.values()
+        try:
+            kernel(1)
+        except TypeError as error:
+            report(error=str(error), paths=loaded.library_paths())
+    """
+    report = jobs.run(code).report
+    assert "Expects 4 parameters" in report["error"]
+    assert not [path for path in report["paths"] if path.startswith("/proc/self")]

@@ -97,6 +97,11 @@ def test_the_kernel_serves_every_size_that_the_policy_accepts(built, place):
     assert count("_cummax_helper", built.results[place]) == 1  # the one in float64
 
 
+def test_no_kernel_keeps_the_path_of_a_closed_descriptor(built):
+    paths = [path for path in built.results[0]["libraries"] if "/self/" in path]
+    assert paths and not any(path.startswith("/proc") for path in paths)
+
+
 def test_stock_serves_any_other_size(built):
     check(built.results["too long"]["outputs"], TOO_LONG)
     assert count("_cummax_helper", built.results["too long"]) == 4

@@ -8,6 +8,7 @@ import os
 import sys
 
 import torch
+from loaded import library_paths
 from torch.profiler import profile
 
 
@@ -20,7 +21,8 @@ def results_of(model, args, autocast=None, graph=False):
             return {"error": str(error)}
         if device == "cuda":
             torch.cuda.synchronize()
-    return {"outputs": list(outputs), "ran": [event.name for event in profiler.events()]}
+    ran = [event.name for event in profiler.events()]
+    return {"outputs": list(outputs), "ran": ran, "libraries": library_paths()}
 
 
 def replayed(model, args):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from dsl_kernels.cache import Entry
 from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.compiling.scratch import path_to, scratch_file
+from dsl_kernels.runtime.compiling.scratch import load_library
 
 # The type of each function's result, and then those of its arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -38,8 +38,7 @@ class Library:
 
     def __init__(self, entry: Entry) -> None:
         """Raises OSError if the library does not load on this host."""
-        with scratch_file(entry.payload) as file:
-            code = ctypes.PyDLL(path_to(file))
+        code = load_library(entry.payload, ctypes.PyDLL)
         for name, types in _FUNCTIONS.items():
             setattr(self, name, PYFUNCTYPE(*types)((f"dsl_{name}", code)))
 

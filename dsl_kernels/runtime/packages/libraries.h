@@ -2,6 +2,7 @@
 #pragma once
 
 #include <dlfcn.h>
+#include <link.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -110,11 +111,20 @@ class Kernel {
     void* const library = dlopen(path_to(fileno(file.get())).c_str(), RTLD_NOW);
     void* const entry = library ? dlsym(library, "__tvm_ffi_" DSL_KERNELS_ENTRY_POINT) : nullptr;
     if (!entry) fail_for_want(std::string("cannot load ") + name + ": " + dlerror());
+    forget_path(library);
 
     decltype(&TVMFFIFunctionCreate) create = ffi().find("TVMFFIFunctionCreate", create);
     TVMFFIObjectHandle function = nullptr;
     create(nullptr, reinterpret_cast<TVMFFISafeCallType>(entry), nullptr, &function);
     return function;
+  }
+
+  // A backtrace, such as tvm-ffi takes for every error, opens each library by its path. By then the
+  // descriptor belongs to some other file, and mapping that as a library can crash the process.
+  static void forget_path(void* library) {
+    link_map* map = nullptr;
+    dlinfo(library, RTLD_DI_LINKMAP, &map);
+    std::memcpy(map->l_name, "/gone", std::strlen("/proc"));
   }
 
   // `dlopen` caches libraries by path, and file descriptors are reused. To make the path unique, it

@@ -16,7 +16,7 @@ import threading
 from pathlib import Path
 
 from dsl_kernels.cache import Entry
-from dsl_kernels.runtime.compiling.scratch import path_to, scratch_file
+from dsl_kernels.runtime.compiling.scratch import load_library, path_to, scratch_file
 from dsl_kernels.runtime.compiling.toolchain import ENTRY_POINT, runtime_library
 from dsl_kernels.runtime.op import Kernel
 
@@ -28,8 +28,10 @@ _lock = threading.RLock()
 
 def load(entry: Entry) -> Kernel:
     load_libraries()
+    if entry.linked:
+        return _entry_point(load_library(entry.payload))
     with scratch_file(entry.payload) as file:
-        return (_load_library if entry.linked else _load_object)(path_to(file))
+        return _load_object(path_to(file))
 
 
 @functools.cache
@@ -61,10 +63,10 @@ def _load_ffi_library() -> None:
             sigaction(signal.SIGSEGV, action, None)
 
 
-def _load_library(path: str) -> Kernel:
+def _entry_point(library: ctypes.CDLL) -> Kernel:
     import tvm_ffi
 
-    function = ctypes.CDLL(path)[f"__tvm_ffi_{ENTRY_POINT}"]
+    function = library[f"__tvm_ffi_{ENTRY_POINT}"]
     return tvm_ffi.Function.__from_extern_c__(ctypes.cast(function, ctypes.c_void_p).value)
 
 
