@@ -101,6 +101,7 @@ TRAINING = {
 }
 HOST = {"Stock": "stock", "Routing on": "on", "Routing off again": "off", "Python hook": "python"}
 BIASES = "padded-.*|full-bias|t5-layout|swin.*"
+ORDERING = "sort", "cumsum", "index_add", "embedding_backward"
 EAGER_GROUPS = "masked", "changing", "sampling", "host-bound"
 KINDS = {"fine-tuning": "Fine-tuning", "compiled": "Compiled"} | dict.fromkeys(
     EAGER_GROUPS, "Eager"
@@ -127,10 +128,8 @@ TABLES = {
         has_mean=True,
     ),
     "fused": op_table("gated_activation", "rotary_embedding"),
-    "ordering": op_table("sort", "cumsum", "index_add", "embedding_backward", shows_op=True),
-    "usual-ordering": op_table(
-        "sort", "cumsum", "index_add", "embedding_backward", names="(?!two-columns|all-the-same).*"
-    ),
+    "ordering": op_table(*ORDERING, shows_op=True),
+    "usual-ordering": op_table(*ORDERING, names="(?!two-columns|all-the-same).*"),
     "statistics": op_table("kthvalue", "median", shows_op=True),
     "minmax": op_table("minimum_backward"),
     "copies": op_table("copy_into"),
