@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from dsl_kernels.policy.strided import dense_strides
 
 SMALL_SIZES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41)
 """Stand-in batch sizes. They are primes, so that different products of them never coincide."""
+
+_NEXT_SIZE = dict(itertools.pairwise((*SMALL_SIZES, 43)))
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,15 @@ class Example:
         strides = dense_strides(self.shape, self.order and self.order[::-1])
         made = torch.empty_strided(self.shape, strides, dtype=self.dtype, device=self.device)
         return made.zero_()
+
+
+def resized(example: Any) -> Any:
+    """`example`, with each of its stand-in sizes replaced by the next."""
+    if type(example) is not Example:
+        return example
+    rank = len(example.shape) - example.dtype.is_floating_point
+    batch = (_NEXT_SIZE.get(size, size) for size in example.shape[:rank])
+    return replace(example, shape=(*batch, *example.shape[rank:]))
 
 
 def batch_rank(tensor: Tensor) -> int:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsl_kernels.fusion.batches import cuts_the_batch
 from dsl_kernels.fusion.tape import Kind, Mismatch, Step, Tape
-from dsl_kernels.fusion.vocabulary import CUTS
 
 SERVED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SCALES = (1.0, 1e-3, 1e-7, 30.0, 1e5)
@@ -87,22 +87,5 @@ def _check(step: Step, dtypes: set[torch.dtype]) -> None:
         raise Mismatch(f"it computes in {step.result.dtype}")
     if step.name == "view" and step.result.dtype != step.sources[0].result.dtype:
         raise Mismatch("it reads one dtype's bits as another's")
-    if step.name in CUTS and _cuts_the_batch(step):
+    if step.name != "chunk" and cuts_the_batch(step):
         raise Mismatch("it treats a part of the batch differently")
-
-
-def _cuts_the_batch(step: Step) -> bool:
-    """Whether the step slices a batch dimension.
-
-    A bound such as `x[:, :4096]` has no effect on a small example, so no probe would detect it.
-    """
-    rank = len(step.sources[0].result.shape)
-    if step.name != "getitem":
-        place = 1 if step.name in ("unbind", "narrow", "select") else 2
-        dim = step.args[place] if len(step.args) > place else step.kwargs.get("dim", 0)
-        return step.name != "chunk" and dim % rank != rank - 1
-    given = step.args[1] if isinstance(step.args[1], tuple) else step.args[1:]
-    index = [each for each in given if each is not None]
-    reaches_the_end = Ellipsis in index or len(index) == rank
-    leading = index[:-1] if reaches_the_end else index
-    return any(isinstance(each, slice) and each != slice(None) for each in leading)

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from dsl_kernels import Decline
-from dsl_kernels.fusion import attributes, code, surroundings
+from dsl_kernels.fusion import attributes, batches, code, surroundings
 from dsl_kernels.fusion.attributes import Path, facts
-from dsl_kernels.fusion.examples import Example, shrunk
+from dsl_kernels.fusion.examples import Example, resized, shrunk
 from dsl_kernels.fusion.patterns import Pattern, Plan
 from dsl_kernels.fusion.resuming import Resumed
 from dsl_kernels.fusion.tape import Mismatch, Tape
 from dsl_kernels.fusion.tracing import autocast_dtype, trace
+from dsl_kernels.fusion.vocabulary import SPLITS
 from dsl_kernels.runtime import compat, signals
 from dsl_kernels.runtime.dispatch import switches, tensors
 
@@ -144,6 +145,9 @@ class Site:
             if refusal := tape.refusal or self._blind_spot:
                 raise Mismatch(refusal)
             found = self.pattern.match(tape)
+            if tape.widths or tape.names() & SPLITS:
+                others = [*map(resized, examples)]
+                batches.check_against(tape, trace(self.function, module, others, keywords)[0])
         except Exception as error:
             signals.reraise_if_from_handler(error)
             reason = str(error) if isinstance(error, Mismatch) else "its steps are unusual"

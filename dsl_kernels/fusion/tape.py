@@ -120,6 +120,8 @@ class Tape:
     """Why the trace is incomplete or cannot be trusted, or None."""
     inspected: set[Step] = field(default_factory=set)
     """The steps whose dtype or width the function looked at."""
+    widths: list[tuple[int | None, ...]] = field(default_factory=list)
+    """Each shape that the function looked at, with None for a size that stayed symbolic."""
     switches_autocast: bool = False
 
     def names(self) -> set[str]:

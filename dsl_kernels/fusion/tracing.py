@@ -11,16 +11,18 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dsl_kernels.fusion import attributes, vocabulary
+from dsl_kernels.fusion import attributes, sizes, vocabulary
 from dsl_kernels.fusion.attributes import Path, Spy
+from dsl_kernels.fusion.batches import cuts_the_batch
 from dsl_kernels.fusion.examples import SMALL_SIZES, Example, batch_rank
-from dsl_kernels.fusion.sizes import Size, size_of
+from dsl_kernels.fusion.sizes import Shape, Size
 from dsl_kernels.fusion.tape import MODULE, Kind, Layout, Mismatch, Step, Tape, map_leaves
 from dsl_kernels.runtime import compat, signals
 
@@ -62,6 +64,7 @@ class _Tracer(TorchFunctionMode):
         self.paths: dict[Path, Any] = {}
         self.called: set[Path] = set()
         """Children that a plan calls as black boxes, so only their types need to be guarded."""
+        self.size_readers: set[tuple[CodeType, int]] = set()
         self._tensors: dict[int, tuple[Tensor, Step]] = {}
         self._is_paused = False
         self._records_gradients = torch.is_grad_enabled()
@@ -81,6 +84,8 @@ class _Tracer(TorchFunctionMode):
         args = values[:split] if module is None else [Spy(module, (), self), *values[:split]]
         with self:
             result = function(*args, **dict(zip(keywords, values[split:], strict=True)))
+        if self.size_readers:
+            self.refuse(sizes.DEPENDS)
         is_sequence = type(result) in (tuple, list)
         if not all(isinstance(each, Tensor) for each in (result if is_sequence else [result])):
             self.refuse("it returns something other than tensors")
@@ -124,11 +129,16 @@ class _Tracer(TorchFunctionMode):
             width = getattr(child, "out_features", None)
             return self._track(_projected(args[0], width if type(width) is int else None), step)
 
-    def size(self, function: Callable[..., int], *args: Any) -> Size:
+    def size(self, function: Callable[..., int], *args: Any, is_derived: bool = True) -> Size:
         step = self._add(Kind.SIZE, "size", function, *args)
-        size = Size(function(*map_leaves(_concrete, args)))
-        size.step, size.recorder, step.result = step, self, _concrete(size)
-        return size
+        step.result = function(*map_leaves(_concrete, args))
+        return Size(step, self, is_derived=is_derived)
+
+    def combine(self, function: Any, tensor: Tensor, size: Size) -> Tensor:
+        """Applies a tensor's operator to a size, which PyTorch does not take for a number."""
+        self._check_grad_mode()
+        with self._paused():
+            return self._operation(vocabulary.name_of(function), function, (tensor, size), {})
 
     def __torch_function__(
         self,
@@ -138,6 +148,7 @@ class _Tracer(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs, name = dict(kwargs or {}), vocabulary.name_of(function)
+        self.size_readers.discard(sizes.caller())
         if self._is_paused:
             return function(*args, **kwargs)
         if name in vocabulary.FIXED_FACTS or name == "dtype":
@@ -149,8 +160,7 @@ class _Tracer(TorchFunctionMode):
             return shape[dim[0]] if dim else shape
         if name in _VALUE_READS:
             self.refuse("it depends on a tensor's values")
-        if name == "set_grad_enabled" or torch.is_grad_enabled() != self._records_gradients:
-            self.refuse("it has a backward of its own, or leaves a part without gradients")
+        self._check_grad_mode(is_being_set=name == "set_grad_enabled")
         if name not in vocabulary.KINDS or "out" in kwargs:
             self.refuse(f"it uses {name}")
         return self._operation(name, function, tuple(args), kwargs)
@@ -184,10 +194,16 @@ class _Tracer(TorchFunctionMode):
             return self._track(result, step)
         if not isinstance(result, tuple):
             self.refuse(f"it uses {name}")
+        if name in ("split", "unbind"):  # The number of pieces tells the function a size.
+            self.tape.inspected.add(step.sources[0])
         return tuple(
             self._track(each, self._add(kind, "piece", operator.getitem, step, index))
             for index, each in enumerate(result)
         )
+
+    def _check_grad_mode(self, *, is_being_set: bool = False) -> None:
+        if is_being_set or torch.is_grad_enabled() != self._records_gradients:
+            self.refuse("it has a backward of its own, or leaves a part without gradients")
 
     def _check_that_it_is_private(self, target: Tensor) -> None:
         """Refuses an in-place op unless its target is an intermediate with no aliases."""
@@ -202,17 +218,21 @@ class _Tracer(TorchFunctionMode):
         if len(sharing) > 1:
             self.refuse("it writes through a view")
 
-    def _shape(self, tensor: Tensor) -> torch.Size:
+    def _shape(self, tensor: Tensor) -> tuple[Any, ...]:
         step = self._recorded(tensor)
         self.tape.inspected.add(step)
         if step.kind is Kind.ATTRIBUTE:
             return tensor.shape
-        return torch.Size(
-            self.size(size_of, tensor, dim)
-            if size > 1 and (dim < batch_rank(tensor) or size in SMALL_SIZES)
+        # A slice of a small batch may be all of it, one row or empty, where a large one's is not.
+        is_cut = any(map(cuts_the_batch, self.tape.between((), [step])))
+        shape = Shape(
+            self.size(sizes.size_of, tensor, dim, is_derived=is_cut)
+            if size in SMALL_SIZES or (dim < batch_rank(tensor) and (size > 1 or is_cut))
             else size
             for dim, size in enumerate(tensor.shape)
         )
+        self.tape.widths.append(tuple(None if type(each) is Size else each for each in shape))
+        return shape
 
     def _argument(self, example: Any) -> Any:
         step = Step(Kind.ARGUMENT, "argument")
@@ -267,7 +287,7 @@ class _Tracer(TorchFunctionMode):
 
 
 def _concrete(leaf: Any) -> Any:
-    return int.__int__(leaf) if type(leaf) is Size else leaf
+    return leaf.step.result if type(leaf) is Size else leaf
 
 
 def _blank(like: Tensor, is_on_cpu: bool) -> Tensor:

@@ -6,7 +6,8 @@ from typing import Any
 
 from dsl_kernels.fusion.tape import Kind
 
-CUTS = {"getitem", "chunk", "split", "tensor_split", "unbind", "narrow", "select"}
+SPLITS = {"chunk", "split", "tensor_split", "unbind"}
+CUTS = SPLITS | {"getitem", "narrow", "select"}
 JOINS = {"cat", "concat", "concatenate", "stack"}
 PRODUCTS = {"mul", "rmul", "multiply", "addcmul"}
 REDUCTIONS = {"mean", "sum", "norm", "linalg_norm", "linalg_vector_norm", "var"}
