@@ -17,7 +17,8 @@ from dsl_kernels.fusion.batches import cuts_the_batch
 from dsl_kernels.fusion.tape import Kind, Mismatch, Step, Tape
 
 SERVED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_SCALES = (1.0, 1e-3, 1e-7, 30.0, 1e5)
+_SCALES = (1.0, 1e-3, 1e-7, 30.0, 1e5, 1e-45)
+"""The last is float32's smallest number, beside which any eps shows, as on a row of zeros."""
 _TOLERANCE = 1e-7
 """Finer than float32, and coarse enough for a constant that is written to eight digits."""
 

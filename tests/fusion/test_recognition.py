@@ -241,6 +241,20 @@ def test_a_call_that_takes_another_branch_runs_the_original(device, launches):
     assert launches() == {"norm": 1}
 
 
+@pytest.mark.parametrize(
+    ("forward", "count"),
+    [
+        (lambda self, x: rms(x, 1e-24), 1),
+        (lambda self, x: rms(x, torch.finfo(x.dtype).tiny), 1),
+        (lambda self, x: x / (x.norm(dim=-1, keepdim=True) / 8 + 1e-15), 0),
+    ],
+)
+def test_the_smallest_eps_keeps_a_row_of_zeros_finite(forward, count, device, launches):
+    model, x = variant(Norm, forward).to(device), torch.zeros(2, WIDTH, device=device)
+    dsl_kernels.fuse(model)
+    assert torch.equal(model(x), x) and launches().get("norm", 0) == count
+
+
 def test_a_global_setting_is_followed(device, launches, monkeypatch):
     model = variant(Norm, lambda self, x: rms(x, SETTINGS.eps)).to(device)
     dsl_kernels.fuse(model)
