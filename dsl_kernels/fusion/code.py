@@ -19,6 +19,7 @@ ASSIGNS_VARIABLE, ASKS_TYPE = "variable =", "type()"
 """Markers, unlike any identifier, for code that assigns an outer variable or uses `type`."""
 
 _DEPTH = 3
+_BLOCKS = {"PUSH_EXC_INFO", "SETUP_WITH", "SETUP_FINALLY"}
 _OPERATORS = {
     "BINARY_MULTIPLY": "*",
     "INPLACE_MULTIPLY": "*",
@@ -93,6 +94,27 @@ def contents(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:  # The cell is empty.
         return None
+
+
+def is_inside_a_block(outermost: CodeType) -> bool:
+    """Whether a function on the stack has a `with` or a `try`, which a tape does not record.
+
+    The search runs from the innermost frame that is not a library's, up to `outermost`.
+    """
+    has_begun, frame = False, inspect.currentframe()
+    while frame is not None and frame.f_code is not outermost:
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith("dsl_kernels."):
+            has_begun = has_begun or not is_library(module)
+            if has_begun and _has_a_block(frame.f_code):
+                return True
+        frame = frame.f_back
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_a_block(code: CodeType) -> bool:
+    return any(each.opname in _BLOCKS for each in dis.get_instructions(code))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -122,7 +122,8 @@ class Tape:
     """The steps whose dtype or width the function looked at."""
     widths: list[tuple[int | None, ...]] = field(default_factory=list)
     """Each shape that the function looked at, with None for a size that stayed symbolic."""
-    switches_autocast: bool = False
+    is_enclosed: bool = False
+    """Whether a step may have run inside a `with` or a `try`, which a replay would leave out."""
 
     def names(self) -> set[str]:
         return {step.name for step in self.steps}

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dsl_kernels.fusion import attributes, sizes, vocabulary
+from dsl_kernels.fusion import attributes, code, sizes, vocabulary
 from dsl_kernels.fusion.attributes import Path, Spy
 from dsl_kernels.fusion.batches import cuts_the_batch
 from dsl_kernels.fusion.examples import SMALL_SIZES, Example, batch_rank
@@ -116,7 +116,8 @@ class _Tracer(TorchFunctionMode):
         name = ".".join(path)
         if not isinstance(child, nn.Module):
             self.refuse(f"it calls {name}")
-        if not attributes.is_wrapped(child) and _is_stateless(child):
+        has_own_call = type(child).__call__ is not nn.Module.__call__
+        if _is_stateless(child) and not (has_own_call or attributes.is_wrapped(child)):
             return type(child).forward(Spy(child, path, self), *args, **kwargs)
         if len(path) != 1 or not args or not isinstance(args[0], Tensor):
             self.refuse(f"it calls {name}")
@@ -248,7 +249,8 @@ class _Tracer(TorchFunctionMode):
     def _add(self, kind: Kind, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Step:
         if len(self.tape.steps) > _MOST_STEPS:
             self.refuse("it is too long")
-        self.tape.switches_autocast |= autocast_dtype("cuda") != self._autocast
+        self.tape.is_enclosed |= autocast_dtype("cuda") != self._autocast
+        self.tape.is_enclosed |= code.is_inside_a_block(_Tracer.run.__code__)
         keywords = {key: map_leaves(self._recorded, value) for key, value in kwargs.items()}
         call = function, map_leaves(self._recorded, args), keywords
         # Reuse an identical step, since a helper may prepare the same table twice.

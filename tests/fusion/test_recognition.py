@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from fusion_cases import WIDTH, Mlp, Norm, assert_like_original, rms, swiglu, tokens, turn, variant
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dsl_kernels
 
@@ -68,11 +69,29 @@ def quick_gelu(self, x):
     return self.down(gate * torch.sigmoid(1.702 * gate) * self.up(x))
 
 
+def offloads(self, x):
+    with torch.autograd.graph.save_on_cpu():
+        return Mlp.forward(self, x)
+
+
+def survives_a_lack_of_memory(self, x):
+    try:
+        return Mlp.forward(self, x)
+    except torch.OutOfMemoryError:
+        return x
+
+
+def widens_without_autocast(self, x):
+    with torch.autocast(x.device.type, enabled=False):
+        return Norm.forward(self, x)
+
+
 NORMS = {
     "weight": [
         Norm.forward,
         in_place,
         flattened,
+        widens_without_autocast,
         lambda self, x: self.weight * x / torch.sqrt((x * x).mean(-1, True) + self.eps),
         lambda self, x: x * ((x**2).sum(-1, True) / x.size(-1) + 1e-5) ** -0.5 * self.weight,
         lambda self, x: x / x.norm(dim=-1, keepdim=True) * math.sqrt(WIDTH) * self.weight,
@@ -123,6 +142,9 @@ NEAR_MLPS = [
     ("values", quick_gelu),
     ("exact type", lambda self, x: swiglu(self, x) if type(self.act) is not nn.SiLU else x),
     ("again", reuses_its_gate),
+    ("a with", offloads),
+    ("a try", survives_a_lack_of_memory),
+    ("a checkpoint", lambda self, x: checkpoint(Mlp.forward, self, x, use_reentrant=False)),
 ]
 
 
@@ -262,6 +284,33 @@ def test_a_global_setting_is_followed(device, launches, monkeypatch):
         monkeypatch.setattr(SETTINGS, "eps", eps)
         assert_like_original(model, tokens(device))
     assert launches() == {"norm": 2}
+
+
+class Doubled(nn.SiLU):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def test_a_childs_own_call_is_run(device, launches):
+    model = Mlp().to(device)
+    model.act = Doubled()
+    dsl_kernels.fuse(model)
+    assert_like_original(model, tokens(device), 0)
+
+
+def observed(self, x):
+    if self.observer is not None:
+        self.observer(x)
+    return rms(x)
+
+
+def test_a_child_whose_result_is_unused_is_run(device, launches):
+    model = variant(Norm, observed).to(device)
+    model.observer = None
+    assert dsl_kernels.fuse(model).fused
+    model.observer = nn.BatchNorm1d(9).to(device)
+    model(tokens(device))
+    assert model.observer.num_batches_tracked == 1
 
 
 class WithMethods(Rotation):

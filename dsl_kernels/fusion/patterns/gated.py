@@ -42,8 +42,8 @@ def is_near(tape: Tape) -> bool:
 
 
 def match(tape: Tape) -> Plan:
-    if tape.switches_autocast:
-        raise Mismatch("it switches autocast")
+    if tape.is_enclosed:
+        raise Mismatch("it runs inside a checkpoint, a with or a try")
     mismatch = Mismatch("it does not multiply two tensors")
     for product, factors in reversed(list(_products(tape))):
         try:

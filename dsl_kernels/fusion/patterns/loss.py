@@ -31,7 +31,7 @@ def examples(module: nn.Module | None, arguments: int, sizes: list[int]) -> Exam
 
 def match(tape: Tape) -> Plan:
     result, losses = only_result(tape), [step for step in tape.steps if step.kind is Kind.LOSS]
-    if len(losses) != 1 or tape.switches_autocast or "dropout" in tape.names():
+    if len(losses) != 1 or tape.is_enclosed or "dropout" in tape.names():
         raise Mismatch("it does more than take one cross-entropy")
     loss = losses[0]
     *moves, cast = _widening(loss.args[0])

@@ -36,6 +36,8 @@ def examples(module: nn.Module | None, arguments: int, sizes: list[int]) -> Exam
 
 def match(tape: Tape) -> Plan:
     result = only_result(tape)
+    if any(step.kind is Kind.PROJECTION for step in tape.steps):
+        raise Mismatch("it calls a child")
     used = tape.between((), [result])
     given = [step for step in used if step.kind is Kind.ARGUMENT]
     held = [step for step in used if step.kind is Kind.ATTRIBUTE]
