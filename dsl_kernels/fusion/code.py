@@ -10,7 +10,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -27,6 +27,18 @@ _OPERATORS = {
     "INPLACE_SUBTRACT": "-",
     "UNARY_NEGATIVE": "-",
 }
+
+
+def assigns(name: str) -> str:
+    """The marker for code that assigns an attribute of this name."""
+    return f".{name} ="
+
+
+def function_of(value: Any) -> Any:
+    """The function behind a method or a partial. Any other value is returned as it is."""
+    if isinstance(value, functools.partial):
+        return function_of(value.func)
+    return value.__func__ if isinstance(value, MethodType) else value
 
 
 def is_users(function: Any) -> bool:
@@ -128,6 +140,8 @@ def _words(code: CodeType | None) -> frozenset[str]:
         is_nonlocal = each.opname == "STORE_DEREF" and each.argval in code.co_freevars
         if is_nonlocal or each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             found.add(ASSIGNS_VARIABLE)
+        if each.opname == "STORE_ATTR":
+            found.add(assigns(each.argval))
         if (each.opname, each.argval) == ("LOAD_GLOBAL", "type"):
             found.add(ASKS_TYPE)
     return frozenset(found).union(*(_words(c) for c in code.co_consts if isinstance(c, CodeType)))

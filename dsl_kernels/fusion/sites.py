@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from dsl_kernels import Decline
-from dsl_kernels.fusion import attributes, batches, code, surroundings
+from dsl_kernels.fusion import attributes, batches, code
 from dsl_kernels.fusion.attributes import Path, facts
 from dsl_kernels.fusion.examples import Example, resized, shrunk
 from dsl_kernels.fusion.patterns import Pattern, Plan
 from dsl_kernels.fusion.resuming import Resumed
+from dsl_kernels.fusion.surroundings import Reader, Surroundings
 from dsl_kernels.fusion.tape import Mismatch, Tape
 from dsl_kernels.fusion.tracing import autocast_dtype, trace
 from dsl_kernels.fusion.vocabulary import SPLITS
@@ -37,13 +38,23 @@ class Miss(NamedTuple):
     """Whether the trace ran to the end. If so, this miss's reason is preferred in the report."""
 
 
+class _Verdict(NamedTuple):
+    """What a trace found. It holds while the tape's settings are as they were."""
+
+    found: Plan | Miss
+    settings: list[tuple[Reader, Any]]
+
+    def is_stale(self) -> bool:
+        return any(facts(read()) != value for read, value in self.settings)
+
+
 @dataclass
 class _Memo:
     """Cached plans. A trace that reads a new attribute replaces the memo, so it needs no lock."""
 
     paths: tuple[Path, ...] = ()
-    by_signature: dict[Hashable, Plan | Miss] = field(default_factory=dict)
-    by_example: dict[Hashable, Plan | Miss] = field(default_factory=dict)
+    by_signature: dict[Hashable, _Verdict] = field(default_factory=dict)
+    by_example: dict[Hashable, _Verdict] = field(default_factory=dict)
 
 
 class Site:
@@ -55,9 +66,7 @@ class Site:
     def __init__(self, pattern: Pattern, function: Callable[..., Any], owner: type | None) -> None:
         self.pattern, self.function = pattern, function
         self._arguments = code.required_arguments(function) - (owner is not None)
-        self._settings = surroundings.settings(function, owner)
-        self._side_effect = surroundings.side_effect(function, owner)
-        self._blind_spot = surroundings.blind_spot(function, owner)
+        self._known = Surroundings(function, owner)
         self._router = switches.router_of(pattern.op)
         self._memo, self._traces = _Memo(), 0
 
@@ -67,7 +76,7 @@ class Site:
         with torch.inference_mode(False), torch.enable_grad():
             for examples in self._guesses(module):
                 self._traces = 0
-                if isinstance(found := self._judge(module, examples, ()), Plan):
+                if isinstance(found := self._judge(module, examples, ()).found, Plan):
                     return found
                 best = max(best, found, key=lambda miss: (miss.is_near, miss.is_whole))
         return best
@@ -93,12 +102,13 @@ class Site:
             signature = *map(facts, given), *kwargs, self._state(module, memo)
         except RuntimeError:  # A nested or a compressed tensor has no strides.
             return None
-        if (found := memo.by_signature.get(signature)) is None:
-            found = self._judge(module, shrunk(given), tuple(kwargs))
+        verdict = memo.by_signature.get(signature)
+        if verdict is None or (verdict.settings and verdict.is_stale()):
+            verdict = self._judge(module, shrunk(given), tuple(kwargs))
             if len(memo.by_signature) >= _MOST_SIGNATURES:
                 memo.by_signature.clear()
-            memo.by_signature[signature] = found
-        if type(found) is Plan:
+            memo.by_signature[signature] = verdict
+        if type(found := verdict.found) is Plan:
             return found.run(module, given)
         if not self._router.off:
             why = Decline(f"a fused layer ran its own code, because {found[0]}")
@@ -122,39 +132,44 @@ class Site:
             state += map(type, compat.children_of(module).values())
         for path in memo.paths:
             state.append(facts(attributes.read(module, path)))
-        for read in self._settings:
+        for read in self._known.settings:
             state.append(facts(read()))
         return tuple(state)
 
     def _judge(
         self, module: nn.Module | None, examples: Sequence[Any], keywords: Sequence[str]
-    ) -> Plan | Miss:
-        if self._side_effect:
-            return Miss(self._side_effect, self.pattern.is_near(Tape()))
+    ) -> _Verdict:
+        if self._known.side_effect:
+            return _Verdict(Miss(self._known.side_effect, self.pattern.is_near(Tape())), [])
         if any(type(each) is Example and each.size > _MOST_ELEMENTS for each in examples):
-            return Miss("its rows are too long to trace")
+            return _Verdict(Miss("its rows are too long to trace"), [])
         memo = self._memo
         call = *(each if type(each) is Example else facts(each) for each in examples), *keywords
-        if found := memo.by_example.get((call, self._state(module, memo))):
-            return found
+        verdict = memo.by_example.get((call, self._state(module, memo)))
+        if verdict and not verdict.is_stale():
+            return verdict
         if self._traces >= _MOST_TRACES:
-            return Miss("its arguments or attributes keep changing")
+            return _Verdict(Miss("its arguments or attributes keep changing"), [])
         self._traces += 1
-        tape, paths = trace(self.function, module, examples, keywords)
+        tape, paths = trace(self.function, module, examples, keywords, self._known)
+        found: Plan | Miss
         try:
-            if refusal := tape.refusal or self._blind_spot:
+            if refusal := tape.refusal or self._known.blind_spot:
                 raise Mismatch(refusal)
             found = self.pattern.match(tape)
             if tape.widths or tape.names() & SPLITS:
                 others = [*map(resized, examples)]
-                batches.check_against(tape, trace(self.function, module, others, keywords)[0])
+                other, _ = trace(self.function, module, others, keywords, self._known)
+                batches.check_against(tape, other)
         except Exception as error:
             signals.reraise_if_from_handler(error)
             reason = str(error) if isinstance(error, Mismatch) else "its steps are unusual"
             found = Miss(reason, self.pattern.is_near(tape), not tape.refusal)
         if not set(paths).issubset(memo.paths):
             memo = self._memo = _Memo(tuple(dict.fromkeys([*memo.paths, *paths])))
-        return memo.by_example.setdefault((call, self._state(module, memo)), found)
+        verdict = _Verdict(found, [(read, facts(read())) for read in tape.settings])
+        memo.by_example[call, self._state(module, memo)] = verdict
+        return verdict
 
 
 def _are_ordinary(arguments: Sequence[Any]) -> bool:

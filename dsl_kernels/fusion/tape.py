@@ -122,6 +122,8 @@ class Tape:
     """The steps whose dtype or width the function looked at."""
     widths: list[tuple[int | None, ...]] = field(default_factory=list)
     """Each shape that the function looked at, with None for a size that stayed symbolic."""
+    settings: list[Callable[[], Any]] = field(default_factory=list)
+    """A getter for each outer variable of the functions that were reached through the module."""
     is_enclosed: bool = False
     """Whether a step may have run inside a `with` or a `try`, which a replay would leave out."""
 

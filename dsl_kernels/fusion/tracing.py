@@ -7,6 +7,7 @@ function outside the vocabulary ends the trace before it runs.
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +23,9 @@ from dsl_kernels.fusion import attributes, code, sizes, vocabulary
 from dsl_kernels.fusion.attributes import Path, Spy
 from dsl_kernels.fusion.batches import cuts_the_batch
 from dsl_kernels.fusion.examples import SMALL_SIZES, Example, batch_rank
+from dsl_kernels.fusion.patches import unpatched
 from dsl_kernels.fusion.sizes import Shape, Size
+from dsl_kernels.fusion.surroundings import Surroundings
 from dsl_kernels.fusion.tape import MODULE, Kind, Layout, Mismatch, Step, Tape, map_leaves
 from dsl_kernels.runtime import compat, signals
 
@@ -34,10 +37,14 @@ def trace(
     function: Callable[..., Any],
     module: nn.Module | None,
     examples: Sequence[Any],
-    keywords: Sequence[str] = (),
+    keywords: Sequence[str],
+    known: Surroundings,
 ) -> tuple[Tape, list[Path]]:
-    """The tape, and the attributes that were read. The last examples are passed as `keywords`."""
-    tracer = _Tracer()
+    """The tape, and the attributes that were read. The last examples are passed as `keywords`.
+
+    `known` is what the function's own code reaches, which the tape's settings leave out.
+    """
+    tracer = _Tracer(known)
     try:
         # Restores grad mode if the function stops with it changed.
         with torch.set_grad_enabled(torch.is_grad_enabled()):
@@ -58,8 +65,9 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, known: Surroundings) -> None:
         super().__init__()
+        self._known, self._entered = known, set(known.functions)
         self.tape = Tape()
         self.paths: dict[Path, Any] = {}
         self.called: set[Path] = set()
@@ -110,7 +118,21 @@ class _Tracer(TorchFunctionMode):
                     step = self._add(Kind.ATTRIBUTE, ".".join(path), attributes.read, MODULE, path)
                     value = self._track(_blank(value, self._is_on_cpu), step, is_given=True)
             self.paths[path] = value
+            if isinstance(value, type):
+                self.tape.settings += self._known.settings_of(value)
+            else:
+                self.enter(unpatched(value), type(owner))
         return self.paths[path]
+
+    def enter(self, function: Any, owner: type) -> None:
+        function = code.function_of(function)
+        if code.is_users(function) and inspect.unwrap(function) not in self._entered:
+            with self._paused():
+                found = Surroundings(function, owner)
+            self._entered.update(found.functions)
+            self.tape.settings += found.settings
+            if reason := found.side_effect or found.blind_spot:
+                self.refuse(reason)
 
     def call(self, path: Path, child: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = ".".join(path)
@@ -118,6 +140,7 @@ class _Tracer(TorchFunctionMode):
             self.refuse(f"it calls {name}")
         has_own_call = type(child).__call__ is not nn.Module.__call__
         if _is_stateless(child) and not (has_own_call or attributes.is_wrapped(child)):
+            self.enter(type(child).forward, type(child))
             return type(child).forward(Spy(child, path, self), *args, **kwargs)
         if len(path) != 1 or not args or not isinstance(args[0], Tensor):
             self.refuse(f"it calls {name}")
