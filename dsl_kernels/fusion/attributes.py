@@ -5,11 +5,13 @@ from __future__ import annotations
 import enum
 import functools
 import numbers
+from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from dsl_kernels.fusion.patches import unpatched
 from dsl_kernels.runtime import compat
@@ -37,7 +39,7 @@ def facts(value: Any) -> Any:
     if issubclass(kind, nn.Module):
         return kind, is_wrapped(value)
     if kind is Tensor or isinstance(value, Tensor):
-        return value.dtype, value.shape, value.stride(), value.get_device()
+        return kind, value.dtype, value.shape, value.stride(), value.get_device()
     if isinstance(value, MethodType):
         return unpatched(value).__func__
     if isinstance(value, functools.partial) and is_constant(value):
@@ -62,6 +64,9 @@ class Observer(Protocol):
     def attribute(self, owner: Any, path: Path) -> Any:
         """Notes a read, and returns what the function is to see."""
 
+    def enter(self, function: Any, owner: type) -> None:
+        """Notes that `function` may run, before it does."""
+
     def call(
         self, path: Path, child: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any: ...
@@ -78,14 +83,24 @@ class Spy:
         target, path, observer = _state(self)
         if name == "__class__":  # For `isinstance` and `super`.
             return type(target)
+        if isinstance(target, nn.Module):
+            # A getter is traced like a method. To guard its result would be to run it once more.
+            if is_parametrized(target, name):
+                observer.refuse(f"its {'.'.join((*path, name))} is parametrized")
+            if isinstance(member := getattr(type(target), name, None), property) and member.fget:
+                observer.enter(member.fget, type(target))
+                with suppress(AttributeError):  # `Module.__getattr__` is asked next.
+                    return member.fget(self)
         value = unpatched(observer.attribute(target, (*path, name)))
         if value is ABSENT:
             raise AttributeError(name)
+        if isinstance(value, Tensor):
+            return value
         if getattr(value, "__self__", None) is target:
             if not hasattr(value, "__func__"):  # Such as a list's `append`.
                 observer.refuse(f"it calls {'.'.join((*path, name))}")
             return MethodType(value.__func__, self)
-        if isinstance(value, Tensor) or is_constant(value):
+        if is_constant(value):
             return value
         return Spy(value, (*path, name), observer)
 
@@ -105,6 +120,27 @@ class Spy:
     def __eq__(self, other: object) -> bool:
         _, path, observer = _state(self)
         observer.refuse(f"it depends on what {'.'.join(path)} holds")
+
+
+class Blank(Tensor):
+    """A tensor of zeros that has the class and the Python attributes of one that a module holds."""
+
+    __torch_function__ = nn.Parameter.__torch_function__  # Its results are plain tensors.
+    _spy: Spy
+
+    @classmethod
+    def of(cls, real: Tensor, device: torch.device | str, spy: Spy) -> Blank:
+        zeros = torch.zeros((), dtype=real.dtype, device=device).expand(real.shape)
+        blank = zeros.as_subclass(cls)
+        blank._spy = spy
+        return blank
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._spy.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._spy, name)
 
 
 def _state(spy: Spy) -> tuple[Any, Path, Observer]:

@@ -6,6 +6,7 @@ the modules that agree in all that its trace could see. Any other call is traced
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -68,7 +69,7 @@ class Site:
         self._arguments = code.required_arguments(function) - (owner is not None)
         self._known = Surroundings(function, owner)
         self._router = switches.router_of(pattern.op)
-        self._memo, self._traces = _Memo(), 0
+        self._memos, self._traces = defaultdict[Hashable, _Memo](_Memo), 0
 
     def guess(self, module: nn.Module | None) -> Plan | Miss:
         """Whether the function matches, before any call has been seen."""
@@ -97,7 +98,7 @@ class Site:
         given = (*args, *kwargs.values()) if kwargs else args
         if not _are_ordinary(given):
             return None
-        memo = self._memo
+        memo = self._memos[_classes(module)]
         try:
             signature = *map(facts, given), *kwargs, self._state(module, memo)
         except RuntimeError:  # A nested or a compressed tensor has no strides.
@@ -122,14 +123,12 @@ class Site:
         those as a row's width.
         """
         yield from self.pattern.examples(module, self._arguments, [])
-        values = (attributes.read(module, path) for path in self._memo.paths)
+        values = (attributes.read(module, path) for path in self._memos[_classes(module)].paths)
         if sizes := [each for each in values if type(each) is int and 1 < each <= _WIDEST_GUESS]:
             yield from self.pattern.examples(module, self._arguments, sizes)
 
     def _state(self, module: nn.Module | None, memo: _Memo) -> Hashable:
         state: list[Hashable] = [torch.is_grad_enabled(), autocast_dtype(DEVICE_TYPE)]
-        if module is not None:
-            state += map(type, compat.children_of(module).values())
         for path in memo.paths:
             state.append(facts(attributes.read(module, path)))
         for read in self._known.settings:
@@ -143,7 +142,7 @@ class Site:
             return _Verdict(Miss(self._known.side_effect, self.pattern.is_near(Tape())), [])
         if any(type(each) is Example and each.size > _MOST_ELEMENTS for each in examples):
             return _Verdict(Miss("its rows are too long to trace"), [])
-        memo = self._memo
+        memo = self._memos[classes := _classes(module)]
         call = *(each if type(each) is Example else facts(each) for each in examples), *keywords
         verdict = memo.by_example.get((call, self._state(module, memo)))
         if verdict and not verdict.is_stale():
@@ -166,10 +165,17 @@ class Site:
             reason = str(error) if isinstance(error, Mismatch) else "its steps are unusual"
             found = Miss(reason, self.pattern.is_near(tape), not tape.refusal)
         if not set(paths).issubset(memo.paths):
-            memo = self._memo = _Memo(tuple(dict.fromkeys([*memo.paths, *paths])))
+            memo = self._memos[classes] = _Memo(tuple(dict.fromkeys([*memo.paths, *paths])))
         verdict = _Verdict(found, [(read, facts(read())) for read in tape.settings])
         memo.by_example[call, self._state(module, memo)] = verdict
         return verdict
+
+
+def _classes(module: nn.Module | None) -> Hashable:
+    """What picks a memo. An attribute that one class stores may be a getter's result in another."""
+    if module is None:
+        return None
+    return type(module), *map(type, compat.children_of(module).values())
 
 
 def _are_ordinary(arguments: Sequence[Any]) -> bool:

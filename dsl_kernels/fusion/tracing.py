@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dsl_kernels.fusion import attributes, code, sizes, vocabulary
-from dsl_kernels.fusion.attributes import Path, Spy
+from dsl_kernels.fusion.attributes import Blank, Path, Spy
 from dsl_kernels.fusion.batches import cuts_the_batch
 from dsl_kernels.fusion.examples import SMALL_SIZES, Example, batch_rank
 from dsl_kernels.fusion.patches import unpatched
@@ -116,7 +116,9 @@ class _Tracer(TorchFunctionMode):
                 value = attributes.read(owner, path[-1:])
                 if isinstance(value, Tensor):
                     step = self._add(Kind.ATTRIBUTE, ".".join(path), attributes.read, MODULE, path)
-                    value = self._track(_blank(value, self._is_on_cpu), step, is_given=True)
+                    device = "cpu" if self._is_on_cpu else value.device  # A guess is on the CPU.
+                    blank = Blank.of(value, device, Spy(value, path, self))
+                    value = self._track(blank, step, is_given=True)
             self.paths[path] = value
             if isinstance(value, type):
                 self.tape.settings += self._known.settings_of(value)
@@ -313,12 +315,6 @@ class _Tracer(TorchFunctionMode):
 
 def _concrete(leaf: Any) -> Any:
     return leaf.step.result if type(leaf) is Size else leaf
-
-
-def _blank(like: Tensor, is_on_cpu: bool) -> Tensor:
-    """A zero tensor like `like`, expanded from one element. For a guessed call it is on the CPU."""
-    device = "cpu" if is_on_cpu else like.device
-    return torch.zeros((), dtype=like.dtype, device=device).expand(like.shape)
 
 
 def _projected(x: Tensor, width: int | None) -> Tensor:
