@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ MAX_BYTES = 4 * 2**20
 Features = Mapping[str, int | bool | str]
 """The values that describe a call, for rules to test. An integer may be a traced integer."""
 
-_BOUND = re.compile(r"(\w+) *(<=|>) *([0-9][0-9,]{0,30})", re.ASCII)
+_BOUND = re.compile(r"(\w+) *(<=|>) *(\d{1,30}|\d{1,3}(?:,\d{3}){1,9})", re.ASCII)
 _CHOICE = re.compile(r"(\w+) *(=|!=) *([\w.+-]+(?:\|[\w.+-]+)*)", re.ASCII)
 
 
@@ -54,12 +55,16 @@ class Choice(NamedTuple):
 
     def holds(self, features: Features) -> bool:
         value: Any = features[self.feature]
-        found = (
-            word_for(value) in self.words if is_category(value) else value in map(int, self.words)
-        )
+        if isinstance(value, bool):
+            # Kernels' names write `True` as Python does, and people copy that.
+            found = word_for(value) in map(str.lower, self.words)
+        else:
+            found = value in (self.words if isinstance(value, str) else map(int, self.words))
         return found == (self.relation == "=")
 
     def fits(self, value: object) -> bool:
+        if isinstance(value, bool):
+            return all(word.lower() in ("true", "false") for word in self.words)
         return is_category(value) or all(word.isdigit() and len(word) < 30 for word in self.words)
 
     def __str__(self) -> str:
@@ -99,7 +104,7 @@ class Edges:
     ours_where: tuple[Rule, ...] = ()
     """Exceptions to `stock_where`. A call that matches one of these is routed to our kernels."""
     off: str | None = None
-    """Why no call may use the op's kernels on this card."""
+    """Why no call may use the op's kernels on this card. Any rules are kept, but not used."""
     calls: int = 0
     """How many calls were measured to make the rules."""
 
@@ -134,13 +139,17 @@ class Profile:
         if len(data) > MAX_BYTES:
             raise ProfileError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
         try:
-            document = json.loads(data)
+            document = json.loads(data, object_pairs_hook=_without_repeats)
+        except ProfileError:
+            raise
         except (ValueError, RecursionError) as error:
             raise ProfileError(f"it is not valid JSON: {error}") from None
         match document:
             case {"version": version} if version != FORMAT_VERSION:
-                raise ProfileError(f"it has version {version}; this release reads {FORMAT_VERSION}")
+                found = json.dumps(version)
+                raise ProfileError(f"it has version {found}; this release reads {FORMAT_VERSION}")
             case {"version": _, "card": str(card), "ops": dict(ops)}:
+                _require_known("it", document, ("version", "card", "made_with", "ops"))
                 made_with = document.get("made_with")
                 edges = {name: _edges(name, each) for name, each in ops.items()}
                 return cls(card, edges, made_with if isinstance(made_with, dict) else {})
@@ -172,20 +181,39 @@ def _condition(text: str) -> Condition:
     raise ProfileError(f"{text!r} is not a condition such as `n <= 8`, `n > 8` or `mask = a|b`")
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuses a name that an object has twice, of which json would silently keep the last."""
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ProfileError(f"{name!r} appears twice")
+    return dict(pairs)
+
+
+def _require_known(owner: str, fields: Mapping[str, Any], known: tuple[str, ...]) -> None:
+    for name in fields:
+        if name not in known:
+            raise ProfileError(
+                f"{owner} has an unknown field {name!r}; the fields are {', '.join(known)}"
+            )
+
+
 def _edges(op: str, fields: Any) -> Edges:
-    match fields:
-        case {"off": str(reason)} if reason:
-            return Edges(off=reason)
-        case {"stock_where": stock_where} if "off" not in fields:
-            lists, calls = (stock_where, fields.get("ours_where", [])), fields.get("calls")
-            if all(type(each) is list and set(map(type, each)) <= {str} for each in lists):
+    if isinstance(fields, dict):
+        _require_known(op, fields, ("stock_where", "ours_where", "off", "calls"))
+        off, calls = fields.get("off"), fields.get("calls")
+        lists = fields.get("stock_where", []), fields.get("ours_where", [])
+        decides = type(off) is str and off if "off" in fields else "stock_where" in fields
+        if decides and all(type(each) is list and set(map(type, each)) <= {str} for each in lists):
+            try:
                 stock, ours = (tuple(map(Rule.parse, each)) for each in lists)
-                return Edges(stock, ours, calls=calls if type(calls) is int else 0)
+            except ProfileError as error:
+                raise ProfileError(f"in {op}, {error}") from None
+            return Edges(stock, ours, off, calls if type(calls) is int else 0)
     raise ProfileError(f'{op} must have either a list of rules in "stock_where", or "off": "why"')
 
 
 def _as_json(edges: Edges) -> dict[str, Any]:
-    if edges.off:
-        return {"off": edges.off}
-    fields = {"calls": edges.calls, "stock_where": list(map(str, edges.stock_where))}
+    fields: dict[str, Any] = {"off": edges.off} if edges.off else {}
+    if edges.stock_where or not edges.off:
+        fields |= {"calls": edges.calls, "stock_where": list(map(str, edges.stock_where))}
     return fields | {"ours_where": list(map(str, edges.ours_where))} if edges.ours_where else fields

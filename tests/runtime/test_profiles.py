@@ -11,7 +11,7 @@ import torch
 
 import dsl_kernels
 from dsl_kernels import cutedsl
-from dsl_kernels.policy.profile import Rule
+from dsl_kernels.policy.profile import Profile, Rule
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.dispatch import profiles
 from dsl_kernels.runtime.reporting.explain import explain_call
@@ -158,8 +158,15 @@ def shrink_is(fields):
         (shrink_is({"stock_where": ["dtype > 3"]}), "does not fit"),
         (shrink_is({"stock_where": ["n = eight"]}), "does not fit"),
         (None, "cannot be read"),
+        ('{"version": "1"}', 'version "1"'),
+        (shrink_is({"stock_where": ["n > 1,5"]}), "in shrink, 'n > 1,5' is not a condition"),
+        (shrink_is({"stock_where": ["compiled = 0"]}), "`compiled = 0` does not fit"),
+        (shrink_is({"stock_where": [], "Off": "wrong"}), "shrink has an unknown field 'Off'"),
+        (shrink_is({"stock_where": [], "off": ""}), "must have either"),
+        ('{"version": 1, "card": "host", "ops": {}, "shrink": {}}', "unknown field 'shrink'"),
+        ('{"ops": {"shrink": {"off": "wrong"}, "shrink": {}}}', "'shrink' appears twice"),
     ],
-    ids=range(12),
+    ids=range(19),
 )
 def test_a_damaged_profile_gets_one_warning_and_the_next_one_speaks(
     cold, tmp_path, monkeypatch, warned, text, cause
@@ -171,3 +178,26 @@ def test_a_damaged_profile_gets_one_warning_and_the_next_one_speaks(
     assert "n > 1" in reason() and "n > 1" in reason(hostop.ShrinkCall(9))
     (warning,) = warned()
     assert str(path) in warning and cause in warning
+
+
+@pytest.mark.parametrize("word", ["false", "False", "FALSE"])
+def test_a_bool_may_be_written_in_any_case(word):
+    same, other = Rule.parse(f"sorted = {word}"), Rule.parse(f"sorted != {word}")
+    assert [same.holds({"sorted": each}) for each in (False, True)] == [True, False]
+    assert [other.holds({"sorted": each}) for each in (False, True)] == [False, True]
+
+
+def test_each_op_whose_rules_do_not_fit_gets_its_own_warning(cold, warned):
+    path = write(cold, {name: {"stock_where": ["rows > 3"]} for name in ("one", "two")})
+    found = [profiles.Source(path, profiles.read(path), is_own=True)]
+    assert [profiles.speaker(name, {"n": 8}, found) for name in ("one", "two")] == [None, None]
+    one, two = warned()
+    assert "Ignoring one in" in one and "Ignoring two in" in two
+
+
+def test_an_op_that_is_off_keeps_its_rules_and_does_not_use_them(cold):
+    fields = {"off": "wrong", "calls": 3, "stock_where": ["rows > 3"], "ours_where": ["n = 8"]}
+    path = write(cold, {"shrink": fields, "other": {"off": "slow"}})
+    assert reason() == "the profile for host turns shrink off: wrong"
+    rendered = json.loads(Profile.parse(path.read_bytes()).render())
+    assert rendered["ops"] == {"shrink": fields, "other": {"off": "slow"}}

@@ -125,9 +125,10 @@ def speaker(
 
 def _fits(op: str, edges: Edges, features: Features | None, source: Source) -> bool:
     try:
-        if features is not None:
+        if features is not None and not edges.off:
             edges.check(features)
     except ProfileError as error:
-        warn_once(("profile", source.path), f"Ignoring {op} in the profile {source.path}: {error}.")
+        message = f"Ignoring {op} in the profile {source.path}: {error}."
+        warn_once(("profile", source.path, op), message)
         return False
     return True
