@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 import tempfile
 import time
 from collections.abc import Mapping
@@ -100,9 +101,7 @@ def tune(
             else judging.fitted(own, origin.arch, margin)
             for each, own in by_op.items()
         }
-        profile = Profile(origin.card, {**_earlier(path), **edges}, origin.made_with)
-        write_whole(path, profile.render(), mode=0o666)
-        sources = (profiles.Source(path, profile, is_own=True),)
+        sources = (profiles.Source(path, _write(path, origin, edges), is_own=True),)
     summaries = [judging.summary(own, sources) for own in by_op.values()]
     _report(summaries, origin, path, as_json)
     failed = (each.fault or (check and not each.meets_the_standard) for each in summaries)
@@ -152,22 +151,34 @@ def _destination(out: Path | None, origin: Origin, environment: Environment) -> 
             raise BadInput("there is no cache folder; set DSL_KERNELS_CACHE_DIR or give --out")
         environment.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
         out = environment.cache / PROFILES / file_name(origin.card)
-    elif out.exists():
-        try:
-            profiles.read(out)
-        except ProfileError as error:
-            raise BadInput(f"{out} is not a profile, and will not be replaced: {error}") from None
-    out.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=out.parent).close()
+    _earlier(out, origin.card)
+    folder = Path(os.path.realpath(out)).parent
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
     return out
 
 
-def _earlier(path: Path) -> Mapping[str, Edges]:
-    """The rules already in the file at `path`. Ops that this run leaves out keep theirs."""
-    try:
-        return profiles.read(path).ops
-    except ProfileError:
+def _earlier(path: Path, card: str) -> Mapping[str, Edges]:
+    """The rules already in the file at `path`. Refuses a file that a new profile would spoil."""
+    if not path.exists():
         return {}
+    try:
+        profile = profiles.read(path)
+    except ProfileError as error:
+        raise BadInput(f"{path} is not a profile, and will not be replaced: {error}") from None
+    if file_name(card) not in (path.name, file_name(profile.card)):
+        raise BadInput(
+            f"{path} is the profile for {profile.card}, and will not be replaced with one for "
+            f'{card}; name another file, or change its "card"'
+        )
+    return profile.ops
+
+
+def _write(path: Path, origin: Origin, edges: Mapping[str, Edges]) -> Profile:
+    """Puts `edges` into the profile at `path`. The other ops there keep their rules."""
+    profile = Profile(origin.card, {**_earlier(path, origin.card), **edges}, origin.made_with)
+    write_whole(Path(os.path.realpath(path)), profile.render(), mode=0o666)
+    return profile
 
 
 def _report(summaries: list[Summary], origin: Origin, path: Path | None, as_json: bool) -> None:

@@ -73,6 +73,7 @@ def test_a_check_fails_an_edge_that_errs_either_way(tuned, cli, profile, rule, s
 def test_a_workload_turns_on_just_its_own_calls_that_gain(cli, workload, route, profile, tmp_path):
     calls = workload(*({"op": "tuned", "n": n} for n in (40, 60, 140, 160)))
     path = profile(tuned=["n > 50"])
+    path.write_text(path.read_text().replace("a test", "host"))
     (found,) = cli(TUNE, "--workload", calls, "--out", path).json["ops"]
     assert (found["routed"], found["declined"]) == (2, 2)
     routes = [route(n) for n in (40, 41, 60, 140, 150, 160)]
