@@ -9,6 +9,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from dsl_kernels.cache.files import PROFILES, draft_of, open_regular, write_whol
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _FORMAT = "dsl-kernels-bundle"
+_COPIED_PROFILES = "copied_profiles"
 _MAX_MANIFEST_BYTES = 64 * 2**20
 _KERNEL_FILE = re.compile(r"[\w.-]+-[0-9a-f]{16}\.so", re.ASCII)
 
@@ -69,7 +71,7 @@ class Bundle:
 
     def read(self, kernel: BundledKernel) -> Entry:
         payload = _read(self.folder, kernel.file, kernel.size)
-        if hashlib.sha256(payload).hexdigest() != kernel.sha256:
+        if _sha256(payload) != kernel.sha256:
             raise BundleError(
                 f"{self.folder / kernel.file} is damaged: its checksum does not match"
             )
@@ -94,7 +96,9 @@ def write_bundle(
 ) -> Bundle:
     """Write a bundle atomically, replacing any earlier bundle in `folder`."""
     folder = Path(os.path.realpath(folder))
-    require_replaceable(folder)
+    profiles = profiles or {}
+    require_replaceable(folder, profiles)
+    edits = _edited_profiles(folder).values()
     draft, earlier = draft_of(folder), draft_of(folder)
     draft.mkdir(parents=True)
     try:
@@ -103,12 +107,16 @@ def write_bundle(
         manifest = {"format": _FORMAT, "version": FORMAT_VERSION, "kernels": kernels}
         if hook:
             manifest["hook"] = _write_kernel(draft, hook)
-        for name, data in (profiles or {}).items():
+        for name, data in profiles.items():
             (draft / PROFILES).mkdir(exist_ok=True)
-            write_whole(draft / PROFILES / name, data, mode=0o444)
+            write_whole(draft / PROFILES / name, data, mode=0o644)
+        # An edit that is carried over still has no other copy, so it stays marked as an edit.
+        if copies := {name: _sha256(data) for name, data in profiles.items() if data not in edits}:
+            manifest[_COPIED_PROFILES] = copies
         text = json.dumps({**manifest, "sha256": _checksum(kernels)}, indent=2) + "\n"
         write_whole(draft / MANIFEST, text.encode(), mode=0o444)
-        require_replaceable(folder)  # again, since producing the entries may have taken minutes
+        # Check again, since producing the entries may have taken minutes.
+        require_replaceable(folder, profiles)
         if folder.exists():
             folder.rename(earlier)
         draft.rename(folder)
@@ -120,8 +128,11 @@ def write_bundle(
     return Bundle.open(folder)
 
 
-def require_replaceable(folder: Path) -> None:
-    """Raise BundleError if `folder` cannot be replaced atomically, or holds unrelated files."""
+def require_replaceable(folder: Path, profiles: Mapping[str, bytes] | None = None) -> None:
+    """Raise BundleError if `folder` cannot be replaced atomically, or if that would lose a file.
+
+    `profiles` are those that the new bundle will hold.
+    """
     parent = next(filter(os.path.exists, folder.parents), folder)
     try:
         tempfile.TemporaryFile(dir=parent).close()
@@ -136,17 +147,41 @@ def require_replaceable(folder: Path) -> None:
     names = set(os.listdir(folder))
     kernels = set(filter(_KERNEL_FILE.fullmatch, names))
     own = {MANIFEST} if kernels else set()
-    profiles = list((folder / PROFILES).glob("*"))
-    if kernels and profiles and all(path.suffix == ".json" for path in profiles):
+    if kernels and (folder / PROFILES).is_dir():
         own.add(PROFILES)
+        inside = (folder / PROFILES).iterdir()
+        names |= {f"{PROFILES}/{path.name}" for path in inside if not _is_profile(path)}
     if strangers := sorted(names - kernels - own):
         raise BundleError(f"{folder} holds {strangers[0]}, which is no part of a bundle")
+    for path, data in _edited_profiles(folder).items():
+        if data not in (profiles or {}).values():
+            raise BundleError(
+                f"{path} was added or edited in the bundle, and would be lost: keep it with "
+                "--profile, or delete it"
+            )
+
+
+def _is_profile(path: Path) -> bool:
+    return path.name.endswith(".json") and path.is_file()
+
+
+def _edited_profiles(folder: Path) -> dict[Path, bytes]:
+    """The bundle's profiles that its manifest does not list as unchanged copies of other files."""
+    copies: Mapping[str, Any] = {}
+    with suppress(LookupError, RecursionError, TypeError, ValueError):
+        copies = dict(json.loads(_read(folder, MANIFEST, _MAX_MANIFEST_BYTES))[_COPIED_PROFILES])
+    paths = filter(_is_profile, sorted((folder / PROFILES).glob("*")))
+    found = {path: path.read_bytes() for path in paths}
+    return {path: data for path, data in found.items() if copies.get(path.name) != _sha256(data)}
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _write_kernel(folder: Path, entry: Entry) -> dict[str, Any]:
     if not entry.linked:
         raise BundleError("a bundle holds linked kernels, and no C compiler was found to link them")
-    checksum = hashlib.sha256(entry.payload).hexdigest()
     readable = re.sub(r"\W+", "-", entry.key.name, flags=re.ASCII).strip("-")[:120] or "kernel"
     file = f"{readable}-{entry.key.digest[:16]}.so"
     write_whole(folder / file, entry.payload, mode=0o444)
@@ -155,7 +190,7 @@ def _write_kernel(folder: Path, entry: Entry) -> dict[str, Any]:
         "facts": dict(entry.key.facts),
         "file": file,
         "size": len(entry.payload),
-        "sha256": checksum,
+        "sha256": _sha256(entry.payload),
     }
 
 
@@ -204,7 +239,7 @@ def _read(folder: Path, name: str, max_bytes: int) -> bytes:
 
 def _checksum(kernels: list[Any]) -> str:
     """Hashes the parsed records, not the file's text, so a checkout may change line endings."""
-    return hashlib.sha256(json.dumps(kernels, sort_keys=True).encode()).hexdigest()
+    return _sha256(json.dumps(kernels, sort_keys=True).encode())
 
 
 def _differences(built: Mapping[str, str], wanted: Mapping[str, str]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -12,14 +11,10 @@ import typer
 
 from dsl_kernels.cache import Bundle, BundleError
 from dsl_kernels.cache.bundle import MANIFEST, require_replaceable, write_bundle
-from dsl_kernels.cache.files import PROFILES
-from dsl_kernels.cli import building, options
+from dsl_kernels.cli import building, options, profile_files
 from dsl_kernels.cli.output import BadInput, counted, print_json, print_table, size_text
 from dsl_kernels.cli.selection import select
-from dsl_kernels.policy.profile import ProfileError, file_name
 from dsl_kernels.runtime.compiling import linker
-from dsl_kernels.runtime.dispatch import profiles
-from dsl_kernels.runtime.settings import Environment
 
 app = typer.Typer(help="Build and check bundles of precompiled kernels.", rich_markup_mode=None)
 
@@ -46,12 +41,12 @@ def build(
     Builds the common kernels, or with --workload those that a job needs. With --arch it needs no
     GPU. Options can be repeated. Jobs use the bundles listed in DSL_KERNELS_AOT_PATH.
     """
-    out = Path(os.path.realpath(out.expanduser()))
+    out = Path(os.path.realpath(os.path.expanduser(out)))
+    carried = profile_files.carried(profile or [], out)
     try:
-        require_replaceable(out)
+        require_replaceable(out, carried)
     except BundleError as error:
         raise BadInput(str(error)) from None
-    carried = _carried_profiles(profile or [])
     selection = select(
         modules=modules,
         op_names=op,
@@ -81,7 +76,8 @@ def verify(folder: Folder, as_json: options.Json = False) -> int:
     """Check every file of a bundle against its checksum."""
     try:
         bundle = _open(folder)
-        count, problems = len(bundle.kernels), bundle.verify() | _damaged_profiles(bundle)
+        count = len(bundle.kernels)
+        problems = bundle.verify() | profile_files.damaged(bundle.folder)
     except BundleError as error:
         count, problems = 0, {MANIFEST: str(error)}
     if as_json:
@@ -108,7 +104,7 @@ def list_kernels(folder: Folder, as_json: options.Json = False) -> None:
                 "bundle": bundle.folder,
                 "kernels": listed,
                 "hook": hook,
-                "profiles": [path.name for path in _profiles_in(bundle.folder)],
+                "profiles": [path.name for path in profile_files.within(bundle.folder)],
             }
         )
         return
@@ -121,36 +117,6 @@ def list_kernels(folder: Folder, as_json: options.Json = False) -> None:
     print(f"\n{_summary(bundle)}")
 
 
-def _profiles_in(root: Path | None) -> list[Path]:
-    return sorted((root / PROFILES).glob("*.json")) if root else []
-
-
-def _carried_profiles(named: list[Path]) -> dict[str, bytes]:
-    """The profiles to bundle, by the file name that jobs look for. `named` overrides the cache."""
-    carried = {}
-    for path in *_profiles_in(Environment.read().cache), *named:
-        try:
-            profile = profiles.read(path)
-        except ProfileError as error:
-            if path in named:
-                raise BadInput(f"{path} is not a profile: {error}") from None
-            print(f"Leaving out the profile {path}: {error}.", file=sys.stderr)
-        else:
-            carried[file_name(profile.card)] = profile.render()
-    return carried
-
-
-def _damaged_profiles(bundle: Bundle) -> dict[str, str]:
-    """The bundle's profiles that do not parse. People may edit them, so they have no checksums."""
-    problems = {}
-    for path in _profiles_in(bundle.folder):
-        try:
-            profiles.read(path)
-        except ProfileError as error:
-            problems[f"{PROFILES}/{path.name}"] = f"{path} is damaged: {error}"
-    return problems
-
-
 def _open(folder: Path) -> Bundle:
     if not folder.is_dir():
         raise BadInput(f"{folder} is not a folder")
@@ -161,6 +127,6 @@ def _summary(bundle: Bundle) -> str:
     size = sum(each.size for each in [*bundle.kernels.values(), bundle.hook] if each)
     hook = " and the native hook" if bundle.hook else ""
     kernels = f"{counted(len(bundle.kernels), 'kernel')}{hook} ({size_text(size)})"
-    if carried := _profiles_in(bundle.folder):
+    if carried := profile_files.within(bundle.folder):
         kernels += f" with {counted(len(carried), 'profile')}"
     return f"{kernels} in {bundle.folder}"

@@ -17,7 +17,7 @@ from dsl_kernels import __version__
 from dsl_kernels.cache import Bundle, BundleError, Entry, Key, maintenance
 from dsl_kernels.cache.folder import network_file_system
 from dsl_kernels.cache.store import Store
-from dsl_kernels.cli import hook, options, remote
+from dsl_kernels.cli import hook, options, profile_files, remote
 from dsl_kernels.cli.output import counted, print_json, print_table, size_text
 from dsl_kernels.policy import arch
 from dsl_kernels.policy.spec import Decline
@@ -71,6 +71,8 @@ def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
             yield Check("gpu", "warning", f"{name}: {found.reason}")
         else:
             yield from _card(name, found, ops, environment)
+    for finding in profile_files.diagnose(ops.values(), environment):
+        yield Check("profile", *finding)
     yield Check("ops", "ok" if ops else "error", ", ".join(ops) or "none could be loaded")
     for layer, is_on in ("JIT", environment.jit), ("AOT", environment.aot):
         if not is_on:
