@@ -4,6 +4,6 @@ Only `transfers.py` imports fsspec, and it runs in a process of its own.
 """
 
 from dsl_kernels.cache.remote.client import Remote
-from dsl_kernels.cache.remote.courier import RemoteFault, RemoteSilent
+from dsl_kernels.cache.remote.courier import RemoteFault, RemoteMissing, RemoteSilent
 
-__all__ = ["Remote", "RemoteFault", "RemoteSilent"]
+__all__ = ["Remote", "RemoteFault", "RemoteMissing", "RemoteSilent"]

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from dsl_kernels.cache.entry import Entry, Key
 from dsl_kernels.cache.environment import REMOTE, REMOTE_KEY, REMOTE_TIMEOUT, starting_folder
 from dsl_kernels.cache.remote import signing
-from dsl_kernels.cache.remote.courier import Courier
+from dsl_kernels.cache.remote.courier import Courier, RemoteMissing
 from dsl_kernels.cache.remote.messages import Request
-from dsl_kernels.cache.remote.url import anchored, redacted
+from dsl_kernels.cache.remote.url import anchored, is_mistyped, redacted
 from dsl_kernels.cache.units import parse_duration
 
 DEFAULT_TIMEOUT = 10.0
@@ -33,6 +33,12 @@ class Remote:
     def from_environment(cls, warn: Callable[[str], None]) -> Remote | None:
         if not (url := os.environ.get(REMOTE, "").strip()):
             return None
+        if is_mistyped(url):
+            warn(
+                f"The remote cache is not used, since {REMOTE} is neither a URL such as "
+                "s3://bucket/kernels, nor a path. Put ./ before a folder whose name has a colon."
+            )
+            return None
         # A secret that came from a file has a newline on some hosts and not on others.
         if not (secret := os.environ.get(REMOTE_KEY, "").strip()):
             warn(f"The remote cache {redacted(url)} is not used, since {REMOTE_KEY} is not set.")
@@ -47,7 +53,9 @@ class Remote:
 
     def put(self, entry: Entry) -> None:
         data = signing.sign(entry, self.secret)
-        self._courier.ask(Request(self.url, self.file_name(entry.key), data), self.timeout)
+        request = Request(self.url, self.file_name(entry.key), data)
+        if self._courier.ask(request, self.timeout) is None:
+            raise RemoteMissing("its bucket or folder does not exist")
 
     def close(self) -> None:
         """Abort the transfers in progress. A later transfer starts a new process."""

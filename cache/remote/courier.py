@@ -37,6 +37,10 @@ class RemoteSilent(RemoteFault):
     """A transfer got no answer in time."""
 
 
+class RemoteMissing(RemoteFault):
+    """An upload found no such bucket or folder. A read cannot tell that from a missing entry."""
+
+
 class Courier:
     """Keeps one process for all threads, since importing a storage client can take a second."""
 
@@ -46,7 +50,7 @@ class Courier:
         _couriers.add(self)
 
     def ask(self, request: Request, timeout: float) -> bytes | None:
-        """The response's bytes, or None if the requested file does not exist."""
+        """The response's bytes, or None if the file to read or the place to write is missing."""
         try:
             answer = self._exchange(request.to_bytes(), timeout)
         except TimeoutError:

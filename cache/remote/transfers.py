@@ -63,17 +63,17 @@ def _transfer(request: Request) -> bytes:
 
         files, root = url_to_fs(request.url)
     path = child(root, request.name)
-    if request.data is None:
-        try:
+    try:
+        if request.data is None:
             return DONE + files.cat_file(path)[:_LARGEST_FILE]
-        except FileNotFoundError:
-            return ABSENT
-    if isinstance(files, LocalFileSystem):
-        # An object store's uploads are atomic. A local folder needs a rename to match that.
-        os.makedirs(root, exist_ok=True)
-        write_whole(Path(path), request.data, mode=0o666)
-    else:
-        files.pipe_file(path, request.data)
+        if isinstance(files, LocalFileSystem):
+            # An object store's uploads are atomic. A local folder needs a rename to match that.
+            os.makedirs(root, exist_ok=True)
+            write_whole(Path(path), request.data, mode=0o666)
+        else:
+            files.pipe_file(path, request.data)
+    except FileNotFoundError:
+        return ABSENT
     return DONE
 
 

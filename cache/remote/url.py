@@ -6,6 +6,12 @@ import os
 import re
 
 _SCHEME = re.compile(r"(?:\w+::)*[\w+.-]+://")
+_SCHEME_WITHOUT_SLASHES = re.compile(r"[A-Za-z][\w+.-]*:")
+
+
+def is_mistyped(url: str) -> bool:
+    """Whether it starts like `s3:/bucket`, which `pathlib` makes of a URL, and is not a folder."""
+    return bool(_SCHEME_WITHOUT_SLASHES.match(url)) and not _SCHEME.match(url)
 
 
 def anchored(url: str, folder: str) -> str:

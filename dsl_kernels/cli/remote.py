@@ -10,7 +10,7 @@ from typing import Literal
 from dsl_kernels.cache import Entry, Key
 from dsl_kernels.cache.entry import DamagedEntry
 from dsl_kernels.cache.environment import REMOTE_KEY
-from dsl_kernels.cache.remote import Remote, RemoteFault
+from dsl_kernels.cache.remote import Remote, RemoteFault, RemoteMissing
 from dsl_kernels.runtime.reporting import stats
 from dsl_kernels.runtime.resolving import remote
 
@@ -39,6 +39,8 @@ def _probe(named: Remote) -> Finding:
         named.get(_PROBE.key)
         try:
             named.put(_PROBE)
+        except RemoteMissing:
+            raise
         except RemoteFault as fault:
             return "warning", f"{named.label} answers reads, but takes no uploads: {fault}"
         if named.get(_PROBE.key) is None:

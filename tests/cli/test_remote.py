@@ -75,3 +75,22 @@ def test_doctor_finds_a_wrong_short_or_missing_key(remote_folder, monkeypatch):
     monkeypatch.delenv("DSL_KERNELS_REMOTE_KEY")
     (missing,) = remote.diagnose()
     assert missing[0] == "error" and "DSL_KERNELS_REMOTE_KEY is not set" in missing[1]
+
+
+def test_doctor_takes_a_missing_bucket_for_an_error(remote_folder, tmp_path, monkeypatch):
+    with remotes.s3_server(tmp_path / "server.log") as (_, variables):
+        for name, value in (variables | {"DSL_KERNELS_REMOTE": "s3://flet/kernels"}).items():
+            monkeypatch.setenv(name, value)
+        detail = "s3://flet/kernels is not working: its bucket or folder does not exist"
+        assert list(remote.diagnose()) == [("error", detail)]
+
+
+@pytest.mark.parametrize("url", ["s3:/fleet/kernels", "s3:fleet", "http:/me:hunter2@127.0.0.1/k"])
+def test_a_mistyped_url_does_not_become_a_folder(remote_folder, monkeypatch, url):
+    monkeypatch.chdir(remote_folder)
+    monkeypatch.setenv("DSL_KERNELS_REMOTE", url)
+    ((status, detail),) = remote.diagnose()
+    assert status == "error" and "neither a URL" in detail and "hunter2" not in detail
+    assert not list(remote_folder.iterdir())
+    monkeypatch.setenv("DSL_KERNELS_REMOTE", "./run:1")
+    assert list(remote.diagnose()) == [("ok", "./run:1 can be read and written")]
