@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+import sys
 import typing
 from typing import Annotated, Any
 
@@ -15,8 +16,10 @@ from dsl_kernels.cli.output import BadInput, print_json, print_table
 from dsl_kernels.cli.selection import Call, read_workloads
 from dsl_kernels.policy.arch import HOST, ROUTED
 from dsl_kernels.policy.workload import fields as fields
+from dsl_kernels.runtime.dispatch import profiles
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.reporting.explain import Explanation, explain_call
+from dsl_kernels.runtime.settings import Environment
 
 PARSING = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -65,7 +68,10 @@ def explain(
     targets = options.targets(None if arch is None else [arch], [call.op for call in calls])
     if arch and len(targets) > 1:
         raise BadInput("explain takes one --arch")
-    answers = [_answer(call, (targets or ROUTED)[0], card) for call in calls]
+    target = (targets or ROUTED)[0]
+    if card:
+        _note_a_card_without_a_profile(card, target)
+    answers = [_answer(call, target, card) for call in calls]
     if as_json:
         print_json(answers[0] if name else answers)
         return
@@ -93,6 +99,17 @@ def _print_help(context: typer.Context, op: Op | None) -> None:
             note = "[required]" if name in _required(op) else ""
         rows.append((f"  {flag}", fields.wording(hint), note))
     print_table(rows)
+
+
+def _note_a_card_without_a_profile(card: str, target: str) -> None:
+    """A shortened name such as `H100` finds no profile, and would pass for that card's answer."""
+    found = profiles.sources(profiles.Card(target, card), Environment.read())
+    if found and not any(source.is_own for source in found):
+        print(
+            f"No profile is in use for the card {card!r}, so the default for {target} answers. "
+            "Give the name that `nvidia-smi -L` prints, such as 'NVIDIA H100 80GB HBM3'.",
+            file=sys.stderr,
+        )
 
 
 def _local_card(target: str) -> str | None:

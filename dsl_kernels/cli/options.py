@@ -85,11 +85,14 @@ def targets(spellings: Iterable[str] | None, ops: Iterable[Op]) -> list[str]:
 def _import(module: str) -> None:
     """Imports a `.py` path, or a module name. Like `python -m`, it searches the current folder."""
     path = Path(module).absolute()
-    folder, name = (str(path.parent), path.stem) if path.suffix == ".py" else (os.getcwd(), module)
+    is_path = path.suffix == ".py"
+    folder, name = (str(path.parent), path.stem) if is_path else (os.getcwd(), module)
     if folder not in sys.path:
         sys.path.insert(0, folder)
     try:
         with redirect_stdout(sys.stderr):  # What it prints must not spoil a JSON report.
-            importlib.import_module(name)
-    except Exception as error:
+            file = getattr(importlib.import_module(name), "__file__", None)
+    except (Exception, SystemExit) as error:
         raise BadInput(f"cannot import {module}: {type(error).__name__}: {error}") from None
+    if is_path and not (file and os.path.realpath(file) == os.path.realpath(path)):
+        raise BadInput(f"cannot import {module}: the name {name} belongs to {file or 'Python'}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import zipfile
 from contextlib import redirect_stdout
@@ -13,6 +14,9 @@ import typer
 import dsl_kernels
 from dsl_kernels.cli import options
 from dsl_kernels.cli.output import BadInput, complain, counted, print_json, size_text
+
+# The second name is that of PyTorch 2.7 and earlier, whose files later releases still load.
+_PROGRAM = re.compile(r"(.*/)?models/[^/]+\.json|serialized_exported_program\.json")
 
 
 def package(
@@ -32,7 +36,7 @@ def package(
     """
     if not program.is_file():
         raise BadInput(f"there is no file {program}")
-    if not zipfile.is_zipfile(program):
+    if not _holds_a_program(program):
         raise BadInput(f"{program} is not a file from torch.export.save")
     if out.exists() and out.samefile(program):
         raise BadInput("--out names the program itself, which would be lost")
@@ -60,6 +64,15 @@ def package(
     print(f"Wrote {out} ({size_text(out.stat().st_size)}).")
     print(f"It needs {contents.needs}." if contents.needs else "It holds none of our kernels.")
     return 0
+
+
+def _holds_a_program(path: Path) -> bool:
+    """Checkpoints and packages are zip files too, and PyTorch logs a traceback for those."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(map(_PROGRAM.fullmatch, archive.namelist()))
+    except zipfile.BadZipFile:
+        return False
 
 
 def _load(path: Path) -> Any:

@@ -1,5 +1,6 @@
 """`dsl-kernels package`. `tests/runtime/test_packages.py` runs what it makes."""
 
+import zipfile
 from pathlib import Path
 
 import hostscan  # noqa: F401
@@ -40,7 +41,8 @@ def test_it_lists_the_kernels_and_what_a_host_needs(cli, saved, monkeypatch):
     [
         ("absent.pt2 --out model.pt2", "there is no file absent.pt2"),
         ("notes.pt2 --out model.pt2", "notes.pt2 is not a file from torch.export.save"),
-        ("weights.pt --out model.pt2", "cannot read weights.pt as a file from torch.export.save"),
+        ("weights.pt --out model.pt2", "weights.pt is not a file from torch.export.save"),
+        ("broken.pt2 --out model.pt2", "cannot read broken.pt2 as a file from torch.export.save"),
         ("program.pt2 --out ./program.pt2", "names the program itself"),
         ("program.pt2 --out model.zip", "ends in .pt2"),
         ("program.pt2 --out model.pt2 --op sort", "and not 'sort'"),
@@ -50,6 +52,8 @@ def test_it_lists_the_kernels_and_what_a_host_needs(cli, saved, monkeypatch):
 def test_bad_input_is_named_and_loses_nothing(cli, saved, arguments, message):
     Path("notes.pt2").write_text("not an archive")
     torch.save(torch.ones(1), "weights.pt")
+    with zipfile.ZipFile("broken.pt2", "w") as archive:
+        archive.writestr("broken/models/model.json", "{")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     result = cli("package", arguments)
     assert (result.status, result.out) == (2, "")

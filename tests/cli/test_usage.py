@@ -79,3 +79,18 @@ def test_help_and_cache_upkeep_import_neither_torch_nor_the_compiler():
         assert not {"torch", "cutlass"} & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "code", "cause"),
+    [
+        ("json.py", "", "the name json belongs to /"),
+        ("sys.py", "", "the name sys belongs to Python"),
+        ("a_script.py", "raise SystemExit(0)", "SystemExit: 0"),
+    ],
+)
+def test_a_file_that_was_not_imported_is_no_success(cli, tmp_path, file, code, cause):
+    (tmp_path / file).write_text(code)
+    result = cli("explain topk --shape 8,64 --k 2 --import", tmp_path / file)
+    assert (result.status, result.out) == (2, "")
+    assert f"cannot import {tmp_path / file}: {cause}" in result.err
