@@ -113,10 +113,13 @@ class Fuser:
             before, patch = dict(vars(module)), FunctionPatch(site.function, site.serve)
             accessor.fset(module, patch)
             slots = [slot for slot, value in vars(module).items() if value is patch]
+            accessor.fset(module, site.function)  # The setter may have written somewhere else too.
             vars(module).clear()
             vars(module).update(before)
             for slot in slots:
                 patches.install(module, slot, patch)
+            if not slots:
+                return _missed(layers, "it is kept outside the module")
         return layers
 
     def _judge(
@@ -145,8 +148,12 @@ def _patched(
             raise Mismatch(f"other code has replaced its {name}")
         patches.install(module, slot, patches.method_patch(module, name, replacement()))
     except Mismatch as error:
-        return [replace(layer, is_fused=False, detail=str(error)) for layer in layers]
+        return _missed(layers, str(error))
     return layers
+
+
+def _missed(layers: list[Layer], reason: str) -> list[Layer]:
+    return [replace(layer, is_fused=False, detail=reason) for layer in layers]
 
 
 def _members(owner: type[nn.Module]) -> Iterator[str]:

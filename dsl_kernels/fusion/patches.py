@@ -71,7 +71,8 @@ def method_patch(module: nn.Module, name: str, replacement: Callable[..., Any]) 
         if (module := this.module() if type(this) is _Handle else this) is None:
             raise ReferenceError(f"the fused module that had this {name} has been deleted")
         function = getattr(type(module), name)
-        if is_dynamo_compiling() or function is not replaced:
+        # A wrapper's closure may have kept this patch when `remove` took the module's others.
+        if is_dynamo_compiling() or function is not replaced or _MARK not in module.__dict__:
             return function(module, *args, **kwargs)
         return replacement(module, *args, **kwargs)
 
@@ -156,6 +157,8 @@ def _replica(module: nn.Module) -> Any:
 
 
 _REPLICATE = "_replicate_for_data_parallel"
+_MARK = "__getstate__"
+"""Every module that has a patch has one under this key."""
 _COPYING = {"__getstate__": _state, _REPLICATE: _replica}
 """The methods that copy a module's `__dict__`.
 

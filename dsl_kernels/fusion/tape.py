@@ -124,6 +124,8 @@ class Tape:
     """Each shape that the function looked at, with None for a size that stayed symbolic."""
     settings: list[Callable[[], Any]] = field(default_factory=list)
     """A getter for each outer variable of the functions that were reached through the module."""
+    wrapped: set[Step] = field(default_factory=set)
+    """The calls of children that could have been traced into, but for a hook or a wrapper."""
     is_enclosed: bool = False
     """Whether a step may have run inside a `with` or a `try`, which a replay would leave out."""
 

@@ -146,12 +146,13 @@ class _Tracer(TorchFunctionMode):
             return type(child).forward(Spy(child, path, self), *args, **kwargs)
         if len(path) != 1 or not args or not isinstance(args[0], Tensor):
             self.refuse(f"it calls {name}")
-        # A stateless child stays guarded: if its hooks are removed, it can be traced into and
-        # fused.
-        if not _is_stateless(child):
-            self.called.add(path)
         with self._paused():
             step = self._add(Kind.PROJECTION, name, call_child, MODULE, name, *args, **kwargs)
+            # A stateless child stays guarded, so that it is traced into if its hooks are removed.
+            if _is_stateless(child):
+                self.tape.wrapped.add(step)
+            else:
+                self.called.add(path)
             width = getattr(child, "out_features", None)
             return self._track(_projected(args[0], width if type(width) is int else None), step)
 

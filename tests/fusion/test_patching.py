@@ -6,6 +6,7 @@ import inspect
 import io
 import pickle
 import weakref
+from types import SimpleNamespace
 
 import fusion_cases
 import pytest
@@ -155,6 +156,48 @@ def test_a_wrapper_of_forward_is_kept(device, launches):
     torch.testing.assert_close(wrapped(x), expected)
     assert launches() == {"norm": 1}
     assert report.near_misses[0].detail == "other code has replaced its forward"
+
+
+def test_unfusing_reaches_a_patch_that_a_wrapper_has_kept(model, device, launches):
+    inner = model.first.forward
+    model.first.forward = lambda x: inner(x)
+    model(tokens(device))
+    assert launches() == Block.LAUNCHES
+    dsl_kernels.unfuse(model)
+    model(tokens(device))
+    assert launches() == {}
+
+
+def test_the_report_names_a_hooked_activation():
+    model = Mlp()
+    model.act.register_forward_hook(lambda *_: None)
+    assert dsl_kernels.fuse(model).near_misses[0].detail == "its act has a hook or a wrapper"
+
+
+def widened_loss(logits, labels):
+    return nn.functional.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+
+
+class Delegator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.config = SimpleNamespace(loss=widened_loss)
+
+    @property
+    def loss(self):
+        return self.config.loss
+
+    @loss.setter
+    def loss(self, function):
+        self.config.loss = function
+
+    def forward(self, logits, labels):
+        return self.loss(logits, labels)
+
+
+def test_a_loss_that_is_kept_outside_the_module_is_left_alone():
+    model = Delegator()
+    assert not dsl_kernels.fuse(model).fused and model.config.loss is widened_loss
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

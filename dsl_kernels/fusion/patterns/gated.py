@@ -73,6 +73,8 @@ def _roles(tape: Tape, product: Step, factors: list[Step]) -> tuple[Step, Step, 
         for activation in ACTIVATIONS:
             if probe.agrees_with(functools.partial(_formula, activation)):
                 return gate, up, activation
+    if wrapped := [each.name for each in factors if each in tape.wrapped]:
+        raise Mismatch(f"its {wrapped[0]} has a hook or a wrapper")
     raise Mismatch("its values are not those of act(gate) * up, with SiLU or a GELU")
 
 
