@@ -80,8 +80,10 @@ def reached(function: Any, owner: type | None = None) -> list[FunctionType]:
 
 def variables(function: FunctionType) -> Iterator[Callable[[], Any]]:
     """Yields a getter for each global and each closure variable that `function` may read."""
-    for name in sorted(own_words(function).intersection(function.__globals__)):
-        yield functools.partial(function.__globals__.get, name)
+    words = own_words(function)
+    for name in sorted(words.intersection(function.__globals__)):
+        if _global(name) in words:  # It is not just an attribute's name.
+            yield functools.partial(function.__globals__.get, name)
     for cell in function.__closure__ or ():
         yield functools.partial(contents, cell)
 
@@ -92,6 +94,10 @@ def required_arguments(function: Any) -> int:
         each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
         for each in inspect.signature(target).parameters.values()
     )
+
+
+def _global(name: str) -> str:
+    return f"global {name}"
 
 
 def _callees(function: FunctionType, owner: type | None) -> Iterator[Any]:
@@ -140,6 +146,8 @@ def _words(code: CodeType | None) -> frozenset[str]:
         is_nonlocal = each.opname == "STORE_DEREF" and each.argval in code.co_freevars
         if is_nonlocal or each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             found.add(ASSIGNS_VARIABLE)
+        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            found.add(_global(each.argval))
         if each.opname == "STORE_ATTR":
             found.add(assigns(each.argval))
         if (each.opname, each.argval) == ("LOAD_GLOBAL", "type"):

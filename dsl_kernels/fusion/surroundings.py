@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ class Surroundings:
     def __init__(self, function: Any, owner: type | None) -> None:
         self.functions = code.reached(code.function_of(function), owner)
         self.settings: list[Reader] = []
-        """A getter for each global or closure variable, and for each attribute of one."""
+        """A getter for each constant or layer in a global, a closure or an attribute of either."""
         self.side_effect: str | None = None
         """Why the function may have side effects and so must not be traced, or None."""
         self.blind_spot: str | None = None
@@ -42,7 +42,7 @@ class Surroundings:
     def settings_of(self, kind: type) -> list[Reader]:
         """A getter for each attribute of a class that the function may use."""
         paths = (path for path, _, _ in _attributes(kind, (), self.words) if path)
-        return [functools.partial(attributes.read, kind, path) for path in paths]
+        return [functools.partial(_read, lambda: kind, path) for path in paths]
 
     def _scan(self, function: FunctionType) -> None:
         words = code.own_words(function)
@@ -59,7 +59,7 @@ class Surroundings:
     def _note(self, read: Reader, value: Any) -> None:
         if isinstance(value, (list, dict, set)):
             self._refuse(f"it uses a {type(value).__name__} from outside itself")
-        if not isinstance(value, ModuleType):
+        if isinstance(value, nn.Module) or attributes.is_constant(value):
             self.settings.append(read)
         self._callees |= dict.fromkeys(code.reached(code.function_of(value)))
 
@@ -80,7 +80,8 @@ def _attributes(
     if isinstance(value, nn.Module):
         words |= code.own_words(type(value).forward)
     for name in sorted(words):
-        if not name.startswith("__") and inspect.getattr_static(value, name, ABSENT) is not ABSENT:
+        found = inspect.getattr_static(value, name, ABSENT)
+        if not (found is ABSENT or name.startswith("__") or type(found) is MethodDescriptorType):
             yield from _attributes(getattr(value, name, ABSENT), (*path, name), words)
 
 
@@ -95,4 +96,7 @@ def _is_opaque(value: Any) -> bool:
 
 
 def _read(root: Reader, path: Path) -> Any:
-    return attributes.read(root(), path)
+    value = root()
+    for name in path:
+        value = getattr(value, name, ABSENT)
+    return value

@@ -144,7 +144,6 @@ NEAR_MLPS = [
     ("again", reuses_its_gate),
     ("a with", offloads),
     ("a try", survives_a_lack_of_memory),
-    ("a checkpoint", lambda self, x: checkpoint(Mlp.forward, self, x, use_reentrant=False)),
 ]
 
 
@@ -284,6 +283,15 @@ def test_a_global_setting_is_followed(device, launches, monkeypatch):
         monkeypatch.setattr(SETTINGS, "eps", eps)
         assert_like_original(model, tokens(device))
     assert launches() == {"norm": 2}
+
+
+def test_a_layers_own_checkpoint_is_kept(device, launches):
+    model = variant(Mlp, lambda self, x: checkpoint(Mlp.forward, self, x, use_reentrant=False))
+    dsl_kernels.fuse(model.to(device))
+    calls = []
+    model.gate.register_forward_hook(lambda *_: calls.append(1))
+    model(tokens(device)).sum().backward()
+    assert len(calls) == 2
 
 
 class Doubled(nn.SiLU):

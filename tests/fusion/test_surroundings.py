@@ -23,7 +23,7 @@ class Defaults:
 
 
 CONFIG, NESTED = Defaults(), SimpleNamespace(model=SimpleNamespace(eps=1e-6))
-BETA, ACTIVATION, SEEN = 1.0, nn.GELU(), []
+BETA, SEEN = 1.0, []
 HERE = sys.modules[__name__]
 
 
@@ -56,13 +56,23 @@ class Swish(nn.Module):
         return swish(x)
 
 
+class ScaledSwish:
+    scale = 1.0
+
+    def __call__(self, x):
+        return self.scale * swish(x)
+
+
+ACTIVATION, SCALED = nn.SiLU(), ScaledSwish()
+
+
 @pytest.mark.parametrize(
     ("activation", "change"),
     [
         (swish, (HERE, "BETA", 2.0)),
         (Swish(), (HERE, "BETA", 2.0)),
         (lambda x: ACTIVATION(x), (HERE, "ACTIVATION", nn.ReLU())),
-        (lambda x: ACTIVATION(x), (ACTIVATION, "approximate", "tanh")),
+        (lambda x: SCALED(x), (SCALED, "scale", 2.0)),
     ],
 )
 def test_an_activations_setting_is_followed(activation, change, device, launches, monkeypatch):
@@ -73,7 +83,7 @@ def test_an_activations_setting_is_followed(activation, change, device, launches
     assert_like_original(model, x)
     assert launches() == {"gated": 1}
     monkeypatch.setattr(*change)
-    assert_like_original(model, x, 1e-5)
+    assert_like_original(model, x)
 
 
 def counts(self, x):
