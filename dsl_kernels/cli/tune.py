@@ -73,6 +73,8 @@ def tune(
         raise BadInput("--check writes no profile, so it takes no --out")
     if saved and (save or workload):
         raise BadInput("--from measures nothing, so it takes neither --save nor --workload")
+    if saved and (calls or seconds or seed is not None):
+        raise BadInput("--from measures nothing, so it takes no --calls, --seconds or --seed")
     if card and not saved:
         raise BadInput("--card is for use with --from")
 

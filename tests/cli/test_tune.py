@@ -117,6 +117,7 @@ def test_bad_input_is_refused_before_anything_is_measured_or_lost(tuned, cli, tm
         (("--out", saved), "is not a profile"),
         (("--out", out, "--save", saved), "exists"),
         (("--from", saved, "--from", other), "give --card"),
+        (("--from", saved, "--seed 0"), "measures nothing"),
         (("--from", cut), "line 31"),
         (("--from", out), "line 1"),
         (("--from", tmp_path / "none"), "cannot be read"),
