@@ -56,7 +56,10 @@ def plan(scores: Sequence[int], strides: Sequence[int], rung: Rung) -> MaskPlan:
     # Every element of a full gradient is written, so there are no tiles to skip.
     is_sorted = uses >= _LEAST_USES and rung.mask_gradient != "full"
     summary = _additive_summary(grid, rung) if is_sorted else NO_SUMMARY
-    if key_stride <= 1 and not (key_stride and _is_worth_aligning(scores, steps, uses, rung)):
+    is_copied = key_stride > 1 or (
+        key_stride == 1 and _is_worth_aligning(scores, steps, uses, rung)
+    )
+    if not is_copied:
         return MaskPlan(layout, summary)
     keys = round_up(scores[3], RUN)
     dense = dense_strides((*sizes, keys))
