@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from dsl_kernels.policy.attention.arguments import QUERY_TILE, SHORT_ROWS, WINDOW, Rung
 from dsl_kernels.policy.sizes import ceil_div
@@ -20,8 +21,12 @@ WIDTHS = {"long": (64, 96, 128, 192, 256), "short": (64, 128, 256), "window": (3
 # of long-query tiles, at one tile per SM. These are constants because a spec must not depend on the
 # card, and other Hopper cards are close enough.
 _SHORT_TILES_A_WAVE, _MULTIPROCESSORS = 100, 132
+_PRODUCTS_AN_ELEMENT = 150
+"""About how many multiply-adds each of the two products does while one element crosses the bus."""
 _MOST_LENGTH = 1 << 24
 _MOST_ROWS = (1 << 31) - 1
+
+MaskLayout = Literal["shared", "keys", "heads", "strided"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +48,7 @@ class Shape:
 @dataclass(frozen=True, kw_only=True)
 class AttentionCall(Shape):
     mask_dtype: str | None = None
-    mask_layout: str = "shared"
+    mask_layout: MaskLayout = "shared"
     """How the mask is laid out.
 
     "shared" is one mask for all heads, "keys" is one row for all queries, "heads" is a mask per
@@ -166,6 +171,8 @@ def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
     assert not isinstance(rung, Decline)
     kv_heads = call.kv_heads or call.heads
     rows = call.batch * call.heads * call.q_len
+    elements = (rows + call.batch * kv_heads * call.kv_len) * call.head_dim
+    visible_products = call.batch * call.heads * _visible_scores(call) * call.head_dim
     mask = "bool" if call.mask_dtype == "bool" else "additive"
     return {
         "mask": mask if call.mask_dtype else "causal" if call.causal else "none",
@@ -177,16 +184,27 @@ def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
         "q_len": call.q_len,
         "kv_len": call.kv_len,
         "group": call.heads // kv_heads,
+        "group_rows": call.heads // kv_heads * call.q_len,
         "key_heads": call.batch * kv_heads,
         "keys": call.batch * kv_heads * call.kv_len,
         "rows": rows,
         "scores": rows * call.kv_len,
         "products": rows * call.kv_len * call.head_dim,
-        "elements": (rows + call.batch * kv_heads * call.kv_len) * call.head_dim,
+        "visible_products": visible_products,
+        "elements": elements,
+        "work": visible_products + _PRODUCTS_AN_ELEMENT * elements,
         "more_queries_than_keys": call.q_len > call.kv_len,
         "expanded_keys": call.expanded_keys,
         "four_dims": call.dims == 4,
     }
+
+
+def _visible_scores(call: AttentionCall) -> int:
+    """How many of one head's scores `is_causal` leaves. Its triangle starts at the top left."""
+    if not call.causal:
+        return call.q_len * call.kv_len
+    side = call.kv_len if call.q_len > call.kv_len else call.q_len
+    return side * (side + 1) // 2 + (call.q_len - side) * call.kv_len
 
 
 def rung_of(shape: Shape, arch: str) -> dict[str, RungValue] | Decline:

@@ -10,6 +10,7 @@ from dsl_kernels.policy.attention import ARCH, AttentionCall, backward_plans, pl
 from dsl_kernels.policy.attention.arguments import Problem, RowStrides, Rung
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.workload.fields import FieldError, from_json
 
 SIZES = {"heads": 4, "q_len": 4, "kv_len": 1500, "head_dim": 64}
 seeded = settings(max_examples=400, deadline=None, derandomize=True, database=None)
@@ -190,3 +191,16 @@ def test_spellings_of_one_expression_share_a_spec():
 def test_a_miswritten_expression_is_an_error(fields, words):
     with pytest.raises(ValueError, match=words):
         flex_attention.decide(FlexCall(**SIZES, **fields), ARCH)
+
+
+@seeded
+@given(st.integers(1, 200), st.integers(1, 200), st.booleans())
+def test_visible_products_count_the_scores_that_causality_leaves(q_len, kv_len, causal):
+    call = AttentionCall(batch=3, heads=2, q_len=q_len, kv_len=kv_len, head_dim=64, causal=causal)
+    scores = sum(min(row + 1, kv_len) if causal else kv_len for row in range(q_len))
+    assert attention.features(call)["visible_products"] == 3 * 2 * scores * 64
+
+
+def test_a_workload_cannot_name_an_unknown_mask_layout():
+    with pytest.raises(FieldError, match='mask_layout must be "shared" or "keys" or "heads"'):
+        from_json(AttentionCall, SIZES | {"mask_layout": "head"})

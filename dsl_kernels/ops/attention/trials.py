@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from dsl_kernels.bench import Case, Trials, log_uniform
 from dsl_kernels.ops.attention.accuracy import agree
-from dsl_kernels.policy.attention import AttentionCall, backward_call
+from dsl_kernels.policy.attention import AttentionCall, MaskLayout, backward_call
 
 _MOST_SCORES, _MOST_ELEMENTS = 1 << 31, 1 << 27
 _FEW_QUERIES = 16
@@ -57,7 +57,7 @@ def _any_call(rng: Random) -> AttentionCall:
         q_len = 1
     kv_len = q_len if q_len > 16 and rng.random() < 0.6 else spread(rng.choice([2, 64]), 65536)
     head_dim = rng.choice(_HEAD_DIMS)
-    layout = "shared"
+    layout: MaskLayout = "shared"
     if has_mask := mask not in ("none", "causal"):
         layout = rng.choice(["shared", "shared", "shared", "keys", "keys", "heads", "heads"])
         layout = "strided" if rng.random() < 0.05 else "keys" if q_len == 1 else layout
