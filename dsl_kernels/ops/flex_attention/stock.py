@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
@@ -16,6 +17,9 @@ from dsl_kernels.runtime.log import warn_once
 
 MOST_SCORES = {"cuda": 1 << 25, "cpu": 1 << 28}
 """Calls with more scores are compiled, since unfused code keeps several copies of every score."""
+
+_LEAST_CPU_HEAD = 24
+"""With narrower heads and no AVX-512, Inductor's CPU kernel overruns some blocks of keys."""
 
 _compiled: dict[Hashable, Callable[..., Any]] = {}
 _refused: set[Hashable] = set()
@@ -60,7 +64,25 @@ def flex_attention(
         *(query.dtype, query.device, query.shape[3], value.shape[3], torch.is_grad_enabled()),
         *(repr(options[2:]), return_aux),
     )
-    return _compiled_or_else(kind, lambda function: call(function, block_mask), unfused)
+
+    def fused(function: Callable[..., Any]) -> Any:
+        q, k, scale = _widened(query, key, options[0])
+        return function(
+            q, k, value, score_mod, block_mask, scale, *options[1:], return_aux=return_aux
+        )
+
+    return _compiled_or_else(kind, fused, unfused)
+
+
+def _widened(
+    query: Tensor, key: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor, float | None]:
+    """Pads narrow heads on the CPU with zeros, which leaves the scores as they are."""
+    size = query.shape[3]
+    if not query.is_cpu or size >= _LEAST_CPU_HEAD:
+        return query, key, scale
+    query, key = (F.pad(each, (0, _LEAST_CPU_HEAD - size)) for each in (query, key))
+    return query, key, size**-0.5 if scale is None else scale
 
 
 def _is_worth_compiling(query: Tensor, key: Tensor, value: Tensor) -> bool:

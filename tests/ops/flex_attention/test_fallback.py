@@ -123,6 +123,20 @@ def test_a_large_call_runs_pytorchs_compiled_kernel(every_call_is_large):
     torch.testing.assert_close(result, attend(q, k, v, masking(visible()), None))
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(("size", "scale"), [(8, 0.7), (24, None)])
+def test_narrow_heads_in_blocks_of_eight_keys_compile_and_are_right(
+    every_call_is_large, size, scale
+):
+    """Inductor's own answer for heads of 8 or 16 is wrong on a CPU without AVX-512."""
+    q, k, v = (torch.randn(2, 2, length, size) for length in (Q_LEN, KV_LEN, KV_LEN))
+    lists = *listed("p"), *listed("fb")
+    mask = BlockMask.from_kv_blocks(*lists, BLOCK, checkered, (Q_LEN, KV_LEN))
+    result = dsl_kernels.flex_attention(q, k, v, block_mask=mask, scale=scale)
+    assert stock._compiled and not stock._refused
+    torch.testing.assert_close(result, attend(q, k, v, masking(visible()), scale))
+
+
 def test_a_large_call_that_pytorch_cannot_compile_is_tried_once(every_call_is_large, caplog):
     tensors = operands()  # Inductor has no backward for the CPU.
     with pytest.raises(ValueError, match="same embedding dimension"):
