@@ -43,8 +43,8 @@ def main(saved: Path, margin: float = 1.0) -> None:
     ops = {op.name: op for op in map(forward_of, registered_ops().values())}
     origin, found = measurements.read(saved, ops)
     by_op = {
-        op.public_name: list(held_out([m for m in found if m.op is op], origin, margin))
-        for op in dict.fromkeys(m.op for m in found)
+        op.public_name: list(held_out(own, origin, margin))
+        for op, own in measurements.by_op(found).items()
     }
     by_op["all"] = [part for parts in by_op.values() for part in parts]
     header = "op", "routed", "slower", "declined", "missed", "least"

@@ -93,9 +93,7 @@ def tune(
         complain("no call was measured")
         return 1
 
-    by_op = {
-        each: [m for m in found if m.op is each] for each in dict.fromkeys(m.op for m in found)
-    }
+    by_op = measurements.by_op(found)
     if path:
         edges = {
             each.public_name: judging.amended(own, sources, margin)

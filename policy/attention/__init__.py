@@ -203,7 +203,7 @@ def _visible_scores(call: AttentionCall) -> int:
     """How many of one head's scores `is_causal` leaves. Its triangle starts at the top left."""
     if not call.causal:
         return call.q_len * call.kv_len
-    side = call.kv_len if call.q_len > call.kv_len else call.q_len
+    side = min(call.q_len, call.kv_len)
     return side * (side + 1) // 2 + (call.q_len - side) * call.kv_len
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,6 +81,13 @@ class Origin(NamedTuple):
 
     def render(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **self._asdict()})
+
+
+def by_op(found: Iterable[Measurement]) -> dict[Op, list[Measurement]]:
+    groups: dict[Op, list[Measurement]] = {}
+    for each in found:
+        groups.setdefault(each.op, []).append(each)
+    return groups
 
 
 def read(path: Path, ops: Mapping[str, Op]) -> tuple[Origin, list[Measurement]]:
