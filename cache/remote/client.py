@@ -11,7 +11,7 @@ from dsl_kernels.cache.environment import REMOTE, REMOTE_KEY, REMOTE_TIMEOUT, st
 from dsl_kernels.cache.remote import signing
 from dsl_kernels.cache.remote.courier import Courier, RemoteMissing
 from dsl_kernels.cache.remote.messages import Request
-from dsl_kernels.cache.remote.url import anchored, is_mistyped, redacted
+from dsl_kernels.cache.remote.url import anchored, hides_file_names, is_mistyped, redacted
 from dsl_kernels.cache.units import parse_duration
 
 DEFAULT_TIMEOUT = 10.0
@@ -37,6 +37,12 @@ class Remote:
             warn(
                 f"The remote cache is not used, since {REMOTE} is neither a URL such as "
                 "s3://bucket/kernels, nor a path. Put ./ before a folder whose name has a colon."
+            )
+            return None
+        if hides_file_names(url):
+            warn(
+                f"The remote cache is not used, since {REMOTE} has a #fragment, which HTTP does "
+                "not send. Remove it, or write a # in a folder's name or a password as %23."
             )
             return None
         # A secret that came from a file has a newline on some hosts and not on others.

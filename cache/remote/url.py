@@ -7,11 +7,17 @@ import re
 
 _SCHEME = re.compile(r"(?:\w+::)*[\w+.-]+://")
 _SCHEME_WITHOUT_SLASHES = re.compile(r"[A-Za-z][\w+.-]*:")
+_FRAGMENT_AFTER_PATH = re.compile(r"(?:\w+::)*https?://[^?#]*#")
 
 
 def is_mistyped(url: str) -> bool:
     """Whether it starts like `s3:/bucket`, which `pathlib` makes of a URL, and is not a folder."""
     return bool(_SCHEME_WITHOUT_SLASHES.match(url)) and not _SCHEME.match(url)
+
+
+def hides_file_names(url: str) -> bool:
+    """Whether `child` would put a file's name in a `#fragment`, which HTTP does not send."""
+    return bool(_FRAGMENT_AFTER_PATH.match(url))
 
 
 def anchored(url: str, folder: str) -> str:

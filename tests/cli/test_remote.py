@@ -5,6 +5,7 @@ import shutil
 import pytest
 import remotes
 
+from dsl_kernels.cache import Key
 from dsl_kernels.cli import remote
 from dsl_kernels.cli.run import _lines
 from dsl_kernels.runtime.reporting import stats
@@ -94,3 +95,33 @@ def test_a_mistyped_url_does_not_become_a_folder(remote_folder, monkeypatch, url
     assert not list(remote_folder.iterdir())
     monkeypatch.setenv("DSL_KERNELS_REMOTE", "./run:1")
     assert list(remote.diagnose()) == [("ok", "./run:1 can be read and written")]
+
+
+@pytest.mark.parametrize(
+    "url", ["{}#hunter2", "{}/#", "{}#part?token=hunter2", "simplecache::{}#a"]
+)
+def test_a_fragment_that_would_hide_each_file_name_is_refused(remote_server, monkeypatch, url):
+    monkeypatch.setenv("DSL_KERNELS_REMOTE", url.format(remote_server.url))
+    ((status, detail),) = remote.diagnose()
+    assert status == "error" and "has a #fragment" in detail and "hunter2" not in detail
+    assert remote_server.methods == []
+
+
+@pytest.mark.parametrize(
+    ("tail", "folder", "query"),
+    [("?t=1", "/kernels", "t=1"), ("/?t=1#part", "/kernels", "t=1"), ("%23a", "/kernels%23a", "")],
+)
+def test_a_query_or_an_escaped_hash_keeps_file_names(
+    remote_server, monkeypatch, tail, folder, query
+):
+    monkeypatch.setenv("DSL_KERNELS_REMOTE", remote_server.url + tail)
+    assert [status for status, _ in remote.diagnose()] == ["ok"]
+    assert list(remote_server.files) == [f"{folder}/{Key('doctor', {}).digest}.signed-v1"]
+    assert remote_server.credentials == {(None, query)}
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_folder_may_have_a_hash_in_its_name(remote_folder, monkeypatch, scheme):
+    monkeypatch.setenv("DSL_KERNELS_REMOTE", f"{scheme}{remote_folder}/run#1")
+    assert [status for status, _ in remote.diagnose()] == ["ok"]
+    assert len(list((remote_folder / "run#1").iterdir())) == 1
