@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from collections.abc import Iterable, Iterator
@@ -117,6 +118,8 @@ def _remove_leftovers(store: Store) -> None:
     """Remove the temporary files and lock files that killed processes left behind."""
     abandoned = time.time() - _DRAFT_LIFETIME
     for path in store.folder.iterdir():
+        if os.path.isdir(path):
+            continue
         with suppress(FileNotFoundError, TimeoutError):
             if _LOCK_FILE.fullmatch(path.name):
                 with locked(path, timeout=0):

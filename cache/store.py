@@ -146,11 +146,12 @@ class Store:
         self.path(digest).unlink(missing_ok=True)
 
     def scan(self) -> dict[str, os.stat_result]:
-        """The `stat` of each entry's file by digest, oldest first."""
+        """The `stat` of each entry's file by digest, oldest first. A folder is never an entry."""
         found = {}
         with os.scandir(self.folder) as files:
             for file in files:
-                if match := _ENTRY_FILE.fullmatch(file.name):
+                match = _ENTRY_FILE.fullmatch(file.name)
+                if match and not file.is_dir(follow_symlinks=False):
                     with suppress(FileNotFoundError):
                         found[match[1]] = file.stat(follow_symlinks=False)
         return dict(sorted(found.items(), key=lambda item: item[1].st_mtime_ns))

@@ -226,3 +226,21 @@ def test_sizes_and_durations_read_as_people_write_them():
         for parse in parse_size, parse_duration:
             with pytest.raises(ValueError, match="is not a"):
                 parse(bad)
+
+
+def test_a_folder_named_like_an_entry_does_not_stop_eviction(store, entry, warned):
+    store.size_limit = 200 * KIB
+    store.create()
+    store.path("0" * 64).mkdir()
+    for name in "old", "new":
+        store.put(entry(name, size=100 * KIB))
+    assert (list(store.scan()), warned) == ([entry("new").key.digest], [])
+
+
+@pytest.mark.parametrize("suffix", [".kernel", ".lock"])
+def test_a_folder_in_a_kernels_place_is_named(store, entry, warned, suffix):
+    store.create()
+    (folder := store.path(entry().key.digest).with_suffix(suffix)).mkdir()
+    assert store.get_or_build(entry().key, entry) == entry()
+    (warning,) = warned
+    assert str(folder) in warning

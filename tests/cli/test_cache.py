@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from dsl_kernels.cache import Entry, Key
@@ -69,3 +71,16 @@ def test_clear_works_even_on_a_garbage_database(cli, store):
     store.index().path.write_text("garbage" * 1000)
     assert cli("cache clear --json").json["removed"] == 2
     assert (cli("cache verify").status, listed(cli)) == (0, [])
+
+
+@pytest.mark.parametrize("name", ["{}.kernel", "{}.lock", ".{}.kernel.0123456789abcdef.tmp"])
+@pytest.mark.parametrize("action", ["prune --max-size 0", "clear"])
+def test_a_folder_named_like_one_of_our_files_is_left_alone(cli, store, action, name):
+    folder = store.folder / name.format("0" * 64)
+    folder.mkdir()
+    (folder / "notes").write_text("mine")
+    os.utime(folder, (0, 0))
+    result = cli(f"cache {action}")
+    assert (result.status, result.out) == (0, "Removed 2 kernels (195.6 KiB)\n")
+    assert (folder / "notes").read_text() == "mine"
+    assert cli("cache verify --json").json == {"ok": True, "checked": 0, "damaged": []}
