@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from dsl_kernels.bench.tuning.judging import Summary
 from dsl_kernels.bench.tuning.measurements import Measurement, Origin
 from dsl_kernels.cache.files import PROFILES, write_whole
 from dsl_kernels.cli import measuring, options
-from dsl_kernels.cli.output import BadInput, complain, print_json, print_table
+from dsl_kernels.cli.output import BadInput, complain, counted, print_json, print_table
 from dsl_kernels.cli.selection import read_workloads
 from dsl_kernels.policy.profile import Edges, Profile, ProfileError, file_name
 from dsl_kernels.runtime import registry
@@ -95,12 +96,11 @@ def tune(
 
     by_op = measurements.by_op(found)
     if path:
-        edges = {
-            each.public_name: judging.amended(own, sources, margin)
+        edges = (
+            {each.public_name: judging.amended(own, sources, margin) for each, own in by_op.items()}
             if workload
-            else judging.fitted(own, origin.arch, margin)
-            for each, own in by_op.items()
-        }
+            else _fitted(by_op, origin.arch, margin)
+        )
         sources = (profiles.Source(path, _write(path, origin, edges), is_own=True),)
     summaries = [judging.summary(own, sources) for own in by_op.values()]
     _report(summaries, origin, path, as_json)
@@ -142,6 +142,15 @@ def _pooled(
         raise BadInput(f"the files are from {' and '.join(sorted(cards))}, so give --card")
     origin = files[0][0]
     return origin._replace(card=card or origin.card), [m for _, found in files for m in found]
+
+
+def _fitted(by_op: Mapping[Op, list[Measurement]], arch: str, margin: float) -> dict[str, Edges]:
+    edges = {}
+    for number, (op, found) in enumerate(by_op.items(), start=1):
+        calls = counted(len(found), "call")
+        print(f"[{number}/{len(by_op)}] Fitting {op.public_name} to {calls}", file=sys.stderr)
+        edges[op.public_name] = judging.fitted(found, arch, margin)
+    return edges
 
 
 def _destination(out: Path | None, origin: Origin, environment: Environment) -> Path:

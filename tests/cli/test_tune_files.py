@@ -1,9 +1,11 @@
 """The measurements that `tune --from` reads, and the profiles that it writes over."""
 
 import json
+import sys
 
 import pytest
 
+from dsl_kernels.bench.tuning import judging
 from dsl_kernels.runtime.dispatch import profiles
 
 HEAD = {"version": 1, "card": "Some Card", "arch": "sm_90a", "made_with": {}}
@@ -94,3 +96,19 @@ def test_a_profile_is_written_through_its_link(tune, tmp_path):
     (link := tmp_path / "link.json").symlink_to(kept)
     assert tune(GAIN, out=link).status == 0
     assert link.is_symlink() and list(profiles.read(kept).ops) == ["topk"]
+
+
+def test_each_op_is_announced_before_it_is_fitted(tune, monkeypatch):
+    def fitted(found, *arguments, fit=judging.fitted):
+        print("(fits)", file=sys.stderr)
+        return fit(found, *arguments)
+
+    monkeypatch.setattr(judging, "fitted", fitted)
+    result = tune(GAIN, GAIN | {"op": "sort", "call": {"shape": [2048, 4096]}}, GAIN)
+    assert [each["op"] for each in result.json["ops"]] == ["topk", "sort"]
+    assert result.err.splitlines() == [
+        "[1/2] Fitting topk to 2 calls",
+        "(fits)",
+        "[2/2] Fitting sort to 1 call",
+        "(fits)",
+    ]
