@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsl_kernels.cache.entry import DamagedEntry, Key
+from dsl_kernels.cache.entry import HOOK_NAME, DamagedEntry, Key
 from dsl_kernels.cache.index import DamagedIndex
 from dsl_kernels.cache.locks import locked
 from dsl_kernels.cache.store import Store
@@ -31,11 +31,17 @@ class Stored:
     linked: bool = False
     damage: str | None = None
 
+    @property
+    def is_hook(self) -> bool:
+        return self.key is not None and self.key.name.startswith(HOOK_NAME)
+
 
 @dataclass(frozen=True)
 class Removed:
     entries: int = 0
     size: int = 0
+    hooks: int = 0
+    """How many of the entries were native hooks."""
 
 
 def contents(store: Store) -> list[Stored]:
@@ -47,8 +53,14 @@ def contents(store: Store) -> list[Stored]:
 
 def verify(store: Store) -> tuple[int, dict[Path, str]]:
     """The number of entries, and what is wrong with each damaged file. Mends nothing."""
+    found, problems = audit(store)
+    return len(found), problems
+
+
+def audit(store: Store) -> tuple[list[Stored], dict[Path, str]]:
+    """Like `verify`, but gives the entries themselves."""
     if not _exists(store):
-        return 0, {}
+        return [], {}
     found = list(_read_all(store))
     problems = {store.path(stored.digest): stored.damage for stored in found if stored.damage}
     index = store.index()
@@ -56,7 +68,7 @@ def verify(store: Store) -> tuple[int, dict[Path, str]]:
         index.check()
     except DamagedIndex as damage:
         problems[index.path] = damage.cause
-    return len(found), problems
+    return found, problems
 
 
 def prune(store: Store, *, unused_for: float | None = None, size: int | None = None) -> Removed:
@@ -75,19 +87,22 @@ def prune(store: Store, *, unused_for: float | None = None, size: int | None = N
         store.index().reset()
     store.trim(store.size_limit if size is None else size)
     left = store.scan()
-    return _total(stored.size for stored in before if stored.digest not in left)
+    gone = [stored for stored in before if stored.digest not in left]
+    return Removed(len(gone), sum(each.size for each in gone), sum(each.is_hook for each in gone))
 
 
 def clear(store: Store) -> Removed:
     """Remove every entry. Files are matched by name, since the root may be a home folder."""
     if not _exists(store):
         return Removed()
+    hooks = {stored.digest for stored in _read_all(store) if stored.is_hook}
     files = store.scan()
     for digest in files:
         store.remove(digest)
     _remove_leftovers(store)
     store.index().reset()
-    return _total(file.st_size for file in files.values())
+    size = sum(file.st_size for file in files.values())
+    return Removed(len(files), size, len(hooks & files.keys()))
 
 
 def _exists(store: Store) -> bool:
@@ -126,8 +141,3 @@ def _remove_leftovers(store: Store) -> None:
                     path.unlink()
             elif _DRAFT_FILE.fullmatch(path.name) and path.stat().st_mtime < abandoned:
                 path.unlink()
-
-
-def _total(sizes: Iterable[int]) -> Removed:
-    each = list(sizes)
-    return Removed(len(each), sum(each))

@@ -9,11 +9,10 @@ from typing import Annotated
 import typer
 
 from dsl_kernels.cache import maintenance
-from dsl_kernels.cache.entry import HOOK_NAME
 from dsl_kernels.cache.store import Store
 from dsl_kernels.cache.units import parse_duration, parse_size
 from dsl_kernels.cli import options
-from dsl_kernels.cli.output import counted, print_json, print_table, size_text
+from dsl_kernels.cli.output import counted_entries, print_json, print_table, size_text
 
 app = typer.Typer(help="Inspect and tidy the cache of compiled kernels.", rich_markup_mode=None)
 
@@ -24,15 +23,16 @@ def list_entries(as_json: options.Json = False) -> None:
     store = Store.from_environment()
     entries = maintenance.contents(store)
     size = sum(entry.size for entry in entries)
-    kernels = [entry for entry in entries if not _is_hook(entry)]
+    # Hooks are listed apart from `kernels`, as they lack facts such as `op` and `arch`.
+    hooks = [entry for entry in entries if entry.is_hook]
     if as_json:
         print_json(
             {
                 "folder": store.root,
                 "size": size,
                 "size_limit": store.size_limit,
-                "kernels": [_fields(store, entry) for entry in kernels],
-                "hooks": [_fields(store, entry) for entry in entries if _is_hook(entry)],
+                "kernels": [_fields(store, entry) for entry in entries if not entry.is_hook],
+                "hooks": [_fields(store, entry) for entry in hooks],
             }
         )
         return
@@ -43,24 +43,23 @@ def list_entries(as_json: options.Json = False) -> None:
     if rows:
         print_table([("KERNEL", "SIZE", "LAST USED"), *rows])
     usage = f"{size_text(size)} of {size_text(store.size_limit)}"
-    hooks = len(entries) - len(kernels)
-    others = f" and {counted(hooks, 'native hook')}" if hooks else ""
-    print(f"{counted(len(kernels), 'kernel')}{others} ({usage}) in {store.root}")
+    print(f"{counted_entries(len(entries), len(hooks))} ({usage}) in {store.root}")
 
 
 @app.command()
 def verify(as_json: options.Json = False) -> int:
     """Check every kernel and the database. Changes nothing."""
-    count, problems = maintenance.verify(Store.from_environment())
+    entries, problems = maintenance.audit(Store.from_environment())
     if as_json:
         damaged = [{"file": file, "cause": cause} for file, cause in problems.items()]
-        print_json({"ok": not problems, "checked": count, "damaged": damaged})
+        print_json({"ok": not problems, "checked": len(entries), "damaged": damaged})
     elif problems:
         for file, cause in problems.items():
             print(f"{file} is damaged: {cause}")
         print("Jobs mend these as they meet them, and `dsl-kernels cache prune` does so now.")
     else:
-        print(f"{counted(count, 'kernel')} checked, none damaged")
+        hooks = sum(entry.is_hook for entry in entries)
+        print(f"{counted_entries(len(entries), hooks)} checked, none damaged")
     return 1 if problems else 0
 
 
@@ -90,11 +89,6 @@ def clear(as_json: options.Json = False) -> None:
     _report(maintenance.clear(Store.from_environment()), as_json)
 
 
-def _is_hook(entry: maintenance.Stored) -> bool:
-    """The native hook is listed apart from `kernels`, as it lacks facts such as `op` and `arch`."""
-    return entry.key is not None and entry.key.name.startswith(HOOK_NAME)
-
-
 def _fields(store: Store, entry: maintenance.Stored) -> dict[str, object]:
     return {
         "kernel": entry.key and entry.key.name,
@@ -115,4 +109,5 @@ def _report(removed: maintenance.Removed, as_json: bool) -> None:
     if as_json:
         print_json({"removed": removed.entries, "freed": removed.size})
     else:
-        print(f"Removed {counted(removed.entries, 'kernel')} ({size_text(removed.size)})")
+        entries = counted_entries(removed.entries, removed.hooks)
+        print(f"Removed {entries} ({size_text(removed.size)})")

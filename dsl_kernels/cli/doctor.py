@@ -18,7 +18,7 @@ from dsl_kernels.cache import Bundle, BundleError, Entry, Key, maintenance
 from dsl_kernels.cache.folder import network_file_system
 from dsl_kernels.cache.store import Store
 from dsl_kernels.cli import hook, options, profile_files, remote
-from dsl_kernels.cli.output import counted, print_json, print_table, size_text
+from dsl_kernels.cli.output import counted, counted_entries, print_json, print_table, size_text
 from dsl_kernels.policy import arch
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import registry
@@ -140,7 +140,7 @@ def _cache() -> Iterator[Check]:
     store = Store.from_environment(warnings.append)
     yield from (Check("cache", "warning", warning) for warning in warnings)
     try:
-        count, problems = maintenance.verify(store)
+        entries, problems = maintenance.audit(store)
         existing = next(filter(os.path.exists, (store.folder, *store.folder.parents)))
         with tempfile.TemporaryFile(dir=existing, buffering=0) as probe:
             probe.write(bytes(4096))
@@ -152,7 +152,8 @@ def _cache() -> Iterator[Check]:
         f"{store.root} (on {shared}, so each host keeps its own index)" if shared else store.root
     )
     limit = size_text(store.size_limit)
-    yield Check("cache", "ok", f"{counted(count, 'kernel')} in {where}, limit {limit}")
+    held = counted_entries(len(entries), sum(entry.is_hook for entry in entries))
+    yield Check("cache", "ok", f"{held} in {where}, limit {limit}")
     if problems:
         damaged = counted(len(problems), "damaged file")
         yield Check("cache", "warning", f"{damaged}; `dsl-kernels cache prune` mends that")

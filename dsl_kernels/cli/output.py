@@ -36,6 +36,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def counted_entries(entries: int, hooks: int) -> str:
+    """Words for a number of cache entries, of which `hooks` are native hooks."""
+    kernels = counted(entries - hooks, "kernel")
+    return f"{kernels} and {counted(hooks, 'native hook')}" if hooks else kernels
+
+
 def size_text(size: int) -> str:
     for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
         if size >= scale:

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from dsl_kernels.cache import Entry, Key
+from dsl_kernels.cache.entry import HOOK_NAME
 from dsl_kernels.cache.store import Store
 
 OLD, NEW = Key("old[float32,host]", {"op": "old"}), Key("new[float32,host]", {"op": "new"})
@@ -84,3 +85,12 @@ def test_a_folder_named_like_one_of_our_files_is_left_alone(cli, store, action, 
     assert (result.status, result.out) == (0, "Removed 2 kernels (195.6 KiB)\n")
     assert (folder / "notes").read_text() == "mine"
     assert cli("cache verify --json").json == {"ok": True, "checked": 0, "damaged": []}
+
+
+@pytest.mark.parametrize("action", ["prune --max-size 0", "clear"])
+def test_the_native_hook_is_counted_apart_from_kernels(cli, store, action):
+    store.put(Entry(Key(f"{HOOK_NAME}[torch=2.9]", {}), b"", linked=True))
+    assert cli("cache verify").out == "2 kernels and 1 native hook checked, none damaged\n"
+    assert cli("cache verify --json").json["checked"] == 3
+    assert cli("cache prune").out == "Removed 0 kernels (0 B)\n"
+    assert cli(f"cache {action}").out == "Removed 2 kernels and 1 native hook (195.8 KiB)\n"

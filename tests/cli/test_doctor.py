@@ -2,8 +2,10 @@ import dataclasses
 
 import pytest
 
-from dsl_kernels.cache import Bundle, Key
+from dsl_kernels.cache import Bundle, Entry, Key
 from dsl_kernels.cache.bundle import write_bundle
+from dsl_kernels.cache.entry import HOOK_NAME
+from dsl_kernels.cache.store import Store
 from dsl_kernels.runtime import registry
 
 
@@ -30,6 +32,13 @@ def test_a_machine_with_no_gpu_is_healthy(cli, cold, no_gpu, only_the_host_op):
     assert {"torch", "cache", "compiler", "compile", "linker"} <= statuses.keys()
     assert set(statuses.values()) == {"ok"}
     assert not cold.exists()
+
+
+def test_the_native_hook_is_counted_apart_from_kernels(cli, cold, no_gpu, only_the_host_op):
+    for name in "kernel", f"{HOOK_NAME}[torch=2.9]":
+        Store(cold).put(Entry(Key(name, {}), b"", linked=True))
+    detail = f"1 kernel and 1 native hook in {cold}, limit 1.0 GiB"
+    assert checks(cli("doctor --json"))["cache"] == ("ok", detail)
 
 
 def test_a_broken_compiler_and_cache_are_errors(cli, cold, only_the_host_op, monkeypatch):
