@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.norm import check_gradients
 from dsl_kernels.policy.rows import layouts
 from dsl_kernels.policy.rows.arguments import IN_FLIGHT, MOST_THREADS, Images
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES, MOST_N, MOST_ROWS
@@ -29,6 +30,9 @@ class GroupNormCall:
     """The gradients that are needed: `x` for the input, `w` for the weight, `b` for the bias."""
     copies_grad: bool = False
     """Whether a backward must make the gradient contiguous first."""
+
+    def __post_init__(self) -> None:
+        check_gradients(self.gradients)
 
     @property
     def pixels(self) -> int:

@@ -34,11 +34,19 @@ class NormCall:
     grad_strides: tuple[int, ...] | None = None
     """The strides of the incoming gradient, in a backward call."""
 
+    def __post_init__(self) -> None:
+        check_gradients(self.gradients)
+
     @property
     def matrix(self) -> Matrix:
         rank = len(self.shape)
         outer = self.order or tuple(range(rank - self.dims))
         return Matrix(self.shape, outer, tuple(range(rank - self.dims, rank)))
+
+
+def check_gradients(letters: str) -> None:
+    if letters.strip("xwb"):
+        raise ValueError(f'gradients must be letters of "xwb", not {letters!r}')
 
 
 def result_order(strides: Sequence[int]) -> tuple[int, ...] | None:

@@ -94,3 +94,24 @@ def test_a_card_with_no_profile_is_pointed_out(cli, cold, monkeypatch, card, is_
     result = cli("explain topk --shape 2048,4096 --k 64 --arch 9.0 --json --card", card)
     assert (result.status, result.json["arch"]) == (0, "sm_90a")
     assert (f"No profile is in use for the card '{card}'" in result.err) == is_noted
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"op": "layer_norm", "shape": [8, 1024]},
+        {"op": "rms_norm", "shape": [8, 1024]},
+        {"op": "group_norm", "shape": [8, 32, 64], "groups": 4},
+    ],
+    ids=lambda call: call["op"],
+)
+def test_a_norms_gradients_must_be_its_letters(cli, cold, workload, call):
+    def explain(gradients):
+        path = workload(call | {"gradients": gradients})
+        return cli("explain --arch sm_90 --json --workload", path)
+
+    assert explain("wx").json[0]["call"]["gradients"] == "wx"
+    for bad in "none", "X", "x,w", "qkv":
+        result = explain(bad)
+        message = f'entry 1 ({call["op"]}): gradients must be letters of "xwb", not {bad!r}'
+        assert result.status == 2 and message in result.err
