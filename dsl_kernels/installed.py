@@ -29,6 +29,7 @@ _BUILT_IN_OPS = {
     "cumsum": "dsl_kernels.ops.cumsum.binding:OP",
     "index_add": "dsl_kernels.ops.scatter.binding:INDEX_ADD",
     "embedding_backward": "dsl_kernels.ops.scatter.binding:EMBEDDING_BACKWARD",
+    "mm": "dsl_kernels.ops.mm.binding:OP",
 }
 # These ops override no PyTorch op, so a switch need not import them. Their direct functions import
 # them.

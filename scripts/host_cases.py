@@ -23,6 +23,7 @@ def calls() -> Iterator[Case]:
     yield Case("declined topk", partial(torch.topk, x.double(), 8))
     yield Case("declined layer_norm", partial(torch.layer_norm, x, [256], x[0], x[1]))
     yield Case("declined softmax", partial(torch.softmax, x, 1))
+    yield Case("declined linear", partial(torch.nn.functional.linear, x, x, x[0, :64]))
     yield Case("declined minimum", partial(torch.minimum, x, x))
     yield Case(
         "declined minimum, with gradients", partial(torch.minimum, x.clone().requires_grad_(), x)

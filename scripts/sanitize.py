@@ -5,7 +5,8 @@
         --kernel-name kns=dsl_kernels python scripts/sanitize.py
 
 Without PyTorch's cache each tensor has an allocation of its own, so a read past its end is seen.
-Arguments choose among topk, attention, backward, biases, elementwise, rows, layers and ordering.
+Arguments choose among topk, attention, backward, biases, elementwise, rows, layers, ordering and
+products.
 """
 
 import functools
@@ -168,8 +169,15 @@ def ordering() -> None:
         torch.ops.aten.embedding_dense_backward(source, index, 50, 0, True)
 
 
+def products() -> None:
+    a, b, bias = (randn(*shape, dtype=torch.bfloat16) for shape in ((301, 37), (37, 13), (13,)))
+    for first in a, a.t().contiguous().t():
+        for second in b, b.t().contiguous().t():
+            torch.addmm(bias, first, second)
+
+
 if __name__ == "__main__":
-    every = topk, attention, backward, biases, elementwise, rows, layers, ordering
+    every = topk, attention, backward, biases, elementwise, rows, layers, ordering, products
     parts = {part.__name__: part for part in every}
     os.environ["DSL_KERNELS_PROFILE"] = "none"
     with cutedsl.enabled(ops=list(dsl_kernels.registered_ops()), strict=True):

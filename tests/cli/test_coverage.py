@@ -18,6 +18,7 @@ from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.policy.gated import GatedCall
 from dsl_kernels.policy.group_norm import GroupNormCall
 from dsl_kernels.policy.minmax import MinMaxCall
+from dsl_kernels.policy.mm import ProductCall
 from dsl_kernels.policy.norm import NormCall
 from dsl_kernels.policy.rotary.calls import RotaryCall
 from dsl_kernels.policy.scatter import ScatterCall
@@ -98,6 +99,7 @@ for names, strategy in {
 }.items():
     CALLS |= {name + suffix: strategy for name in names.split() for suffix in ("", "_backward")}
 CALLS |= {
+    "mm": st.builds(ProductCall, m=sizes, k=sizes, n=sizes, a_transposed=st.booleans()),
     "sort": st.builds(SortCall, **rows),
     "cumsum": st.builds(CumsumCall, **rows, dim=st.sampled_from([-1, 0])),
     **dict.fromkeys(["kthvalue", "median", "nanmedian"], st.builds(SelectCall, **rows)),

@@ -34,6 +34,8 @@ SERVED_BY = {
     "cumsum": "cumsum",
     "index_add": "index_add",
     "nn.functional.embedding": "embedding_backward",
+    "mm": None,  # Their samples are too small to pad.
+    "addmm": None,
 }
 # Where values tie, stock may give other indices, and therefore other gradients.
 BY_VALUES_ALONE = {"sort", "kthvalue", "median", "nanmedian"}
