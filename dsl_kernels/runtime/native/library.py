@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import PYFUNCTYPE, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64
+from ctypes import PYFUNCTYPE, c_bool, c_char_p, c_int, c_size_t, c_uint, c_uint64
 from ctypes import c_void_p as pointer
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +16,12 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kernel_type": (pointer,),
     "name_of_type_info": (pointer,),
     "new_counter": (pointer,),
-    "read_counter": (c_int64, pointer),
-    "free_counter": (None, pointer),
     "new_table": (pointer, c_size_t),
     "open_questions": (pointer, pointer),
     "set_mode": (None, pointer, c_int),
     "forget": (None, pointer, c_bool),
     "size": (c_size_t, pointer, c_bool),
+    "lookups": (c_size_t, pointer),
     "take_question": (c_bool, pointer, pointer),
     "answer": (None, pointer, pointer, pointer),
     "scalar_type": (c_int, c_char_p),

@@ -11,7 +11,8 @@
 
 #include <bit>
 #include <cstdint>
-#include <cstring>
+#include <optional>
+#include <ranges>
 
 // Declared here, because including its header would double the build time.
 namespace at::autocast {
@@ -22,43 +23,35 @@ namespace dsl_kernels {
 
 using Words = c10::SmallVector<int64_t, 48>;
 
-inline uint64_t hash(const Words& words, uint64_t seed = 0) {
+// Stands in for `Words`, and keeps only their hash.
+struct Hash {
+  uint64_t value = 0;
+
   // The multiplications are independent of each other, so the CPU can overlap them.
-  for (uint64_t word : words) seed = std::rotl(seed, 23) + (word ^ word >> 32) * 0x9E3779B97F4A7C15;
-  return seed;
+  void push_back(uint64_t word) {
+    value = std::rotl(value, 23) + (word ^ word >> 32) * 0x9E3779B97F4A7C15;
+  }
+};
+
+inline uint64_t hash(const Hash& words) { return words.value; }
+
+inline uint64_t hash(const Words& words) {
+  Hash result;
+  for (uint64_t word : words) result.push_back(word);
+  return result.value;
 }
 
 // A cached answer is safe only if the signature covers everything that the answer depends on. It
 // holds all that Python's `default_signature` does, and all that `Op.transparent` lets an op read.
-class Signature {
+template <typename List>
+class SignatureIn {
  public:
-  Words kind;     // everything but the numbers
-  Words numbers;  // each integer argument, and each tensor's sizes and then its strides
-  Words ends;     // where each argument's numbers end
+  List kind;     // everything but the numbers
+  List numbers;  // each integer argument, and each tensor's sizes and then its strides
 
-  // Returns false if the call has an argument that a signature cannot represent.
-  bool read(c10::ArrayRef<c10::IValue> arguments) try {
-    read_settings();
-    for (const c10::IValue& argument : arguments) {
-      if (!read_argument(argument)) return false;
-      ends.push_back(numbers.size());
-    }
-    return true;
-  } catch (const c10::Error&) {  // Some tensors refuse to give their address.
-    return false;
-  }
+  uint64_t key() const { return std::rotl(hash(kind), 1) + hash(numbers); }
 
- private:
-  enum Tag { kNone, kTensor, kInt, kBool, kDouble, kDevice, kString, kList };
-
-  template <typename... Bytes>
-  void add_bytes(Bytes... bytes) {
-    static_assert(sizeof...(bytes) <= 8);
-    uint64_t word = 0;
-    ((word = word << 8 | static_cast<uint8_t>(bytes)), ...);
-    kind.push_back(word);
-  }
-
+ protected:
   void read_settings() {
     // These two show inference mode, whether autocast is on, and any mode or transform.
     const auto keys = c10::impl::tls_local_dispatch_key_set();
@@ -83,46 +76,70 @@ class Signature {
     kind.push_back(order);
   }
 
-  bool read_argument(const c10::IValue& value) {
-    if (value.isTensor()) return read_tensor(value.toTensor());
-    if (value.isNone()) {
-      add_bytes(kNone);
-    } else if (value.isInt()) {
-      add_bytes(kInt);
-      numbers.push_back(value.toInt());
-    } else if (value.isBool()) {
-      add_bytes(value.toBool(), kBool);
-    } else if (value.isDouble()) {
-      const double number = value.toDouble();
-      add_bytes(kDouble);
-      std::memcpy(&kind.emplace_back(), &number, sizeof number);
-    } else if (value.isDevice()) {
-      add_bytes(value.toDevice().type(), value.toDevice().index(), kDevice);
-    } else if (value.isString()) {
-      const std::string& text = value.toStringRef();
-      kind.push_back(text.size() << 8 | kString);
-      kind.append(text.begin(), text.end());
-    } else if (value.isList()) {
-      kind.push_back(value.toListRef().size() << 8 | kList);
-      for (const c10::IValue& item : value.toListRef()) {
-        if (!read_argument(item)) return false;
-      }
-    } else {
-      return false;
+  // Each `read` returns false for an argument that a signature cannot represent. An argument gives
+  // the same words whether it is boxed or not.
+  bool read(const c10::IValue& value) {
+    if (value.isTensor()) return !has_tangent(value.toTensor()) && read(value.toTensor());
+    if (value.isNone()) return read_none();
+    if (value.isInt()) return read(value.toInt());
+    if (value.isBool()) return read(value.toBool());
+    if (value.isDouble()) return read(value.toDouble());
+    if (value.isDevice()) return read(value.toDevice());
+    if (value.isString()) return read(value.toStringRef());
+    return value.isList() && read(value.toListRef());
+  }
+
+  bool read(int64_t number) {
+    numbers.push_back(number);
+    return add_bytes(kInt);
+  }
+
+  bool read(double number) {
+    add_bytes(kDouble);
+    kind.push_back(std::bit_cast<int64_t>(number));
+    return true;
+  }
+
+  bool read(bool truth) { return add_bytes(truth, kBool); }
+  bool read(c10::Device device) { return add_bytes(device.type(), device.index(), kDevice); }
+  bool read(c10::ScalarType dtype) { return read(static_cast<int64_t>(dtype)); }
+
+  bool read(const c10::SymInt& number) {
+    return !number.is_heap_allocated() && read(number.as_int_unchecked());
+  }
+
+  bool read(const c10::Scalar& number) {
+    if (number.isSymbolic()) return false;
+    if (number.type() == c10::kLong) return read(number.toLong());
+    return number.isFloatingPoint() && read(number.toDouble());
+  }
+
+  bool read(const std::string& text) {
+    kind.push_back(text.size() << 8 | kString);
+    for (char letter : text) kind.push_back(letter);
+    return true;
+  }
+
+  template <typename Item>
+  bool read(const std::optional<Item>& value) {
+    return value ? read(*value) : read_none();
+  }
+
+  template <std::ranges::range Items>
+  bool read(const Items& items) {
+    kind.push_back(items.size() << 8 | kList);
+    for (const auto& item : items) {
+      if (!read(item)) return false;
     }
     return true;
   }
 
-  bool read_tensor(const at::Tensor& tensor) {
-    if (!tensor.defined()) {
-      add_bytes(kNone);
-      return true;
-    }
+  bool read(const at::Tensor& tensor) {
+    if (!tensor.defined()) return read_none();
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-    // A wrapped number reaches Python as its value, which a signature lacks. A tensor with a
-    // forward-mode tangent must reach stock's derivative formulas.
+    // A wrapped number reaches Python as its value, which a signature lacks.
     if (impl.is_wrapped_number() || !impl.has_storage() || impl.has_symbolic_sizes_strides() ||
-        tensor.is_nested() || (impl.autograd_meta() && tensor._fw_grad(0).defined())) {
+        tensor.is_nested()) {
       return false;
     }
     const c10::Device device = impl.device();
@@ -138,6 +155,51 @@ class Signature {
     for (int64_t size : impl.sizes()) numbers.push_back(size);
     for (int64_t stride : impl.strides()) numbers.push_back(stride);
     return true;
+  }
+
+ private:
+  enum Tag { kNone, kTensor, kInt, kBool, kDouble, kDevice, kString, kList };
+
+  // A forward-mode tangent must reach stock's derivative formulas. An unboxed argument is not
+  // checked for one, because its key can only send the call to stock.
+  static bool has_tangent(const at::Tensor& tensor) {
+    return tensor.unsafeGetTensorImpl()->autograd_meta() && tensor._fw_grad(0).defined();
+  }
+
+  bool read_none() { return add_bytes(kNone); }
+
+  template <typename... Bytes>
+  bool add_bytes(Bytes... bytes) {
+    static_assert(sizeof...(bytes) <= 8);
+    uint64_t word = 0;
+    ((word = word << 8 | static_cast<uint8_t>(bytes)), ...);
+    kind.push_back(word);
+    return true;
+  }
+};
+
+struct Signature : SignatureIn<Words> {
+  Words ends;  // where each argument's numbers end
+
+  bool read_call(c10::ArrayRef<c10::IValue> arguments) try {
+    read_settings();
+    for (const c10::IValue& argument : arguments) {
+      if (!read(argument)) return false;
+      ends.push_back(numbers.size());
+    }
+    return true;
+  } catch (const c10::Error&) {  // Some tensors refuse to give their address.
+    return false;
+  }
+};
+
+// Gives the same `key` as a `Signature`, from unboxed arguments and without storing any words.
+struct Fingerprint : SignatureIn<Hash> {
+  bool read_call(const auto&... arguments) try {
+    read_settings();
+    return (read(arguments) && ...);
+  } catch (const c10::Error&) {
+    return false;
   }
 };
 

@@ -9,17 +9,16 @@
 #include <unordered_map>
 #include <utility>
 
+#include "declined.h"
 #include "launch.h"
 #include "rungs.h"
 #include "signature.h"
 
 namespace dsl_kernels {
 
-using Counter = std::shared_ptr<std::atomic<int64_t>>;
-
 // Calls are served by the launch, or else by stock. With no counter, they go to the Python hook.
 struct Answer {
-  Counter counter;
+  Counter* counter = nullptr;
   bool is_stopgap = false;  // valid only until the missing kernel may have become available
   std::optional<Launch> launch;
 };
@@ -43,16 +42,20 @@ class Table {
 
   std::atomic<Mode> mode = kAskPython;
   std::atomic<int> open_questions = 0;  // Python reads this on each call that reaches it.
+  DeclinedCalls declined;               // It is written only under the lock.
 
   explicit Table(size_t capacity) : capacity_(capacity) {}
 
   std::shared_ptr<const Answer> find(Question& question) {
     const Signature& signature = question.signature;
-    const uint64_t key = key_of(signature);
+    const uint64_t key = signature.key();
     std::lock_guard held(tables_lock);
+    ++lookups_;
     question.epoch = epoch_;
     if (const auto found = known_.find(key); found != known_.end() && found->second.is(signature)) {
-      return found->second.answer;
+      const auto& answer = found->second.answer;
+      if (answer->counter && !answer->launch) declined.add(key, answer->counter);
+      return answer;
     }
     Kind* kind = find_kind(signature);
     if (!kind) {
@@ -98,6 +101,7 @@ class Table {
   void forget(bool only_stopgaps) {
     std::lock_guard held(tables_lock);
     ++epoch_;
+    if (!only_stopgaps || has_stopgaps_) declined.clear();
     if (!only_stopgaps) {
       known_.clear();
       forget_kinds();
@@ -115,6 +119,11 @@ class Table {
   size_t size(bool in_rungs) const {
     std::lock_guard held(tables_lock);
     return in_rungs ? rungs_ : known_.size();
+  }
+
+  size_t lookups() const {
+    std::lock_guard held(tables_lock);
+    return lookups_;
   }
 
  private:
@@ -136,10 +145,6 @@ class Table {
     bool has_stopgaps = false;
   };
 
-  static uint64_t key_of(const Signature& signature) {
-    return hash(signature.numbers, hash(signature.kind));
-  }
-
   // A rung's answer, with its launch's integers filled in from the latest descent's registers.
   std::shared_ptr<const Answer> filled_in(std::shared_ptr<const Answer> answer) const {
     if (!answer->launch) return answer;
@@ -152,7 +157,7 @@ class Table {
 
   void note(const Signature& signature, std::shared_ptr<const Answer> answer) {
     if (known_.size() >= capacity_) known_.clear();
-    known_[key_of(signature)] = {signature.kind, signature.numbers, std::move(answer)};
+    known_[signature.key()] = {signature.kind, signature.numbers, std::move(answer)};
   }
 
   Kind* find_kind(const Signature& signature) {
@@ -177,7 +182,7 @@ class Table {
   std::unordered_map<uint64_t, Kind> kinds_;
   std::array<uint64_t, 512> seen_once_{};
   std::vector<int64_t> registers_;
-  size_t rungs_ = 0;
+  size_t rungs_ = 0, lookups_ = 0;
   uint64_t epoch_ = 0;
   bool has_stopgaps_ = false;
 };

@@ -9,7 +9,7 @@ import os
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -85,6 +85,11 @@ class Table:
     def size(self, *, in_rungs: bool = False) -> int:
         size: int = self._library.size(self._handle, in_rungs)
         return size
+
+    def lookups(self) -> int:
+        """How many calls have been looked up. Those that take the unboxed shortcut are not."""
+        count: int = self._library.lookups(self._handle)
+        return count
 
     def attach(self, python: Any, below: Any, key: str, keys: tuple[int, int]) -> None:
         """Register on top of the Python hook, until `detach` or the end of the process.
@@ -170,11 +175,21 @@ class Table:
 
 
 class _Counter:
-    """The part of a tally that C++ increments without the GIL. Answers share ownership of it."""
+    """The part of a tally that C++ increments without the GIL.
+
+    A hook reads its address without a lock, so its memory is never freed, and is used again.
+    """
+
+    _spare: ClassVar[list[int]] = []
 
     def __init__(self, library: Library) -> None:
-        self._library, self.handle = library, library.new_counter()
-        weakref.finalize(self, library.free_counter, self.handle).atexit = False
+        try:
+            self.handle = self._spare.pop()
+        except IndexError:
+            self.handle = library.new_counter()
+        self._count = ctypes.c_int64.from_address(self.handle)
+        self._count.value = 0
+        weakref.finalize(self, self._spare.append, self.handle).atexit = False
 
     @classmethod
     def of(cls, tally: stats.Tally, library: Library) -> _Counter:
@@ -184,7 +199,7 @@ class _Counter:
         return counter
 
     def __int__(self) -> int:
-        return int(self._library.read_counter(self.handle))
+        return self._count.value
 
 
 def _words(rows: Iterable[Sequence[int]]) -> bytes:

@@ -1,0 +1,119 @@
+// The hook for any op: it takes a call's arguments boxed, on a stack.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <optional>
+#include <utility>
+
+#include "table.h"
+
+namespace dsl_kernels {
+
+using Kernel = c10::SafeKernelFunction;
+
+struct Asking {
+  Table* table = nullptr;
+  const Question* question = nullptr;
+};
+
+inline thread_local Asking asking;
+
+// Lets the Python hook see which question this thread has, or that it has none.
+class AskingScope {
+ public:
+  explicit AskingScope(Asking own) : table_(own.table), outer_(std::exchange(asking, own)) {
+    if (table_) ++table_->open_questions;
+  }
+  ~AskingScope() {
+    if (table_) --table_->open_questions;
+    asking = outer_;
+  }
+
+ private:
+  Table* const table_;
+  const Asking outer_;
+};
+
+// A call is plain, and so may be routed, if its dispatch keys masked by `telling` equal `wanted`.
+struct Filter {
+  uint64_t telling, wanted;
+
+  bool passes(c10::DispatchKeySet keys) const { return (keys.raw_repr() & telling) == wanted; }
+};
+
+// Where an op has no kernel beneath the hook, the hook's key is `BackendSelect`.
+constexpr c10::DispatchKeySet kLowerKeys(
+    c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+
+// What a hook consults, and the kernels that it passes calls to.
+struct Neighbours {
+  Table& table;
+  Filter filter;
+  std::optional<Kernel> below;
+  Kernel python;
+};
+
+class BoxedHook final : public c10::OperatorKernel {
+ public:
+  explicit BoxedHook(const Neighbours& around)
+      : around_(around), arity_(around.python.opHandle().schema().arguments().size()) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    const Table::Mode mode = around_.table.mode.load(std::memory_order_acquire);
+    if (mode == Table::kPassOn || !around_.filter.passes(keys)) return pass_on(op, keys, stack);
+    Question question;
+    const auto arguments = torch::jit::last(*stack, arity_);
+    if (mode == Table::kAskPython || !question.signature.read_call(arguments)) {
+      return call_python(op, keys, stack);
+    }
+    const auto answer = around_.table.find(question);
+    if (!answer) return call_python(op, keys, stack, {&around_.table, &question});
+    if (!answer->counter) return call_python(op, keys, stack);
+    if (!answer->launch) return pass_on(op, keys, stack, answer->counter);
+    if (!answer->launch->run(*stack, arity_)) return call_python(op, keys, stack);
+    ++*answer->counter;
+  }
+
+ private:
+  void pass_on(
+      const c10::OperatorHandle& op,
+      c10::DispatchKeySet keys,
+      c10::Stack* stack,
+      Counter* counter = nullptr) {
+    if (counter) ++*counter;
+    if (!around_.below) return op.redispatchBoxed(keys & kLowerKeys, stack);
+    if (call_unless_removed(*around_.below, op, keys, stack)) return;
+    // The kernel below was another library's override, and has been removed. The Python hook will
+    // attach us again on top of the current kernel.
+    if (counter) --*counter;
+    call_python(op, keys, stack);
+  }
+
+  void call_python(
+      const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack, Asking own = {}) {
+    AskingScope scope(own);
+    // This kernel is always removed before the Python hook, so redispatching cannot recurse here.
+    if (!call_unless_removed(around_.python, op, keys, stack)) op.redispatchBoxed(keys, stack);
+  }
+
+  // Returns false if the kernel has been removed. PyTorch has no way to check that before the call.
+  static bool call_unless_removed(
+      const Kernel& kernel,
+      const c10::OperatorHandle& op,
+      c10::DispatchKeySet keys,
+      c10::Stack* stack) {
+    try {
+      kernel.callBoxed(op, keys, stack);
+    } catch (const c10::Error& error) {
+      if (error.msg().ends_with("has been invalidated " + kernel.debug())) return false;
+      throw;
+    }
+    return true;
+  }
+
+  const Neighbours around_;
+  const size_t arity_;
+};
+
+}  // namespace dsl_kernels
