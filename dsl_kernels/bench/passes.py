@@ -14,8 +14,8 @@ Passes = Callable[..., Sequence[Tensor]]
 
 def random_tensor(
     shape: Sequence[int],
-    strides: Sequence[int] | None,
     dtype: str,
+    strides: Sequence[int] | None = None,
     aligned: bool = True,
     requires_grad: bool = False,
 ) -> Tensor:

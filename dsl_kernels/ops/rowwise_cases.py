@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 from dsl_kernels.bench import Case, Trials, log_uniform
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES
 from dsl_kernels.policy.sizes import round_up
-from dsl_kernels.policy.strided import Strides, span
+from dsl_kernels.policy.strided import Strides
 from dsl_kernels.runtime import compat
 
 FEWEST_ELEMENTS, MOST_ELEMENTS = 1 << 12, 1 << 28
@@ -66,13 +66,6 @@ def draw_rows(rng: Random, most_n: int) -> tuple[tuple[int, int], Strides | None
     n = round_up(n, 8) if rng.random() < 0.7 else n
     rows = max(log_uniform(rng, FEWEST_ELEMENTS, MOST_ELEMENTS) // n, 1)
     return (rows, n), (n + rng.choice([1, 8]), 1) if rows > 1 and rng.random() < 0.15 else None
-
-
-def randn(shape: Sequence[int], dtype: str, strides: Strides | None = None) -> Tensor:
-    options: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": "cuda"}
-    if strides is None:
-        return torch.randn(shape, **options)
-    return torch.randn(span(shape, strides), **options).as_strided(shape, strides)
 
 
 def case(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.bench import Case
+from dsl_kernels.bench.passes import random_tensor
 from dsl_kernels.ops import rowwise_cases
 from dsl_kernels.policy.cross_entropy import CrossEntropyCall
 
@@ -24,7 +25,7 @@ def cases() -> Iterator[Case]:
 
 def case(call: CrossEntropyCall, name: str = "trial") -> Case:
     matrix = call.matrix
-    weight = rowwise_cases.randn([matrix.n], call.dtype).abs() if call.weighted else None
+    weight = random_tensor([matrix.n], call.dtype).abs() if call.weighted else None
 
     def loss(logits: Tensor, target: Tensor) -> Tensor:
         return torch.nn.functional.cross_entropy(
@@ -32,7 +33,7 @@ def case(call: CrossEntropyCall, name: str = "trial") -> Case:
         )
 
     def inputs() -> tuple[Tensor, ...]:
-        logits = rowwise_cases.randn(call.shape, call.dtype, call.strides)
+        logits = random_tensor(call.shape, call.dtype, call.strides)
         target = torch.randint(matrix.n, matrix.outer_shape, device="cuda")
         grad = logits.new_ones(target.shape if call.reduction == "none" else ())
         return (logits, target, grad) if call.gradients else (logits, target)

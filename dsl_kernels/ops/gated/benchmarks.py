@@ -28,7 +28,7 @@ def cases() -> Iterator[Case]:
 def case(call: GatedCall, rng: Random | None = None) -> Case:
     def inputs() -> tuple[Tensor, ...]:
         return tuple(
-            random_tensor(call.shape, strides, call.dtype, call.aligned, call.gradients)
+            random_tensor(call.shape, call.dtype, strides, call.aligned, call.gradients)
             for strides in (call.gate_strides, call.up_strides)
         )
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.bench import Case, log_uniform
+from dsl_kernels.bench.passes import random_tensor
 from dsl_kernels.ops import rowwise_cases
-from dsl_kernels.ops.rowwise_cases import FEWEST_ELEMENTS, MOST_ELEMENTS, randn
+from dsl_kernels.ops.rowwise_cases import FEWEST_ELEMENTS, MOST_ELEMENTS
 from dsl_kernels.policy.group_norm import GroupNormCall
 from dsl_kernels.policy.rows.layouts import Matrix
 
@@ -36,9 +37,9 @@ def case(call: GroupNormCall, name: str = "trial", *, is_channels_last: bool = F
         return torch.group_norm(x, call.groups, weight, bias, call.eps)
 
     def inputs() -> tuple[Tensor, ...]:
-        parameters = randn((2, call.shape[1]), call.dtype).unbind() if call.affine else ()
-        grad = [randn(call.shape, call.dtype)] if call.gradients else []
-        return randn(call.shape, call.dtype, strides), *parameters, *grad
+        parameters = random_tensor((2, call.shape[1]), call.dtype).unbind() if call.affine else ()
+        grad = [random_tensor(call.shape, call.dtype)] if call.gradients else []
+        return random_tensor(call.shape, call.dtype, strides), *parameters, *grad
 
     run = rowwise_cases.Step(norm) if call.gradients else norm
     return rowwise_cases.case(call, inputs, run, 5 if call.gradients else 2, name)
@@ -46,7 +47,10 @@ def case(call: GroupNormCall, name: str = "trial", *, is_channels_last: bool = F
 
 def backward(call: GroupNormCall) -> Case:
     def inputs() -> tuple[Any, ...]:
-        x, weight = randn(call.shape, call.dtype), randn(call.shape[1:2], call.dtype)
+        x, weight = (
+            random_tensor(call.shape, call.dtype),
+            random_tensor(call.shape[1:2], call.dtype),
+        )
         sizes = call.shape[0], call.shape[1], call.pixels, call.groups
         _, mean, rstd = torch.native_group_norm(x, weight, None, *sizes, call.eps)
         mask = [each in call.gradients for each in "xwb"]

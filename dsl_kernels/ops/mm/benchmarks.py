@@ -37,9 +37,9 @@ def case(name: str, call: ProductCall) -> Case:
     m, k, n = call.m, call.k, call.n
 
     def inputs() -> tuple[Tensor, ...]:
-        a = random_tensor((m, k), (1, m) if call.a_transposed else None, call.dtype)
-        b = random_tensor((k, n), (1, k) if call.b_transposed else None, call.dtype)
-        return (random_tensor((n,), None, call.dtype), a, b) if call.bias else (a, b)
+        a = random_tensor((m, k), call.dtype, (1, m) if call.a_transposed else None)
+        b = random_tensor((k, n), call.dtype, (1, k) if call.b_transposed else None)
+        return (random_tensor((n,), call.dtype), a, b) if call.bias else (a, b)
 
     def check(result: Tensor, *tensors: Tensor) -> bool:
         *biases, a, b = tensors

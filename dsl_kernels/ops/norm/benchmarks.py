@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.bench import Case
+from dsl_kernels.bench.passes import random_tensor
 from dsl_kernels.ops import rowwise_cases as cases
 from dsl_kernels.policy.norm import NormCall
 from dsl_kernels.runtime import compat
@@ -40,7 +41,7 @@ def case(op: str, call: NormCall, name: str = "trial") -> Case:
         return cases.case(call, lambda: _inputs(call), norm, 2, name)
     return cases.case(
         call,
-        lambda: (*_inputs(call), cases.randn(call.shape, call.dtype)),
+        lambda: (*_inputs(call), random_tensor(call.shape, call.dtype)),
         cases.Step(norm),
         5,
         name,
@@ -68,13 +69,13 @@ def rms_norm_backward(call: NormCall) -> Case:
 
 
 def _gradient(call: NormCall) -> Tensor:
-    return cases.randn(call.shape, call.dtype, call.grad_strides)
+    return random_tensor(call.shape, call.dtype, call.grad_strides)
 
 
 def _inputs(call: NormCall) -> tuple[Tensor, ...]:
     shape, dtype = call.shape[-call.dims :], call.weight_dtype or call.dtype
-    parameters = [cases.randn(shape, dtype) for _ in range(call.parameters)]
-    return cases.randn(call.shape, call.dtype, call.strides), *parameters
+    parameters = [random_tensor(shape, dtype) for _ in range(call.parameters)]
+    return random_tensor(call.shape, call.dtype, call.strides), *parameters
 
 
 def _draw(rng: Random, most_n: int, **fields: Any) -> NormCall:

@@ -54,8 +54,11 @@ def case(call: RotaryCall, rng: Random | None = None, name: str = "") -> Case:
     def inputs() -> tuple[Tensor, ...]:
         tables = (call.cos_strides, call.sin_strides)
         return (
-            *(random_tensor(*each, source, requires_grad=call.gradients) for each in layouts),
-            *(random_tensor(call.table_shape, strides, table) for strides in tables),
+            *(
+                random_tensor(shape, source, strides, requires_grad=call.gradients)
+                for shape, strides in layouts
+            ),
+            *(random_tensor(call.table_shape, table, strides) for strides in tables),
         )
 
     def passes(function: Callable[..., Any]) -> Passes:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.bench import Case, Trials, log_uniform
-from dsl_kernels.ops.rowwise_cases import randn
+from dsl_kernels.bench.passes import random_tensor
 from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.scatter import ScatterCall
 from dsl_kernels.policy.sizes import round_up
@@ -45,10 +45,10 @@ def embedding_cases() -> Iterator[Case]:
 def case(op: str, call: ScatterCall, kind: str) -> Case:
     def inputs() -> tuple[Tensor, ...]:
         index = KINDS[kind](call.count, call.slices).to(getattr(torch, call.index_dtype))
-        source = randn(call.source_shape, call.dtype, call.source_strides)
+        source = random_tensor(call.source_shape, call.dtype, call.source_strides)
         if op == "embedding_backward":
             return index, source
-        base = randn(call.shape, call.dtype, call.strides).zero_()
+        base = random_tensor(call.shape, call.dtype, call.strides).zero_()
         return index, source, base
 
     def run(index: Tensor, source: Tensor, base: Tensor | None = None) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.bench import Case, Trials
+from dsl_kernels.bench.passes import random_tensor
 from dsl_kernels.ops import rowwise_cases as cases
 from dsl_kernels.policy.softmax import SoftmaxCall
 
@@ -39,7 +40,9 @@ def forward(op: str, call: SoftmaxCall, name: str = "trial") -> Case:
     run = functools.partial(getattr(torch, op), dim=call.dim, **options)
     if call.gradients:
         step = cases.Step(run)
-        return cases.case(call, lambda: (_input(call), cases.randn(call.shape, "float32")), step, 5)
+        return cases.case(
+            call, lambda: (_input(call), random_tensor(call.shape, "float32")), step, 5
+        )
     return cases.case(call, lambda: (_input(call),), run, 1 if op == "logsumexp" else 2, name)
 
 
@@ -47,9 +50,9 @@ def backward(op: str, call: SoftmaxCall) -> Case:
     dtype = "float32" if call.to_float32 else call.dtype
 
     def inputs() -> tuple[object, ...]:
-        out = cases.randn(call.shape, dtype, call.strides)
+        out = random_tensor(call.shape, dtype, call.strides)
         out.copy_(getattr(torch, op)(out, call.dim))
-        grad = cases.randn(call.shape, dtype, call.grad_strides)
+        grad = random_tensor(call.shape, dtype, call.grad_strides)
         return grad, out, call.dim, getattr(torch, call.dtype)
 
     return cases.case(call, inputs, getattr(torch, f"_{op}_backward_data"), 3)
@@ -63,14 +66,14 @@ def logsumexp_step(call: SoftmaxCall) -> Case:
     """
 
     def inputs() -> tuple[Tensor, Tensor]:
-        return _input(call), cases.randn(call.matrix.outer_shape, call.dtype)
+        return _input(call), random_tensor(call.matrix.outer_shape, call.dtype)
 
     run = cases.Step(lambda x: x.logsumexp(call.dim))
     return cases.case(call, inputs, run, 3, narrow_tolerance=0.2)
 
 
 def _input(call: SoftmaxCall) -> Tensor:
-    return cases.randn(call.shape, call.dtype, call.strides)
+    return random_tensor(call.shape, call.dtype, call.strides)
 
 
 def _draw(rng: Random, most_n: int = 1 << 21) -> SoftmaxCall:
