@@ -38,6 +38,8 @@ def measure(op: Op, case: Case) -> Result:
     with cutedsl.disabled():  # Before the timing, since a case may work in place.
         correct = case.check(result, *sets[0])
     with cutedsl.enabled():
+        # The first timing after large allocations, such as the check's, can be 20% too long.
+        timing.device_us(case.run, sets)
         ours_us = timing.device_us(case.run, sets)
     with cutedsl.disabled():
         stock_us = timing.device_us(case.stock or case.run, sets)
