@@ -109,12 +109,13 @@ def tune(
 
 
 def _tunable(modules: list[str] | None, names: list[str]) -> dict[str, Op]:
-    """The ops to tune, by name. A backward op is measured as part of its forward."""
+    """The ops to tune, with their companions. A backward op is measured as part of its forward."""
     ops = [registry.forward_of(op) for op in options.load_ops(modules, names).values()]
     for op in ops if names else ():
         if not op.trials:
             raise BadInput(f"{op.public_name} declares no trials, so it cannot be tuned")
-    return {op.name: op for op in ops if op.trials}
+    related = (registry.forward_of(each) for op in ops for each in op.with_backward())
+    return {op.name: op for op in related if op.trials}
 
 
 def _trials(

@@ -16,16 +16,23 @@ GAIN = {"op": "topk", "call": CALL, "ours": [10.0, 5.0], "stock": [40.0, 5.0]}
 
 @pytest.fixture
 def tune(cli, cold, tmp_path):
-    def run(*lines, head=HEAD, out=None):
+    def run(*lines, head=HEAD, out=None, op=None):
         path = tmp_path / "saved.jsonl"
         path.write_text("".join(f"{line and json.dumps(line)}\n" for line in (head, *lines)))
-        return cli("tune --json --from", path, *(["--out", out] if out else []))
+        options = *(["--out", out] if out else []), *(["--op", op] if op else [])
+        return cli("tune --json --from", path, *options)
 
     return run
 
 
 def profile_text(card, **ops):
     return json.dumps({"version": 1, "card": card, "ops": ops})
+
+
+def test_an_ops_name_selects_the_ops_that_are_enabled_with_it(tune):
+    names, call = ["softmax", "softmax_backward"], {"shape": [2048, 4096]}
+    lines = [GAIN | {"op": name, "call": call | {"dtype": "bfloat16"}} for name in names]
+    assert [each["op"] for each in tune(GAIN, *lines, op="softmax").json["ops"]] == names
 
 
 def test_blank_lines_are_skipped(tune):
