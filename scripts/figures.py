@@ -131,6 +131,7 @@ TABLES = {
     "ordering": op_table(*ORDERING, shows_op=True),
     "usual-ordering": op_table(*ORDERING, names="(?!two-columns|all-the-same).*"),
     "statistics": op_table("kthvalue", "median", shows_op=True),
+    "products": op_table("mm", has_mean=True),
     "minmax": op_table("minimum_backward"),
     "copies": op_table("copy_into"),
     "own-op": op_table("erf"),
@@ -145,6 +146,7 @@ SUMMARY = {
     "flex": "`flex_attention`, against PyTorch's compiled",
     "rows": "Cross-entropy, softmaxes and norms",
     "usual-ordering": "Sort, `cumsum` and scatter, without stock's two worst cases",
+    "products": "Matrix products with a vocabulary that is not a multiple of 8",
     "minmax": "The backward of `minimum` and `maximum`",
     "copies": "Strided copies",
 }
