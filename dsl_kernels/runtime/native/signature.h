@@ -137,19 +137,22 @@ class SignatureIn {
   bool read(const at::Tensor& tensor) {
     if (!tensor.defined()) return read_none();
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    // `has_storage()` and `data()` are function calls, which are slow when their code is cold.
+    const c10::Storage& storage = impl.unsafe_storage();
     // A wrapped number reaches Python as its value, which a signature lacks.
-    if (impl.is_wrapped_number() || !impl.has_storage() || impl.has_symbolic_sizes_strides() ||
+    if (impl.is_wrapped_number() || !storage || impl.has_symbolic_sizes_strides() ||
         tensor.is_nested()) {
       return false;
     }
     const c10::Device device = impl.device();
+    const auto start = reinterpret_cast<uintptr_t>(storage.data());
     add_bytes(
         impl.dim(),
         tensor.scalar_type(),
         device.type(),
         device.index(),
-        impl.autograd_meta() && impl.requires_grad(),
-        reinterpret_cast<uintptr_t>(impl.data()) % 16,
+        impl.requires_grad(),
+        (start + impl.storage_offset() * impl.dtype().itemsize()) % 16,
         kTensor);
     kind.push_back(impl.key_set().raw_repr());
     for (int64_t size : impl.sizes()) numbers.push_back(size);
