@@ -56,10 +56,14 @@ class WithGain(Norm):
 def test_a_computed_weight_survives_a_checkpoint(name, count, device, launches):
     model = variant(WithGain, lambda self, x: rms(x) * getattr(self, name)).to(device)
     x = tokens(device)
-    expected = torch.autograd.grad(model(x).sum(), model.weight)
+
+    def loss(x):
+        # A recomputation stops at its last saved tensor, and a call that it cuts is not counted.
+        return model(x).sin().sum()
+
+    expected = torch.autograd.grad(loss(x), model.weight)
     dsl_kernels.fuse(model)
-    loss = checkpoint(model, x, use_reentrant=False).sum()
-    found = torch.autograd.grad(loss, model.weight)
+    found = torch.autograd.grad(checkpoint(loss, x, use_reentrant=False), model.weight)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert launches().get("norm", 0) == count
 
