@@ -6,7 +6,8 @@
 
 Without PyTorch's cache each tensor has an allocation of its own, so a read past its end is seen.
 Arguments choose among topk, attention, backward, biases, elementwise, rows, layers, ordering and
-products.
+products. Under racecheck, run products without `--kernel-name`: with that filter the tool crashes
+in cuBLAS, as it does for stock PyTorch's products.
 """
 
 import functools
