@@ -71,6 +71,7 @@ def test_a_background_compile_then_a_new_thread_then_forked_data_loaders(cold):
 
 
 def test_the_device_guard_launches_on_the_tensors_device(monkeypatch):
+    torch.cuda.init()  # It would otherwise query the second device, which may not exist.
     count = torch.cuda.device_count()
     monkeypatch.setattr(torch.cuda, "device_count", lambda: max(count, 2))
     for index in range(count):
