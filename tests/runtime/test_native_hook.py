@@ -3,7 +3,7 @@
 import functools
 from contextlib import nullcontext
 
-import hostdrop  # noqa: F401
+import hostdrop
 import hostpair
 import jobs
 import native_hook
@@ -15,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from dsl_kernels import Decline, cutedsl
+from dsl_kernels.bench import Case
+from dsl_kernels.bench.tuning import measuring
 from dsl_kernels.runtime.dispatch import router, tensors
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -150,6 +152,25 @@ def test_once_a_checkpoint_has_pinned_a_call_python_sees_all_that_it_could_pin()
         assert seen_again() == [False, False, False]
         torch.alpha_dropout(torch.ones(8), 0.5, True)
         assert seen_again() == [False, True, True]
+
+
+def test_tune_times_stock_without_the_python_hook_that_dropout_brings_in():
+    def drop(x):
+        return torch.alpha_dropout(x, 0.5, True)
+
+    asked = []
+    case = Case(
+        name="dropout",
+        dtype="float32",
+        shape="8",
+        inputs=lambda: (torch.ones(8),),
+        run=drop,
+        stock=lambda x: asked.append(reaches_python(drop, x)),
+        check=lambda *_: True,
+        bytes=64,
+    )
+    measuring._time(hostdrop.OP, case)
+    assert cutedsl.stats()["calls"]["drop"]["jit"] and set(asked) == {False}
 
 
 def test_the_table_is_bounded():

@@ -14,6 +14,7 @@ from dsl_kernels.bench.timing import Arguments
 from dsl_kernels.bench.tuning.choosing import Trial, trials_of
 from dsl_kernels.bench.tuning.measurements import Times, Timing
 from dsl_kernels.runtime import registry
+from dsl_kernels.runtime.dispatch import switches
 
 _WARM_UP_CALLS = 4  # The native hook takes over a launch at the third call.
 _BURST_US, _FEWEST_CALLS, _MOST_CALLS = 800, 2, 6
@@ -75,6 +76,8 @@ def _time(op: Op, case: Case) -> Timing:
     for _ in range(_ROUNDS):
         with cutedsl.enabled(strict=True):
             ours.append(_burst(op, case.run, sets, ours))
+        # Once we have served a call with dropout, stock's calls would pay for the Python hook.
+        switches.ignore_pins()
         with cutedsl.disabled():
             stock.append(_burst(op, case.stock or case.run, sets, stock))
         found = Timing(*(Times(*map(min, zip(*side, strict=True))) for side in (ours, stock)))

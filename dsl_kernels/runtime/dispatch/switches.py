@@ -87,6 +87,12 @@ def forget_routes() -> None:
         router.forget()
 
 
+def ignore_pins() -> None:
+    """Stop watching for recomputations. It is safe only if no checkpoint awaits its backward."""
+    for router in list(_routers.values()):
+        router.has_pins = False
+
+
 def _apply() -> None:
     with _lock:
         switch, environment, ops = current(), Environment.read(), list(registry.ops.values())
