@@ -170,7 +170,8 @@ def test_tune_times_stock_without_the_python_hook_that_dropout_brings_in():
         bytes=64,
     )
     measuring._time(hostdrop.OP, case)
-    assert cutedsl.stats()["calls"]["drop"]["jit"] and set(asked) == {False}
+    assert cutedsl.stats()["calls"][hostdrop.OP.public_name]["jit"]
+    assert set(asked) == {False}
 
 
 def test_the_table_is_bounded():
