@@ -18,7 +18,10 @@ ROWS, DEVICE = 300, torch.device("cuda", 0)
 
 def arguments(name, n):
     x, weight, statistic = torch.empty(ROWS, n), torch.empty(n), torch.empty(ROWS, 1)
+    query, key = (torch.empty(2, 8, length, 64, dtype=torch.bfloat16) for length in (1, n))
     return {
+        "masked attention": (query, key, key, torch.empty(2, 1, 1, n, dtype=torch.bool)),
+        "causal attention": (query, key, key, None, 0.0, True),
         "logsumexp": (x, [-1], False),
         "layer_norm": (x, [n], weight, weight, 1e-5),
         "rms_norm": (x, [n], weight, 1e-5),
@@ -46,7 +49,7 @@ def numbers_of(value):
 
 def traced(name, n):
     """The trace, and the moves of the launch."""
-    op, args = OPS[name], arguments(name, n)
+    op, args = OPS[name.split()[-1]], arguments(name, n)
     groups = list(map(numbers_of, args))
     ends = itertools.pairwise([0, *itertools.accumulate(map(len, groups))])
     trace = Trace([each for group in groups for each in group])
@@ -74,6 +77,7 @@ def replayed(trace, moves, inputs):
     [
         *("logsumexp", "layer_norm", "rms_norm", "layer_norm_backward", "rms_norm_backward"),
         *("sort", "median", "cumsum", "topk", "index_add", "embedding_backward"),
+        *("masked attention", "causal attention"),
     ],
 )
 def test_a_record_holds_for_its_whole_rung(name, monkeypatch):

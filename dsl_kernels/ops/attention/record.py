@@ -35,7 +35,7 @@ def launch_record(
     query, and a head stride no greater than the batch stride, all backends put each element in the
     same place. They differ only in the strides of dimensions of size 1.
     """
-    if call.q_len != 1 or call.dims != 4 or is_causal or not 1 < query.stride(1) <= query.stride(0):
+    if call.q_len != 1 or call.dims != 4 or not 1 < query.stride(1) <= query.stride(0):
         return None
     strides = shapes.stock_strides(query, value, SDPBackend.EFFICIENT_ATTENTION)
     out = Buffer(shapes.result_shape(query, value), strides, query.dtype)
