@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Iterator
 from random import Random
@@ -12,6 +13,9 @@ from torch import Tensor, nn
 
 from dsl_kernels.bench import Case, Trials, log_uniform
 from dsl_kernels.policy.attention.multi_head import MultiHeadCall
+
+_LONGEST = 2048
+"""The longest sequence that `tune` times."""
 
 
 def cases() -> Iterator[Case]:
@@ -66,12 +70,22 @@ def case(call: MultiHeadCall, *, shortest: int, layers: int) -> Case:
 
 
 def _draw(rng: Random) -> MultiHeadCall:
-    heads, length = rng.choice([2, 4, 8, 12, 16]), log_uniform(rng, 2, 2048)
+    heads, length = rng.choice([2, 4, 8, 12, 16]), log_uniform(rng, 2, _LONGEST)
     batch = log_uniform(rng, 1, max(min(16384 // length, (1 << 26) // (heads * length**2)), 1))
     size = rng.choice([16, 32, 64, 64, 64, 128])
     return MultiHeadCall(batch=batch, heads=heads, length=length, head_dim=size)
 
 
+def _draw_large(rng: Random) -> MultiHeadCall:
+    call = _draw(rng)
+    return dataclasses.replace(
+        call, batch=log_uniform(rng, 1, 64), length=log_uniform(rng, 2 * _LONGEST, 8 * _LONGEST)
+    )
+
+
 TRIALS = Trials(
-    draw=_draw, case=lambda call, rng: case(call, shortest=call.length, layers=0), calls=300
+    draw=_draw,
+    draw_large=_draw_large,
+    case=lambda call, rng: case(call, shortest=call.length, layers=0),
+    calls=300,
 )
