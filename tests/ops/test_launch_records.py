@@ -2,6 +2,7 @@
 
 import itertools
 
+import native_hook
 import pytest
 import torch
 
@@ -9,7 +10,7 @@ from dsl_kernels import installed
 from dsl_kernels.ops import host
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.runtime.native.launches import Move, NativeLaunch
-from dsl_kernels.runtime.native.traced_calls import traced_call
+from dsl_kernels.runtime.native.traced_calls import exact_call, traced_call
 from dsl_kernels.runtime.native.tracing import ARITHMETIC, REQUIREMENTS, Operation, Trace
 
 OPS = {op.name: op for op in installed.load_all_ops()}
@@ -89,3 +90,19 @@ def test_a_record_holds_for_its_whole_rung(name, monkeypatch):
             assert found == replayed(second, moves, second.inputs)
             shared += 1
     assert shared >= 6
+
+
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.bfloat16])
+def test_attention_with_many_queries_has_a_record_only_for_its_own_sizes(mask_dtype, monkeypatch):
+    monkeypatch.setattr(host, "gpu", lambda device: Gpu(132, 227 << 10))
+    op, x = OPS["attention"], torch.empty(4, 600, 8, 64, dtype=torch.bfloat16).transpose(1, 2)
+    real = x, x, x, torch.empty(600, 600, dtype=mask_dtype)
+    args, _ = exact_call(["query", "key", "value", "attn_mask"], real, {})
+    call = op.describe(*args)
+    spec = op.decide(call, "sm_90a")
+    record = op.launch_record(spec, call, DEVICE, *args)
+    assert record.results[0].strides == x.stride()
+    moves = NativeLaunch(record, None, DEVICE).moves(None, hash)
+    assert moves[:4] == [(Move.INTEGER, size) for size in x.shape]
+    assert [place for kind, place in moves if kind == Move.INPUT] == [0, 1, 2, 3]
+    assert op.launch_record(spec, call, DEVICE, *native_hook.traced(real)[1]) is None

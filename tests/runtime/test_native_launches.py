@@ -71,6 +71,36 @@ def test_each_size_gets_its_own_kernel_and_each_float_its_own_launch(change_op):
     assert len(entered) == 1
 
 
+def test_a_record_that_cannot_be_traced_serves_each_signature_that_repeats(change_op):
+    asked = []
+
+    def launch_record(spec, call, device, x, *args):
+        asked.append(x.real)
+        return None if x.real is None else shrink_record(spec, call, device, x, *args)
+
+    change_op(transparent=True, launch_record=launch_record)
+    inputs = [X[0, :8], X[0, :16]]
+    expected = [torch.hardshrink(x, 0.25) for x in inputs]
+    with cutedsl.enabled(strict=True):
+        for _ in range(3):
+            assert same([torch.hardshrink(x, 0.25) for x in inputs], expected)
+        with python_calls() as entered:
+            assert same([torch.hardshrink(x, 0.25) for x in inputs], expected)
+    assert entered == []
+    assert sorted(len(x) for x in asked if x is not None) == [8, 16]
+    assert cutedsl.stats()["calls"]["shrink"] == {"aot": 0, "jit": 8, "stock": 0}
+
+
+def test_a_signature_that_never_repeats_gets_no_record_of_its_own(monkeypatch):
+    asked = []
+    op = dataclasses.replace(hostscan.OP, launch_record=lambda *args: asked.append(args[3].real))
+    monkeypatch.setattr(switches.router_of(hostscan.OP), "op", op)
+    with cutedsl.enabled(strict=True):
+        for n in range(2, 40):
+            X[:n].cummax(1)
+    assert asked == [None]
+
+
 def test_autograd_inference_mode_and_copy_on_write_work_as_with_stock():
     tracked, lazy = X.clone().requires_grad_(), X.clone()._lazy_clone()
     (expected,) = torch.autograd.grad(tracked.cummax(1).values.sum(), tracked)

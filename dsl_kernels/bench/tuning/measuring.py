@@ -16,7 +16,7 @@ from dsl_kernels.bench.tuning.measurements import Times, Timing
 from dsl_kernels.runtime import registry
 from dsl_kernels.runtime.dispatch import switches
 
-_WARM_UP_CALLS = 4  # The native hook takes over a launch at the third call.
+_WARM_UP_CALLS = 4  # The native hook takes over a launch by the fourth call.
 _BURST_US, _FEWEST_CALLS, _MOST_CALLS = 800, 2, 6
 _SETS = 4
 _KEPT_BYTES = 2 << 30

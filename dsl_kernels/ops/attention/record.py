@@ -1,4 +1,4 @@
-"""Forward launch records, for packages and for decoding, where each step has one more key."""
+"""Forward launch records, for the native hook and for packages."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from torch.nn.attention import SDPBackend
 from dsl_kernels import Buffer, LaunchRecord, Spec
 from dsl_kernels.ops import host
 from dsl_kernels.ops.attention import dense_mask, layouts, shapes
-from dsl_kernels.policy.attention import AttentionCall, plans
+from dsl_kernels.policy.attention import AttentionCall, packed, plans
 from dsl_kernels.policy.attention.arguments import NO_DROPOUT, Call, Rung
+from dsl_kernels.runtime import compat
 
 _NOTHING = (0,)
 
@@ -29,15 +30,23 @@ def launch_record(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> LaunchRecord | None:
-    """Returns a launch record for a decoding step, or None for other calls.
+    """Returns a launch record for a call that needs no copy and no reshaping, or else None.
 
-    The result's strides depend on stock's choice of backend, which cannot be traced. With one
-    query, and a head stride no greater than the batch stride, all backends put each element in the
-    same place. They differ only in the strides of dimensions of size 1.
+    The result's strides depend on stock's choice of backend, which cannot be traced. So only a
+    decoding step has a record for a whole rung. With one query, and a head stride no greater than
+    the batch stride, all backends put each element in the same place. They differ only in the
+    strides of dimensions of size 1.
     """
-    if call.q_len != 1 or call.dims != 4 or not 1 < query.stride(1) <= query.stride(0):
+    if call.dims != 4 or packed(call):
         return None
-    strides = shapes.stock_strides(query, value, SDPBackend.EFFICIENT_ATTENTION)
+    if call.q_len == 1 and 1 < query.stride(1) <= query.stride(0):
+        strides = shapes.stock_strides(query, value, SDPBackend.EFFICIENT_ATTENTION)
+    elif query.real is not None:
+        real = query.real, key.real, value.real, attn_mask and attn_mask.real
+        backend = compat.fused_sdp_choice(*real, dropout_p, is_causal, enable_gqa=enable_gqa)
+        strides = shapes.stock_strides(query.real, value.real, SDPBackend(backend))
+    else:
+        return None
     out = Buffer(shapes.result_shape(query, value), strides, query.dtype)
     tensors = query, key, value, attn_mask, out
     views = [None if each is None else View.of(each) for each in tensors]

@@ -14,7 +14,7 @@ from dsl_kernels.runtime.dispatch.router import Route, device_of
 from dsl_kernels.runtime.log import logger
 from dsl_kernels.runtime.native.launches import NativeLaunch
 from dsl_kernels.runtime.native.table import Question, Table
-from dsl_kernels.runtime.native.traced_calls import traced_call
+from dsl_kernels.runtime.native.traced_calls import exact_call, traced_call
 from dsl_kernels.runtime.native.tracing import Trace, exact
 
 
@@ -25,13 +25,14 @@ def give(table: Table, question: Question, args: Sequence[Any], kwargs: Mapping[
     route, is_stopgap = router.recall(router.signature(*args, **kwargs))
     if route is None:
         return
-    if route.launch is not None and op.launch_record and question.is_first:
-        return  # A launch record needs a rung, which the next call of this kind will ask for.
+    may_launch = route.launch is not None and op.launch_record is not None
+    if may_launch and question.is_first:
+        return  # A launch record is worth making only if another call of this kind comes.
     answer = _Answer(table, question, route, is_stopgap)
-    device = op.transparent and question.wants_rung and device_of(op, args, kwargs)
+    device = op.transparent and (question.wants_rung or may_launch) and device_of(op, args, kwargs)
     if isinstance(device, torch.device):
         try:
-            return answer.give_for_rung(device, args, kwargs)
+            return answer.give_from_stand_ins(device, args, kwargs)
         except Exception as error:
             signals.reraise_if_from_handler(error)
             logger.debug("Cannot trace a call of %s", op.name, exc_info=error)
@@ -57,21 +58,26 @@ class _Answer:
         else:
             needs_python = launch is None or self._may_be_pinned(args, kwargs)
         if needs_python:
-            self.table.answer(self.question, None, trace, is_stopgap=False)
+            self.table.answer(self.question, None, trace)
         else:
             self.table.answer(
                 self.question, self.route.tally, trace, launch, is_stopgap=self.is_stopgap
             )
 
-    def give_for_rung(
-        self,
-        device: torch.device,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+    def give_from_stand_ins(
+        self, device: torch.device, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        """Run the policy again on traced sizes, to answer for all sizes that share this route."""
-        router, route, trace = self.table.router, self.route, Trace(self.question.numbers())
-        args, kwargs = traced_call(trace, self.question.places(), args, kwargs)
+        """Run the policy again, and ask the op for its launch record.
+
+        If a rung is wanted, the sizes are traced, and the answer holds for all that share this
+        route. Otherwise it holds for this signature alone.
+        """
+        router, route, question, trace = self.table.router, self.route, self.question, None
+        if question.wants_rung:
+            trace = Trace(question.numbers())
+            args, kwargs = traced_call(trace, question.places(), args, kwargs)
+        else:
+            args, kwargs = exact_call(question.parameters, args, kwargs)
         op, launch = router.op, None
         call = op.describe(*args, **kwargs)
         kernels = call if isinstance(call, Decline) else router.kernels(call, device)
@@ -88,7 +94,9 @@ class _Answer:
         # create.
         if op.launch_record and route.spec and len(kernels) == 1 and self.table.result_count:
             record = op.launch_record(route.spec, call, device, *args, **kwargs)
-            launch = NativeLaunch(record, route.kernel, device) if record else None
+            if record is None:
+                return self.table.answer(question, None, trace, asks_again=True)
+            launch = NativeLaunch(record, route.kernel, device)
         return self.give(args, kwargs, trace, launch)
 
     def _may_be_pinned(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -58,7 +58,7 @@ bool dsl_take_question(const Table* table, QuestionForPython* result) {
 
 struct AnswerFromPython {  // as in `table.py`
   Counter* counter;
-  bool is_stopgap;
+  bool is_stopgap, asks_again;
   const Step* steps;
   size_t step_count;
   TVMFFIObjectHandle kernel;  // null if there is no launch
@@ -69,7 +69,7 @@ struct AnswerFromPython {  // as in `table.py`
 };
 
 void dsl_answer(Table* table, const Question* question, const AnswerFromPython* given) {
-  Answer answer{given->counter, given->is_stopgap};
+  Answer answer{given->counter, given->is_stopgap, given->asks_again};
   if (given->kernel) {
     const int index = given->cuda_device;
     const c10::Device device(index < 0 ? c10::kCPU : c10::kCUDA, index);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -36,12 +37,14 @@ class NativeLaunch:
     device: torch.device
 
     def moves(
-        self, trace: Trace, scalar_type: Callable[[torch.dtype], int]
+        self, trace: Trace | None, scalar_type: Callable[[torch.dtype], int]
     ) -> list[tuple[int, int]]:
-        """The record as (move, operand) pairs. This may add constants to `trace`.
+        """The record as (move, operand) pairs.
 
+        With a trace, each integer is given as its register, which may add constants to the trace.
         Raises TypeError for an argument that no move can express.
         """
+        operand = trace.register if trace else operator.index
         results = self.record.results
         if any(results.count(each) > 1 for each in results if each):
             raise TypeError("a launch record gives one buffer as two results")
@@ -55,7 +58,7 @@ class NativeLaunch:
             if len(buffer.shape) != len(buffer.strides):
                 raise TypeError("a buffer's shape and strides differ in length")
             for number in *buffer.shape, *buffer.strides, len(buffer.shape):
-                yield Move.INTEGER, trace.register(number)
+                yield Move.INTEGER, operand(number)
             yield Move.ALLOCATE, scalar_type(buffer.dtype)
 
         def argument(value: Any) -> Iterator[tuple[int, int]]:
@@ -63,7 +66,7 @@ class NativeLaunch:
                 case bool():
                     yield Move.BOOL, value
                 case int() | TracedInt():
-                    yield Move.INTEGER, trace.register(value)
+                    yield Move.INTEGER, operand(value)
                 case float():
                     yield Move.FLOAT, struct.unpack("q", struct.pack("d", value))[0]
                 case TracedTensor():

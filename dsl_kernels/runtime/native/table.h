@@ -20,6 +20,7 @@ namespace dsl_kernels {
 struct Answer {
   Counter* counter = nullptr;
   bool is_stopgap = false;  // valid only until the missing kernel may have become available
+  bool asks_again = false;  // Python may have a launch for a single signature of this rung.
   std::optional<Launch> launch;
 };
 
@@ -64,19 +65,19 @@ class Table {
       return nullptr;
     }
     const Descent descent(kind->root.get(), signature.numbers, registers_);
+    // An answer for one signature costs more than a descent, so only a repeated signature gets one.
+    const bool is_repeated = std::exchange(seen_once_[(key >> 32) % seen_once_.size()], key) == key;
     if (descent.has_arrived()) {
+      if (is_repeated && descent.last->answer->asks_again) return nullptr;
       auto answer = filled_in(descent.last->answer);
-      // Caching a signature costs more than a descent, so only repeated signatures are cached.
-      if (std::exchange(seen_once_[(key >> 32) % seen_once_.size()], key) == key) {
-        note(signature, answer);
-      }
+      if (is_repeated) note(signature, answer);
       return answer;
     }
     question.wants_rung = rungs_ < kMostRungs && descent.depth < kDeepest;
     return nullptr;
   }
 
-  // With no steps, the answer is for this signature alone, and has no launch.
+  // With no steps, the answer is for this signature alone, and its launch has plain integers.
   void learn(const Question& question, std::unique_ptr<Rung> rung) {
     const Signature& signature = question.signature;
     std::lock_guard held(tables_lock);

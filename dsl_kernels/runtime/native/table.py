@@ -56,6 +56,7 @@ class _Answer(ctypes.Structure):
     _fields_ = (
         ("counter", ctypes.c_void_p),
         ("is_stopgap", ctypes.c_bool),
+        ("asks_again", ctypes.c_bool),
         ("steps", ctypes.c_char_p),
         ("step_count", ctypes.c_size_t),
         ("kernel", ctypes.c_void_p),
@@ -137,15 +138,17 @@ class Table:
         trace: Trace | None = None,
         launch: NativeLaunch | None = None,
         *,
-        is_stopgap: bool,
+        is_stopgap: bool = False,
+        asks_again: bool = False,
     ) -> None:
         """Have `launch`, or else stock, serve such calls. With no tally, they go to Python.
 
         With a trace of the question's numbers, the answer covers every call whose numbers meet the
-        trace's requirements.
+        trace's requirements. With `asks_again`, each signature among them that repeats comes back
+        as a question of its own.
         """
-        answer = _Answer(tally and _Counter.of(tally, self._library).handle, is_stopgap)
-        if trace and launch:
+        answer = _Answer(tally and _Counter.of(tally, self._library).handle, is_stopgap, asks_again)
+        if launch:
             if (count := len(launch.record.results)) != self.result_count:
                 raise TypeError(f"a launch record has {count} results, not {self.result_count}")
             moves = launch.moves(trace, self._scalar_type)

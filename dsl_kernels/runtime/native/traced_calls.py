@@ -18,6 +18,9 @@ class TracedTensor:
     It exposes only what a native signature holds, so a rung cannot depend on anything else.
     """
 
+    real: Tensor | None = None
+    """The call's own tensor, if the answer is for a single signature and so nothing is traced."""
+
     def __init__(
         self, tensor: Any, numbers: Sequence[Any], position: int = 0, misalignment: Any = None
     ) -> None:
@@ -81,6 +84,22 @@ def traced_call(
         else:
             for number in numbers:
                 exact(number)
-    return [given[name] for name in list(places)[: len(args)]], {
-        name: given[name] for name in kwargs
-    }
+    return _as_passed(given, args, kwargs)
+
+
+def exact_call(
+    parameters: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The call's arguments, with each tensor replaced by a stand-in that has plain sizes."""
+    given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
+    for position, name in enumerate(parameters):
+        if isinstance(value := given.get(name), Tensor):
+            given[name] = TracedTensor(value, (*value.shape, *value.stride()), position)
+            given[name].real = value
+    return _as_passed(given, args, kwargs)
+
+
+def _as_passed(
+    given: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    return list(given.values())[: len(args)], {name: given[name] for name in kwargs}
