@@ -95,3 +95,8 @@ def features(call: NormCall) -> dict[str, int | bool | str]:
     """`gradients` is not a feature, so results are bit-identical with and without autograd."""
     is_mixed = bool(call.weight_dtype or call.out_dtype)
     return layouts.features(call.matrix, call.dtype, call.strides) | {"mixed": is_mixed}
+
+
+def backward_features(call: NormCall) -> dict[str, int | bool | str]:
+    """Where the parameters are frozen, as under LoRA, stock skips the slower of its two kernels."""
+    return features(call) | {"frozen": not call.gradients.strip("x")}

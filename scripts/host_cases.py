@@ -43,6 +43,7 @@ def calls() -> Iterator[Case]:
     yield _new_sizes("declined topk, new rows", lambda n: wide[:n].topk(8))
     yield _new_sizes("routed topk, new rows", lambda n: tokens[:n].topk(8))
     yield _new_sizes("routed topk, a new length", lambda n: logits[: 4096 + n].topk(8))
+    yield Case("masked prefill", partial(attention, q, q, q, mask[..., :197]))
     yield Case("masked decode", partial(decode, 512))
     yield _new_sizes("masked decode, one more key", decode)
 

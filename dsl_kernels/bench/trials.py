@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
@@ -56,3 +56,17 @@ class Trials:
 def log_uniform(rng: Random, low: int, high: int) -> int:
     """A size from `low` to `high`, as likely to lie in one octave as in another."""
     return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+
+def enlarged(draw: Callable[[Random], Any], most_elements: int) -> Callable[[Random], Any]:
+    """A `draw_large` for calls with a `shape`, where `draw` stops at `most_elements`.
+
+    It lengthens the first dimension of a drawn call, to between 1 and 16 times that limit.
+    """
+
+    def draw_large(rng: Random) -> Any:
+        call, elements = draw(rng), log_uniform(rng, most_elements, 16 * most_elements)
+        _, *others = call.shape
+        return replace(call, shape=(max(elements // math.prod(others), 1), *others))
+
+    return draw_large

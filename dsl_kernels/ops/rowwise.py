@@ -91,11 +91,11 @@ class Binding:
 def op(name: str, policy: ModuleType, binding: Binding, **fields: Any) -> Op:
     """Builds an `Op`. `policy` needs `decide(op, call, arch)`, `grid(op, arch)` and `features`."""
     is_hooked = "overrides" in fields
+    fields.setdefault("features", policy.features if is_hooked else None)
     return Op(
         name=name,
         decide=functools.partial(policy.decide, name),
         grid=functools.partial(policy.grid, name),
-        features=policy.features if is_hooked else None,
         bind=binding.bind,
         transparent=True,
         launch_record=binding.launch_record if is_hooked else None,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.bench import Case, Trials, log_uniform
+from dsl_kernels.bench.trials import enlarged
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES
 from dsl_kernels.policy.sizes import round_up
 from dsl_kernels.policy.strided import Strides
@@ -49,6 +50,7 @@ def trials(
 
     return Trials(
         draw=draw,
+        draw_large=enlarged(draw, MOST_ELEMENTS),
         case=among_others,
         calls=250,
         worthwhile=_WORTHWHILE,

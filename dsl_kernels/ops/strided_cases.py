@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.bench import Case, Trials, log_uniform
+from dsl_kernels.bench.trials import enlarged
 from dsl_kernels.policy.strided import dense_strides, span
 
 Fill = Callable[[Tensor], Tensor]
@@ -83,4 +84,10 @@ def trials(draw: Callable[[Random], Any], make: Callable[[str, Any, str], Case])
     def cases(call: Any, rng: Random) -> list[Case]:
         return [make(kind, call, kind) for kind in rng.sample(list(kinds_of(call.dtype)), 2)]
 
-    return Trials(draw=draw, case=cases, calls=250, worthwhile=_WORTHWHILE)
+    return Trials(
+        draw=draw,
+        draw_large=enlarged(draw, _MOST_ELEMENTS),
+        case=cases,
+        calls=250,
+        worthwhile=_WORTHWHILE,
+    )

@@ -1,6 +1,7 @@
 """What the built-in ops give `tune`, and the profiles that it made of them."""
 
 import dataclasses
+from random import Random
 
 import pytest
 
@@ -34,6 +35,13 @@ def test_draws_repeat_and_fit_every_shipped_profile(name):
         if edges := profiles.read(path).ops.get(name):
             assert not edges.off
             edges.check(profiles.features_of(op, trials[0].call))
+
+
+@pytest.mark.parametrize("name", [n for n in OPS if choosing.trials_of(OPS[n]).draw_large])
+def test_most_calls_that_are_too_large_to_time_can_be_served(name):
+    op, rng = OPS[name], Random(0)
+    calls = [choosing.trials_of(op).draw_large(rng) for _ in range(40)]
+    assert len(choosing.servable(op, calls, ARCH, 0)) >= 20
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -183,6 +183,11 @@ def test_no_profile_can_tell_a_call_with_gradients_from_one_without():
         assert policy.features(one) == policy.features(other)
 
 
+@pytest.mark.parametrize(("gradients", "frozen"), [("x", True), ("xw", False), ("b", False)])
+def test_a_profile_can_tell_whether_a_norms_parameters_are_frozen(gradients, frozen):
+    assert norm.backward_features(NormCall((8, 64), gradients=gradients))["frozen"] is frozen
+
+
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("broadcast", [None, 0, 1, 2])
 def test_a_norms_result_is_laid_out_like_that_of_an_elementwise_op(order, broadcast):

@@ -71,6 +71,7 @@ BACKWARD = rowwise.op(
     call=NormCall,
     builder=launches.BUILDER,
     describe=describe_backward,
+    features=policy.backward_features,
     stock=torch.ops.aten.native_layer_norm_backward.default,
     overrides=("aten::native_layer_norm_backward",),
     trials="dsl_kernels.ops.norm.benchmarks:LAYER_NORM_BACKWARD_TRIALS",

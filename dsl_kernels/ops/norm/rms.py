@@ -63,6 +63,7 @@ BACKWARD = rowwise.op(
     call=NormCall,
     builder=launches.BUILDER,
     describe=describe_backward,
+    features=policy.backward_features,
     stock=compat.overload_named("aten::_fused_rms_norm_backward"),
     overrides=("aten::_fused_rms_norm_backward",),
     trials="dsl_kernels.ops.norm.benchmarks:RMS_NORM_BACKWARD_TRIALS",

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.bench import Case, Trials, log_uniform
+from dsl_kernels.bench.trials import enlarged
 from dsl_kernels.ops import strided_cases
 from dsl_kernels.policy.topk import MOST_K, TopKCall
 
@@ -43,4 +44,4 @@ def cases(call: TopKCall, rng: Random) -> list[Case]:
     return [strided_cases.case(kind, call, run, check, 0, kind) for kind in strided_cases.KINDS]
 
 
-TRIALS = Trials(draw=draw, case=cases, calls=1000)
+TRIALS = Trials(draw=draw, draw_large=enlarged(draw, _MOST_ELEMENTS), case=cases, calls=1000)
