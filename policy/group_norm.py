@@ -74,7 +74,6 @@ def features(call: GroupNormCall) -> dict[str, int | bool | str]:
         "rows": call.shape[0] * call.groups,
         "n": call.per_group * call.pixels,
         "pixels": call.pixels,
-        "group_channels": call.per_group,
         "item_size": item_size,
         "aligned": call.pixels * item_size % VECTOR_BYTES == 0,
     }

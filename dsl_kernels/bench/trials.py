@@ -48,8 +48,8 @@ class Trials:
     draw_large: Callable[[Random], Any] | None = None
     """Like `draw`, for calls that jobs make but that are too large to time.
 
-    They are judged by the nearest calls that were timed. Give this if `draw` reaches larger sizes
-    for some kinds of call than for others, or a rule for those kinds may take in the others too.
+    They are judged by the nearest calls that were timed. Without this, a rule for a few slow calls
+    near the largest size may take in every larger call too.
     """
 
 

@@ -69,6 +69,19 @@ def test_large_rows_are_routed_and_small_ones_are_not(shipped):
         assert route(name, shape=(32768, 4096), dtype="bfloat16", gradients="xw") != "stock"
 
 
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("gated_activation", {"shape": (8192, 11008), "dtype": "bfloat16", "gradients": True}),
+        ("group_norm_channels_last", {"shape": (16, 640, 64, 64), "groups": 32}),
+        ("cumsum", {"shape": (900_000, 2), "dim": 0}),
+    ],
+)
+def test_no_rule_for_small_or_rare_calls_takes_in_a_large_gain(shipped, card, name, fields):
+    assert explain_call(OPS[name], OPS[name].call(**fields), ARCH, card=card).route != "stock"
+
+
 @pytest.mark.parametrize("name", ["attention", "cross_entropy", "general_rms_norm"])
 def test_gradients_play_no_part_in_a_profile(name):
     op = OPS[name]

@@ -50,7 +50,7 @@ def case(call: GatedCall, rng: Random | None = None) -> Case:
 
 def draw(rng: Random) -> GatedCall:
     width = log_uniform(rng, 8, 2048) * 8 + rng.choice([0, 0, 0, 1])
-    shape = log_uniform(rng, 1, 2**24 // width), width
+    shape = log_uniform(rng, 1, 2**26 // width), width
     strides = rng.choice([None, (2 * width, 1)])
     dtype, activation = rng.choice(["bfloat16", "bfloat16", "float32"]), rng.choice(ACTIVATIONS)
     return GatedCall(shape, dtype, activation, strides, strides, gradients=rng.random() < 0.5)
