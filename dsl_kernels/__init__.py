@@ -9,7 +9,6 @@ from dsl_kernels.cache.environment import note_starting_folders as _note_startin
 from dsl_kernels.installed import registered_ops
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime.launch_record import Buffer, LaunchRecord
-from dsl_kernels.runtime.moved import keep_old_names as _keep_old_names
 from dsl_kernels.runtime.op import Backward, CallerError, Compiled, HigherOrder, Op, Packaged
 from dsl_kernels.runtime.registry import register
 
@@ -88,7 +87,6 @@ _LAZY_NAMES = {
 }
 
 _note_starting_folders()
-_keep_old_names()
 
 
 def __getattr__(name: str) -> Any:

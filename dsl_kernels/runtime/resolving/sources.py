@@ -13,8 +13,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from dsl_kernels.runtime.moved import NEW_NAMES
-
 # The toolchain's versions are in the key separately, and the other packages and modules never
 # affect machine code. Leaving torch out lets one bundle serve every PyTorch release.
 _IGNORED_PACKAGES = {"cuda", "cutlass", "torch", "tvm_ffi"}
@@ -46,7 +44,6 @@ def dependencies(builder: str) -> dict[str, bytes]:
     seen, pending = set(), [root]
     while pending:
         name = pending.pop()
-        name = NEW_NAMES.get(name, name)
         package = name.partition(".")[0]
         if name in seen or package in _IGNORED_PACKAGES or name.startswith(_IGNORED_MODULES):
             continue
