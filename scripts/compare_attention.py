@@ -42,7 +42,7 @@ FLASH_OPTIONS = {
 }
 
 
-def flash_attention(name: str, step: dense.Step) -> Callable[..., Tensor]:
+def flash_attention(name: str, step: dense.TrainingProblem) -> Callable[..., Tensor]:
     options = FLASH_OPTIONS[name]
     if name != "documents":
         return lambda *qkv: flash.flash_attn_func(*qkv, **options)[0]
@@ -84,7 +84,7 @@ def contenders(name: str) -> Iterator[tuple[str, Callable[..., Any]]]:
         step = dense.STEPS[name]
         ours, others = cutedsl.enabled(strict=True)(step.run), {"stock": step.run}
         if step.kind != "bias" and not step.dropout_p:
-            as_flex = flex.FlexStep(step, lambda: None)
+            as_flex = flex.FlexProblem(step, lambda: None)
             others["flex"] = lambda *inputs: as_flex.run_stock(*inputs[:4])
     yield "ours", ours
     yield "deterministic", functools.partial(deterministic, ours)

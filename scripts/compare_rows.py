@@ -20,7 +20,7 @@ import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.bench import Case, timing
 from dsl_kernels.bench.measure import cases_of
-from dsl_kernels.ops.rowwise_cases import Step
+from dsl_kernels.ops.rowwise_cases import ForwardAndBackward
 
 OPS = (
     *("cross_entropy", "rms_norm", "layer_norm", "softmax", "log_softmax", "logsumexp"),
@@ -55,10 +55,14 @@ class Contest:
 def contests(ops: list[str]) -> Iterator[Contest]:
     for op in ops:
         for case in cases_of(dsl_kernels.registered_ops()[op]):
-            is_step = isinstance(case.run, Step)
+            trains = isinstance(case.run, ForwardAndBackward)
             function = getattr(case.run, "function", case.run)
             peers = {"compiled": torch.compile(function, dynamic=False), "QuACK": quack().get(op)}
-            found = {name: Step(each) if is_step else each for name, each in peers.items() if each}
+            found = {
+                name: ForwardAndBackward(each) if trains else each
+                for name, each in peers.items()
+                if each
+            }
             yield Contest(op, case, found)
 
 

@@ -100,7 +100,7 @@ def case(
 
 
 @dataclass(frozen=True)
-class Step:
+class ForwardAndBackward:
     """One training step of `function`: the forward and then the backward.
 
     A call takes the function's inputs, followed by the gradient of its result. It returns the

@@ -215,7 +215,7 @@ class DropoutArguments(NamedTuple):
 NO_DROPOUT = DropoutArguments(0, 0, 1.0)
 
 
-class Plan(NamedTuple):
+class ForwardPlan(NamedTuple):
     blocks: int
     prepares: int
     """Long queries: whether a pre-pass classifies the mask's tiles and zeroes the work counter."""
@@ -246,7 +246,7 @@ class Call(NamedTuple):
     scratch: Wide
     scale: float
     problem: Problem
-    plan: Plan
+    plan: ForwardPlan
     dropout: DropoutArguments
     mask: Any
     """The arguments of the rung's kind of mask."""

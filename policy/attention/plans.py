@@ -13,7 +13,7 @@ from dsl_kernels.policy.attention.arguments import (
     SHORT_ROWS,
     SHORT_WARPS,
     WINDOW_BLOCKS,
-    Plan,
+    ForwardPlan,
     Problem,
     Rung,
 )
@@ -42,9 +42,11 @@ class MaskSummary(NamedTuple):
 NO_SUMMARY = MaskSummary()
 
 
-def plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:
+def plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> ForwardPlan:
     if rung.family == "window":
-        return Plan(window_blocks(problem, WINDOW_BLOCKS[rung.width], gpu), 0, 0, 1, 0, 0, 0, 0)
+        return ForwardPlan(
+            window_blocks(problem, WINDOW_BLOCKS[rung.width], gpu), 0, 0, 1, 0, 0, 0, 0
+        )
     return (_long_plan if rung.family == "long" else _short_plan)(problem, rung, summary, gpu)
 
 
@@ -63,7 +65,7 @@ def heads_in_l2(heads: int, bytes_a_head: int) -> int:
     return ceil_div(heads, sections)
 
 
-def _long_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:
+def _long_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> ForwardPlan:
     heads = problem.batch * problem.heads
     bytes_a_head = 2 * problem.kv_len * (problem.head_dim + problem.value_dim)
     # A bias with little reuse streams through L2 and evicts the keys, so each section is then a
@@ -79,10 +81,10 @@ def _long_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> 
     else:
         prepares = not rung.is_additive or (summary.state_bytes > 0 and steps > _FEW_STEPS)
     scratch_bytes = summary.data_offset + summary.data_bytes if prepares else 0
-    return Plan(blocks, int(prepares), section, 1, 0, 0, summary.data_offset, scratch_bytes)
+    return ForwardPlan(blocks, int(prepares), section, 1, 0, 0, summary.data_offset, scratch_bytes)
 
 
-def _short_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> Plan:
+def _short_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) -> ForwardPlan:
     rows = problem.group * problem.q_len
     teams = problem.batch * (problem.heads // problem.group) * ceil_div(rows, SHORT_ROWS)
     # A team is the blocks that serve one tile of rows. A one-warp block needs a quarter of the
@@ -103,4 +105,4 @@ def _short_plan(problem: Problem, rung: Rung, summary: MaskSummary, gpu: Gpu) ->
     parts = problem.batch * problem.heads * problem.q_len * splits if splits > 1 else 0
     offset = summary.data_offset if summary.state_bytes else 0
     scratch_bytes = offset + parts * 4 * (rung.width + PART_EXTRA)
-    return Plan(teams * splits, 0, 0, splits, tile_bits, warps, offset, scratch_bytes)
+    return ForwardPlan(teams * splits, 0, 0, splits, tile_bits, warps, offset, scratch_bytes)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsl_kernels.policy import strided_rows
-from dsl_kernels.policy.cumsum.arguments import RUNS, THREADS, Plan
+from dsl_kernels.policy.cumsum.arguments import RUNS, THREADS, ScanPlan
 from dsl_kernels.policy.dtypes import FLOAT_SIZES, KEY_SIZES
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.sizes import ceil_div, round_up
@@ -59,7 +59,7 @@ def features(call: CumsumCall) -> dict[str, int | bool]:
     return strided_rows.features(strided_rows.accepted(call.layout()), ITEM_SIZES[call.dtype])
 
 
-def plan(call: CumsumCall, gpu: Gpu) -> Plan:
+def plan(call: CumsumCall, gpu: Gpu) -> ScanPlan:
     """Plans the launch in integer arithmetic only, so that the native hook can repeat it."""
     layout = strided_rows.accepted(call.layout())
     item_size = max(ITEM_SIZES[call.dtype], ITEM_SIZES[call.result_dtype])
@@ -72,7 +72,7 @@ def plan(call: CumsumCall, gpu: Gpu) -> Plan:
     splits = layout.n > 2 * tile and 2 * row_blocks < 3 * gpu.multiprocessors
     wanted = _BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors // row_blocks if splits else 1
     chunk_size = round_up(ceil_div(layout.n, wanted), tile)
-    return Plan(column_bits, slice_bits, row_blocks, ceil_div(layout.n, chunk_size), chunk_size)
+    return ScanPlan(column_bits, slice_bits, row_blocks, ceil_div(layout.n, chunk_size), chunk_size)
 
 
 def _neighbouring_rows(layout: Layout) -> int:

@@ -7,7 +7,7 @@ RUNS = 4
 """Runs per thread. A run is the consecutive elements that one vector access moves."""
 
 
-class Plan(NamedTuple):
+class ScanPlan(NamedTuple):
     """How threads map to rows. A thread's index splits into (group, slice, column) bit fields.
 
     The column is the lowest field. Each (group, column) pair scans one row, whose elements are

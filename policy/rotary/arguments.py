@@ -1,4 +1,4 @@
-"""What the rotary kernel takes. Strides count elements."""
+"""What the rotary kernel takes. HeadStrides count elements."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from dsl_kernels.policy.sizes import Wide
 HEADS_PER_THREAD = 4
 
 
-class Steps(NamedTuple):
+class HeadStrides(NamedTuple):
     """A tensor's strides, once its dimensions are taken as batch, position and head."""
 
     batch: Wide
@@ -19,8 +19,8 @@ class Operand(NamedTuple):
     """The layout of q or k. `heads` is 0 if the tensor is absent."""
 
     heads: int
-    source: Steps
-    result: Steps
+    source: HeadStrides
+    result: HeadStrides
 
 
 class Problem(NamedTuple):
@@ -32,5 +32,5 @@ class Problem(NamedTuple):
     """How many of a head's first elements are rotated."""
     q: Operand
     k: Operand
-    cos: Steps
-    sin: Steps
+    cos: HeadStrides
+    sin: HeadStrides

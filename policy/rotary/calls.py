@@ -13,7 +13,7 @@ from dsl_kernels.policy import strided
 from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.order import memory_order
 from dsl_kernels.policy.profile import Features
-from dsl_kernels.policy.rotary.arguments import HEADS_PER_THREAD, Operand, Problem, Steps
+from dsl_kernels.policy.rotary.arguments import HEADS_PER_THREAD, HeadStrides, Operand, Problem
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES, Strides
@@ -66,7 +66,7 @@ class RotaryCall:
         return self.dtype, self.table_dtype or self.dtype, self.out_dtype or self.dtype
 
 
-class Plan(NamedTuple):
+class RotaryPlan(NamedTuple):
     vector: int
     """How many elements a thread moves in one access."""
     problem: Problem
@@ -116,7 +116,7 @@ def is_common(spec: Spec) -> bool:
 
 def features(call: RotaryCall) -> Features:
     chosen, item_size = plan(call), ITEM_SIZES[call.dtype]
-    assert isinstance(chosen, Plan)
+    assert isinstance(chosen, RotaryPlan)
     return {
         "bytes": sum(map(math.prod, filter(None, (call.q_shape, call.k_shape)))) * item_size,
         "item_size": item_size,
@@ -132,7 +132,7 @@ def dense_like(shape: tuple[int, ...], strides: Strides | None) -> Strides:
 
 
 @functools.lru_cache(maxsize=64)
-def plan(call: RotaryCall) -> Plan | Decline:
+def plan(call: RotaryCall) -> RotaryPlan | Decline:
     if refusal := _refusal(call):
         return refusal
     k_shape, k_strides, k_out_strides = (
@@ -165,9 +165,9 @@ def plan(call: RotaryCall) -> Plan | Decline:
     threads = batch * positions * groups * (width // 2 // vector)
     if threads > strided.MOST_ACCESSES // 2:
         return Decline("q and k are too large for one launch")
-    walks = [Steps(*(each.strides[dim] for dim in roles)) for each in layouts]
+    walks = [HeadStrides(*(each.strides[dim] for dim in roles)) for each in layouts]
     operands = Operand(q_heads, *walks[:2]), Operand(k_heads, *walks[2:4])
-    return Plan(vector, Problem(threads, positions, width, rotated, *operands, *walks[4:]))
+    return RotaryPlan(vector, Problem(threads, positions, width, rotated, *operands, *walks[4:]))
 
 
 def _refusal(call: RotaryCall) -> Decline | None:

@@ -34,7 +34,7 @@ class Rows(NamedTuple):
     stride2: Wide
 
 
-class Plan(NamedTuple):
+class RowPlan(NamedTuple):
     """How a launch divides `rows` rows of `n` elements among teams of threads, one team per row."""
 
     rows: int

@@ -13,7 +13,7 @@ from dsl_kernels.policy.rows.arguments import (
     MOST_CLUSTER_BLOCKS,
     PERSISTENT_DEPTH,
     PERSISTENT_THREADS,
-    Plan,
+    RowPlan,
     has_clusters,
 )
 from dsl_kernels.policy.sizes import ceil_div
@@ -68,7 +68,7 @@ class Team(NamedTuple):
     block_bits: int
 
 
-def for_two_passes(work: Work, gpu: Gpu, arch: str) -> Plan:
+def for_two_passes(work: Work, gpu: Gpu, arch: str) -> RowPlan:
     """Plans two passes. A row stays in shared memory between them, if a cluster can hold it."""
     most_bits, row_bytes = _cluster_bits(gpu, arch), work.vectors * work.slot_bytes()
     block_bits = min(_bits(ceil_div(row_bytes, _HELD_BYTES)), most_bits)
@@ -80,7 +80,7 @@ def for_two_passes(work: Work, gpu: Gpu, arch: str) -> Plan:
     return _plan(work, team, 32 if held <= room else 1 << tile_depth.bit_length() - 1)
 
 
-def for_reducing(work: Work, gpu: Gpu, arch: str) -> Plan:
+def for_reducing(work: Work, gpu: Gpu, arch: str) -> RowPlan:
     """Plans a one-pass reduction, which only reads its rows."""
     most_bits = _cluster_bits(gpu, arch)
     block_bits = min(_bits(ceil_div(work.vectors, 24 * _THREADS)), most_bits)
@@ -88,7 +88,7 @@ def for_reducing(work: Work, gpu: Gpu, arch: str) -> Plan:
     return _plan(work, team, 128 // work.slot_bytes())
 
 
-def for_mapping(work: Work, gpu: Gpu) -> Plan:
+def for_mapping(work: Work, gpu: Gpu) -> RowPlan:
     """Plans one elementwise pass. With no reduction, a team may have any number of blocks."""
     team = Team(_lane_bits(work, 3), _bits(ceil_div(work.vectors, 5 * _THREADS)))
     return _plan(work, _spread(team, work, gpu, team.block_bits + 2), 8)
@@ -105,7 +105,7 @@ def most_persistent_n(item_size: int, arch: str) -> int:
     return threads * PERSISTENT_DEPTH * VECTOR_BYTES // item_size
 
 
-def for_staying(work: Work, weight_size: int, gpu: Gpu) -> Plan:
+def for_staying(work: Work, weight_size: int, gpu: Gpu) -> RowPlan:
     """Plans a norm's persistent backward: one wave of blocks, each looping over its rows."""
     slot_bytes = 2 * work.slot_bytes() + work.slot_bytes(weight_size)
     fitting = (gpu.shared_bytes - _STATIC_SHARED_BYTES) // (PERSISTENT_DEPTH * slot_bytes)
@@ -123,13 +123,13 @@ def for_staying(work: Work, weight_size: int, gpu: Gpu) -> Plan:
     return plan._replace(grid=grid, shared_bytes=plan.threads * plan.depth * slot_bytes)
 
 
-def _plan(work: Work, team: Team, most_depth: int, least_threads: int = _THREADS) -> Plan:
+def _plan(work: Work, team: Team, most_depth: int, least_threads: int = _THREADS) -> RowPlan:
     """`most_depth` is a power of two."""
     depth = min(ceil_div(work.vectors, 1 << team.lane_bits + team.block_bits), most_depth)
     threads = max(1 << team.lane_bits, least_threads)
     grid = ceil_div(work.rows, threads >> team.lane_bits) << team.block_bits
     shared_bytes = threads * depth * work.slot_bytes()
-    return Plan(work.rows, work.n, *team, depth, work.alignment, threads, grid, shared_bytes)
+    return RowPlan(work.rows, work.n, *team, depth, work.alignment, threads, grid, shared_bytes)
 
 
 def _lane_bits(work: Work, each: int, least: int = 2) -> int:

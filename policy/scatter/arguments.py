@@ -41,7 +41,7 @@ class Indices(NamedTuple):
     """Whether a negative index counts from the end."""
 
 
-class Plan(NamedTuple):
+class ScatterPlan(NamedTuple):
     items: int
     """How many segments are listed. A segment is a run of equal indices, once they are sorted."""
     item_stride: int

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.scatter import ScatterCall, slices_of, sort_family
-from dsl_kernels.policy.scatter.arguments import SEGMENT_WORDS, Indices, Plan, Problem
+from dsl_kernels.policy.scatter.arguments import SEGMENT_WORDS, Indices, Problem, ScatterPlan
 from dsl_kernels.policy.sizes import ceil_div, round_up
 from dsl_kernels.policy.sort import plans as sorting
 from dsl_kernels.policy.sort.arguments import DIGIT_BITS, BlockPlan, PassesPlan
@@ -22,7 +22,7 @@ class Constants(NamedTuple):
 
     indices: Indices
     problem: Problem
-    plan: Plan
+    plan: ScatterPlan
     sort_layout: Layout
     sort_plan: BlockPlan | PassesPlan
 
@@ -45,7 +45,7 @@ def constants(call: ScatterCall, gpu: Gpu, *, in_place: bool) -> tuple[Constants
     sizes = piece_bytes, 8 * count, 4 * count, 4 * count, 4 * SEGMENT_WORDS * items, sort_bytes
     *offsets, size = itertools.accumulate(round_up(each, 16) for each in sizes)
 
-    plan = Plan(items, item_stride, int(by_position), piece_bits, levels, *offsets)
+    plan = ScatterPlan(items, item_stride, int(by_position), piece_bits, levels, *offsets)
     keys = Layout(1, count, count, 1, 1, 1, 1, 1, 0, 0, 0, 0)
     return Constants(_indices(call), _problem(call, in_place), plan, keys, sort_plan), size
 

@@ -12,7 +12,7 @@ ROUND_WORDS = SPLIT_BINS + 4
 KTH, MEDIAN, NANMEDIAN = range(3)
 
 
-class Plan(NamedTuple):
+class SelectionPlan(NamedTuple):
     statistic: int
     """`KTH`, `MEDIAN` or `NANMEDIAN`."""
     k: int

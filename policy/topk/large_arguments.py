@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dsl_kernels.policy.selection.arguments import Plan as SelectionPlan
+from dsl_kernels.policy.selection.arguments import SelectionPlan
 from dsl_kernels.policy.sizes import Wide
 from dsl_kernels.policy.sort.arguments import Chunks, PassesPlan
 from dsl_kernels.policy.strided_rows import Layout

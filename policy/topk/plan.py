@@ -24,7 +24,7 @@ _MOST_SHARED_GROUPS = 16384
 _FREE_SCRATCH = 4 << 20
 
 
-class Plan(NamedTuple):
+class TopKPlan(NamedTuple):
     """A kernel argument."""
 
     threads: int
@@ -41,7 +41,7 @@ class Plan(NamedTuple):
     """Bytes of scratch for each row."""
 
 
-def plan(layout: Layout, item_size: int, gpu: Gpu) -> Plan:
+def plan(layout: Layout, item_size: int, gpu: Gpu) -> TopKPlan:
     """The constants here are fitted to timings of every choice over a grid of sizes on an H100."""
     vectors, k, rows = layout.n * item_size // 16, layout.k, layout.rows
     # A third of the SMs can saturate memory bandwidth. With fewer rows than that, an extra launch
@@ -79,7 +79,7 @@ def plan(layout: Layout, item_size: int, gpu: Gpu) -> Plan:
 
 def sized(
     layout: Layout, item_size: int, gpu: Gpu, threads: int, group_bits: int, split: bool
-) -> Plan:
+) -> TopKPlan:
     """Lays out shared and scratch memory for these choices.
 
     Any `room` of at least k gives correct results. Spare room saves rounds of selection.
@@ -91,7 +91,9 @@ def sized(
     room = min(layout.n, k + k * 5 // 8 + 64, (gpu.shared_bytes - fixed) // 16 - RANK_STEP)
     shared_bytes = fixed + max(16 * room + 8 * RANK_STEP, 0 if split else group_bytes)
     splits = ceil_div(vectors, SPLIT_THREADS * LOADS) if split else 0
-    return Plan(threads, group_bits, group_room, room, shared_bytes, splits, group_bytes * split)
+    return TopKPlan(
+        threads, group_bits, group_room, room, shared_bytes, splits, group_bytes * split
+    )
 
 
 def _group_bytes(vectors: int, group_bits: int) -> int:

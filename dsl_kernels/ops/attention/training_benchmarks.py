@@ -25,7 +25,7 @@ def window(b: Tensor, q: Tensor, kv: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainingProblem:
     batch: int
     heads: int
     kv_heads: int
@@ -91,18 +91,20 @@ class Step:
 _HALF: dict[str, Any] = {"dtype": torch.bfloat16, "device": "cuda"}
 
 STEPS = {
-    "causal": Step(4, 32, 32, 4096, 128, causal, "is_causal"),
-    "causal-as-mask": Step(4, 32, 32, 4096, 128, causal),
-    "padded-causal": Step(
+    "causal": TrainingProblem(4, 32, 32, 4096, 128, causal, "is_causal"),
+    "causal-as-mask": TrainingProblem(4, 32, 32, 4096, 128, causal),
+    "padded-causal": TrainingProblem(
         8, 32, 8, 2048, 128, lambda *at: causal(*at) & lengths(256, 2048, 8)(*at)
     ),
-    "window": Step(1, 32, 32, 8192, 128, window),
-    "documents": Step(2, 16, 16, 8192, 128, lambda b, q, kv: (kv <= q) & (q // 1000 == kv // 1000)),
-    "window-256": Step(2, 8, 4, 8192, 256, window),
-    "bert-padded": Step(32, 12, 12, 512, 64, lengths(64, 512, 32)),
-    "bert-dropout": Step(32, 12, 12, 512, 64, lengths(64, 512, 32), dropout_p=0.1),
-    "local-64": Step(8, 12, 12, 4096, 64, lambda b, q, kv: (q - kv).abs() <= 64),
-    "t5-bias": Step(16, 12, 12, 512, 64, lengths(64, 512, 16), "bias"),
+    "window": TrainingProblem(1, 32, 32, 8192, 128, window),
+    "documents": TrainingProblem(
+        2, 16, 16, 8192, 128, lambda b, q, kv: (kv <= q) & (q // 1000 == kv // 1000)
+    ),
+    "window-256": TrainingProblem(2, 8, 4, 8192, 256, window),
+    "bert-padded": TrainingProblem(32, 12, 12, 512, 64, lengths(64, 512, 32)),
+    "bert-dropout": TrainingProblem(32, 12, 12, 512, 64, lengths(64, 512, 32), dropout_p=0.1),
+    "local-64": TrainingProblem(8, 12, 12, 4096, 64, lambda b, q, kv: (q - kv).abs() <= 64),
+    "t5-bias": TrainingProblem(16, 12, 12, 512, 64, lengths(64, 512, 16), "bias"),
 }
 
 

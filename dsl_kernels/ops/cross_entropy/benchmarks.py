@@ -38,7 +38,7 @@ def case(call: CrossEntropyCall, name: str = "trial") -> Case:
         grad = logits.new_ones(target.shape if call.reduction == "none" else ())
         return (logits, target, grad) if call.gradients else (logits, target)
 
-    run = rowwise_cases.Step(loss) if call.gradients else loss
+    run = rowwise_cases.ForwardAndBackward(loss) if call.gradients else loss
     return rowwise_cases.case(call, inputs, run, 3 if call.gradients else 1, name)
 
 

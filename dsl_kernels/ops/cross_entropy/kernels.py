@@ -34,7 +34,7 @@ from dsl_kernels.ops.device.rows.vectors import (
     width_of,
     write,
 )
-from dsl_kernels.policy.rows.arguments import MOST_THREADS, REDUCTIONS, Loss, Plan, Rows
+from dsl_kernels.policy.rows.arguments import MOST_THREADS, REDUCTIONS, Loss, RowPlan, Rows
 from dsl_kernels.policy.spec import Spec
 
 NONE, MEAN = map(REDUCTIONS.index, ("none", "mean"))
@@ -42,7 +42,7 @@ NONE, MEAN = map(REDUCTIONS.index, ("none", "mean"))
 
 def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     dtype, smooths = FLOATS[spec.dtype], bool(dict(spec.rung)["smoothing"])
-    rows, rest = placeholder(Rows), (placeholder(Loss), placeholder(Plan))
+    rows, rest = placeholder(Rows), (placeholder(Loss), placeholder(RowPlan))
     stream = cute.runtime.make_fake_stream()
     if spec.op == "cross_entropy":
         name_kernel(Forward.kernel, spec.op, spec.dtype)
@@ -128,14 +128,14 @@ class Forward:
         terms: Int64,
         rows: Rows,
         loss: Loss,
-        plan: Plan,
+        plan: RowPlan,
         stream: CUstream,
     ) -> None:
         """`terms` is scratch memory for each row's loss and weight, if they are to be added up."""
         each_row = self.kernel(logits, targets, weights, out, statistics, terms, rows, loss, plan)
         self.teams.launch(each_row, plan, stream)
         if loss.reduction != NONE:
-            one_block = Plan(1, plan.rows, Int32(10), Int32(0), 1, 1, MOST_THREADS, 1, 0)
+            one_block = RowPlan(1, plan.rows, Int32(10), Int32(0), 1, 1, MOST_THREADS, 1, 0)
             total = self.add_up(terms, out, statistics, loss, one_block)
             self.teams.launch(total, one_block, stream)
 
@@ -150,7 +150,7 @@ class Forward:
         terms: Int64,
         rows: Rows,
         loss: Loss,
-        plan: Plan,
+        plan: RowPlan,
     ) -> None:
         team = self.teams.join(plan)
         offset = offset_of(rows, team.row)
@@ -180,7 +180,9 @@ class Forward:
                 store_vector(pair_at(terms, team.row), [value, target.weight])
 
     @cute.kernel
-    def add_up(self, terms: Int64, out: Int64, statistics: Int64, loss: Loss, plan: Plan) -> None:
+    def add_up(
+        self, terms: Int64, out: Int64, statistics: Int64, loss: Loss, plan: RowPlan
+    ) -> None:
         team = self.teams.join(plan)
         total, weight = Float32(0), Float32(0)
         for row in cutlass.range(team.thread, plan.n, MOST_THREADS, unroll=8):
@@ -237,7 +239,7 @@ class Backward:
         dx: Int64,
         rows: Rows,
         loss: Loss,
-        plan: Plan,
+        plan: RowPlan,
         stream: CUstream,
     ) -> None:
         kernel = self.kernel(dloss, logits, targets, weights, statistics, dx, rows, loss, plan)
@@ -254,7 +256,7 @@ class Backward:
         dx: Int64,
         rows: Rows,
         loss: Loss,
-        plan: Plan,
+        plan: RowPlan,
     ) -> None:
         team = self.teams.join(plan)
         out = Row.at(self.dtype, width_of(self.dtype), dx, team.dense_offset, plan.n).aligned(plan)

@@ -25,7 +25,7 @@ from dsl_kernels.ops.device.launch import (
 )
 from dsl_kernels.ops.device.memory import as_array, global_pointer
 from dsl_kernels.ops.device.strided_rows import StridedRow
-from dsl_kernels.policy.cumsum.arguments import RUNS, THREADS, Plan
+from dsl_kernels.policy.cumsum.arguments import RUNS, THREADS, ScanPlan
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES
 from dsl_kernels.policy.strided_rows import Layout
@@ -39,7 +39,7 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     out = str(dict(spec.rung)["out"])
     name_kernel(Cumsum.sum_chunks, "Cumsum_chunks", spec.dtype, out)
     name_kernel(Cumsum.scan, "Cumsum_scan", spec.dtype, out)
-    arguments = *[Int64(0)] * 3, placeholder(Layout), placeholder(Plan)
+    arguments = *[Int64(0)] * 3, placeholder(Layout), placeholder(ScanPlan)
     function = Cumsum(spec.dtype, out, can_start_early(spec.arch))
     return function, (*arguments, cute.runtime.make_fake_stream())
 
@@ -48,7 +48,7 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
 class Team:
     """The threads that scan one row: one from each slice, all in the same column and group.
 
-    `policy.cumsum.arguments.Plan` defines columns, slices and groups.
+    `policy.cumsum.arguments.ScanPlan` defines columns, slices and groups.
     """
 
     thread: Int32
@@ -57,7 +57,7 @@ class Team:
     posts: cute.Pointer
 
     @classmethod
-    def of(cls, plan: Plan, dtype: type[Sum]) -> "Team":
+    def of(cls, plan: ScanPlan, dtype: type[Sum]) -> "Team":
         posts = cute.arch.alloc_smem(dtype, RUNS * THREADS)
         return cls(cute.arch.thread_idx()[0], plan.column_bits, plan.slice_bits, posts)
 
@@ -131,7 +131,13 @@ class Cumsum:
 
     @cute.jit
     def __call__(
-        self, source: Int64, out: Int64, sums: Int64, layout: Layout, plan: Plan, stream: CUstream
+        self,
+        source: Int64,
+        out: Int64,
+        sums: Int64,
+        layout: Layout,
+        plan: ScanPlan,
+        stream: CUstream,
     ) -> None:
         if plan.chunks > 1:
             # Nothing needs the sum of a row's last chunk, which is the only one that may be short.
@@ -146,7 +152,7 @@ class Cumsum:
         )
 
     @cute.kernel
-    def sum_chunks(self, source: Int64, sums: Int64, layout: Layout, plan: Plan) -> None:
+    def sum_chunks(self, source: Int64, sums: Int64, layout: Layout, plan: ScanPlan) -> None:
         team = Team.of(plan, self.sum_type)
         row_block, chunk = split_index(cute.arch.block_idx()[0], plan.row_blocks)
         wanted = team.row_number(row_block)
@@ -162,7 +168,7 @@ class Cumsum:
             by_row[wanted] = total
 
     @cute.kernel
-    def scan(self, source: Int64, out: Int64, sums: Int64, layout: Layout, plan: Plan) -> None:
+    def scan(self, source: Int64, out: Int64, sums: Int64, layout: Layout, plan: ScanPlan) -> None:
         team = Team.of(plan, self.sum_type)
         row_block, chunk = split_index(cute.arch.block_idx()[0], plan.row_blocks)
         wanted = team.row_number(row_block)

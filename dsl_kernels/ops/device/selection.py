@@ -33,7 +33,7 @@ from dsl_kernels.policy.selection.arguments import (
     ROUND_WORDS,
     SPLIT_BINS,
     SPLIT_THREADS,
-    Plan,
+    SelectionPlan,
 )
 from dsl_kernels.policy.strided_rows import Layout
 
@@ -78,11 +78,13 @@ class Selection:
 
     order: Order
     row: StridedRow
-    plan: Plan
+    plan: SelectionPlan
     histogram: Histogram
 
     @classmethod
-    def of(cls, order: Order, source: Int64, layout: Layout, number: Int32, plan: Plan) -> Any:
+    def of(
+        cls, order: Order, source: Int64, layout: Layout, number: Int32, plan: SelectionPlan
+    ) -> Any:
         row = StridedRow.of_input(order.storage, source, layout, number)
         return cls(order, row, plan, Histogram.of(plan.threads))
 
@@ -154,11 +156,13 @@ class Selection:
         return choose(statistic == KTH, self.plan.k, choose(is_nan, n, (n - nans + 1) >> 1))
 
 
-def rounds_of_row(scratch: Int64, plan: Plan, number: Int32) -> cute.Pointer:
+def rounds_of_row(scratch: Int64, plan: SelectionPlan, number: Int32) -> cute.Pointer:
     return global_pointer(Int32, scratch + Int64(number) * Int64(plan.rounds * (4 * ROUND_WORDS)))
 
 
-def launch_options(layout: Layout, plan: Plan, stream: CUstream, early: bool) -> dict[str, Any]:
+def launch_options(
+    layout: Layout, plan: SelectionPlan, stream: CUstream, early: bool
+) -> dict[str, Any]:
     """Launch options for a histogram kernel: one block per chunk, or per row if rows are whole."""
     return {
         "grid": layout.rows * cutlass.max(plan.chunks, 1),
@@ -187,7 +191,7 @@ class SplitRounds:
         scratch: Int64,
         indices: Int64,
         layout: Layout,
-        plan: Plan,
+        plan: SelectionPlan,
         stream: CUstream,
     ) -> None:
         """Unless `indices` is 0, it has an int64 for each row, which is set to `NOWHERE`."""
@@ -200,7 +204,7 @@ class SplitRounds:
             )
 
     @cute.kernel
-    def clear(self, scratch: Int64, indices: Int64, plan: Plan) -> None:
+    def clear(self, scratch: Int64, indices: Int64, plan: SelectionPlan) -> None:
         thread, number = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
         words = as_array(rounds_of_row(scratch, plan, number))
         follow_previous_kernel(self.early)
@@ -211,7 +215,7 @@ class SplitRounds:
 
     @cute.kernel
     def tally(
-        self, source: Int64, scratch: Int64, layout: Layout, plan: Plan, number: Int32
+        self, source: Int64, scratch: Int64, layout: Layout, plan: SelectionPlan, number: Int32
     ) -> None:
         chunk = Chunk.own(layout.n, plan.chunks, plan.chunk_size)
         selection = Selection.of(self.order, source, layout, chunk.row, plan)

@@ -19,7 +19,7 @@ from dsl_kernels.ops.attention.accuracy import (
     masking,
     modifying,
 )
-from dsl_kernels.ops.attention.training_benchmarks import Step, causal, window
+from dsl_kernels.ops.attention.training_benchmarks import TrainingProblem, causal, window
 from dsl_kernels.ops.flex_attention.benchmarks import ScoreMod, alibi, compiled_stock
 from dsl_kernels.ops.flex_attention.function import flex_attention
 
@@ -38,8 +38,8 @@ def everything(b: Tensor, q: Tensor, kv: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class FlexStep:
-    step: Step
+class FlexProblem:
+    step: TrainingProblem
     make: Callable[..., ScoreMod]
     learns: bool = False
     """Whether `make` takes a table with an entry for each distance, which needs its gradient."""
@@ -100,9 +100,9 @@ class FlexStep:
 
 
 STEPS = {
-    "alibi-causal": FlexStep(Step(4, 16, 16, 4096, 128, causal), alibi),
-    "softcap-window": FlexStep(Step(2, 16, 8, 8192, 128, window), soft_cap),
-    "learned-table": FlexStep(Step(4, 16, 16, 2048, 64, everything), relative, True),
+    "alibi-causal": FlexProblem(TrainingProblem(4, 16, 16, 4096, 128, causal), alibi),
+    "softcap-window": FlexProblem(TrainingProblem(2, 16, 8, 8192, 128, window), soft_cap),
+    "learned-table": FlexProblem(TrainingProblem(4, 16, 16, 2048, 64, everything), relative, True),
 }
 
 

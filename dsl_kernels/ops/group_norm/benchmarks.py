@@ -41,7 +41,7 @@ def case(call: GroupNormCall, name: str = "trial", *, is_channels_last: bool = F
         grad = [random_tensor(call.shape, call.dtype)] if call.gradients else []
         return random_tensor(call.shape, call.dtype, strides), *parameters, *grad
 
-    run = rowwise_cases.Step(norm) if call.gradients else norm
+    run = rowwise_cases.ForwardAndBackward(norm) if call.gradients else norm
     return rowwise_cases.case(call, inputs, run, 5 if call.gradients else 2, name)
 
 

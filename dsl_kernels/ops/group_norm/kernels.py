@@ -22,13 +22,13 @@ from dsl_kernels.ops.device.rows.statistics import Sums, dot, pairwise
 from dsl_kernels.ops.device.rows.team import Team, Teams
 from dsl_kernels.ops.device.rows.vectors import Dtype, Row, Values, read, width_of, write
 from dsl_kernels.ops.device.walk import divide
-from dsl_kernels.policy.rows.arguments import Channels, Plan
+from dsl_kernels.policy.rows.arguments import Channels, RowPlan
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.policy.strided import Divisor
 
 
 def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
-    dtype, plan, stream = FLOATS[spec.dtype], placeholder(Plan), cute.runtime.make_fake_stream()
+    dtype, plan, stream = FLOATS[spec.dtype], placeholder(RowPlan), cute.runtime.make_fake_stream()
     channels = placeholder(Channels, pixels=unsigned_placeholder(Divisor.of(1)))
     if spec.op == "group_norm":
         name_kernel(Forward.kernel, spec.op, spec.dtype)
@@ -93,7 +93,7 @@ class Forward:
         rstds: Int64,
         eps: Float32,
         channels: Channels,
-        plan: Plan,
+        plan: RowPlan,
         stream: CUstream,
     ) -> None:
         kernel = self.kernel(x, weight, bias, y, means, rstds, eps, channels, plan)
@@ -110,7 +110,7 @@ class Forward:
         rstds: Int64,
         eps: Float32,
         channels: Channels,
-        plan: Plan,
+        plan: RowPlan,
     ) -> None:
         team = Teams(self.arch).join(plan)
         source = Row.at(self.dtype, width_of(self.dtype), x, team.dense_offset, plan.n)
@@ -160,8 +160,8 @@ class Backward:
         dbias: Int64,
         sums: Int64,
         channels: Channels,
-        by_channel: Plan,
-        by_group: Plan,
+        by_channel: RowPlan,
+        by_group: RowPlan,
         stream: CUstream,
     ) -> None:
         """`sums` is scratch memory of shape `(2, images, channels)`."""
@@ -176,7 +176,7 @@ class Backward:
         columns.launch(sums, dweight, dbias, by_channel.rows // count, count, stream)
 
     @cute.kernel
-    def sum_channels(self, inputs: Inputs, sums: Int64, channels: Channels, plan: Plan) -> None:
+    def sum_channels(self, inputs: Inputs, sums: Int64, channels: Channels, plan: RowPlan) -> None:
         team = Teams(self.arch).join(plan)
         staged = self.stage(team, inputs, is_aligned=True)
         mean, rstd = self.statistics(inputs, Int32(Uint32(team.row) // Uint32(channels.per_group)))
@@ -190,7 +190,13 @@ class Backward:
 
     @cute.kernel
     def kernel(
-        self, inputs: Inputs, weight: Int64, sums: Int64, dx: Int64, channels: Channels, plan: Plan
+        self,
+        inputs: Inputs,
+        weight: Int64,
+        sums: Int64,
+        dx: Int64,
+        channels: Channels,
+        plan: RowPlan,
     ) -> None:
         team = Teams(self.arch, reduces=False).join(plan)
         weights = Parameter.of(self.dtype, weight, 1.0, channels, team.row)

@@ -42,7 +42,7 @@ def case(op: str, call: NormCall, name: str = "trial") -> Case:
     return cases.case(
         call,
         lambda: (*_inputs(call), random_tensor(call.shape, call.dtype)),
-        cases.Step(norm),
+        cases.ForwardAndBackward(norm),
         5,
         name,
     )

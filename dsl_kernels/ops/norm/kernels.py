@@ -39,7 +39,7 @@ from dsl_kernels.policy.rows.arguments import (
     PERSISTENT_DEPTH,
     PERSISTENT_THREADS,
     Affine,
-    Plan,
+    RowPlan,
     Rows,
 )
 from dsl_kernels.policy.spec import Spec
@@ -50,7 +50,7 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     dtype = FLOATS[spec.dtype]
     weight, out = (FLOATS[str(rung.get(key, spec.dtype))] for key in ("weight", "out"))
     centres = spec.op.startswith("layer_norm")
-    rows, rest = placeholder(Rows), (placeholder(Affine), placeholder(Plan))
+    rows, rest = placeholder(Rows), (placeholder(Affine), placeholder(RowPlan))
     stream = cute.runtime.make_fake_stream()
     if not spec.op.endswith("backward"):
         name_kernel(Forward.kernel, spec.op, spec.dtype)
@@ -104,7 +104,7 @@ class Forward(Norm):
         eps: Float32,
         rows: Rows,
         affine: Affine,
-        plan: Plan,
+        plan: RowPlan,
         stream: CUstream,
     ) -> None:
         kernel = self.kernel(x, weight, bias, y, means, rstds, eps, rows, affine, plan)
@@ -122,7 +122,7 @@ class Forward(Norm):
         eps: Float32,
         rows: Rows,
         affine: Affine,
-        plan: Plan,
+        plan: RowPlan,
     ) -> None:
         team = self.teams.join(plan)
         source = Row.at(self.dtype, self.width, x, offset_of(rows, team.row), plan.n)
@@ -179,7 +179,7 @@ class Inputs(NamedTuple):
     x_rows: Rows
 
 
-def row_of(number: Int32, plan: Plan) -> Int32:
+def row_of(number: Int32, plan: RowPlan) -> Int32:
     """The backward takes rows from last to first, since the previous kernel left the last in L2."""
     return cutlass.max(plan.rows - 1 - number, 0)
 
@@ -203,7 +203,7 @@ class Backward(Norm):
         dy_rows: Rows,
         x_rows: Rows,
         affine: Affine,
-        plan: Plan,
+        plan: RowPlan,
         stream: CUstream,
     ) -> None:
         inputs = Inputs(dy, x, means, rstds, dy_rows, x_rows)
@@ -213,7 +213,7 @@ class Backward(Norm):
 
     @cute.kernel
     def kernel(
-        self, inputs: Inputs, weight: Int64, dx: Int64, parts: Int64, affine: Affine, plan: Plan
+        self, inputs: Inputs, weight: Int64, dx: Int64, parts: Int64, affine: Affine, plan: RowPlan
     ) -> None:
         team = self.teams.join(plan)
         stride = (plan.grid >> plan.block_bits) * team.per_block
@@ -269,7 +269,7 @@ class Backward(Norm):
         after = weights.size + (turn & 1) * Staged.of(team, rows).size
         return Staged.of(team, rows, share=team.share(dy, number), after=after)
 
-    def statistics(self, inputs: Inputs, number: Int32, plan: Plan) -> Values:
+    def statistics(self, inputs: Inputs, number: Int32, plan: RowPlan) -> Values:
         row = row_of(number, plan)
         mean = read(inputs.means, row) if self.centres else Float32(0)
         return [mean, read(inputs.rstds, row)]

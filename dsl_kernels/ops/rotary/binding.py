@@ -81,7 +81,7 @@ def describe_backward(
 
 def bind(kernel: Callable[..., Any], spec: Spec, call: RotaryCall, device: torch.device) -> Any:
     plan = policy.plan(call)
-    assert isinstance(plan, policy.Plan)
+    assert isinstance(plan, policy.RotaryPlan)
     problem, index, allocate = host.pack(plan.problem), device.index, host.allocate
     dtype = getattr(torch, call.dtypes[-1])
     q_layout, k_layout = (

@@ -26,7 +26,7 @@ from dsl_kernels.ops.device.launch import (
 )
 from dsl_kernels.ops.device.rows.vectors import to_values, to_words
 from dsl_kernels.ops.device.walk import load_bytes, store_bytes
-from dsl_kernels.policy.rotary.arguments import HEADS_PER_THREAD, Problem, Steps
+from dsl_kernels.policy.rotary.arguments import HEADS_PER_THREAD, HeadStrides, Problem
 from dsl_kernels.policy.spec import Spec
 
 THREADS = 128
@@ -58,10 +58,12 @@ class Heads(NamedTuple):
     step: Int64
 
     @classmethod
-    def of(cls, base: Int64, steps: Steps, batch: Int32, position: Int32, dtype: Dtype) -> "Heads":
+    def of(
+        cls, base: Int64, strides: HeadStrides, batch: Int32, position: Int32, dtype: Dtype
+    ) -> "Heads":
         size = dtype.width // 8
-        offset = Int64(batch) * steps.batch + Int64(position) * steps.position
-        return cls(base + offset * size, steps.head * size)
+        offset = Int64(batch) * strides.batch + Int64(position) * strides.position
+        return cls(base + offset * size, strides.head * size)
 
     def at(self, head: Int32) -> Int64:
         return self.start + Int64(head) * self.step
@@ -115,8 +117,8 @@ class Rotary:
         )
         is_q = group < q_groups
 
-        def own(bases: Any, steps: tuple[Steps, Steps], dtype: Dtype) -> Heads:
-            chosen = Steps(*(choose(is_q, *pair) for pair in zip(*steps, strict=True)))
+        def own(bases: Any, strides: tuple[HeadStrides, HeadStrides], dtype: Dtype) -> Heads:
+            chosen = HeadStrides(*(choose(is_q, *pair) for pair in zip(*strides, strict=True)))
             return Heads.of(choose(is_q, *bases), chosen, batch, position, dtype)
 
         source = own(sources, (q.source, k.source), self.source)
@@ -137,8 +139,8 @@ class Rotary:
         ]
         table_columns = [choose(rotates, column, 0) for column in columns]
         cos, sin = (
-            self.load_table(Heads.of(base, steps, batch, position, self.table).start, table_columns)
-            for base, steps in zip(tables, (problem.cos, problem.sin), strict=True)
+            self.load_table(Heads.of(base, each, batch, position, self.table).start, table_columns)
+            for base, each in zip(tables, (problem.cos, problem.sin), strict=True)
         )
         for head, values in zip(heads, loaded, strict=True):
             pairs = zip(self.rotate(values, cos, sin), values, strict=True)

@@ -26,7 +26,7 @@ from dsl_kernels.ops.device.selection import (
     rounds_of_row,
 )
 from dsl_kernels.ops.device.strided_rows import Chunk, visit
-from dsl_kernels.policy.selection.arguments import Plan
+from dsl_kernels.policy.selection.arguments import SelectionPlan
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.policy.strided_rows import Layout
 
@@ -43,7 +43,7 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
         (SplitRounds.tally, "tally"),
     ):
         name_kernel(kernel, "Select", name, spec.dtype)
-    arguments = *[Int64(0)] * 4, placeholder(Layout), placeholder(Plan)
+    arguments = *[Int64(0)] * 4, placeholder(Layout), placeholder(SelectionPlan)
     function = OrderStatistic(Order(spec.dtype), can_start_early(spec.arch))
     return function, (*arguments, cute.runtime.make_fake_stream())
 
@@ -120,7 +120,7 @@ class OrderStatistic:
         indices: Int64,
         scratch: Int64,
         layout: Layout,
-        plan: Plan,
+        plan: SelectionPlan,
         stream: CUstream,
     ) -> None:
         if plan.chunks == 0:
@@ -136,7 +136,7 @@ class OrderStatistic:
 
     @cute.kernel
     def select(
-        self, source: Int64, values: Int64, indices: Int64, layout: Layout, plan: Plan
+        self, source: Int64, values: Int64, indices: Int64, layout: Layout, plan: SelectionPlan
     ) -> None:
         number = cute.arch.block_idx()[0]
         selection = Selection.of(self.order, source, layout, number, plan)
@@ -159,7 +159,7 @@ class OrderStatistic:
         indices: Int64,
         scratch: Int64,
         layout: Layout,
-        plan: Plan,
+        plan: SelectionPlan,
     ) -> None:
         """Every block that finds the key stores the same value."""
         chunk = Chunk.own(layout.n, plan.chunks, plan.chunk_size)

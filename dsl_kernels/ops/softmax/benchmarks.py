@@ -39,7 +39,7 @@ def forward(op: str, call: SoftmaxCall, name: str = "trial") -> Case:
     options = {"dtype": torch.float32} if call.to_float32 else {}
     run = functools.partial(getattr(torch, op), dim=call.dim, **options)
     if call.gradients:
-        step = cases.Step(run)
+        step = cases.ForwardAndBackward(run)
         return cases.case(
             call, lambda: (_input(call), random_tensor(call.shape, "float32")), step, 5
         )
@@ -68,7 +68,7 @@ def logsumexp_step(call: SoftmaxCall) -> Case:
     def inputs() -> tuple[Tensor, Tensor]:
         return _input(call), random_tensor(call.matrix.outer_shape, call.dtype)
 
-    run = cases.Step(lambda x: x.logsumexp(call.dim))
+    run = cases.ForwardAndBackward(lambda x: x.logsumexp(call.dim))
     return cases.case(call, inputs, run, 3, narrow_tolerance=0.2)
 
 

@@ -20,7 +20,7 @@ from dsl_kernels.ops.device.rows.staging import Staged
 from dsl_kernels.ops.device.rows.statistics import Exponentials, Sum, dot, exp, pairwise
 from dsl_kernels.ops.device.rows.team import Team, Teams
 from dsl_kernels.ops.device.rows.vectors import Dtype, Row, Values, offset_of, read, width_of, write
-from dsl_kernels.policy.rows.arguments import Plan, Rows
+from dsl_kernels.policy.rows.arguments import RowPlan, Rows
 from dsl_kernels.policy.spec import Spec
 
 
@@ -42,7 +42,7 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     else:
         kernel, arguments = Softmax(dtype, result, is_log, teams), [*[Int64(0)] * 2, rows]
     name_kernel(type(kernel).kernel, spec.op, spec.dtype)
-    return kernel, (*arguments, placeholder(Plan), cute.runtime.make_fake_stream())
+    return kernel, (*arguments, placeholder(RowPlan), cute.runtime.make_fake_stream())
 
 
 @cute.jit
@@ -61,11 +61,11 @@ class Softmax:
     teams: Teams
 
     @cute.jit
-    def __call__(self, x: Int64, y: Int64, rows: Rows, plan: Plan, stream: CUstream) -> None:
+    def __call__(self, x: Int64, y: Int64, rows: Rows, plan: RowPlan, stream: CUstream) -> None:
         self.teams.launch(self.kernel(x, y, rows, plan), plan, stream)
 
     @cute.kernel
-    def kernel(self, x: Int64, y: Int64, rows: Rows, plan: Plan) -> None:
+    def kernel(self, x: Int64, y: Int64, rows: Rows, plan: RowPlan) -> None:
         team = self.teams.join(plan)
         out = Row.at(self.result, width_of(self.dtype), y, team.dense_offset, plan.n).aligned(plan)
         source = out.beside(self.dtype, x, offset_of(rows, team.row))
@@ -98,14 +98,14 @@ class SoftmaxBackward:
         dx: Int64,
         dy_rows: Rows,
         y_rows: Rows,
-        plan: Plan,
+        plan: RowPlan,
         stream: CUstream,
     ) -> None:
         self.teams.launch(self.kernel(dy, y, dx, dy_rows, y_rows, plan), plan, stream)
 
     @cute.kernel
     def kernel(
-        self, dy: Int64, y: Int64, dx: Int64, dy_rows: Rows, y_rows: Rows, plan: Plan
+        self, dy: Int64, y: Int64, dx: Int64, dy_rows: Rows, y_rows: Rows, plan: RowPlan
     ) -> None:
         team = self.teams.join(plan)
         out = Row.at(self.dtype, width_of(self.result), dx, team.dense_offset, plan.n).aligned(plan)
@@ -135,11 +135,11 @@ class LogSumExp:
     teams: Teams
 
     @cute.jit
-    def __call__(self, x: Int64, y: Int64, rows: Rows, plan: Plan, stream: CUstream) -> None:
+    def __call__(self, x: Int64, y: Int64, rows: Rows, plan: RowPlan, stream: CUstream) -> None:
         self.teams.launch(self.kernel(x, y, rows, plan), plan, stream)
 
     @cute.kernel
-    def kernel(self, x: Int64, y: Int64, rows: Rows, plan: Plan) -> None:
+    def kernel(self, x: Int64, y: Int64, rows: Rows, plan: RowPlan) -> None:
         team = self.teams.join(plan)
         source = Row.at(self.dtype, width_of(self.dtype), x, offset_of(rows, team.row), plan.n)
         maximum, total = exponentials(team, Staged.of(team, [source.aligned(plan)], fill=-math.inf))
@@ -155,12 +155,12 @@ class LogSumExpBackward:
 
     @cute.jit
     def __call__(
-        self, dy: Int64, x: Int64, y: Int64, dx: Int64, rows: Rows, plan: Plan, stream: CUstream
+        self, dy: Int64, x: Int64, y: Int64, dx: Int64, rows: Rows, plan: RowPlan, stream: CUstream
     ) -> None:
         self.teams.launch(self.kernel(dy, x, y, dx, rows, plan), plan, stream)
 
     @cute.kernel
-    def kernel(self, dy: Int64, x: Int64, y: Int64, dx: Int64, rows: Rows, plan: Plan) -> None:
+    def kernel(self, dy: Int64, x: Int64, y: Int64, dx: Int64, rows: Rows, plan: RowPlan) -> None:
         team = self.teams.join(plan)
         out = Row.at(self.dtype, width_of(self.dtype), dx, team.dense_offset, plan.n).aligned(plan)
         staged = Staged.of(team, [out.beside(self.dtype, x, offset_of(rows, team.row))])

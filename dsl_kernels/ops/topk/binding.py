@@ -16,7 +16,7 @@ from dsl_kernels.policy.strided_rows import Layout
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.policy.topk.large_arguments import LargePlan
 from dsl_kernels.policy.topk.large_plan import large_plan
-from dsl_kernels.policy.topk.plan import Plan, plan
+from dsl_kernels.policy.topk.plan import TopKPlan, plan
 from dsl_kernels.runtime.compat import is_deterministic, topk
 
 Pair = tuple[Tensor, Tensor]
@@ -101,7 +101,7 @@ def launch_record(
 
 def _planned(
     spec: Spec, call: TopKCall, device: torch.device
-) -> tuple[Layout, Plan | LargePlan | None, int]:
+) -> tuple[Layout, TopKPlan | LargePlan | None, int]:
     """Returns the layout, the plan and the bytes of scratch. The `team` family has no plan."""
     layout, family = call.layout(), dict(spec.rung)["family"]
     assert layout is not None

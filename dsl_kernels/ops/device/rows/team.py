@@ -16,7 +16,12 @@ from dsl_kernels.ops.device.memory import as_array
 from dsl_kernels.ops.device.rows.statistics import MOST_FIELDS, Lanes, Statistic
 from dsl_kernels.ops.device.rows.vectors import Row
 from dsl_kernels.ops.device.warp import WARP
-from dsl_kernels.policy.rows.arguments import MOST_CLUSTER_BLOCKS, MOST_THREADS, Plan, has_clusters
+from dsl_kernels.policy.rows.arguments import (
+    MOST_CLUSTER_BLOCKS,
+    MOST_THREADS,
+    RowPlan,
+    has_clusters,
+)
 
 S = TypeVar("S", bound=Statistic)
 
@@ -48,7 +53,7 @@ class Teams:
     def in_clusters(self) -> bool:
         return self.reduces and has_clusters(self.arch)
 
-    def launch(self, kernel: Any, plan: Plan, stream: CUstream) -> None:
+    def launch(self, kernel: Any, plan: RowPlan, stream: CUstream) -> None:
         kernel.launch(
             grid=plan.grid,
             block=plan.threads,
@@ -61,7 +66,7 @@ class Teams:
         )
 
     @cute.jit
-    def join(self, plan: Plan) -> "Team":
+    def join(self, plan: RowPlan) -> "Team":
         """Sets up this thread's team and waits for the previous kernel. Call it first."""
         posts = cute.arch.alloc_smem(Float32, 2 * _POSTS * MOST_FIELDS, alignment=16)
         arrivals = cute.arch.alloc_smem(Int64, 2)
@@ -78,7 +83,7 @@ class Teams:
 
 @dataclass(frozen=True)
 class Team:
-    plan: Plan
+    plan: RowPlan
     in_cluster: bool
     posts: cute.Pointer
     """Shared memory through which warps and blocks exchange their statistics.

@@ -10,7 +10,7 @@ from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Uint32, cute
 from dsl_kernels.ops.device.bits import choose, split_index
 from dsl_kernels.ops.device.elements import to_float32
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, store_vector
-from dsl_kernels.policy.rows.arguments import Plan, Rows
+from dsl_kernels.policy.rows.arguments import RowPlan, Rows
 from dsl_kernels.policy.strided import VECTOR_BYTES
 
 Dtype: TypeAlias = type[cutlass.Numeric]
@@ -81,7 +81,7 @@ class Row:
     def at(cls, dtype: Dtype, width: int, base: Int64, offset: Int64 | int, length: Int32) -> "Row":
         return cls(dtype, width, base + offset * (dtype.width // 8), length, Int32(0))
 
-    def aligned(self, plan: Plan) -> "Row":
+    def aligned(self, plan: RowPlan) -> "Row":
         """The same row, with `lead` chosen so that its vectors start at aligned addresses."""
         lead = Int32(self.address >> (self.item_size // 2)) & (plan.alignment - 1)
         return Row(self.dtype, self.width, self.address, self.length, lead)

@@ -14,14 +14,14 @@ import torch
 from dsl_kernels.ops.flex_attention.bound import Bound
 from dsl_kernels.ops.flex_attention.trace.errors import Place, UnsupportedMod
 from dsl_kernels.ops.flex_attention.trace.replay import RESULT, Replay, StepError
-from dsl_kernels.ops.flex_attention.trace.tape import Proxy, Step, Tape
+from dsl_kernels.ops.flex_attention.trace.tape import Proxy, Tape, TapeEntry
 from dsl_kernels.ops.flex_attention.trace.values import Reader
 from dsl_kernels.policy.expression import INPUTS, Expression
 from dsl_kernels.policy.expression.text import write
 from dsl_kernels.runtime import compat
 
 _CUDA = torch.device("cuda")
-_SCORE_INPUTS: tuple[Step, ...] = tuple((name, ()) for name in INPUTS)
+_SCORE_INPUTS: tuple[TapeEntry, ...] = tuple((name, ()) for name in INPUTS)
 _MASK_INPUTS = _SCORE_INPUTS[1:]
 _MOST_TAPES, _MOST_VARIANTS = 1024, 16
 
@@ -78,7 +78,10 @@ def trace_mask_mod(function: Callable[..., Any], device: torch.device = _CUDA) -
 
 
 def _trace(
-    function: Callable[..., Any], inputs: tuple[Step, ...], dtype: torch.dtype, device: torch.device
+    function: Callable[..., Any],
+    inputs: tuple[TapeEntry, ...],
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> Traced:
     try:
         watches = inputs is _SCORE_INPUTS and torch.is_grad_enabled()
@@ -96,27 +99,27 @@ def _trace(
         raise UnsupportedMod(name, reason, place) from None
 
 
-class _WatchedSteps(list[Step]):
+class _WatchedSteps(list[TapeEntry]):
     escaped = False
 
-    def append(self, step: Step) -> None:
+    def append(self, step: TapeEntry) -> None:
         if not torch.is_grad_enabled():
             self.escaped = True
         list.append(self, step)
 
 
-class _PlacedSteps(list[Step]):
-    def __init__(self, inputs: tuple[Step, ...]) -> None:
+class _PlacedSteps(list[TapeEntry]):
+    def __init__(self, inputs: tuple[TapeEntry, ...]) -> None:
         super().__init__(inputs)
         self.places: dict[int, Place] = {}
 
-    def append(self, step: Step) -> None:
+    def append(self, step: TapeEntry) -> None:
         self.places[len(self)] = Place.current()
         super().append(step)
 
 
 def _run(
-    function: Callable[..., Any], steps: list[Step], dtype: torch.dtype, device: torch.device
+    function: Callable[..., Any], steps: list[TapeEntry], dtype: torch.dtype, device: torch.device
 ) -> Traced:
     tape = Tape(steps, device, _inspect)
     compat.push_function_mode(tape)  # `with tape`, at a third of the cost

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from dsl_kernels.ops.flex_attention.trace import elementwise, indexing
-from dsl_kernels.ops.flex_attention.trace.tape import Step, Tape
+from dsl_kernels.ops.flex_attention.trace.tape import Tape, TapeEntry
 from dsl_kernels.ops.flex_attention.trace.values import Graph, Number, Value
 from dsl_kernels.policy.expression import INPUTS, ExpressionError
 from dsl_kernels.policy.expression import cost as expression_cost
@@ -56,7 +56,7 @@ class Replay:
             except ExpressionError as error:
                 raise StepError(position, _name(step[0]), str(error)) from None
 
-    def _run(self, step: Step) -> Value:
+    def _run(self, step: TapeEntry) -> Value:
         operation, keywords, *encoded = step
         if operation in INPUTS:
             dtype = torch.float32 if operation == "score" else torch.int32

@@ -25,7 +25,7 @@ from dsl_kernels.runtime.compat import is_alias_of
 #   ("literal", x)            a bool, None, a dtype or the like
 #   ("infinite", text)        inf, -inf or nan
 #   ("tuple", *operands)      and likewise "list" and "slice"
-Step = tuple[Any, ...]
+TapeEntry = tuple[Any, ...]
 
 _LITERALS = (bool, str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
 _IN_PLACE = re.compile(r"[a-z]\w*_|__setitem__|__i(?!n)\w+__")
@@ -35,7 +35,7 @@ _FROM_A_NUMBER = (torch.tensor, torch.as_tensor, torch.scalar_tensor)
 class Tape(TorchFunctionMode):
     def __init__(
         self,
-        steps: list[Step],
+        steps: list[TapeEntry],
         device: torch.device,
         inspect: Callable[[Tape, int], tuple[torch.dtype, torch.Size]],
     ) -> None:

@@ -13,7 +13,7 @@ from dsl_kernels.ops.device.order import Order
 from dsl_kernels.ops.device.sorting.families import sort_of
 from dsl_kernels.ops.scatter.kernels.segments import Segmenting
 from dsl_kernels.ops.scatter.kernels.sums import Addresses, Summing
-from dsl_kernels.policy.scatter.arguments import THREADS, Indices, Plan, Problem
+from dsl_kernels.policy.scatter.arguments import THREADS, Indices, Problem, ScatterPlan
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES
 from dsl_kernels.policy.strided_rows import Layout
@@ -26,7 +26,7 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     name_kernel(Summing.sum_pieces, "Scatter_pieces", spec.dtype)
     name_kernel(Summing.sum_segments, "Scatter_sums", spec.dtype)
     sort, sort_plan = sort_of(str(dict(spec.rung)["sort"]), Order("int32"), early)
-    constants = *map(placeholder, (Indices, Problem, Plan, Layout)), sort_plan
+    constants = *map(placeholder, (Indices, Problem, ScatterPlan, Layout)), sort_plan
     arguments = *[Int64(0)] * 5, *constants, cute.runtime.make_fake_stream()
     return Scatter(FLOATS[spec.dtype], sort, early), arguments
 
@@ -47,7 +47,7 @@ class Scatter:
         scratch: Int64,
         indices: Indices,
         problem: Problem,
-        plan: Plan,
+        plan: ScatterPlan,
         sort_layout: Layout,
         sort_plan: Any,
         stream: CUstream,

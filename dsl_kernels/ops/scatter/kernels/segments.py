@@ -10,7 +10,13 @@ from dsl_kernels.ops.device.assertions import fail_assertion
 from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.launch import follow_previous_kernel
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector, store_vector
-from dsl_kernels.policy.scatter.arguments import SEGMENT_WORDS, THREADS, Indices, Plan, Problem
+from dsl_kernels.policy.scatter.arguments import (
+    SEGMENT_WORDS,
+    THREADS,
+    Indices,
+    Problem,
+    ScatterPlan,
+)
 
 
 class Segment(NamedTuple):
@@ -24,7 +30,7 @@ class Segment(NamedTuple):
 @dataclass(frozen=True)
 class Scratch:
     address: Int64
-    plan: Plan
+    plan: ScatterPlan
 
     @property
     def keys(self) -> cute.Tensor:
@@ -57,7 +63,7 @@ class Segmenting:
 
     @cute.kernel
     def make_keys(
-        self, index: Int64, scratch: Int64, indices: Indices, problem: Problem, plan: Plan
+        self, index: Int64, scratch: Int64, indices: Indices, problem: Problem, plan: ScatterPlan
     ) -> None:
         position = cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0]
         follow_previous_kernel(self.early)
@@ -71,7 +77,7 @@ class Segmenting:
                 fail_assertion("dsl_kernels scatter", "index >= 0 && index < size")
 
     @cute.kernel
-    def list_segments(self, scratch: Int64, problem: Problem, plan: Plan) -> None:
+    def list_segments(self, scratch: Int64, problem: Problem, plan: ScatterPlan) -> None:
         """Stores a `Segment` for each item.
 
         With `plan.by_position` there is an item per sorted index. Only the first item of each

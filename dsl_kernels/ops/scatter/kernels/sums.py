@@ -11,7 +11,7 @@ from dsl_kernels.ops.device.bits import choose, split_index, tile_count
 from dsl_kernels.ops.device.launch import follow_previous_kernel
 from dsl_kernels.ops.device.memory import global_pointer, load_vector, store_vector
 from dsl_kernels.ops.scatter.kernels.segments import Scratch, Segment
-from dsl_kernels.policy.scatter.arguments import THREADS, Plan, Problem, Slices
+from dsl_kernels.policy.scatter.arguments import THREADS, Problem, ScatterPlan, Slices
 
 _LOADS_IN_FLIGHT = 4
 
@@ -109,7 +109,7 @@ class Summing:
     early: bool
 
     @cute.jit
-    def launch(self, at: Addresses, problem: Problem, plan: Plan, stream: CUstream) -> None:
+    def launch(self, at: Addresses, problem: Problem, plan: ScatterPlan, stream: CUstream) -> None:
         columns, below, first = self.columns(problem), Int32(0), Int32(0)
         for level in cutlass.range(1, plan.levels + 1):
             pieces = problem.terms >> (level * plan.piece_bits)
@@ -129,7 +129,13 @@ class Summing:
 
     @cute.kernel
     def sum_pieces(
-        self, at: Addresses, problem: Problem, plan: Plan, level: Int32, below: Int32, first: Int32
+        self,
+        at: Addresses,
+        problem: Problem,
+        plan: ScatterPlan,
+        level: Int32,
+        below: Int32,
+        first: Int32,
     ) -> None:
         """The sums of this level start at number `first`, and those of the one below at `below`."""
         scratch, bits = Scratch(at.scratch, plan), level * plan.piece_bits
@@ -147,7 +153,7 @@ class Summing:
                 self.pieces(at, problem, column, first).store(piece, sums)
 
     @cute.kernel
-    def sum_segments(self, at: Addresses, problem: Problem, plan: Plan) -> None:
+    def sum_segments(self, at: Addresses, problem: Problem, plan: ScatterPlan) -> None:
         """A thread takes items that lie far apart, because long segments are often adjacent."""
         scratch, stride = Scratch(at.scratch, plan), plan.item_stride
         column, first = self.own_column_and_item(problem)

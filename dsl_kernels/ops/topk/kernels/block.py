@@ -24,7 +24,7 @@ from dsl_kernels.ops.topk.kernels.rows import locate_results, locate_row
 from dsl_kernels.ops.topk.kernels.workspace import Workspace
 from dsl_kernels.policy.histogram import MOST_THREADS
 from dsl_kernels.policy.strided_rows import Layout
-from dsl_kernels.policy.topk.plan import SPLIT_THREADS, Plan
+from dsl_kernels.policy.topk.plan import SPLIT_THREADS, TopKPlan
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class BlockTopK:
         indices: Int64,
         scratch: Int64,
         layout: Layout,
-        plan: Plan,
+        plan: TopKPlan,
         stream: CUstream,
     ) -> None:
         if plan.splits > 0:
@@ -62,7 +62,7 @@ class BlockTopK:
         )
 
     @cute.kernel
-    def summarise(self, source: Int64, scratch: Int64, layout: Layout, plan: Plan) -> None:
+    def summarise(self, source: Int64, scratch: Int64, layout: Layout, plan: TopKPlan) -> None:
         row = self.own_row(source, layout, plan)
         tile = (cute.arch.block_idx()[1] * SPLIT_THREADS + cute.arch.thread_idx()[0]) >> 5
         follow_previous_kernel(self.early)
@@ -78,7 +78,7 @@ class BlockTopK:
         indices: Int64,
         scratch: Int64,
         layout: Layout,
-        plan: Plan,
+        plan: TopKPlan,
     ) -> None:
         row, k = self.own_row(source, layout, plan), layout.k
         space = Workspace.of(plan.threads, plan.group_room, plan.room)
@@ -108,12 +108,12 @@ class BlockTopK:
         results = locate_results(row.row, values, indices, layout, cute.arch.block_idx()[0])
         write_ranked(row, count, window, k, results, space)
 
-    def own_row(self, source: Int64, layout: Layout, plan: Plan) -> GroupedRow:
+    def own_row(self, source: Int64, layout: Layout, plan: TopKPlan) -> GroupedRow:
         step = layout.step if self.strided else 1
         row = locate_row(self.order, source, layout, cute.arch.block_idx()[0], step)
         return GroupedRow.of(row, self.strided, plan.group_bits)
 
-    def own_scratch(self, scratch: Int64, plan: Plan) -> Int64:
+    def own_scratch(self, scratch: Int64, plan: TopKPlan) -> Int64:
         return scratch + Int64(cute.arch.block_idx()[0]) * Int64(plan.scratch_pitch)
 
     @cute.jit

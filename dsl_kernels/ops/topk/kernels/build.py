@@ -14,7 +14,7 @@ from dsl_kernels.ops.topk.kernels.team import TeamTopK
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.policy.strided_rows import Layout
 from dsl_kernels.policy.topk.large_arguments import LargePlan
-from dsl_kernels.policy.topk.plan import Plan
+from dsl_kernels.policy.topk.plan import TopKPlan
 
 
 def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
@@ -22,7 +22,7 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     order = WordOrder(spec.dtype, bool(rung["largest"]))
     early = can_start_early(spec.arch)
     address, stream = Int64(0), cute.runtime.make_fake_stream()
-    layout, plan = placeholder(Layout), placeholder(Plan)
+    layout, plan = placeholder(Layout), placeholder(TopKPlan)
 
     if rung["family"] == "team":
         lanes, per_lane = int(rung["lanes"]), int(rung["per_lane"])

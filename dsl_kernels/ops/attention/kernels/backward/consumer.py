@@ -16,7 +16,7 @@ from dsl_kernels.ops.attention.kernels.backward.pipeline import (
     Counts,
     Item,
     Pipeline,
-    Step,
+    QueryStep,
     Term,
 )
 from dsl_kernels.ops.attention.kernels.backward.scores import StepScores
@@ -125,7 +125,7 @@ class Consumer:
         return ~own.step.has(LAST), ahead
 
     @cute.jit
-    def read_ahead_if(self, wanted: Boolean, item: Item, step: Step, ahead: Uint32) -> Uint32:
+    def read_ahead_if(self, wanted: Boolean, item: Item, step: QueryStep, ahead: Uint32) -> Uint32:
         if wanted & ((step.word & PARTIAL) == PARTIAL):
             ahead = self.scoring.mask.read_ahead(self.place_of(item, step))
         return ahead
@@ -160,14 +160,14 @@ class Consumer:
             CaptureGradients(self.scoring, own.place).backpropagate(products, dp)
         return p
 
-    def scores_of(self, item: Item, step: Step, counts: Counts) -> StepScores:
+    def scores_of(self, item: Item, step: QueryStep, counts: Counts) -> StepScores:
         corner, row_terms = (
             self.tiling.corner(self.thread),
             self.pipeline.row_terms_of(counts.steps),
         )
         return StepScores(self.scoring, step, self.place_of(item, step), corner, row_terms)
 
-    def place_of(self, item: Item, step: Step) -> Place:
+    def place_of(self, item: Item, step: QueryStep) -> Place:
         variant, corner = self.scoring.variant, self.tiling.corner(self.thread)
         query = Query(item.batch, step.head, step.query_tile * variant.query_tile + corner.query)
         key = item.key_tile * variant.key_tile + corner.key

@@ -37,7 +37,7 @@ class Item(NamedTuple):
     """0 for keys that no query sees."""
 
 
-class Step(NamedTuple):
+class QueryStep(NamedTuple):
     """One query tile of an item.
 
     A `CUT` step crosses the causal diagonal, or the end of the queries or keys.
@@ -55,7 +55,7 @@ class Step(NamedTuple):
         return (self.word & flags) != 0
 
 
-class Steps(NamedTuple):
+class QuerySteps(NamedTuple):
     """A step and the item's next step, whose mask the consumers read ahead.
 
     After an item's last step, the fields of the next step are 0.
@@ -67,12 +67,12 @@ class Steps(NamedTuple):
     next_head: Int32
 
     @property
-    def now(self) -> Step:
-        return Step(self.word, self.head)
+    def now(self) -> QueryStep:
+        return QueryStep(self.word, self.head)
 
     @property
-    def next(self) -> Step:
-        return Step(self.next_word, self.next_head)
+    def next(self) -> QueryStep:
+        return QueryStep(self.next_word, self.next_head)
 
 
 class Term(NamedTuple):
@@ -159,7 +159,7 @@ class Pipeline:
             grad_out=tiles["grad_out"].ring(shared.grad_out, shared.grad_out_barriers),
             dq=dq,
             items=Notes(Item, keys, shared.items.data_ptr()),
-            steps=Notes(Steps, queries, shared.steps.data_ptr()),
+            steps=Notes(QuerySteps, queries, shared.steps.data_ptr()),
             terms=Notes(Term, dq, shared.terms.data_ptr()),
             row_terms=shared.row_terms.data_ptr(),
             p=tiles["p"].view(shared.p) if "p" in tiles else ds,
@@ -183,7 +183,7 @@ def storage(variant: Variant) -> Any:
         dq=array_field(Float32, 2 * _chunk_floats(variant), alignment=1024),
         row_terms=array_field(Float32, ROW_TERM_FLOATS * stages.queries),
         items=array_field(Int32, len(Item._fields) * stages.keys),
-        steps=array_field(Int32, len(Steps._fields) * stages.queries),
+        steps=array_field(Int32, len(QuerySteps._fields) * stages.queries),
         terms=array_field(Int32, len(Term._fields) * 2),
         **{f"{name}_barriers": barrier_field(count) for name, count in stages._asdict().items()},
         dq_barriers=barrier_field(2),

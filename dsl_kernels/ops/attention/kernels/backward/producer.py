@@ -12,8 +12,8 @@ from dsl_kernels.ops.attention.kernels.backward.pipeline import (
     Counts,
     Item,
     Pipeline,
-    Step,
-    Steps,
+    QueryStep,
+    QuerySteps,
 )
 from dsl_kernels.ops.attention.kernels.backward.prepare import row_terms_at
 from dsl_kernels.ops.attention.kernels.backward.schedule import ITEM_COUNTER, Schedule, Work
@@ -49,7 +49,7 @@ class Producer:
 
         A step is held back until the next one is known, since the two are sent together.
         """
-        item, held = work.item, Step(Int32(0), Int32(0))
+        item, held = work.item, QueryStep(Int32(0), Int32(0))
         candidates = work.heads * work.tiles
         for start in cutlass.range(0, candidates, warp.WARP, unroll=1):
             number = start + cute.arch.lane_idx()
@@ -59,17 +59,17 @@ class Producer:
                 word, head = (warp.from_lane(each, lowest_bit(live)) for each in own)
                 live &= live - Uint32(1)
                 if held.has(SHOWS):
-                    counts = self.send_step(work, Steps(*held, word, head), counts)
-                held = Step(word | choose(held.has(SHOWS), Int32(0), FIRST), head)
+                    counts = self.send_step(work, QuerySteps(*held, word, head), counts)
+                held = QueryStep(word | choose(held.has(SHOWS), Int32(0), FIRST), head)
         if held.has(SHOWS):
-            last = Steps(held.word | LAST, held.head, Int32(0), Int32(0))
+            last = QuerySteps(held.word | LAST, held.head, Int32(0), Int32(0))
             counts = self.send_step(work, last, counts)
         else:
             self.send_empty(item._replace(has_steps=Int32(0)), counts)
         return Counts(counts.items + Uint32(1), counts.steps)
 
     @cute.jit
-    def send_step(self, work: Work, steps: Steps, counts: Counts) -> Counts:
+    def send_step(self, work: Work, steps: QuerySteps, counts: Counts) -> Counts:
         """Loads one step, filling the stages in the order in which the consumers release them."""
         pipeline, item, step = self.pipeline, work.item, steps.now
         queries_at = step.query_tile, step.head, item.batch
@@ -89,7 +89,7 @@ class Producer:
             self.keys.load(pipeline.keys, counts.items, *keys_at)
         return Counts(counts.items, counts.steps + Uint32(1))
 
-    def load_row_terms(self, item: Item, step: Step, count: Uint32) -> None:
+    def load_row_terms(self, item: Item, step: QueryStep, count: Uint32) -> None:
         number = self.schedule.tile_number(item.batch, step.head, step.query_tile)
         source, full = (
             row_terms_at(self.schedule.mask.call, number),

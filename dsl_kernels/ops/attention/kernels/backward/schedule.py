@@ -6,7 +6,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from dsl_kernels.ops.attention.kernels.backward.pipeline import CUT, FLAG_BITS, Item, Step
+from dsl_kernels.ops.attention.kernels.backward.pipeline import CUT, FLAG_BITS, Item, QueryStep
 from dsl_kernels.ops.attention.kernels.call import Query, keys_in_reach
 from dsl_kernels.ops.attention.kernels.masks.base import SHOWS, Mask
 from dsl_kernels.ops.device import warp
@@ -95,7 +95,7 @@ class Schedule:
             tiles=cutlass.min((query_part + 1) * tiles, self.query_tiles) - first_tile,
         )
 
-    def candidate(self, work: Work, number: Int32) -> Step:
+    def candidate(self, work: Work, number: Int32) -> QueryStep:
         """Returns the item's candidate step `number`, out of `heads * tiles`, in execution order.
 
         If query tiles are visited in ascending order, neighbouring key tiles reach the same query
@@ -107,10 +107,12 @@ class Schedule:
         goes_down = (work.heads > 1) & (self.mask.call.plan.deterministic == 0)
         tile = choose(goes_down, work.tiles - 1 - tile, tile)
         head, item = work.first_head + member, work.item
-        return Step(self.word_for(item.batch, head, work.first_tile + tile, item.key_tile), head)
+        return QueryStep(
+            self.word_for(item.batch, head, work.first_tile + tile, item.key_tile), head
+        )
 
     def word_for(self, batch: Int32, head: Int32, query_tile: Int32, key_tile: Int32) -> Int32:
-        """A `Step`'s word. It has `SHOWS` set if the pair of tiles is to be computed."""
+        """A `QueryStep`'s word. It has `SHOWS` set if the pair of tiles is to be computed."""
         problem, variant = self.mask.call.problem, self.mask.variant
         row, key = query_tile * variant.query_tile, key_tile * variant.key_tile
         state = self.mask.tile_state(Query(batch, head, row), key_tile)

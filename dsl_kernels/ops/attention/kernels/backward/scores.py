@@ -8,7 +8,7 @@ from cutlass import Float32, Uint32, cute
 
 from dsl_kernels.ops.attention.kernels import fragment, rolled
 from dsl_kernels.ops.attention.kernels.backward.capture_gradients import points_of
-from dsl_kernels.ops.attention.kernels.backward.pipeline import CUT, Step
+from dsl_kernels.ops.attention.kernels.backward.pipeline import CUT, QueryStep
 from dsl_kernels.ops.attention.kernels.backward.prepare import BASES, DELTAS, FLAGS, OFFSETS
 from dsl_kernels.ops.attention.kernels.backward.tiling import Corner, Tiling
 from dsl_kernels.ops.attention.kernels.call import LOG2_E, exp2
@@ -24,7 +24,7 @@ _EVERYTHING = 0xFFFFFFFF
 @dataclass(frozen=True)
 class StepScores:
     scoring: Scoring
-    step: Step
+    step: QueryStep
     place: Place
     corner: Corner
     row_terms: cute.Pointer

@@ -20,8 +20,8 @@ from dsl_kernels.ops.attention.kernels.forward.pipeline import (
     END,
     FIRST,
     FLAG_BITS,
+    KeyStep,
     Pipeline,
-    Step,
 )
 from dsl_kernels.ops.attention.kernels.forward.softmax import Softmax, normaliser
 from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL
@@ -54,7 +54,7 @@ class Consumer:
         )
         # The first step finishes a dummy query tile. Its rows are out of bounds, so nothing is
         # written.
-        earlier = Step(Int32(0), Int32(0), Int32(0), self.scoring.call.problem.q_len)
+        earlier = KeyStep(Int32(0), Int32(0), Int32(0), self.scoring.call.problem.q_len)
         count, query_count, partial_count = Uint32(0), Uint32(0xFFFFFFFF), Uint32(0)
         dropout = Dropout.of(variant, self.scoring.call)
         if self.group == 1:
@@ -124,7 +124,7 @@ class Consumer:
         """O += P @ V"""
         wgmma.start(acc_o, p, wgmma.transposed(self.pipeline.values.tile(count)), accumulate=True)
 
-    def apply_dropout(self, dropout: Dropout | None, p: cute.Tensor, step: Step) -> None:
+    def apply_dropout(self, dropout: Dropout | None, p: cute.Tensor, step: KeyStep) -> None:
         if dropout is not None:
             columns = self.scoring.variant.key_tile
             key = (step.word >> FLAG_BITS) * columns + fragment.first_column(self.thread)
@@ -132,7 +132,7 @@ class Consumer:
 
     @cute.jit
     def await_scores(
-        self, scores: cute.Tensor, step: Step, count: Uint32, partial_count: Uint32
+        self, scores: cute.Tensor, step: KeyStep, count: Uint32, partial_count: Uint32
     ) -> Float32 | None:
         """Waits for a step's scores and masks them. Returns any factor that is still to be applied.
 
@@ -201,7 +201,7 @@ class Consumer:
         )
         return [first_bits(reach - key - i) for i in range(0, self.scoring.variant.key_tile, 32)]
 
-    def conclude(self, softmax: Softmax, step: Step, normalisers: cute.Tensor) -> None:
+    def conclude(self, softmax: Softmax, step: KeyStep, normalisers: cute.Tensor) -> None:
         """Computes the normalisers and statistics of the step's queries, and resets the softmax."""
         for row, query in enumerate(self.queries_of(step)):
             total = softmax.row_total(row)
@@ -213,13 +213,13 @@ class Consumer:
             )
         softmax.reset()
 
-    def write(self, acc_o: cute.Tensor, normalisers: cute.Tensor, step: Step) -> None:
+    def write(self, acc_o: cute.Tensor, normalisers: cute.Tensor, step: KeyStep) -> None:
         fragment.scale_rows(acc_o, [normalisers[0], normalisers[1]])
         rows = fragment.in_runs(acc_o, self.scoring.variant.dtype, self.thread)
         for query, runs in zip(self.queries_of(step), rows, strict=True):
             write_columns(self.scoring.call, query, 8 * (self.thread & 3), runs)
 
-    def queries_of(self, step: Step) -> list[Query]:
+    def queries_of(self, step: KeyStep) -> list[Query]:
         upper = opaque(step.first_row + fragment.first_row(self.thread))
         return [Query(step.batch, step.head, row) for row in (upper, upper + 8)]
 

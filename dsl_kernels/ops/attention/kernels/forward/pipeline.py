@@ -26,7 +26,7 @@ FLAG_BITS = 5
 _TILE_BYTES = 224 << 10
 
 
-class Step(NamedTuple):
+class KeyStep(NamedTuple):
     """One key tile for one query tile.
 
     A query tile's `FIRST` step also finishes the previous query tile. In a `CUT` step, some keys
@@ -76,12 +76,12 @@ class Pipeline:
             self.biases.initialise(reading_warps=CONSUMER_WARPS // 2)
         cute.arch.mbarrier_init_fence()
 
-    def write_step(self, count: Uint32, step: Step) -> None:
+    def write_step(self, count: Uint32, step: KeyStep) -> None:
         store_vector(self.steps + 4 * self.keys.stage(count), list(step))
 
-    def read_step(self, count: Uint32) -> Step:
+    def read_step(self, count: Uint32) -> KeyStep:
         word, *where = load_vector(self.steps + 4 * self.keys.stage(count), 4)
-        return Step(cute.arch.make_warp_uniform(word), *where)
+        return KeyStep(cute.arch.make_warp_uniform(word), *where)
 
 
 def storage(variant: Variant) -> Any:
@@ -91,7 +91,7 @@ def storage(variant: Variant) -> Any:
         query_barriers=barrier_field(queries.stages),
         key_barriers=barrier_field(keys.stages),
         value_barriers=barrier_field(keys.stages),
-        steps=array_field(Int32, len(Step._fields) * keys.stages),
+        steps=array_field(Int32, len(KeyStep._fields) * keys.stages),
         queries=queries.field,
         keys=keys.field,
         values=keys.field,

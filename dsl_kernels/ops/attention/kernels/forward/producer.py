@@ -13,8 +13,8 @@ from dsl_kernels.ops.attention.kernels.forward.pipeline import (
     END,
     FIRST,
     FLAG_BITS,
+    KeyStep,
     Pipeline,
-    Step,
 )
 from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL, SHOWS, Mask
 from dsl_kernels.ops.attention.kernels.ring import TensorMap
@@ -117,7 +117,7 @@ class Producer:
         pipeline, count, query_tiles = self.pipeline, progress.steps, progress.query_tiles
         pipeline.keys.await_empty(count)
         with cute.arch.elect_one():
-            pipeline.write_step(count, Step(word, *first))
+            pipeline.write_step(count, KeyStep(word, *first))
         self.keys.load(pipeline.keys, count, word >> FLAG_BITS, key_head, first.batch)
         if (word & FIRST) != 0:
             pipeline.queries.await_empty(query_tiles)
