@@ -3,7 +3,7 @@
 Each op has a module or a package of its own, such as `norm` or `attention`. Most of them define:
 
     a call class  a frozen dataclass that describes one call, with no tensors
-    decide        returns the `Spec` of the kernel for a call, or a `Decline` with the reason
+    decide        returns the `Spec` of the kernel for a call on a card, or a `Decline` with why
     grid          yields the specs that `dsl-kernels prewarm` compiles
     features      returns the values that a profile's rules can test
     plans         compute a launch's run-time parameters, such as its block and grid sizes
@@ -12,7 +12,7 @@ Each op has a module or a package of its own, such as `norm` or `attention`. Mos
 The other modules are shared between ops:
 
     spec                     `Spec` and `Decline`
-    arch, gpu                compile targets, and the device limits that a plan needs
+    arch, gpu, cards         compile targets, a device's sizes, and the card that has both
     dtypes, sizes            dtype names and sizes, and integer rounding
     strided, order, overlap  strided layouts: indexing, dimension order and aliasing
     rows                     layouts and plans for the softmaxes, cross-entropy and the norms

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from dsl_kernels.policy import attention
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.expression import ExpressionError, Node
 from dsl_kernels.policy.expression import cost as expression_cost
 from dsl_kernels.policy.expression.gradient import differentiate, simplified
@@ -28,10 +29,10 @@ class FlexCall(attention.Shape):
     """The numbers of the score_mod's tensors that need gradients: 1 for t1."""
 
 
-def decide(call: FlexCall, arch: str) -> Spec | Decline:
-    rung = _rung(call, arch)
+def decide(call: FlexCall, card: Card) -> Spec | Decline:
+    rung = _rung(call, card)
     return (
-        rung if isinstance(rung, Decline) else Spec.of("flex_attention", call.dtype, arch, **rung)
+        rung if isinstance(rung, Decline) else Spec.of("flex_attention", call.dtype, card, **rung)
     )
 
 
@@ -50,8 +51,8 @@ def backward_call(call: FlexCall) -> FlexCall | None:
     return call if call.gradients or call.learned else None
 
 
-def decide_backward(call: FlexCall, arch: str) -> Spec | Decline:
-    rung = _rung(call, arch)
+def decide_backward(call: FlexCall, card: Card) -> Spec | Decline:
+    rung = _rung(call, card)
     if isinstance(rung, Decline):
         return rung
     if backward_call(call) is None:
@@ -65,17 +66,17 @@ def decide_backward(call: FlexCall, arch: str) -> Spec | Decline:
         rung["score_mod"] = write(parse(call.score_mod))
     if call.learned:
         rung["learned"] = " ".join(f"t{number}" for number in call.learned)
-    return Spec.of("flex_attention_backward", call.dtype, arch, **rung)
+    return Spec.of("flex_attention_backward", call.dtype, card, **rung)
 
 
-def grid(arch: str) -> Iterator[Spec]:
+def grid(card: Card) -> Iterator[Spec]:
     """The specs with no score_mod or mask_mod. Any others must come from a workload file."""
-    specs = (decide(call, arch) for call in _plain_calls())
+    specs = (decide(call, card) for call in _plain_calls())
     return (spec for spec in specs if isinstance(spec, Spec))
 
 
-def backward_grid(arch: str) -> Iterator[Spec]:
-    specs = (decide_backward(call, arch) for call in _plain_calls())
+def backward_grid(card: Card) -> Iterator[Spec]:
+    specs = (decide_backward(call, card) for call in _plain_calls())
     return (spec for spec in specs if isinstance(spec, Spec))
 
 
@@ -86,10 +87,10 @@ def _plain_calls() -> Iterator[FlexCall]:
         )
 
 
-def _rung(call: FlexCall, arch: str) -> dict[str, RungValue] | Decline:
+def _rung(call: FlexCall, card: Card) -> dict[str, RungValue] | Decline:
     score_mod = _canonical(call.score_mod, is_mask=False)
     mask_mod = _canonical(call.mask_mod, is_mask=True)
-    rung = attention.rung_of(call, arch)
+    rung = attention.rung_of(call, card)
     if isinstance(rung, Decline):
         return rung
     if score_mod and mask_mod and (why := _too_costly(score_mod, mask_mod)):

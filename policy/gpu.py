@@ -1,4 +1,4 @@
-"""The sizes of a device that a launch is fitted to. No spec depends on them."""
+"""The sizes of a device, which a kernel's tiles and a launch are fitted to."""
 
 from typing import NamedTuple
 

@@ -16,6 +16,10 @@ class Spec:
     rung: tuple[tuple[str, RungValue], ...]
     arch: str
 
+    def __post_init__(self) -> None:
+        # A policy passes on its card, and a kernel serves every card of the arch.
+        object.__setattr__(self, "arch", str(self.arch))
+
     @classmethod
     def of(cls, op: str, dtype: str, arch: str, **rung: RungValue) -> Spec:
         return cls(op, dtype, tuple(rung.items()), arch)

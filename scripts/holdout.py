@@ -16,6 +16,7 @@ from dsl_kernels import registered_ops
 from dsl_kernels.bench.tuning import judging, measurements
 from dsl_kernels.bench.tuning.measurements import Measurement, Origin
 from dsl_kernels.cli.output import print_table
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.profile import Profile
 from dsl_kernels.runtime.dispatch.profiles import Source
 from dsl_kernels.runtime.registry import forward_of
@@ -28,7 +29,9 @@ def held_out(
 ) -> Iterator[judging.Summary]:
     for part in range(PARTS):
         others = [each for place, each in enumerate(found) if place % PARTS != part]
-        edges = {found[0].op.public_name: judging.fitted(others, origin.arch, margin)}
+        edges = {
+            found[0].op.public_name: judging.fitted(others, Card(origin.arch, origin.card), margin)
+        }
         source = Source(Path(), Profile(origin.card, edges, origin.made_with), is_own=True)
         yield judging.summary(found[part::PARTS], [source])
 

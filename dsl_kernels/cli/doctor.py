@@ -20,6 +20,7 @@ from dsl_kernels.cache.store import Store
 from dsl_kernels.cli import hook, options, profile_files, remote
 from dsl_kernels.cli.output import counted, counted_entries, print_json, print_table, size_text
 from dsl_kernels.policy import arch
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import registry
 from dsl_kernels.runtime.compiling import linker, toolchain
@@ -96,7 +97,7 @@ def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
 
 
 def _card(
-    name: str, card: profiles.Card, ops: Mapping[str, Op], environment: Environment
+    name: str, card: Card, ops: Mapping[str, Op], environment: Environment
 ) -> Iterator[Check]:
     found = profiles.sources(card, environment)
     routed = arch.routed(card.arch, environment.extra_archs)

@@ -14,7 +14,8 @@ import typer
 from dsl_kernels.cli import options
 from dsl_kernels.cli.output import BadInput, print_json, print_table
 from dsl_kernels.cli.selection import Call, read_workloads
-from dsl_kernels.policy.arch import HOST, ROUTED
+from dsl_kernels.policy.arch import ROUTED
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.workload import fields as fields
 from dsl_kernels.runtime.dispatch import profiles
 from dsl_kernels.runtime.op import Op
@@ -103,7 +104,7 @@ def _print_help(context: typer.Context, op: Op | None) -> None:
 
 def _note_a_card_without_a_profile(card: str, target: str) -> None:
     """A shortened name such as `H100` finds no profile, and would pass for that card's answer."""
-    found = profiles.sources(profiles.Card(target, card), Environment.read())
+    found = profiles.sources(Card(target, card), Environment.read())
     if found and not any(source.is_own for source in found):
         print(
             f"No profile is in use for the card {card!r}, so the default for {target} answers. "
@@ -112,20 +113,18 @@ def _note_a_card_without_a_profile(card: str, target: str) -> None:
         )
 
 
-def _local_card(target: str) -> str | None:
-    if target == HOST:
-        return HOST
-    from dsl_kernels.runtime.dispatch.devices import local_cards
-
-    return next((card.name for card in local_cards() if card.arch == target), None)
+def _local_card(op: Op, target: str) -> Card:
+    """This machine's card of that target, or else the usual one."""
+    return next((card for card in options.visible_cards([op]) if card == target), Card(target))
 
 
-def _answer(call: Call, arch: str, card: str | None) -> dict[str, Any]:
-    card = card or _local_card(call.op.target(arch))
+def _answer(call: Call, arch: str, name: str | None) -> dict[str, Any]:
+    target = call.op.target(arch)
+    card = Card(target, name) if name else _local_card(call.op, target)
     with call.blamed():
-        explanation = explain_call(call.op, call.fields, arch, card=card)
+        explanation = explain_call(call.op, call.fields, target, card=card.name, gpu=card.gpu)
     record = {"op": call.op.name, **fields.to_json(call.fields)}
-    answer = {"call": record, "arch": call.op.target(arch), **dataclasses.asdict(explanation)}
+    answer = {"call": record, "arch": target, **dataclasses.asdict(explanation)}
     if explanation.backward is None:
         del answer["backward"]
     return answer

@@ -22,6 +22,7 @@ from dsl_kernels.bench.tuning.workers import Outcome, Worker
 from dsl_kernels.cli import building, options
 from dsl_kernels.cli.output import BadInput, counted
 from dsl_kernels.cli.selection import Selection
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import registry
 from dsl_kernels.runtime.op import Op
@@ -30,7 +31,7 @@ _MOST_WORKERS, _BYTES_A_WORKER = 16, 4 << 30
 _CHECKING_SHARE = 0.4
 
 
-def this_card(ops: Iterable[Op]) -> Origin:
+def this_card(ops: Iterable[Op]) -> Card:
     """The current GPU, or the host if all of the ops run there."""
     import torch
 
@@ -42,6 +43,12 @@ def this_card(ops: Iterable[Op]) -> Origin:
     card = devices.card(torch.device("cuda", 0) if needs_gpu else torch.device("cpu"))
     if isinstance(card, Decline):
         raise OSError(card.reason)
+    return card
+
+
+def origin_of(card: Card) -> Origin:
+    import torch
+
     made_with = {"dsl-kernels": __version__, "torch": str(torch.__version__)}
     return Origin(str(card.name), card.arch, made_with)
 

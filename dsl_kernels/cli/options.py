@@ -16,6 +16,7 @@ import typer
 import dsl_kernels
 from dsl_kernels.cli.output import BadInput
 from dsl_kernels.policy import arch
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.runtime.op import Op
 
 T = TypeVar("T")
@@ -75,11 +76,16 @@ def targets(spellings: Iterable[str] | None, ops: Iterable[Op]) -> list[str]:
     """The archs named, or else those of this machine's GPUs, which may be none."""
     if named := [parsed(arch.parse, word) for word in words(spellings)]:
         return list(dict.fromkeys(named))
-    if all(op.device == "cpu" for op in ops):
-        return [arch.HOST]
-    from dsl_kernels.runtime.dispatch.devices import local_targets
+    return list(dict.fromkeys(card.arch for card in visible_cards(ops)))
 
-    return local_targets()
+
+def visible_cards(ops: Iterable[Op]) -> list[Card]:
+    """This machine's kinds of GPU, or the host if all of the ops run there."""
+    if all(op.device == "cpu" for op in ops):
+        return [Card(arch.HOST, arch.HOST)]
+    from dsl_kernels.runtime.dispatch.devices import local_cards
+
+    return local_cards()
 
 
 def _import(module: str) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 
 from dsl_kernels.cli import options
 from dsl_kernels.cli.output import BadInput
-from dsl_kernels.policy import arch, dtypes, workload
+from dsl_kernels.policy import arch, cards, dtypes, workload
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime.op import Op
 
@@ -68,7 +69,8 @@ def select(
         calls = [call for call in calls if any(op.name in ops for op in call.op.with_backward())]
         calls = [call for call in calls if not wanted or call.fields.dtype in wanted]
         archs = _required_targets(arch_names, [call.op for call in calls])
-        return _for_calls(calls, archs, ops)
+        visible = [] if arch_names else options.visible_cards([call.op for call in calls])
+        return _for_calls(calls, archs, visible, ops)
     archs = _required_targets(arch_names, ops.values())
     grid = [
         spec
@@ -107,12 +109,22 @@ def _dtype_among(valid: list[str], spelling: str) -> str:
     raise BadInput(f"no kernels for dtype {spelling!r}; the valid ones are {', '.join(valid)}")
 
 
-def _for_calls(calls: list[Call], archs: list[str], op_names: Container[str]) -> Selection:
+def _for_calls(
+    calls: list[Call], archs: list[str], visible: list[Card], op_names: Container[str]
+) -> Selection:
+    """The kernels that the calls need on this machine's cards, and on each known one."""
+    expected = {
+        op.name: [
+            *(card for target in archs for card in cards.known(op.target(target))),
+            *(visible if op.device == "cuda" else ()),
+        ]
+        for op in {call.op.name: call.op for call in calls}.values()
+    }
     specs: list[Spec] = []
     declined: Counter[str] = Counter()
     for call in calls:
         with call.blamed():
-            answers = [call.op.kernels(call.fields, call.op.target(target)) for target in archs]
+            answers = [call.op.kernels(call.fields, card) for card in expected[call.op.name]]
         needed = [kernel for each in answers if not isinstance(each, Decline) for kernel in each]
         specs += [spec for op, spec in needed if op.name in op_names]
         declined.update({f"{call.op.name}: {a.reason}" for a in answers if isinstance(a, Decline)})

@@ -22,6 +22,7 @@ from dsl_kernels.cache.files import PROFILES, write_whole
 from dsl_kernels.cli import measuring, options
 from dsl_kernels.cli.output import BadInput, complain, counted, print_json, print_table
 from dsl_kernels.cli.selection import read_workloads
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.profile import Edges, Profile, ProfileError, file_name
 from dsl_kernels.runtime import registry
 from dsl_kernels.runtime.dispatch import profiles
@@ -81,14 +82,16 @@ def tune(
 
     if saved:
         origin, found = _pooled(saved, ops, card)
+        measured = Card(origin.arch, origin.card)
     else:
-        origin, found = measuring.this_card(ops.values()), []
+        measured = measuring.this_card(ops.values())
+        origin, found = measuring.origin_of(measured), []
     environment = Environment.read()
-    sources = profiles.sources(profiles.Card(origin.arch, origin.card), environment)
+    sources = profiles.sources(measured, environment)
     path = None if check else _destination(out, origin, environment)
     if not saved:
         seed = int(check) if seed is None else seed
-        trials = _trials(ops, origin.arch, workload, seed, calls)
+        trials = _trials(ops, measured, workload, seed, calls)
         found = measuring.measure(trials, origin, modules, jobs, deadline, save)
     if not found:
         complain("no call was measured")
@@ -99,7 +102,7 @@ def tune(
         edges = (
             {each.public_name: judging.amended(own, sources, margin) for each, own in by_op.items()}
             if workload
-            else _fitted(by_op, origin.arch, margin)
+            else _fitted(by_op, measured, margin)
         )
         sources = (profiles.Source(path, _write(path, origin, edges), is_own=True),)
     summaries = [judging.summary(own, sources) for own in by_op.values()]
@@ -119,16 +122,16 @@ def _tunable(modules: list[str] | None, names: list[str]) -> dict[str, Op]:
 
 
 def _trials(
-    ops: Mapping[str, Op], arch: str, workloads: list[Path] | None, seed: int, count: int | None
+    ops: Mapping[str, Op], card: Card, workloads: list[Path] | None, seed: int, count: int | None
 ) -> list[Trial]:
-    ops = {name: op for name, op in ops.items() if op.target(arch) == arch}
+    ops = {name: op for name, op in ops.items() if op.target(card.arch) == card}
     if not workloads:
-        return choosing.interleaved(choosing.drawn(op, arch, seed, count) for op in ops.values())
+        return choosing.interleaved(choosing.drawn(op, card, seed, count) for op in ops.values())
     lists: dict[str, list[Trial]] = {name: [] for name in ops}
     for call in read_workloads(workloads, options.load_ops(None)):
         if (op := registry.as_called(call.op, call.fields)).name in ops:
             with call.blamed():
-                lists[op.name] += choosing.servable(op, [call.fields], arch, seed)
+                lists[op.name] += choosing.servable(op, [call.fields], card, seed)
     return choosing.interleaved(list(dict.fromkeys(each))[:count] for each in lists.values())
 
 
@@ -145,12 +148,12 @@ def _pooled(
     return origin._replace(card=card or origin.card), [m for _, found in files for m in found]
 
 
-def _fitted(by_op: Mapping[Op, list[Measurement]], arch: str, margin: float) -> dict[str, Edges]:
+def _fitted(by_op: Mapping[Op, list[Measurement]], card: Card, margin: float) -> dict[str, Edges]:
     edges = {}
     for number, (op, found) in enumerate(by_op.items(), start=1):
         calls = counted(len(found), "call")
         print(f"[{number}/{len(by_op)}] Fitting {op.public_name} to {calls}", file=sys.stderr)
-        edges[op.public_name] = judging.fitted(found, arch, margin)
+        edges[op.public_name] = judging.fitted(found, card, margin)
     return edges
 
 

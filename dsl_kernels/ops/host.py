@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.dispatch import devices
 
 allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 """`allocate(shape, strides, dtype)` on the current device, from PyTorch's caching allocator.
@@ -69,5 +71,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 @functools.cache
 def gpu(device: torch.device) -> Gpu:
-    properties: Any = torch.cuda.get_device_properties(device)
-    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    """The sizes of a device that a policy has accepted."""
+    card = devices.card(device)
+    assert isinstance(card, Card)
+    return card.gpu

@@ -8,7 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from dsl_kernels.policy import cards
 from dsl_kernels.policy.arch import HOST
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.spec import Decline, Spec
 
 if TYPE_CHECKING:
@@ -104,8 +106,11 @@ class Op:
     call: type
     """A frozen dataclass of plain data with a `dtype` field. Workload files hold its fields."""
 
-    decide: Callable[[Any, str], Spec | Decline] | None = None
-    """`decide(call, arch)`: the kernel that serves a call on a compile target."""
+    decide: Callable[[Any, Card], Spec | Decline] | None = None
+    """`decide(call, card)`: the kernel that serves a call on a card.
+
+    The card is its compile target's string, and has the GPU's sizes as `card.gpu`.
+    """
 
     features: Callable[[Any], Features | None] | None = None
     """`features(call)`: named integers, bools and strings, which a card's profile tests.
@@ -118,8 +123,8 @@ class Op:
     trials: str | None = None
     """`"module:NAME"` of the `dsl_kernels.bench.Trials` that `dsl-kernels tune` measures."""
 
-    grid: Callable[[str], Iterable[Spec]] | None = None
-    """`grid(arch)`: every spec that `prewarm` builds."""
+    grid: Callable[[Card], Iterable[Spec]] | None = None
+    """`grid(card)`: every spec that `prewarm` builds. It is asked about each known card."""
 
     common: Callable[[Spec], bool] | None = None
     """`common(spec)`: whether a default bundle holds that spec. If unset, it holds the grid."""
@@ -294,24 +299,25 @@ class Op:
         keys = self.dispatch_keys or [self.device.upper()]
         return [(each.removesuffix(".default"), key) for key in keys for each in self.overrides]
 
-    def kernels(self, call: Any, arch: str) -> list[tuple[Op, Spec]] | Decline:
+    def kernels(self, call: Any, card: Card) -> list[tuple[Op, Spec]] | Decline:
         """Every kernel that a call needs, its own first and then its backward's."""
         own = []
         if self.decide:
-            if isinstance(spec := self.decide(call, arch), Decline):
+            if isinstance(spec := self.decide(call, card), Decline):
                 return spec
             # The spec could name another op's kernel.
-            if spec.op != self.name or spec.arch != arch:
-                raise ValueError(f"asked for a spec of {self.name} on {arch}, decide gave {spec}")
+            if spec.op != self.name or spec.arch != card:
+                raise ValueError(f"asked for a spec of {self.name} on {card}, decide gave {spec}")
             own.append((self, spec))
         if self.backward is None or (backward_call := self.backward.call(call)) is None:
             return own or Decline("the call needs no gradient, and only its backward has a kernel")
-        later = self.backward.op.kernels(backward_call, arch)
+        later = self.backward.op.kernels(backward_call, card)
         if isinstance(later, Decline):
             return Decline(f"for the backward, {later.reason}") if own else later
         return own + later
 
     def specs(self, arch: str, *, only_common: bool = False) -> list[Spec]:
         """The grid for a compile target, without repeats."""
-        specs = dict.fromkeys(self.grid(self.target(arch)) if self.grid else ())
+        grids = map(self.grid, cards.known(self.target(arch))) if self.grid else ()
+        specs = dict.fromkeys(spec for grid in grids for spec in grid)
         return list(filter(self.common, specs) if only_common and self.common else specs)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dsl_kernels.policy.attention.arguments import QUERY_TILE, SHORT_ROWS, WINDOW, Rung
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
 
@@ -17,10 +18,8 @@ DTYPES = ("bfloat16", "float16")
 WIDTHS = {"long": (64, 96, 128, 192, 256), "short": (64, 128, 256), "window": (32, 64)}
 """For each kernel family, the head sizes that it is compiled for. Others are padded up."""
 
-# An H100 (132 SMs) computes this many of the short-query kernel's row tiles in the time of one wave
-# of long-query tiles, at one tile per SM. These are constants because a spec must not depend on the
-# card, and other Hopper cards are close enough.
-_SHORT_TILES_A_WAVE, _MULTIPROCESSORS = 100, 132
+_SHORT_TILES_A_LONG_TILE = 0.76
+"""How many of the short-query kernel's row tiles an SM computes in the time of one long tile."""
 _PRODUCTS_AN_ELEMENT = 150
 """About how many multiply-adds each of the two products does while one element crosses the bus."""
 _MOST_LENGTH = 1 << 24
@@ -66,12 +65,12 @@ class AttentionCall(Shape):
     """The query's rank. If it is not 4, the sizes above are those after folding to rank 4."""
 
 
-def decide(call: AttentionCall, arch: str) -> Spec | Decline:
+def decide(call: AttentionCall, card: Card) -> Spec | Decline:
     """The choice ignores `gradients`, so results are bit-identical with and without autograd."""
-    rung = _servable_rung(call, arch)
+    rung = _servable_rung(call, card)
     if isinstance(rung, Decline):
         return rung
-    return Spec.of("attention", call.dtype, arch, **rung)
+    return Spec.of("attention", call.dtype, card, **rung)
 
 
 def backward_call(call: AttentionCall) -> AttentionCall | None:
@@ -85,8 +84,8 @@ def backward_call(call: AttentionCall) -> AttentionCall | None:
     return dataclasses.replace(call, gradients="qkv") if call.dropout else None
 
 
-def decide_backward(call: AttentionCall, arch: str) -> Spec | Decline:
-    rung = _servable_rung(call, arch)
+def decide_backward(call: AttentionCall, card: Card) -> Spec | Decline:
+    rung = _servable_rung(call, card)
     if isinstance(rung, Decline):
         return rung
     if not (call.gradients or call.mask_gradient):
@@ -96,7 +95,7 @@ def decide_backward(call: AttentionCall, arch: str) -> Spec | Decline:
         if call.mask_gradient not in ("full", "summed") or call.mask_dtype in (None, "bool"):
             raise ValueError('mask_gradient must be "full" or "summed", with an additive mask')
         rung["mask_gradient"] = call.mask_gradient
-    return Spec.of("attention_backward", call.dtype, arch, **rung)
+    return Spec.of("attention_backward", call.dtype, card, **rung)
 
 
 def backward_rung(
@@ -115,8 +114,8 @@ def backward_rung(
     return rung | {"width": _width(shape, "long"), "gradients": letters}
 
 
-def _servable_rung(call: AttentionCall, arch: str) -> dict[str, RungValue] | Decline:
-    rung = rung_of(call, arch)
+def _servable_rung(call: AttentionCall, card: Card) -> dict[str, RungValue] | Decline:
+    rung = rung_of(call, card)
     if isinstance(rung, Decline):
         return rung
     if call.mask_dtype not in (None, "bool", "float32", call.dtype):
@@ -128,12 +127,17 @@ def _servable_rung(call: AttentionCall, arch: str) -> dict[str, RungValue] | Dec
         rung |= {"family": "long", "width": _width(call, "long"), "dropout": True}
     elif _fits_a_window(call):
         rung |= {"family": "window", "width": _width(call, "window")}
-    elif packed(call):
+    elif (as_rows := _packed(call)) and _family(as_rows, card) == "long":
         rung |= {"family": "long", "width": _width(call, "long")}
     return rung
 
 
-def packed(call: AttentionCall) -> AttentionCall | None:
+def packed(call: AttentionCall, spec: Spec) -> AttentionCall | None:
+    """The call that the kernel of `spec` runs in the place of `call`, if it packs the heads."""
+    return _packed(call) if Rung.of(spec).family == "long" else None
+
+
+def _packed(call: AttentionCall) -> AttentionCall | None:
     """`call` with each GQA group of query heads packed into one long head, or None.
 
     Packing is used where it fills query tiles that would otherwise be at least half empty.
@@ -145,8 +149,7 @@ def packed(call: AttentionCall) -> AttentionCall | None:
     rows = call.q_len * (call.heads // call.kv_heads)
     if not 1 < call.q_len <= QUERY_TILE // 2 or rows < QUERY_TILE:
         return None
-    as_rows = dataclasses.replace(call, heads=call.kv_heads, kv_heads=None, q_len=rows)
-    return as_rows if _family(as_rows, call.kv_heads) == "long" else None
+    return dataclasses.replace(call, heads=call.kv_heads, kv_heads=None, q_len=rows)
 
 
 def _fits_a_window(call: AttentionCall) -> bool:
@@ -164,10 +167,12 @@ def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
 
     `gradients` is not a feature, so a call takes the same route, and gives the same bits, with and
     without autograd. A call with a float32 mask gives None, since stock may misread such a mask.
+
+    Rules and measurements are shared between cards, so `kernel` is the usual card's choice.
     """
     if call.mask_dtype == "float32":
         return None
-    rung = _servable_rung(call, ARCH)
+    rung = _servable_rung(call, Card(ARCH))
     assert not isinstance(rung, Decline)
     kv_heads = call.kv_heads or call.heads
     rows = call.batch * call.heads * call.q_len
@@ -178,7 +183,7 @@ def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
         "mask": mask if call.mask_dtype else "causal" if call.causal else "none",
         "mask_layout": call.mask_layout if call.mask_dtype else "none",
         "dropout": call.dropout,
-        "kernel": "packed" if packed(call) else rung["family"],
+        "kernel": "packed" if rung["family"] == "long" and _packed(call) else rung["family"],
         "head_dim": call.head_dim,
         "padded_heads": call.head_dim < rung["width"],  # type: ignore[operator]
         "q_len": call.q_len,
@@ -207,11 +212,11 @@ def _visible_scores(call: AttentionCall) -> int:
     return side * (side + 1) // 2 + (call.q_len - side) * call.kv_len
 
 
-def rung_of(shape: Shape, arch: str) -> dict[str, RungValue] | Decline:
+def rung_of(shape: Shape, card: Card) -> dict[str, RungValue] | Decline:
     """The kernel family and padded head size."""
     kv_heads = shape.heads if shape.kv_heads is None else shape.kv_heads
     sizes = (shape.head_dim, shape.head_dim if shape.value_dim is None else shape.value_dim)
-    if arch != ARCH:
+    if card != ARCH:
         return Decline("attention's kernels need a Hopper GPU (sm_90)")
     if shape.dtype not in DTYPES:
         return Decline(f"attention serves bfloat16 and float16, not {shape.dtype}")
@@ -226,7 +231,7 @@ def rung_of(shape: Shape, arch: str) -> dict[str, RungValue] | Decline:
     if max(shape.q_len, shape.kv_len) > _MOST_LENGTH or max(rows, tiles >> 3) > _MOST_ROWS:
         return Decline("the call is too large for 32-bit tile numbers; split its batch")
 
-    family = _family(shape, kv_heads)
+    family = _family(shape, card)
     return {"family": family, "width": _width(shape, family)}
 
 
@@ -235,17 +240,17 @@ def _width(shape: Shape, family: str) -> int:
     return next(width for width in WIDTHS[family] if width >= size)
 
 
-def _family(shape: Shape, kv_heads: int) -> str:
+def _family(shape: Shape, card: Card) -> str:
     """Chooses between the short-query and the long-query kernel.
 
     The long-query kernel cannot split the keys among blocks. So it loses not only for few queries,
     but also where it would leave SMs idle.
     """
+    kv_heads, multiprocessors = shape.kv_heads or shape.heads, card.gpu.multiprocessors
     packed_tiles = ceil_div(shape.q_len * shape.heads // kv_heads, SHORT_ROWS)
-    waves = ceil_div(
-        shape.batch * shape.heads * ceil_div(shape.q_len, QUERY_TILE), _MULTIPROCESSORS
-    )
-    few = shape.batch * kv_heads * packed_tiles <= waves * _SHORT_TILES_A_WAVE
+    waves = ceil_div(shape.batch * shape.heads * ceil_div(shape.q_len, QUERY_TILE), multiprocessors)
+    short_tiles_a_wave = int(_SHORT_TILES_A_LONG_TILE * multiprocessors)
+    few = shape.batch * kv_heads * packed_tiles <= waves * short_tiles_a_wave
     return "short" if shape.q_len <= SHORT_ROWS or few else "long"
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from dsl_kernels.policy import attention
 from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention.arguments import Rung
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.spec import Decline, Spec
 
@@ -25,7 +26,7 @@ class MultiHeadCall:
     dtype: str = "bfloat16"
 
 
-def decide(call: MultiHeadCall, arch: str) -> Spec | Decline:
+def decide(call: MultiHeadCall, card: Card) -> Spec | Decline:
     inner = AttentionCall(
         batch=call.batch,
         heads=call.heads,
@@ -35,7 +36,7 @@ def decide(call: MultiHeadCall, arch: str) -> Spec | Decline:
         dtype=call.dtype,
         mask_dtype="bool",
     )
-    spec = attention.decide(inner, arch)
+    spec = attention.decide(inner, card)
     return spec if isinstance(spec, Decline) else _renamed(spec)
 
 

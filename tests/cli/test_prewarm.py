@@ -10,8 +10,11 @@ from jobs import is_running, wait_until
 
 from dsl_kernels import Spec
 from dsl_kernels.cli.selection import select
+from dsl_kernels.policy.cards import Card
+from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.runtime import registry
 from dsl_kernels.runtime.compiling import toolchain
+from dsl_kernels.runtime.dispatch import devices
 
 PREWARM = "prewarm --import hostop --op shrink"
 
@@ -56,6 +59,19 @@ def test_a_workload_gets_its_own_kernels_and_no_others(cli, workload):
     assert [each["kernel"] for each in report["kernels"]] == ["shrink[float32,width=8,host]"]
     assert report["declined"] == {"shrink: 0 elements is outside 1 to 65536": 1}
     assert counts(cli(PREWARM, "--json --dtype fp64 --workload", path)) == (0, 0, 0)
+
+
+def test_a_workload_is_covered_on_each_known_card_and_on_this_machines(workload, monkeypatch):
+    def families(heads, archs):
+        call = {"op": "attention", "heads": heads, "q_len": 32, "kv_len": 4096, "head_dim": 128}
+        unset = dict.fromkeys(["modules", "op_names", "dtype_names", "only_common"])
+        chosen = select(**unset, arch_names=archs, workloads=[workload(call)])
+        return sorted(dict(spec.rung)["family"] for spec in chosen.specs)
+
+    assert families(48, ["sm_90"]) == ["long", "short"]  # An H100 PCIe needs the first.
+    assert families(8, ["sm_90"]) == ["short"]
+    monkeypatch.setattr(devices, "local_cards", lambda: [Card("sm_90a", "slice", Gpu(16, 0))])
+    assert families(8, None) == ["long", "short"]
 
 
 def test_a_mistake_in_a_workload_stops_before_any_compile(cli, cold, workload):

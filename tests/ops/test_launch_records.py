@@ -8,6 +8,7 @@ import torch
 
 from dsl_kernels import installed
 from dsl_kernels.ops import host
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.runtime.native.launches import Move, NativeLaunch
 from dsl_kernels.runtime.native.traced_calls import exact_call, traced_call
@@ -56,7 +57,7 @@ def traced(name, n):
     trace = Trace([each for group in groups for each in group])
     args, _ = traced_call(trace, {str(i): range(*end) for i, end in enumerate(ends)}, args, {})
     call = op.describe(*args)
-    record = op.launch_record(op.decide(call, "sm_90a"), call, DEVICE, *args)
+    record = op.launch_record(op.decide(call, Card("sm_90a")), call, DEVICE, *args)
     return trace, NativeLaunch(record, None, DEVICE).moves(trace, hash)
 
 
@@ -99,7 +100,7 @@ def test_attention_with_many_queries_has_a_record_only_for_its_own_sizes(mask_dt
     real = x, x, x, torch.empty(600, 600, dtype=mask_dtype)
     args, _ = exact_call(["query", "key", "value", "attn_mask"], real, {})
     call = op.describe(*args)
-    spec = op.decide(call, "sm_90a")
+    spec = op.decide(call, Card("sm_90a"))
     record = op.launch_record(spec, call, DEVICE, *args)
     assert record.results[0].strides == x.stride()
     moves = NativeLaunch(record, None, DEVICE).moves(None, hash)

@@ -10,13 +10,14 @@ from dsl_kernels.bench.tuning import choosing, measuring
 from dsl_kernels.ops.attention import benchmarks as attention
 from dsl_kernels.ops.topk import benchmarks as topk
 from dsl_kernels.policy.attention import AttentionCall
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.runtime import registry
 from dsl_kernels.runtime.dispatch import profiles, switches
 from dsl_kernels.runtime.reporting import recording
 from dsl_kernels.runtime.reporting.explain import explain_call
 
-ARCH = "sm_90a"
+ARCH = Card("sm_90a")
 CARDS = ["NVIDIA H100 80GB HBM3", "NVIDIA H200", "another Hopper"]
 OPS = {op.public_name: op for op in installed.load_all_ops() if op.trials and op.device == "cuda"}
 

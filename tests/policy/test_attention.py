@@ -1,13 +1,14 @@
 import dataclasses
 
 import pytest
-from attention_cases import LONG, SHORT
+from attention_cases import H100, LONG, SHORT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsl_kernels.policy import Decline, attention, flex_attention
-from dsl_kernels.policy.attention import ARCH, AttentionCall, backward_plans, plans
-from dsl_kernels.policy.attention.arguments import Problem, RowStrides, Rung
+from dsl_kernels.policy.attention import AttentionCall, backward_plans, plans
+from dsl_kernels.policy.attention.arguments import SHORT_ROWS, Problem, RowStrides, Rung
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.workload.fields import FieldError, from_json
@@ -18,7 +19,7 @@ seeded = settings(max_examples=400, deadline=None, derandomize=True, database=No
 
 def rung(**fields):
     return dict(
-        attention.decide(AttentionCall(**SIZES | {"mask_dtype": "bool"} | fields), ARCH).rung
+        attention.decide(AttentionCall(**SIZES | {"mask_dtype": "bool"} | fields), H100).rung
     )
 
 
@@ -40,8 +41,8 @@ def calls(draw):
 @seeded
 @given(calls())
 def test_every_masked_call_gets_a_spec_of_the_grid_that_fits_its_heads(call):
-    spec = attention.decide(call, ARCH)
-    assert spec in set(attention.grid(ARCH))
+    spec = attention.decide(call, H100)
+    assert spec in set(attention.grid(H100))
     assert dict(spec.rung)["width"] >= call.head_dim
 
 
@@ -67,9 +68,9 @@ def test_gradients_change_no_forward_and_each_forward_has_its_backward(call, mas
         call, mask_dtype=call.dtype if mask == "own" else mask, dropout=drops
     )
     trained = dataclasses.replace(call, gradients=letters)
-    assert attention.decide(trained, ARCH) == attention.decide(call, ARCH)
-    backward = attention.decide_backward(attention.backward_call(trained), ARCH)
-    assert (backward in set(attention.backward_grid(ARCH))) == (letters == "qkv")
+    assert attention.decide(trained, H100) == attention.decide(call, H100)
+    backward = attention.decide_backward(attention.backward_call(trained), H100)
+    assert (backward in set(attention.backward_grid(H100))) == (letters == "qkv")
     assert (attention.backward_call(call) is not None) == drops
 
 
@@ -93,7 +94,7 @@ def test_a_backward_plan_divides_the_heads_and_keeps_linear_scratch(call, determ
 )
 def test_miswritten_gradients_are_an_error(fields, words):
     with pytest.raises(ValueError, match=words):
-        attention.decide_backward(AttentionCall(**SIZES, **fields), ARCH)
+        attention.decide_backward(AttentionCall(**SIZES, **fields), H100)
 
 
 def test_families():
@@ -117,10 +118,24 @@ def test_families():
 
 def test_heads_are_packed_only_where_a_querys_position_plays_no_part():
     call = AttentionCall(batch=4, heads=128, kv_heads=2, q_len=16, kv_len=8192, head_dim=128)
-    assert attention.packed(call) == dataclasses.replace(call, heads=2, kv_heads=None, q_len=1024)
-    assert dict(attention.decide(call, ARCH).rung)["family"] == "long"
+    spec = attention.decide(call, H100)
+    assert attention.packed(call, spec) == dataclasses.replace(
+        call, heads=2, kv_heads=None, q_len=1024
+    )
+    assert dict(spec.rung)["family"] == "long"
     for other in {"causal": True}, {"mask_dtype": "bool"}, {"dropout": True}, {"kv_heads": None}:
-        assert attention.packed(dataclasses.replace(call, **other)) is None
+        assert attention.packed(dataclasses.replace(call, **other), spec) is None
+    few = dataclasses.replace(call, batch=1, heads=16)
+    assert attention.packed(few, attention.decide(few, H100)) is None
+
+
+@pytest.mark.parametrize(("name", "most_heads"), [("H100 80GB HBM3", 100), ("H100 PCIe", 86)])
+def test_the_short_kernel_serves_more_queries_on_a_card_with_more_multiprocessors(name, most_heads):
+    def family(heads):
+        call = AttentionCall(heads=heads, q_len=2 * SHORT_ROWS, kv_len=4096, head_dim=128)
+        return Rung.of(attention.decide(call, Card(H100, f"NVIDIA {name}"))).family
+
+    assert (family(most_heads // 2), family(most_heads // 2 + 1)) == ("short", "long")
 
 
 @seeded
@@ -145,19 +160,19 @@ def test_window_blocks_keep_to_one_head_and_each_has_a_window(call, width):
     ],
 )
 def test_reasons(fields, words):
-    answer = attention.decide(AttentionCall(**SIZES | fields), ARCH)
+    answer = attention.decide(AttentionCall(**SIZES | fields), H100)
     assert isinstance(answer, Decline) and words in answer.reason
 
 
 @pytest.mark.parametrize("size", [64, 80, 128, 192, 256])
 def test_a_long_causal_prefill_gets_a_spec_of_the_grid(size):
     call = AttentionCall(heads=32, q_len=1024, kv_len=1024, head_dim=size, causal=True)
-    assert attention.decide(call, ARCH) in set(attention.grid(ARCH))
+    assert attention.decide(call, H100) in set(attention.grid(H100))
 
 
 def test_only_hopper_is_served():
-    assert "Hopper" in attention.decide(AttentionCall(**SIZES), "sm_100f").reason
-    assert not [*attention.grid("sm_100f"), *flex_attention.grid("sm_100f")]
+    assert "Hopper" in attention.decide(AttentionCall(**SIZES), Card("sm_100f")).reason
+    assert not [*attention.grid("sm_100f"), *flex_attention.grid(Card("sm_100f"))]
 
 
 def test_two_functions_share_one_limit():
@@ -167,14 +182,14 @@ def test_two_functions_share_one_limit():
     score = f"add({sines('score')},{sines('f32(q)')})"
     mask = f"lt({sines('f32(kv)')},{sines('f32(q)')})"
     for fields in {"score_mod": score}, {"mask_mod": mask}:
-        assert not isinstance(flex_attention.decide(FlexCall(**SIZES, **fields), ARCH), Decline)
-    both = flex_attention.decide(FlexCall(**SIZES, score_mod=score, mask_mod=mask), ARCH)
+        assert not isinstance(flex_attention.decide(FlexCall(**SIZES, **fields), H100), Decline)
+    both = flex_attention.decide(FlexCall(**SIZES, score_mod=score, mask_mod=mask), H100)
     assert "with the mask_mod" in both.reason
 
 
 def test_spellings_of_one_expression_share_a_spec():
     tidy, loose = (
-        flex_attention.decide(FlexCall(**SIZES, score_mod=text), ARCH)
+        flex_attention.decide(FlexCall(**SIZES, score_mod=text), H100)
         for text in ("add(score,f32(q))", " add( score, f32(q) ) ")
     )
     assert tidy == loose and dict(tidy.rung)["mask"] == "none"
@@ -190,7 +205,7 @@ def test_spellings_of_one_expression_share_a_spec():
 )
 def test_a_miswritten_expression_is_an_error(fields, words):
     with pytest.raises(ValueError, match=words):
-        flex_attention.decide(FlexCall(**SIZES, **fields), ARCH)
+        flex_attention.decide(FlexCall(**SIZES, **fields), H100)
 
 
 @seeded

@@ -18,6 +18,7 @@ from dsl_kernels.ops.attention import binding as attention
 from dsl_kernels.ops.minmax import binding as minmax
 from dsl_kernels.ops.norm import layer
 from dsl_kernels.ops.topk import binding as topk
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.runtime.dispatch import router, switches
 from dsl_kernels.runtime.native.traced_calls import TracedTensor
 
@@ -229,7 +230,9 @@ def test_the_built_in_policies_put_many_sizes_on_one_rung(op, shapes, rest):
     def steps(n):
         tensors = [torch.empty(each).half().requires_grad_() for each in shapes(n)]
         trace, traced = native_hook.traced(tensors)
-        ours, real = (op.kernels(op.describe(*each, *rest), "sm_90a") for each in (traced, tensors))
+        ours, real = (
+            op.kernels(op.describe(*each, *rest), Card("sm_90a")) for each in (traced, tensors)
+        )
         assert ours == real
         ours, real = (op.features(op.describe(*each, *rest)) for each in (traced, tensors))
         assert ours.keys() == real.keys()

@@ -10,6 +10,9 @@ from witness import served
 from dsl_kernels import cutedsl
 from dsl_kernels.ops.attention import dropout
 from dsl_kernels.ops.attention.accuracy import attend, errors, gradient_errors, gradients, masking
+from dsl_kernels.policy.cards import Card
+
+H100 = Card("sm_90a", "NVIDIA H100 80GB HBM3")
 
 # With four heads or more, these numbers of queries are served by the two kernel families.
 SHORT, LONG = 3, 420

@@ -15,6 +15,7 @@ from dsl_kernels.bench.tuning.fitting import CLEAR_GAIN as CLEAR_GAIN
 from dsl_kernels.bench.tuning.fitting import SLOWER as SLOWER
 from dsl_kernels.bench.tuning.fitting import Sample
 from dsl_kernels.bench.tuning.measurements import Measurement
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.profile import Choice, Edges, Rule
 from dsl_kernels.runtime.dispatch import profiles
 from dsl_kernels.runtime.dispatch.profiles import Source
@@ -44,29 +45,29 @@ class Summary:
         return not self.slower and self.missed <= MOST_MISSED * self.declined
 
 
-def fitted(found: Sequence[Measurement], arch: str, margin: float) -> Edges:
+def fitted(found: Sequence[Measurement], card: Card, margin: float) -> Edges:
     if fault := _fault(found):
         return Edges(off=fault)
     op = found[0].op
     trials, timed = trials_of(op), findings(found)
     telling = [each for each in timed if each.gain_counts or each.speed_up < margin]
     samples = [Sample(each.features, each.speed_up, each.saved_us) for each in telling or timed]
-    rules = fitting.fit(samples, margin, trials.worthwhile, _guesses(op, arch, samples))
+    rules = fitting.fit(samples, margin, trials.worthwhile, _guesses(op, card, samples))
     if trials.compiled:
         rules = tuple(Rule((_IF_COMPILED, *rule.conditions)) for rule in rules)
     return Edges(rules, calls=len(timed))
 
 
-def _guesses(op: Op, arch: str, samples: Sequence[Sample]) -> list[Sample]:
+def _guesses(op: Op, card: Card, samples: Sequence[Sample]) -> list[Sample]:
     trials, rng = trials_of(op), Random(_GUESSING_SEED)
 
     def guess(others: list[Trial], category_octaves: float) -> list[Sample]:
         features = (profiles.features_of(op, x.call, compiled=trials.compiled) for x in others)
         return guessing.guesses(samples, list(filter(None, features)), category_octaves)
 
-    alike = choosing.drawn(op, arch, _GUESSING_SEED, _GUESSES_A_SAMPLE * len(samples))
+    alike = choosing.drawn(op, card, _GUESSING_SEED, _GUESSES_A_SAMPLE * len(samples))
     large = [trials.draw_large(rng) for _ in samples] if trials.draw_large else []
-    beyond = choosing.servable(op, large, arch, _GUESSING_SEED)
+    beyond = choosing.servable(op, large, card, _GUESSING_SEED)
     return guess(alike, guessing.NEAR) + guess(beyond, guessing.FAR)
 
 

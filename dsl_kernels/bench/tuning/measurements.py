@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsl_kernels.policy import arch as archs
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.policy.workload.fields import from_json, to_json
 from dsl_kernels.runtime import registry
@@ -106,7 +107,7 @@ def read(path: Path, ops: Mapping[str, Op]) -> tuple[Origin, list[Measurement]]:
             name = _op_name(record := json.loads(line))
             if name in ops:
                 measurement = _measurement(ops[name], record)
-                if why := _unusable(measurement, origin.arch):
+                if why := _unusable(measurement, origin):
                     left_out[f"{name}: {why.reason}"] += 1
                 else:
                     found.append(measurement)
@@ -153,11 +154,12 @@ def _measurement(op: Op, record: dict[str, Any]) -> Measurement:
     raise ValueError('it must have either two times in each of "ours" and "stock", or a "fault"')
 
 
-def _unusable(measurement: Measurement, arch: str) -> Decline | None:
+def _unusable(measurement: Measurement, origin: Origin) -> Decline | None:
     """Why a timed call has no features to fit rules to. A fault always counts."""
     op, call = measurement.op, measurement.call
     if measurement.timing is None:
         return None
-    if isinstance(kernels := op.kernels(call, op.target(arch)), Decline):
+    card = Card(op.target(origin.arch), origin.card)
+    if isinstance(kernels := op.kernels(call, card), Decline):
         return kernels
     return None if profiles.features_of(op, call) else Decline("no rule applies to such a call")

@@ -85,7 +85,7 @@ def describe(
 
 
 def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: torch.device) -> Any:
-    if packed := policy.packed(call):
+    if packed := policy.packed(call, spec):
         launch = _packing(_bind(kernel, spec, packed, device), call)
     else:
         launch = _bind(kernel, spec, call, device)
@@ -167,7 +167,7 @@ def _bind(
 
 
 def _packing(launch: Callable[..., Tensor], call: AttentionCall) -> Callable[..., Tensor]:
-    """Wraps a launch for `policy.packed(call)`, which treats each GQA group as one long head.
+    """Wraps a launch for `policy.packed`, which treats each GQA group as one long head.
 
     The statistics have the same memory layout for the packed call as for the original.
     """

@@ -183,7 +183,7 @@ def _is_served(call: AttentionCall, key: Tensor, mask: Tensor | None) -> bool:
 
 @torch.compiler.assume_constant_result
 def _is_routed(index: int, **fields: Any) -> bool:
-    card = profiles.Card(policy.ARCH, devices.name(index))
+    card = devices.card_at(index, policy.ARCH)
     answer = profiles.kernels(OP, AttentionCall(**fields), card, Environment.read())
     return not isinstance(answer, Decline)
 

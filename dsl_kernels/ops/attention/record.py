@@ -37,7 +37,7 @@ def launch_record(
     the batch stride, all backends put each element in the same place. They differ only in the
     strides of dimensions of size 1.
     """
-    if call.dims != 4 or packed(call):
+    if call.dims != 4 or packed(call, spec):
         return None
     if call.q_len == 1 and 1 < query.stride(1) <= query.stride(0):
         strides = shapes.stock_strides(query, value, SDPBackend.EFFICIENT_ATTENTION)

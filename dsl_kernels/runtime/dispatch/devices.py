@@ -1,4 +1,4 @@
-"""Maps a call's device to its compile target, and makes that device current for the launch."""
+"""Maps a call's device to its card, and makes that device current for the launch."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from dsl_kernels.policy import arch
+from dsl_kernels.policy.cards import Card
+from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.dispatch.profiles import Card
 from dsl_kernels.runtime.op import Launch
 
 
@@ -28,7 +29,7 @@ def card(device: torch.device) -> Card | Decline:
     found = target(device, arch.OPT_IN)
     if isinstance(found, Decline):
         return found
-    return Card(found, arch.HOST if device.type == "cpu" else name(device.index))
+    return Card(found, arch.HOST) if device.type == "cpu" else card_at(device.index, found)
 
 
 def local_cards() -> list[Card]:
@@ -58,9 +59,13 @@ def guarded(launch: Launch, device: torch.device) -> Launch:
 
 
 @functools.cache
-def name(index: int) -> str | None:
-    """The GPU's name, or None without CUDA: a fake tensor may be on a device that is not there."""
-    return torch.cuda.get_device_name(index) if torch.cuda.is_available() else None
+def card_at(index: int, target: str) -> Card:
+    """Without CUDA it is the usual card, as a fake tensor may be on a device that is not there."""
+    if not torch.cuda.is_available():
+        return Card(target)
+    found: Any = torch.cuda.get_device_properties(index)
+    gpu = Gpu(found.multi_processor_count, found.shared_memory_per_block_optin)
+    return Card(target, found.name, gpu)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from dsl_kernels import policy
 from dsl_kernels.cache.files import PROFILES, open_regular
 from dsl_kernels.policy import arch as archs
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.profile import MAX_BYTES, Edges, Features, Profile, ProfileError, file_name
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import registry, signals
@@ -21,12 +22,6 @@ from dsl_kernels.runtime.settings import NO_PROFILE, Environment
 SHIPPED = Path(policy.__file__).with_name(PROFILES)
 HOPPER = "sm_90a"
 COMPILED = "compiled"
-
-
-class Card(NamedTuple):
-    arch: str
-    name: str | None = None
-    """None where only the compile target is known."""
 
 
 class Source(NamedTuple):
@@ -46,7 +41,7 @@ def kernels(
         opted_in = archs.routed(card.arch, environment.extra_archs)
         if isinstance(opted_in, Decline):
             return opted_in
-    needed = op.kernels(call, card.arch)
+    needed = op.kernels(call, card)
     if isinstance(needed, Decline) or not judged.features or environment.profile == NO_PROFILE:
         return needed
     # A backward skips the rules: they were applied to its forward, which now depends on it.

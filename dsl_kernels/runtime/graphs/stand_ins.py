@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import compat, signals
 from dsl_kernels.runtime.dispatch import devices, profiles, router, tensors
-from dsl_kernels.runtime.dispatch.profiles import Card
 from dsl_kernels.runtime.graphs import sites
 from dsl_kernels.runtime.graphs.sites import Bindings, Site
 from dsl_kernels.runtime.log import warn_once
@@ -104,7 +104,7 @@ class StandIn:
             described = self.describe(site, bindings)
             if isinstance(described, Decline):
                 continue
-            if isinstance(op.kernels(described[0], card.arch), Decline):
+            if isinstance(op.kernels(described[0], card), Decline):
                 continue
             features = profiles.features_of(op, described[0], compiled=True)
             if why := profiles.objection(op.public_name, features, found):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dsl_kernels.policy.cards import Card
+from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import registry, signals
 from dsl_kernels.runtime.compiling import toolchain
@@ -33,11 +35,17 @@ class Explanation:
 
 
 def explain_call(
-    op: Op, call: Any, arch: str, mode: CompileMode = "wait", *, card: str | None = None
+    op: Op,
+    call: Any,
+    arch: str,
+    mode: CompileMode = "wait",
+    *,
+    card: str | None = None,
+    gpu: Gpu | None = None,
 ) -> Explanation:
     """Explain a call given as plain data, on a card given by name. Needs no torch and no GPU."""
     op, environment = registry.as_called(op, call), Environment.read()
-    kernels = profiles.kernels(op, call, profiles.Card(op.target(arch), card), environment)
+    kernels = profiles.kernels(op, call, Card(op.target(arch), card, gpu), environment)
     if isinstance(kernels, Decline):
         return Explanation.stock(kernels)
     return signals.sheltered(lambda: _explain_kernels(kernels, environment, mode))

@@ -74,7 +74,7 @@ def _explain(
     call, device = described
     if isinstance(card := devices.card(device), Decline):
         return Explanation.stock(card)
-    return explain_call(op, call, card.arch, switch.compile, card=card.name)
+    return explain_call(op, call, card.arch, switch.compile, card=card.name, gpu=card.gpu)
 
 
 def _answers_to(op: Op, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+from attention_cases import H100
 
 import dsl_kernels
 from dsl_kernels.policy import attention, flex_attention
@@ -18,8 +19,8 @@ def test_each_family_compiles(family, q_len):
     flex = flex_attention.FlexCall(
         **sizes, head_dim=64, score_mod="t0:f32[_]; add(score,t0[h])", mask_mod="le(kv,q)"
     )
-    specs = [attention.decide(call, attention.ARCH) for call in (boolean, additive)]
-    outcomes = list(prewarm([*specs, flex_attention.decide(flex, attention.ARCH)]))
+    specs = [attention.decide(call, H100) for call in (boolean, additive)]
+    outcomes = list(prewarm([*specs, flex_attention.decide(flex, H100)]))
     assert [outcome.error for outcome in outcomes] == [None] * 3
     name = f"dsl_kernels_Attention_{family}".encode()
     assert all(name in outcome.entry.payload for outcome in outcomes)
@@ -37,7 +38,7 @@ def test_each_family_compiles(family, q_len):
 def test_each_tiling_of_the_backward_compiles(fields):
     dsl_kernels.registered_ops()
     call = attention.AttentionCall(heads=8, q_len=4096, kv_len=4096, **fields)
-    (outcome,) = prewarm([attention.decide_backward(call, attention.ARCH)])
+    (outcome,) = prewarm([attention.decide_backward(call, H100)])
     assert outcome.error is None and b"dsl_kernels_Attention_backward" in outcome.entry.payload
 
 
@@ -47,7 +48,7 @@ def test_a_learned_bias_compiles(family, length):
     call = attention.AttentionCall(**sizes, mask_dtype="bfloat16")
     if family == "window":
         call = dataclasses.replace(call, gradients="qkv", mask_gradient="summed")
-    kernels = dsl_kernels.registered_ops()["attention"].kernels(call, attention.ARCH)
+    kernels = dsl_kernels.registered_ops()["attention"].kernels(call, H100)
     for outcome in prewarm([spec for _, spec in kernels]):
         name = f"dsl_kernels_{outcome.spec.op.capitalize()}_{family}"
         assert outcome.error is None and name.encode() in outcome.entry.payload

@@ -8,12 +8,12 @@ from dataclasses import asdict
 import jobs
 import pytest
 import torch
-from attention_cases import LONG, assert_accurate
+from attention_cases import H100, LONG, assert_accurate
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from dsl_kernels import Spec, cutedsl
 from dsl_kernels.ops.attention.accuracy import masking
-from dsl_kernels.policy.attention import ARCH, AttentionCall, decide
+from dsl_kernels.policy.attention import AttentionCall, decide
 
 SLOTS, WINDOW = 1500, 750
 STARTS = (0, 100, 374, 750, 812, 1000, 1496)
@@ -160,7 +160,7 @@ def test_a_loaded_program_gives_right_values_in_its_recorded_layout(case, device
 
     assert not report["imported_compiler"] and not report["compiles"]
     if device == "cuda":
-        routed = isinstance(decide(CALLS[case[0]], ARCH), Spec)
+        routed = isinstance(decide(CALLS[case[0]], H100), Spec)
         expected = {"aot": 0, "jit": 0, "stock": 0} | {"aot" if routed else "stock": len(inputs)}
         assert report["calls"] == {"attention": expected}, report["reasons"]
         assert any("dsl_kernels_Attention" in name for name in report["kernels"]) == routed

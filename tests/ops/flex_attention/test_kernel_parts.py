@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import cutlass
 import pytest
 import torch
+from attention_cases import H100
 from cutlass import Int32, Int64, Uint32, cute
 
 import dsl_kernels
@@ -17,7 +18,6 @@ from dsl_kernels.ops.attention.kernels.masks.blocks import BlockMask
 from dsl_kernels.ops.device.launch import placeholder
 from dsl_kernels.ops.flex_attention import blocks
 from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction
-from dsl_kernels.policy.attention import ARCH
 from dsl_kernels.policy.attention.arguments import COUNTER_BYTES, BlockLayout, Rung
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.runtime.resolving.prewarm import prewarm
@@ -33,7 +33,7 @@ def test_both_passes_compile_unrolled_and_in_loops():
         **SIZES, head_dim=256, score_mod=DOT, mask_mod="le(kv,q)", odd_blocks=True, learned=(0,)
     )
     unrolled = FlexCall(**SIZES, head_dim=64, score_mod=TABLE, gradients="qkv", learned=(0, 1))
-    specs = [spec for _, spec in (*op.kernels(looped, ARCH), op.kernels(unrolled, ARCH)[1])]
+    specs = [spec for _, spec in (*op.kernels(looped, H100), op.kernels(unrolled, H100)[1])]
     assert [outcome.error for outcome in prewarm(specs)] == [None] * 3
 
 

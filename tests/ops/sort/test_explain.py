@@ -5,8 +5,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from dsl_kernels import cutedsl
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.runtime.dispatch import devices
-from dsl_kernels.runtime.dispatch.profiles import Card
 
 
 @pytest.mark.parametrize(
