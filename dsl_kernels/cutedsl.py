@@ -16,10 +16,11 @@ from dsl_kernels.installed import load_all_ops, load_overriding_ops, registered_
 from dsl_kernels.runtime import compat, registry, signals
 from dsl_kernels.runtime.dispatch import hooks, switches
 from dsl_kernels.runtime.dispatch.router import KernelUnavailable
+from dsl_kernels.runtime.explaining import inspection
+from dsl_kernels.runtime.explaining.explain import Explanation
 from dsl_kernels.runtime.graphs import export, inductor
-from dsl_kernels.runtime.reporting import inspection, recording
+from dsl_kernels.runtime.reporting import recording
 from dsl_kernels.runtime.reporting import stats as counters
-from dsl_kernels.runtime.reporting.explain import Explanation
 from dsl_kernels.runtime.reporting.stats import Stats
 from dsl_kernels.runtime.settings import CompileMode, Switch
 

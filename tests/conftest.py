@@ -106,8 +106,9 @@ def remote_server(remote_folder, monkeypatch):
 @pytest.fixture
 def restart():
     """A function that makes this process forget its kernels, bundles, profiles and sources."""
+    from dsl_kernels.runtime.compiling import sources
     from dsl_kernels.runtime.dispatch import profiles, switches
-    from dsl_kernels.runtime.resolving import aot, jit, layers, remote, sources
+    from dsl_kernels.runtime.resolving import aot, jit, layers, remote
 
     def forget():
         for memory in (jit._loaded, jit._stores, aot._loaded, remote._caches, layers.failed):

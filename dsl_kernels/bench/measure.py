@@ -9,7 +9,7 @@ import torch
 
 from dsl_kernels import Op, cutedsl
 from dsl_kernels.bench import timing
-from dsl_kernels.bench.case import Case
+from dsl_kernels.cases import Case
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from dsl_kernels.policy.arch import ROUTED
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.workload import fields as fields
 from dsl_kernels.runtime.dispatch import profiles
+from dsl_kernels.runtime.explaining.explain import Explanation, explain_call
 from dsl_kernels.runtime.op import Op
-from dsl_kernels.runtime.reporting.explain import Explanation, explain_call
 from dsl_kernels.runtime.settings import Environment
 
 PARSING = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}

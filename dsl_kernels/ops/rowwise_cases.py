@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, Trials, log_uniform
-from dsl_kernels.bench.trials import enlarged
+from dsl_kernels.cases import Case, Trials, log_uniform
+from dsl_kernels.cases.trials import enlarged
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES
 from dsl_kernels.policy.sizes import round_up
 from dsl_kernels.policy.strided import Strides

@@ -3,7 +3,8 @@
     dispatch/    intercepts a call, and chooses between a kernel and stock PyTorch
     resolving/   finds that kernel in a bundle or a cache, and loads it
     compiling/   makes a kernel that no cache has
-    reporting/   counts, records and explains calls
+    reporting/   counts and records calls
+    explaining/  says how a call would be served
     native/      repeats the choices of `dispatch/` in C++
     graphs/      routes calls under `torch.compile`
     packages/    routes calls in exported programs that run without Python

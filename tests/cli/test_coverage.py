@@ -27,7 +27,7 @@ from dsl_kernels.policy.softmax import SoftmaxCall
 from dsl_kernels.policy.sort import SortCall
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.policy.workload import read_calls
-from dsl_kernels.runtime.reporting.explain import explain_call
+from dsl_kernels.runtime.explaining.explain import explain_call
 from dsl_kernels.runtime.reporting.workload_file import add_calls
 from dsl_kernels.runtime.resolving import keys
 

@@ -14,8 +14,8 @@ from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.runtime import registry
 from dsl_kernels.runtime.dispatch import profiles, switches
+from dsl_kernels.runtime.explaining.explain import explain_call
 from dsl_kernels.runtime.reporting import recording
-from dsl_kernels.runtime.reporting.explain import explain_call
 
 ARCH = Card("sm_90a")
 CARDS = ["NVIDIA H100 80GB HBM3", "NVIDIA H200", "another Hopper"]

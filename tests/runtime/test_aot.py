@@ -16,7 +16,7 @@ from dsl_kernels.cache import Entry, Key
 from dsl_kernels.cache.bundle import write_bundle
 from dsl_kernels.policy.arch import ROUTED
 from dsl_kernels.runtime.dispatch import devices
-from dsl_kernels.runtime.reporting.explain import explain_call
+from dsl_kernels.runtime.explaining.explain import explain_call
 from dsl_kernels.runtime.resolving import keys
 
 COVERED, UNCOVERED = 8, 16

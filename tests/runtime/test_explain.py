@@ -6,7 +6,7 @@ import torch
 
 import dsl_kernels
 from dsl_kernels import cutedsl
-from dsl_kernels.runtime.reporting.explain import explain_call
+from dsl_kernels.runtime.explaining.explain import explain_call
 
 X = torch.ones(12)
 KERNEL = "shrink[float32,width=16,host]"

@@ -14,8 +14,8 @@ import torch
 
 import dsl_kernels
 from dsl_kernels import Spec, cutedsl
-from dsl_kernels.runtime.compiling import toolchain
-from dsl_kernels.runtime.resolving import keys, sources
+from dsl_kernels.runtime.compiling import sources, toolchain
+from dsl_kernels.runtime.resolving import keys
 
 BUILDER = "fancy.kernel:build"
 FILES = {

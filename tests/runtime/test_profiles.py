@@ -14,7 +14,7 @@ from dsl_kernels import cutedsl
 from dsl_kernels.policy.profile import Profile, Rule
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.dispatch import profiles
-from dsl_kernels.runtime.reporting.explain import explain_call
+from dsl_kernels.runtime.explaining.explain import explain_call
 
 
 def features(call):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from random import Random
 from typing import Any, NamedTuple
 
-from dsl_kernels.bench.trials import Trials
+from dsl_kernels.cases import Trials
 from dsl_kernels.policy.arch import HOST
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.spec import Decline, Spec

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from dsl_kernels import Op, cutedsl
-from dsl_kernels.bench import Case, timing
+from dsl_kernels.bench import timing
 from dsl_kernels.bench.timing import Arguments
 from dsl_kernels.bench.tuning.choosing import Trial, trials_of
 from dsl_kernels.bench.tuning.measurements import Times, Timing
+from dsl_kernels.cases import Case
 from dsl_kernels.runtime import registry
 from dsl_kernels.runtime.dispatch import switches
 

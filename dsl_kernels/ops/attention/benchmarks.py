@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from dsl_kernels.bench import Case
+from dsl_kernels.cases import Case
 from dsl_kernels.ops.attention import bias_benchmarks
 from dsl_kernels.ops.attention.accuracy import is_accurate
 

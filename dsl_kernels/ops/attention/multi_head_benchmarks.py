@@ -11,7 +11,7 @@ from random import Random
 import torch
 from torch import Tensor, nn
 
-from dsl_kernels.bench import Case, Trials, log_uniform
+from dsl_kernels.cases import Case, Trials, log_uniform
 from dsl_kernels.policy.attention.multi_head import MultiHeadCall
 
 _LONGEST = 2048

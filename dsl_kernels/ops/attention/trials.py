@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from dsl_kernels.bench import Case, Trials, log_uniform
+from dsl_kernels.cases import Case, Trials, log_uniform
 from dsl_kernels.ops.attention.accuracy import agree
 from dsl_kernels.policy.attention import AttentionCall, MaskLayout, backward_call
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case
+from dsl_kernels.cases import Case
 from dsl_kernels.ops.copy_into.function import copy_into
 
 # Each entry has the shape of a contiguous source, the order in which the destination holds the

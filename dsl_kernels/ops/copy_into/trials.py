@@ -8,7 +8,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, Trials, log_uniform
+from dsl_kernels.cases import Case, Trials, log_uniform
 from dsl_kernels.ops.copy_into.function import copy_into
 from dsl_kernels.policy.copy_into import CopyCall, item_size_of
 from dsl_kernels.policy.strided import Strides, dense_strides, span

@@ -8,8 +8,8 @@ from random import Random
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case
-from dsl_kernels.bench.passes import random_tensor
+from dsl_kernels.cases import Case
+from dsl_kernels.cases.passes import random_tensor
 from dsl_kernels.ops import rowwise_cases
 from dsl_kernels.policy.cross_entropy import CrossEntropyCall
 

@@ -8,7 +8,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case
+from dsl_kernels.cases import Case
 from dsl_kernels.ops import strided_cases
 from dsl_kernels.policy.cumsum import DTYPE_PAIRS, ITEM_SIZES, CumsumCall
 

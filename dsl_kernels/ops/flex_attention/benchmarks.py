@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case
+from dsl_kernels.cases import Case
 from dsl_kernels.ops.attention.accuracy import errors, modifying
 from dsl_kernels.ops.attention.benchmarks import operands
 from dsl_kernels.ops.flex_attention.function import flex_attention

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
 
-from dsl_kernels.bench import Case, Trials, log_uniform
+from dsl_kernels.cases import Case, Trials, log_uniform
 from dsl_kernels.ops.attention.accuracy import agree
 from dsl_kernels.ops.attention.benchmarks import operands
 from dsl_kernels.ops.flex_attention.benchmarks import compiled_stock

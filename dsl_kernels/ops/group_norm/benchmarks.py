@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, log_uniform
-from dsl_kernels.bench.passes import random_tensor
+from dsl_kernels.cases import Case, log_uniform
+from dsl_kernels.cases.passes import random_tensor
 from dsl_kernels.ops import rowwise_cases
 from dsl_kernels.ops.rowwise_cases import FEWEST_ELEMENTS, MOST_ELEMENTS
 from dsl_kernels.policy.group_norm import GroupNormCall

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case
+from dsl_kernels.cases import Case
 from dsl_kernels.ops.minmax.function import maximum_backward, minimum_backward
 from dsl_kernels.policy.minmax import ITEM_SIZES
 

@@ -9,7 +9,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, Trials, log_uniform
+from dsl_kernels.cases import Case, Trials, log_uniform
 from dsl_kernels.policy.minmax import ITEM_SIZES, MinMaxCall
 
 

@@ -8,8 +8,8 @@ from random import Random
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, Trials, log_uniform
-from dsl_kernels.bench.passes import as_accurate, random_tensor
+from dsl_kernels.cases import Case, Trials, log_uniform
+from dsl_kernels.cases.passes import as_accurate, random_tensor
 from dsl_kernels.ops.mm.binding import stock
 from dsl_kernels.policy.mm import DTYPES, ProductCall
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case
-from dsl_kernels.bench.passes import random_tensor
+from dsl_kernels.cases import Case
+from dsl_kernels.cases.passes import random_tensor
 from dsl_kernels.ops import rowwise_cases as cases
 from dsl_kernels.policy.norm import NormCall
 from dsl_kernels.runtime import compat

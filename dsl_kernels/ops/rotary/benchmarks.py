@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, Trials, log_uniform
-from dsl_kernels.bench.passes import Passes, as_accurate, both_passes, random_tensor
+from dsl_kernels.cases import Case, Trials, log_uniform
+from dsl_kernels.cases.passes import Passes, as_accurate, both_passes, random_tensor
 from dsl_kernels.ops.rotary import formula
 from dsl_kernels.ops.rotary.function import rotary_embedding
 from dsl_kernels.policy.rotary.calls import ITEM_SIZES, RotaryCall

@@ -10,8 +10,8 @@ from random import Random
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, Trials, log_uniform
-from dsl_kernels.bench.passes import random_tensor
+from dsl_kernels.cases import Case, Trials, log_uniform
+from dsl_kernels.cases.passes import random_tensor
 from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.scatter import ScatterCall
 from dsl_kernels.policy.sizes import round_up

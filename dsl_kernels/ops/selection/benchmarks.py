@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, Trials
+from dsl_kernels.cases import Case, Trials
 from dsl_kernels.ops import strided_cases
 from dsl_kernels.policy.dtypes import KEY_SIZES
 from dsl_kernels.policy.selection import SelectCall

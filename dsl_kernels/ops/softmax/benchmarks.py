@@ -10,8 +10,8 @@ from random import Random
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, Trials
-from dsl_kernels.bench.passes import random_tensor
+from dsl_kernels.cases import Case, Trials
+from dsl_kernels.cases.passes import random_tensor
 from dsl_kernels.ops import rowwise_cases as cases
 from dsl_kernels.policy.softmax import SoftmaxCall
 

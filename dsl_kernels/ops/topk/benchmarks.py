@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case
+from dsl_kernels.cases import Case
 
 # Rows, their length, k and dtype: a plain grid, then expert routing, sampling, indexers and search.
 SHAPES = {

@@ -7,8 +7,8 @@ from random import Random
 import torch
 from torch import Tensor
 
-from dsl_kernels.bench import Case, Trials, log_uniform
-from dsl_kernels.bench.trials import enlarged
+from dsl_kernels.cases import Case, Trials, log_uniform
+from dsl_kernels.cases.trials import enlarged
 from dsl_kernels.ops import strided_cases
 from dsl_kernels.policy.topk import MOST_K, TopKCall
 

@@ -14,8 +14,8 @@ from multiprocessing.connection import Pipe
 
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.runtime import settings, signals
+from dsl_kernels.runtime.compiling import sources
 from dsl_kernels.runtime.compiling.scratch import scratch_file
-from dsl_kernels.runtime.resolving import sources
 
 # Not multiprocessing, which would run the user's script again or fork a process that holds CUDA.
 _START = """\

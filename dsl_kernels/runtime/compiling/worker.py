@@ -20,9 +20,9 @@ from typing import Any
 
 from dsl_kernels.policy.arch import HOST, ROUTED
 from dsl_kernels.policy.spec import Spec
+from dsl_kernels.runtime.compiling import sources
 from dsl_kernels.runtime.compiling.scratch import path_to, scratch_file
 from dsl_kernels.runtime.compiling.toolchain import ENTRY_POINT, OPTIONS, baseline
-from dsl_kernels.runtime.resolving import sources
 
 _PR_SET_PDEATHSIG = 1
 

@@ -16,8 +16,8 @@ from torch.fx.node import map_aggregate, map_arg
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.dispatch import tensors
+from dsl_kernels.runtime.explaining.inspection import Arguments, as_parameters
 from dsl_kernels.runtime.op import Op
-from dsl_kernels.runtime.reporting.inspection import Arguments, as_parameters
 
 T = TypeVar("T")
 

@@ -17,13 +17,13 @@ from torch.fx import Node
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import compat, signals
+from dsl_kernels.runtime.compiling import sources
 from dsl_kernels.runtime.dispatch import devices, profiles, router, tensors
+from dsl_kernels.runtime.explaining.inspection import Arguments
 from dsl_kernels.runtime.graphs import sites
 from dsl_kernels.runtime.graphs.sites import Bindings, Site
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Compiled, Op
-from dsl_kernels.runtime.reporting.inspection import Arguments
-from dsl_kernels.runtime.resolving import sources
 from dsl_kernels.runtime.settings import Environment
 
 _NAMESPACE = "dsl_kernels_stand_ins"

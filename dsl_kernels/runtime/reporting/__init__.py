@@ -1,1 +1,1 @@
-"""Counts, records and explains how calls are served."""
+"""Counts and records how calls are served."""

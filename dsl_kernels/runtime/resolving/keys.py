@@ -6,9 +6,9 @@ import dataclasses
 
 from dsl_kernels.cache import Key
 from dsl_kernels.policy.spec import Spec
+from dsl_kernels.runtime.compiling import sources
 from dsl_kernels.runtime.compiling.toolchain import toolchain
 from dsl_kernels.runtime.op import Op
-from dsl_kernels.runtime.resolving import sources
 
 
 def key(op: Op, spec: Spec) -> Key:

@@ -9,7 +9,7 @@ from witness import served
 
 import dsl_kernels
 from dsl_kernels import cutedsl
-from dsl_kernels.bench.passes import both_passes
+from dsl_kernels.cases.passes import both_passes
 from dsl_kernels.ops.gated import formula
 from dsl_kernels.policy.gated import ACTIVATIONS
 from dsl_kernels.runtime.resolving.prewarm import prewarm

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
-from dsl_kernels.bench.case import Case
+from dsl_kernels.cases.case import Case
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.dispatch import devices, switches, tensors, torch_overrides
 from dsl_kernels.runtime.dispatch.router import describe
+from dsl_kernels.runtime.explaining.explain import Explanation, explain_call
 from dsl_kernels.runtime.op import CallerError, Op
-from dsl_kernels.runtime.reporting.explain import Explanation, explain_call
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -1,0 +1,1 @@
+"""Says how a call would be served, without serving it."""
