@@ -9,13 +9,13 @@ from attention_cases import H100
 from cutlass import Int32, Int64, Uint32, cute
 
 import dsl_kernels
-from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.backward import capture_gradients
 from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
 from dsl_kernels.ops.attention.kernels.call import Query, Variant
 from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL, SHOWS, Place
 from dsl_kernels.ops.attention.kernels.masks.blocks import BlockMask
 from dsl_kernels.ops.device.launch import placeholder
+from dsl_kernels.ops.device.tensor_cores import fragment
 from dsl_kernels.ops.flex_attention import blocks
 from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction
 from dsl_kernels.policy.attention.arguments import COUNTER_BYTES, BlockLayout, Rung

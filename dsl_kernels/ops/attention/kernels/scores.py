@@ -8,13 +8,13 @@ import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 from cutlass._mlir.dialects import arith
 
-from dsl_kernels.ops.attention.kernels import fragment, rolled
 from dsl_kernels.ops.attention.kernels.call import LOG2_E, Query, Variant
 from dsl_kernels.ops.attention.kernels.masks.additive import AdditiveMask
 from dsl_kernels.ops.attention.kernels.masks.base import Mask
 from dsl_kernels.ops.attention.kernels.masks.blocks import BlockMask
 from dsl_kernels.ops.attention.kernels.masks.boolean import BooleanMask
 from dsl_kernels.ops.device.bits import choose, opaque
+from dsl_kernels.ops.device.tensor_cores import fragment, rolled
 
 
 def mask_class(variant: Variant) -> type[Mask]:

@@ -12,12 +12,12 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from dsl_kernels.ops.attention.kernels import rolled
 from dsl_kernels.ops.attention.kernels.masks.base import Place
 from dsl_kernels.ops.attention.kernels.scores import Scoring, product
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose, opaque
 from dsl_kernels.ops.device.memory import as_array, global_pointer
+from dsl_kernels.ops.device.tensor_cores import rolled
 from dsl_kernels.policy.attention.backward_arguments import ADD_FLOATS, ADD_INTEGERS, FIND_PEAKS
 
 # The bits of the lane index that distinguish a fragment's queries, and those that distinguish its

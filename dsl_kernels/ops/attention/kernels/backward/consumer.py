@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment, rows, wgmma
+from dsl_kernels.ops.attention.kernels import rows
 from dsl_kernels.ops.attention.kernels.backward import dq
 from dsl_kernels.ops.attention.kernels.backward.capture_gradients import CaptureGradients
 from dsl_kernels.ops.attention.kernels.backward.mask_gradient import MaskGradientWriter
@@ -24,10 +24,11 @@ from dsl_kernels.ops.attention.kernels.backward.tiling import CONSUMER_THREADS, 
 from dsl_kernels.ops.attention.kernels.call import Query
 from dsl_kernels.ops.attention.kernels.dropout import Dropout, drop
 from dsl_kernels.ops.attention.kernels.masks.base import PARTIAL, Place
-from dsl_kernels.ops.attention.kernels.ring import Ring
 from dsl_kernels.ops.attention.kernels.scores import Scoring
-from dsl_kernels.ops.attention.kernels.wgmma import Left
 from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.tensor_cores import fragment, swizzled, wgmma
+from dsl_kernels.ops.device.tensor_cores.ring import Ring
+from dsl_kernels.ops.device.tensor_cores.wgmma import Left
 from dsl_kernels.policy.attention.arguments import RowStrides
 
 _DS_READY = 1
@@ -205,7 +206,7 @@ class Consumer:
             return
         for tiles, own in [(self.pipeline.ds, ds), *[(self.pipeline.p, p)] * is_wide]:
             corner = self.tiling.corner(self.thread & -32)
-            fragment.store_matrices(own, tiles[None, None, stage], *corner, self.thread & 31)
+            swizzled.store(own, tiles[None, None, stage], *corner, self.thread & 31)
         cute.arch.fence_view_async_shared()
         if self.tiling.dq_shares == 2:
             self.signal(1 - self.group, step_count)

@@ -11,12 +11,10 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.backward.pipeline import END, Pipeline, Term
 from dsl_kernels.ops.attention.kernels.backward.schedule import SHARE_COUNTER, Schedule
 from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, offset_of
-from dsl_kernels.ops.attention.kernels.wgmma import ROWS, WARPGROUP
 from dsl_kernels.ops.device import bulk, warp
 from dsl_kernels.ops.device.bits import choose, split_index
 from dsl_kernels.ops.device.memory import (
@@ -26,6 +24,8 @@ from dsl_kernels.ops.device.memory import (
     load_vector,
     store_vector,
 )
+from dsl_kernels.ops.device.tensor_cores import fragment
+from dsl_kernels.ops.device.tensor_cores.wgmma import ROWS, WARPGROUP
 
 _CLAIMED = 1 << 30
 """Set in a counter by the block that is to store the first term."""
@@ -92,7 +92,7 @@ def hand_over(
 def announce(pipeline: Pipeline, count: Uint32, term: Term, thread: Int32) -> None:
     if thread & (WARPGROUP - 1) == 0:
         pipeline.terms.write(count, term)
-    cute.arch.mbarrier_arrive(pipeline.dq.full(count))
+    pipeline.dq.mark_full(count)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import cute
-from cutlass.cute.nvgpu import cpasync
 
 from dsl_kernels.ops.attention.kernels.backward.consumer import Consumer
 from dsl_kernels.ops.attention.kernels.backward.dq import Adder, DqBuffer, Finisher
@@ -15,10 +14,11 @@ from dsl_kernels.ops.attention.kernels.backward.producer import Producer
 from dsl_kernels.ops.attention.kernels.backward.schedule import Schedule
 from dsl_kernels.ops.attention.kernels.call import Variant
 from dsl_kernels.ops.attention.kernels.dropout import Dropout
-from dsl_kernels.ops.attention.kernels.ring import TensorMap, operand_maps
+from dsl_kernels.ops.attention.kernels.operands import head_tiles, operand_maps, tensor_map
 from dsl_kernels.ops.attention.kernels.scores import Scoring
-from dsl_kernels.ops.attention.kernels.wgmma import WARPGROUP
 from dsl_kernels.ops.device.launch import await_previous_kernel
+from dsl_kernels.ops.device.tensor_cores.tma import TensorMap
+from dsl_kernels.ops.device.tensor_cores.wgmma import WARPGROUP
 from dsl_kernels.policy.attention.backward_arguments import BackwardCall
 
 _PRODUCER_WARP, _FIRST_ADDER_WARP, _FINISHER_WARP, _FIRST_CONSUMER_WARP = 0, 1, 3, 4
@@ -38,8 +38,8 @@ class Backward:
     def launch(self, call: BackwardCall, stream: CUstream) -> None:
         variant, problem = self.variant, call.problem
         shape = (problem.q_len, problem.value_dim, problem.heads, problem.batch)
-        strides = call.gradient_strides.out
-        grad_out = TensorMap.of_heads(variant, call.grad_out, shape, strides, variant.query_tile)
+        tiles = head_tiles(variant, variant.query_tile)
+        grad_out = tensor_map(tiles, call.grad_out, shape, call.gradient_strides.out)
         PrepareBackward(variant).launch(call, stream)
         self.kernel(call, *operand_maps(variant, call), grad_out).launch(
             grid=call.plan.blocks,
@@ -65,7 +65,7 @@ class Backward:
         helper_registers, consumer_registers = _registers(self.variant)
         if warp == _PRODUCER_WARP:
             for i in cutlass.range_constexpr(4):
-                cpasync.prefetch_descriptor((queries, keys, values, grad_out)[i].atom)
+                (queries, keys, values, grad_out)[i].prefetch()
             with cute.arch.elect_one():
                 pipeline.initialise()
         cute.arch.sync_threads()

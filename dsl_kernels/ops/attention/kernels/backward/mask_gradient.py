@@ -8,11 +8,11 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, offset_of
 from dsl_kernels.ops.attention.kernels.scores import Scoring
 from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.memory import add_to_global, as_array, global_pointer, store_vector
+from dsl_kernels.ops.device.tensor_cores import fragment
 
 
 @dataclass(frozen=True)

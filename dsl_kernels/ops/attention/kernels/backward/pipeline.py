@@ -8,15 +8,11 @@ from cutlass.memory import SmemAllocator
 
 from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
 from dsl_kernels.ops.attention.kernels.call import Variant
-from dsl_kernels.ops.attention.kernels.ring import (
-    Ring,
-    Tiles,
-    array_field,
-    barrier_field,
-    shared_struct,
-)
-from dsl_kernels.ops.attention.kernels.wgmma import WARPGROUP
-from dsl_kernels.ops.device.memory import load_vector, store_vector
+from dsl_kernels.ops.attention.kernels.operands import CONSUMER_WARPS, head_tiles
+from dsl_kernels.ops.device.tensor_cores.ring import Notes, Ring, barrier_field
+from dsl_kernels.ops.device.tensor_cores.storage import array_field, shared_struct
+from dsl_kernels.ops.device.tensor_cores.swizzled import Tiles
+from dsl_kernels.ops.device.tensor_cores.wgmma import WARPGROUP
 from dsl_kernels.policy.attention.backward_arguments import ROW_TERM_FLOATS
 
 # Flags of a step, above the two bits of its tile's state.
@@ -91,25 +87,6 @@ class Counts(NamedTuple):
     steps: Uint32
 
 
-@dataclass(frozen=True)
-class Notes:
-    """Metadata in shared memory: a named tuple of words that describes each stage of a ring."""
-
-    kind: Any
-    ring: Ring
-    words: cute.Pointer
-
-    def write(self, count: Uint32, note: Any) -> None:
-        store_vector(self._start(count), list(note))
-
-    def read(self, count: Uint32) -> Any:
-        words = load_vector(self._start(count), len(self.kind._fields))
-        return self.kind._make(map(cute.arch.make_warp_uniform, words))
-
-    def _start(self, count: Uint32) -> cute.Pointer:
-        return self.words + len(self.kind._fields) * self.ring.stage(count)
-
-
 class Stages(NamedTuple):
     keys: int
     values: int
@@ -168,8 +145,8 @@ class Pipeline:
 
     def initialise(self) -> None:
         for ring in (self.keys, self.values, self.queries, self.grad_out):
-            ring.initialise()
-        self.dq.initialise(writers=WARPGROUP, reading_warps=1)
+            ring.initialise(CONSUMER_WARPS)
+        self.dq.initialise(reading_warps=1, writers=WARPGROUP)
         cute.arch.mbarrier_init_fence()
 
     def row_terms_of(self, count: Uint32) -> cute.Pointer:
@@ -194,10 +171,10 @@ def _tiles(variant: Variant) -> dict[str, Tiles]:
     stages = _STAGES[variant.width]
     scores = Tiles(variant.dtype, variant.key_tile, variant.query_tile, 2)
     return {
-        "keys": Tiles.of_heads(variant, variant.key_tile, stages.keys),
-        "values": Tiles.of_heads(variant, variant.key_tile, stages.values),
-        "queries": Tiles.of_heads(variant, variant.query_tile, stages.queries),
-        "grad_out": Tiles.of_heads(variant, variant.query_tile, stages.grad_out),
+        "keys": head_tiles(variant, variant.key_tile, stages.keys),
+        "values": head_tiles(variant, variant.key_tile, stages.values),
+        "queries": head_tiles(variant, variant.query_tile, stages.queries),
+        "grad_out": head_tiles(variant, variant.query_tile, stages.grad_out),
         "ds": scores,
         **({"p": scores} if Tiling(variant).is_wide else {}),
     }

@@ -18,9 +18,9 @@ from dsl_kernels.ops.attention.kernels.backward.pipeline import (
 from dsl_kernels.ops.attention.kernels.backward.prepare import row_terms_at
 from dsl_kernels.ops.attention.kernels.backward.schedule import ITEM_COUNTER, Schedule, Work
 from dsl_kernels.ops.attention.kernels.masks.base import SHOWS
-from dsl_kernels.ops.attention.kernels.ring import TensorMap
 from dsl_kernels.ops.device import bulk, warp
 from dsl_kernels.ops.device.bits import choose, lowest_bit
+from dsl_kernels.ops.device.tensor_cores.tma import TensorMap
 from dsl_kernels.policy.attention.backward_arguments import ROW_TERM_FLOATS
 
 _ROW_TERM_BYTES = 4 * ROW_TERM_FLOATS
@@ -72,21 +72,21 @@ class Producer:
     def send_step(self, work: Work, steps: QuerySteps, counts: Counts) -> Counts:
         """Loads one step, filling the stages in the order in which the consumers release them."""
         pipeline, item, step = self.pipeline, work.item, steps.now
-        queries_at = step.query_tile, step.head, item.batch
-        keys_at = item.key_tile, work.key_head, item.batch
+        queries_at = step.query_tile, 0, step.head, item.batch
+        keys_at = item.key_tile, 0, work.key_head, item.batch
         pipeline.queries.await_empty(counts.steps)
         with cute.arch.elect_one():
             pipeline.steps.write(counts.steps, steps)
-        self.queries.load(pipeline.queries, counts.steps, *queries_at, extra_bytes=_ROW_TERM_BYTES)
+        self.queries.load(pipeline.queries, counts.steps, queries_at, extra_bytes=_ROW_TERM_BYTES)
         self.load_row_terms(item, step, counts.steps)
         if step.has(FIRST):
             pipeline.values.await_empty(counts.items)
-            self.values.load(pipeline.values, counts.items, *keys_at)
+            self.values.load(pipeline.values, counts.items, keys_at)
         pipeline.grad_out.await_empty(counts.steps)
-        self.grad_out.load(pipeline.grad_out, counts.steps, *queries_at)
+        self.grad_out.load(pipeline.grad_out, counts.steps, queries_at)
         if step.has(FIRST):
             self.announce(item, counts)
-            self.keys.load(pipeline.keys, counts.items, *keys_at)
+            self.keys.load(pipeline.keys, counts.items, keys_at)
         return Counts(counts.items, counts.steps + Uint32(1))
 
     def load_row_terms(self, item: Item, step: QueryStep, count: Uint32) -> None:
@@ -103,7 +103,7 @@ class Producer:
         self.announce(item, counts)
         with cute.arch.elect_one():
             for ring in (self.pipeline.values, self.pipeline.keys):
-                cute.arch.mbarrier_arrive(ring.full(counts.items))
+                ring.mark_full(counts.items)
 
     def announce(self, item: Item, counts: Counts) -> None:
         self.pipeline.keys.await_empty(counts.items)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Float32, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment, rolled
 from dsl_kernels.ops.attention.kernels.backward.capture_gradients import points_of
 from dsl_kernels.ops.attention.kernels.backward.pipeline import CUT, QueryStep
 from dsl_kernels.ops.attention.kernels.backward.prepare import BASES, DELTAS, FLAGS, OFFSETS
@@ -16,6 +15,7 @@ from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL, Place
 from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, product, times
 from dsl_kernels.ops.device.bits import choose, permute_bytes
 from dsl_kernels.ops.device.memory import load_vector
+from dsl_kernels.ops.device.tensor_cores import fragment, rolled
 
 _OWN_COLUMNS = 0x03030303
 _EVERYTHING = 0xFFFFFFFF

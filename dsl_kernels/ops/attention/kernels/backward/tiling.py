@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from cutlass import Int32
 
-from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import Variant
-from dsl_kernels.ops.attention.kernels.wgmma import ROWS, WARPGROUP
+from dsl_kernels.ops.device.tensor_cores import fragment
+from dsl_kernels.ops.device.tensor_cores.wgmma import ROWS, WARPGROUP
 from dsl_kernels.policy.attention.backward_arguments import dq_shares
 
 CONSUMER_THREADS = 2 * WARPGROUP

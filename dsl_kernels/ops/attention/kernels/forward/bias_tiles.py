@@ -6,20 +6,18 @@ for TMA is read by the consumers themselves.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import mma
+from dsl_kernels.ops.attention.kernels import operands
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, Variant
-from dsl_kernels.ops.attention.kernels.ring import TensorMap, Tiles
-from dsl_kernels.ops.attention.kernels.wgmma import ROWS
 from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.tensor_cores import swizzled
+from dsl_kernels.ops.device.tensor_cores.swizzled import Tiles
+from dsl_kernels.ops.device.tensor_cores.tma import TensorMap
+from dsl_kernels.ops.device.tensor_cores.wgmma import ROWS
 from dsl_kernels.policy.attention.arguments import Call, RowStrides
-
-_ROW_BYTES = 128
-"""A tile is kept in strips of this width. A row's number swizzles its 16-byte pieces."""
 
 
 def applies(variant: Variant) -> bool:
@@ -45,7 +43,9 @@ def tensor_map(variant: Variant, call: Call) -> TensorMap | None:
     address = choose(aligned, call.mask.address, call.query)
     strides = RowStrides(*(choose(aligned & (x != 0), x, Int64(8)) for x in layout.strides))
     shape = layout.queries, call.problem.kv_len, layout.grid.heads, layout.grid.batches
-    return TensorMap.of(Tiles(variant.dtype, ROWS, variant.key_tile, 1), address, shape, strides)
+    return operands.tensor_map(
+        Tiles(variant.dtype, ROWS, variant.key_tile), address, shape, strides
+    )
 
 
 @dataclass(frozen=True)
@@ -61,23 +61,13 @@ class BiasTiles:
         for group in range(2):
             row_tile = self._own_row(Int32(Uint32(first.row) // ROWS) + group)
             self.ring.await_empty(2 * number + group)
-            source.load(self.ring, 2 * number + group, row_tile, head, batch, column=tile)
+            source.load(self.ring, 2 * number + group, (row_tile, tile, head, batch))
 
     def read(self, number: Uint32, group: Int32, thread: Int32) -> list[Uint32]:
         """Returns a consumer thread's bias values, in the order of its fragment of scores."""
         count = 2 * number + Uint32(group)
-        columns = cute.size(self.ring.tiles, mode=[1])
         row = self._own_row((thread >> 5 & 3) * 16 + (thread & 15))
-        stage = self.ring.stage(count) * (ROWS * columns * ITEM_SIZE)
-        start = Int32(self.ring.tiles.iterator.toint()) + stage + row * _ROW_BYTES
-        first_piece = (thread >> 4 & 1) ^ (row & 7)
-        self.ring.await_full(count)
-        words = []
-        for column in range(0, columns, mma.STEP):
-            strip, piece = divmod(column // 8, 8)
-            address = start + strip * ROWS * _ROW_BYTES + ((first_piece ^ piece) << 4)
-            words += mma.load_matrices(address, transposed=False)
-        return words
+        return swizzled.receive(self.ring, count, row, thread)
 
     def release(self, number: Uint32, group: Int32) -> None:
         """Without the fence, TMA may refill the stage while `ldmatrix` is still reading it."""

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment, wgmma
 from dsl_kernels.ops.attention.kernels.call import Query, keys_in_reach
 from dsl_kernels.ops.attention.kernels.dropout import Dropout, drop
 from dsl_kernels.ops.attention.kernels.forward.bias_tiles import BiasTiles, is_aligned
@@ -27,6 +26,7 @@ from dsl_kernels.ops.attention.kernels.forward.softmax import Softmax, normalise
 from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL
 from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, hide
 from dsl_kernels.ops.device.bits import choose, opaque
+from dsl_kernels.ops.device.tensor_cores import fragment, wgmma
 
 _THREADS = 2 * wgmma.WARPGROUP
 _MAY_EXPONENTIATE = 1

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment, mma
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Variant, offset_of
 from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.tensor_cores import fragment, mma
 from dsl_kernels.policy.attention.arguments import SHORT_KEYS, Call, RowStrides
 
 STAGES = 3

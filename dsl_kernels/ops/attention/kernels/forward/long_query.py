@@ -17,18 +17,18 @@ from typing import Any
 
 from cuda.bindings.driver import CUstream
 from cutlass import cute
-from cutlass.cute.nvgpu import cpasync
 
 from dsl_kernels.ops.attention.kernels.call import Variant
 from dsl_kernels.ops.attention.kernels.forward import bias_tiles
 from dsl_kernels.ops.attention.kernels.forward.consumer import Consumer
 from dsl_kernels.ops.attention.kernels.forward.pipeline import Pipeline, storage
 from dsl_kernels.ops.attention.kernels.forward.producer import Producer
+from dsl_kernels.ops.attention.kernels.operands import operand_maps
 from dsl_kernels.ops.attention.kernels.prepare import Prepare
-from dsl_kernels.ops.attention.kernels.ring import TensorMap, operand_maps
 from dsl_kernels.ops.attention.kernels.scores import Scoring
-from dsl_kernels.ops.attention.kernels.wgmma import WARPGROUP
 from dsl_kernels.ops.device.launch import await_previous_kernel
+from dsl_kernels.ops.device.tensor_cores.tma import TensorMap
+from dsl_kernels.ops.device.tensor_cores.wgmma import WARPGROUP
 from dsl_kernels.policy.attention.arguments import Call
 
 # Registers per thread. The producer's warpgroup gives most of its registers to the consumers.
@@ -61,9 +61,9 @@ class LongQuery:
         pipeline, scoring = Pipeline.allocate(self.variant), Scoring(self.variant, call)
         thread, warp = cute.arch.thread_idx()[0], cute.arch.warp_idx()
         if warp == 0:
-            cpasync.prefetch_descriptor(queries.atom)
-            cpasync.prefetch_descriptor(keys.atom)
-            cpasync.prefetch_descriptor(values.atom)
+            queries.prefetch()
+            keys.prefetch()
+            values.prefetch()
             with cute.arch.elect_one():
                 pipeline.initialise()
         cute.arch.sync_threads()

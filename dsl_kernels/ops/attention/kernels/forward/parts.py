@@ -11,7 +11,6 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
-from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import Query, Variant, exp2, row_number
 from dsl_kernels.ops.attention.kernels.forward.output import write_columns, write_statistics
 from dsl_kernels.ops.attention.kernels.forward.softmax import finite_base, normaliser
@@ -20,6 +19,7 @@ from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import split_index
 from dsl_kernels.ops.device.launch import await_previous_kernel
 from dsl_kernels.ops.device.memory import global_pointer, load_vector, store_vector
+from dsl_kernels.ops.device.tensor_cores import fragment
 from dsl_kernels.policy.attention.arguments import PART_EXTRA, Call
 
 COLUMNS = 8

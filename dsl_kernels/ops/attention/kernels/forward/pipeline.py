@@ -8,16 +8,12 @@ from cutlass.memory import SmemAllocator
 
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Variant
 from dsl_kernels.ops.attention.kernels.forward import bias_tiles
-from dsl_kernels.ops.attention.kernels.ring import (
-    CONSUMER_WARPS,
-    Ring,
-    Tiles,
-    array_field,
-    barrier_field,
-    shared_struct,
-)
-from dsl_kernels.ops.attention.kernels.wgmma import ROWS
+from dsl_kernels.ops.attention.kernels.operands import CONSUMER_WARPS, head_tiles
 from dsl_kernels.ops.device.memory import load_vector, store_vector
+from dsl_kernels.ops.device.tensor_cores.ring import Ring, barrier_field
+from dsl_kernels.ops.device.tensor_cores.storage import array_field, shared_struct
+from dsl_kernels.ops.device.tensor_cores.swizzled import Tiles
+from dsl_kernels.ops.device.tensor_cores.wgmma import ROWS
 
 # Flags of a step, above the two bits of its tile's state.
 FIRST, END, CUT = 4, 8, 16
@@ -71,9 +67,9 @@ class Pipeline:
 
     def initialise(self) -> None:
         for ring in (self.queries, self.keys, self.values):
-            ring.initialise()
+            ring.initialise(CONSUMER_WARPS)
         if self.biases:
-            self.biases.initialise(reading_warps=CONSUMER_WARPS // 2)
+            self.biases.initialise(CONSUMER_WARPS // 2)
         cute.arch.mbarrier_init_fence()
 
     def write_step(self, count: Uint32, step: KeyStep) -> None:
@@ -108,7 +104,7 @@ def _tiles(variant: Variant) -> tuple[Tiles, Tiles, Tiles | None]:
     bias_stages = 2 * min(room // (variant.query_tile * variant.key_tile), 2)
     biases = Tiles(variant.dtype, ROWS, variant.key_tile, bias_stages)
     return (
-        Tiles.of_heads(variant, variant.query_tile, query_stages),
-        Tiles.of_heads(variant, variant.key_tile, key_stages),
+        head_tiles(variant, variant.query_tile, query_stages),
+        head_tiles(variant, variant.key_tile, key_stages),
         biases if bias_tiles.applies(variant) else None,
     )

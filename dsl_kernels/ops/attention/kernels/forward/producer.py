@@ -17,10 +17,10 @@ from dsl_kernels.ops.attention.kernels.forward.pipeline import (
     Pipeline,
 )
 from dsl_kernels.ops.attention.kernels.masks.base import HIDES, PARTIAL, SHOWS, Mask
-from dsl_kernels.ops.attention.kernels.ring import TensorMap
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose, lowest_bit, split_index, tile_count
 from dsl_kernels.ops.device.memory import global_pointer
+from dsl_kernels.ops.device.tensor_cores.tma import TensorMap
 from dsl_kernels.policy.attention.arguments import QUERY_TILE, Call
 
 
@@ -118,14 +118,15 @@ class Producer:
         pipeline.keys.await_empty(count)
         with cute.arch.elect_one():
             pipeline.write_step(count, KeyStep(word, *first))
-        self.keys.load(pipeline.keys, count, word >> FLAG_BITS, key_head, first.batch)
+        self.keys.load(pipeline.keys, count, (word >> FLAG_BITS, 0, key_head, first.batch))
         if (word & FIRST) != 0:
             pipeline.queries.await_empty(query_tiles)
             tile = Int32(Uint32(first.row) // QUERY_TILE)
-            self.queries.load(pipeline.queries, query_tiles, tile, first.head, first.batch)
+            self.queries.load(pipeline.queries, query_tiles, (tile, 0, first.head, first.batch))
             query_tiles += Uint32(1)
         pipeline.values.await_empty(count)
-        self.values.load(pipeline.values, count, progress.tile, progress.key_head, progress.batch)
+        values_at = progress.tile, 0, progress.key_head, progress.batch
+        self.values.load(pipeline.values, count, values_at)
         partial_tiles, tile = progress.partial_tiles, word >> FLAG_BITS
         if cutlass.const_expr(self.biases is not None):  # noqa: SIM102 (one is compile-time)
             if ((word & PARTIAL) == PARTIAL) & is_aligned(self.call):

@@ -11,7 +11,6 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Uint16, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import (
     ITEM_SIZE,
     Query,
@@ -27,6 +26,7 @@ from dsl_kernels.ops.attention.kernels.scores import Scoring, first_bits, hide
 from dsl_kernels.ops.device.bits import choose, lowest_bit, split_index
 from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
 from dsl_kernels.ops.device.memory import as_array, global_pointer, store_vector
+from dsl_kernels.ops.device.tensor_cores import fragment
 from dsl_kernels.ops.device.warp import WARP
 from dsl_kernels.policy.attention.arguments import (
     SHORT_KEYS,

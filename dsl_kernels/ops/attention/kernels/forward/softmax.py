@@ -10,11 +10,11 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import LARGE_EXPONENT, LOG2_E, exp2
 from dsl_kernels.ops.attention.kernels.scores import times
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.tensor_cores import fragment
 
 _LEAST_EXPONENT = -128.0
 """Below this, `exp2` gives exactly 0."""

@@ -8,7 +8,6 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Uint16, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
 from dsl_kernels.ops.attention.kernels.call import Query, Variant
 from dsl_kernels.ops.attention.kernels.masks import faint
@@ -20,6 +19,7 @@ from dsl_kernels.ops.device import elements
 from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.launch import placeholder
 from dsl_kernels.ops.device.memory import global_pointer, load_vector, prefetch
+from dsl_kernels.ops.device.tensor_cores import fragment
 from dsl_kernels.ops.device.warp import WARP
 from dsl_kernels.policy.attention.arguments import AdditiveArguments
 

@@ -7,9 +7,9 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint8, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.call import Query, Variant
 from dsl_kernels.ops.device.memory import global_pointer
+from dsl_kernels.ops.device.tensor_cores import fragment
 from dsl_kernels.ops.device.warp import WARP
 from dsl_kernels.policy.attention.arguments import COUNTER_BYTES, Grid
 

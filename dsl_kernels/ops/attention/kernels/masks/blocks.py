@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, Int64, Uint8, Uint32, Uint64, cute
 
-from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
 from dsl_kernels.ops.attention.kernels.call import Query, Variant, offset_of
 from dsl_kernels.ops.attention.kernels.masks.base import (
@@ -22,6 +21,7 @@ from dsl_kernels.ops.attention.kernels.masks.base import (
 from dsl_kernels.ops.device.bits import choose, high_word, split_index
 from dsl_kernels.ops.device.launch import placeholder
 from dsl_kernels.ops.device.memory import as_array, global_pointer
+from dsl_kernels.ops.device.tensor_cores import fragment
 from dsl_kernels.ops.device.warp import WARP
 from dsl_kernels.policy.attention.arguments import (
     RUN,

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Float32, Int32, Int64, Uint8, Uint16, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment
 from dsl_kernels.ops.attention.kernels.backward.tiling import Tiling
 from dsl_kernels.ops.attention.kernels.call import Query
 from dsl_kernels.ops.attention.kernels.masks.base import PREPARE_THREADS, Place, plane_of
 from dsl_kernels.ops.attention.kernels.masks.dense import DenseMask
 from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
+from dsl_kernels.ops.device.tensor_cores import fragment
 from dsl_kernels.policy.attention.arguments import BACKWARD_BIT_BYTES, RUN
 
 

@@ -12,7 +12,6 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment, mma
 from dsl_kernels.ops.attention.kernels.backward.mask_gradient import MaskGradientWriter
 from dsl_kernels.ops.attention.kernels.call import Variant
 from dsl_kernels.ops.attention.kernels.forward.softmax import (
@@ -32,6 +31,7 @@ from dsl_kernels.ops.attention.kernels.window.block import (
     tile_bytes,
 )
 from dsl_kernels.ops.device.launch import await_previous_kernel
+from dsl_kernels.ops.device.tensor_cores import fragment, mma
 from dsl_kernels.policy.attention.arguments import WINDOW
 from dsl_kernels.policy.attention.backward_arguments import BACKWARD_WINDOW_BLOCKS, BackwardCall
 
@@ -102,7 +102,7 @@ class Gradients:
             self._write_product(into, place, self._own_keys(all_p), grad_out, 1.0)
 
     def _own_keys(self, tile: mma.Tile) -> list[Uint32]:
-        return mma.columns_of(tile, self.block.lane, self.block.first_row, WINDOW)
+        return mma.load_left_transposed(tile, self.block.lane, self.block.first_row, WINDOW)
 
     def _write_product(
         self,

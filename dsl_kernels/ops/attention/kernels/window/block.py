@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, Int64, Uint8, cute
 
-from dsl_kernels.ops.attention.kernels import fragment, mma, rows
+from dsl_kernels.ops.attention.kernels import rows
 from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE, Query, keys_in_reach, offset_of
 from dsl_kernels.ops.attention.kernels.scores import Scoring, product
 from dsl_kernels.ops.device.bits import choose, split_index
+from dsl_kernels.ops.device.tensor_cores import fragment, mma
 from dsl_kernels.ops.device.warp import WARP
 from dsl_kernels.policy.attention.arguments import WINDOW, RowStrides
 
@@ -118,7 +119,10 @@ class Block:
         return scores
 
     def own_rows_times_transpose(self, left: mma.Tile, right: mma.Tile) -> cute.Tensor:
-        result, own = fragment.zeros(WINDOW), mma.rows_of(left.from_row(self.first_row), self.lane)
+        result, own = (
+            fragment.zeros(WINDOW),
+            mma.load_left(left.from_row(self.first_row), self.lane),
+        )
         mma.add_product_with_transpose(self.scoring.variant.dtype, result, own, right, self.lane)
         return result
 

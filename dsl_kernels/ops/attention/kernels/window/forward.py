@@ -6,7 +6,6 @@ from functools import partial
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 
-from dsl_kernels.ops.attention.kernels import fragment, mma
 from dsl_kernels.ops.attention.kernels.call import Variant
 from dsl_kernels.ops.attention.kernels.forward.output import write_statistics
 from dsl_kernels.ops.attention.kernels.forward.softmax import exponentiate_whole_rows, normaliser
@@ -22,6 +21,7 @@ from dsl_kernels.ops.attention.kernels.window.block import (
     tile_bytes,
 )
 from dsl_kernels.ops.device.launch import await_previous_kernel
+from dsl_kernels.ops.device.tensor_cores import fragment, mma
 from dsl_kernels.policy.attention.arguments import WINDOW_BLOCKS, Call
 
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment
-from dsl_kernels.ops.attention.kernels.call import ITEM_SIZE
 from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.tensor_cores.fragment import ITEM_SIZE, load_matrices, store_matrices
 
 STEP = 16
 """The rows, columns and depth of one product."""
@@ -42,19 +41,19 @@ class Tile(NamedTuple):
         return load_matrices(Tile(start, self.columns).at(row, column), transposed)
 
     def store(self, lane: Int32, words: list[Uint32]) -> None:
-        """Writes a warp's 16-bit fragment to the first 16 rows."""
+        """Writes a warp's 16-bit fragment to the first 16 rows. It needs sm_90."""
         start = self.at(lane & 15, 8 * (lane >> 4))
         for i in range(0, len(words), 4):
-            fragment.store_four_matrices(start + 4 * i * ITEM_SIZE, words[i : i + 4])
+            store_matrices(start + 4 * i * ITEM_SIZE, words[i : i + 4])
 
 
-def rows_of(tile: Tile, lane: Int32) -> list[Uint32]:
+def load_left(tile: Tile, lane: Int32) -> list[Uint32]:
     """Loads a tile's first 16 rows as the left operand of a product."""
     columns = range(0, tile.columns, STEP)
     return [word for i in columns for word in tile.down(lane, 0, i, transposed=False)]
 
 
-def columns_of(tile: Tile, lane: Int32, first: Int32, rows: int) -> list[Uint32]:
+def load_left_transposed(tile: Tile, lane: Int32, first: Int32, rows: int) -> list[Uint32]:
     """Loads 16 of a tile's columns, transposed, as the left operand of a product."""
     steps = range(0, rows, STEP)
     return [word for i in steps for word in tile.across(lane, i, first, transposed=True)]
@@ -108,14 +107,3 @@ def _multiply(
         )
         for position, result in zip(positions, results, strict=True):
             into[position] = result
-
-
-def load_matrices(address: Int32, transposed: bool) -> list[Uint32]:
-    return list(
-        cute.arch.inline_ptx(
-            f"ldmatrix.sync.aligned.m8n8.x4{'.trans' if transposed else ''}.shared.b16 "
-            "{ {$w0}, {$w1}, {$w2}, {$w3} }, [{$r0}];",
-            write_only_types=[Uint32] * 4,
-            read_only_args=[address],
-        )
-    )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, cute
 
-from dsl_kernels.ops.attention.kernels import fragment
+from dsl_kernels.ops.device.tensor_cores import fragment
 
 
 class Column(NamedTuple):

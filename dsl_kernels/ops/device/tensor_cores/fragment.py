@@ -10,6 +10,9 @@ from cutlass import Float32, Int32, Uint32, cute
 from dsl_kernels.ops.device import warp
 from dsl_kernels.ops.device.bits import choose
 
+ITEM_SIZE = 2
+"""The bytes of an operand's element."""
+
 
 def empty(columns: int) -> cute.Tensor:
     return cute.make_rmem_tensor(columns // 2, Float32)
@@ -66,21 +69,20 @@ def narrowed(fragment: cute.Tensor, dtype: type[cutlass.Numeric]) -> cute.Tensor
     return narrow
 
 
-def store_matrices(
-    narrow: cute.Tensor, tile: cute.Tensor, row: Int32, column: Int32, lane: Int32
-) -> None:
-    """Stores a warp's 16-bit fragments into a shared-memory tile, starting at (`row`, `column`).
-
-    The tile has rows of 128 bytes, whose 16-byte pieces are swizzled by the row's number.
-    """
-    words = words_of(narrow)
-    start = Int32(tile.iterator.toint()) + (row + (lane & 15)) * 128
-    first = ((column >> 3) + (lane >> 4)) ^ (lane & 7)
-    for i in range(0, len(words), 4):
-        store_four_matrices(start + ((first ^ (i // 2)) << 4), words[i : i + 4])
+def load_matrices(address: Int32, transposed: bool) -> list[Uint32]:
+    """Loads four 8 x 8 matrices from shared memory. Each lane gives the address of one row."""
+    return list(
+        cute.arch.inline_ptx(
+            f"ldmatrix.sync.aligned.m8n8.x4{'.trans' if transposed else ''}.shared.b16 "
+            "{ {$w0}, {$w1}, {$w2}, {$w3} }, [{$r0}];",
+            write_only_types=[Uint32] * 4,
+            read_only_args=[address],
+        )
+    )
 
 
-def store_four_matrices(address: Int32, words: list[Uint32]) -> None:
+def store_matrices(address: Int32, words: list[Uint32]) -> None:
+    """The inverse of `load_matrices`. It needs sm_90."""
     cute.arch.inline_ptx(
         "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{$r0}], { {$r1}, {$r2}, {$r3}, {$r4} };",
         read_only_args=[address, *words],
