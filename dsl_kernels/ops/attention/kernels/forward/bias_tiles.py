@@ -6,6 +6,7 @@ for TMA is read by the consumers themselves.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
