@@ -7,7 +7,7 @@ import torch
 from cutlass import Float32, Int32, Int64, cute
 
 from dsl_kernels.ops.flex_attention.kernels.expression import DeviceFunction
-from dsl_kernels.ops.flex_attention.trace import trace_mask_mod, trace_score_mod
+from dsl_kernels.ops.flex_attention.trace import Setting, trace_mask_mod, trace_score_mod
 from dsl_kernels.policy.expression.text import parse
 
 GRID = B, H, Q, KV = 2, 3, 7, 9
@@ -19,7 +19,8 @@ def is_mask(mod):
 
 
 def trace(mod, device="cpu"):
-    return (trace_mask_mod if is_mask(mod) else trace_score_mod)(mod, torch.device(device))
+    setting = Setting(bits=tuple(size.bit_length() for size in GRID))
+    return (trace_mask_mod if is_mask(mod) else trace_score_mod)(mod, torch.device(device), setting)
 
 
 def scores(device="cpu"):
@@ -28,7 +29,7 @@ def scores(device="cpu"):
 
 def expected(mod):
     """Calls the function once for each point with 0-dim tensors, which is what it means."""
-    indices = [torch.arange(n, dtype=torch.int32) for n in GRID]
+    indices = [torch.arange(n) for n in GRID]
     points = zip(scores().flatten(), torch.cartesian_prod(*indices), strict=True)
     lead = 1 if is_mask(mod) else 0
     values = [float(mod(*[x.clone() for x in (score, *at)][lead:])) for score, at in points]

@@ -53,7 +53,7 @@ def signature(
         *(summary(query), summary(key), summary(value), shapes.is_served_scale(scale), enable_gqa),
         *(torch.is_grad_enabled(), shapes.autocast_dtype()),
         problem_with_options(return_lse, kernel_options, return_aux),
-        mods.trace(query, score_mod, block_mask).summary(query, wanted),
+        mods.trace(query, key, score_mod, block_mask).summary(query, wanted),
         None if block_mask is None else blocks.summary(block_mask),
     )
 
@@ -73,7 +73,7 @@ def describe(
 ) -> FlexCall | Decline:
     if mods is None:  # `explain` passes the arguments as the user wrote them.
         mods, (query, key, value) = Mods(raises=True), autocast(query, key, value)
-    mods.trace(query, score_mod, block_mask)
+    mods.trace(query, key, score_mod, block_mask)
     wanted = shapes.wanted_gradients(query, key, value, None)
     problem = (
         problem_with_options(return_lse, kernel_options, return_aux)

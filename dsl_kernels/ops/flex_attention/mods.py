@@ -11,6 +11,7 @@ from torch import Tensor
 from dsl_kernels import Decline
 from dsl_kernels.ops.attention import shapes
 from dsl_kernels.ops.flex_attention.trace import (
+    Setting,
     Traced,
     UnsupportedMod,
     trace_mask_mod,
@@ -35,14 +36,15 @@ class Mods:
         self.raises = raises
         """Whether a function that cannot be compiled is an error, or only a reason to decline."""
 
-    def trace(self, query: Tensor, score_mod: Any, block_mask: Any) -> Mods:
+    def trace(self, query: Tensor, key: Tensor, score_mod: Any, block_mask: Any) -> Mods:
         is_done = self.score or self.mask or self.error
         if not is_done and query.is_cuda and query.dtype in shapes.HALF:
+            device, setting = query.device, _setting(query, key)
             try:
                 if score_mod is not None:
-                    self.score = trace_score_mod(score_mod, query.device)
+                    self.score = trace_score_mod(score_mod, device, setting)
                 if block_mask is not None:
-                    self.mask = trace_mask_mod(block_mask.mask_mod, query.device)
+                    self.mask = trace_mask_mod(block_mask.mask_mod, device, setting)
             except UnsupportedMod as error:
                 self.error = error
         return self
@@ -81,3 +83,12 @@ class Mods:
         if self.score and self.score.escapes_autograd and (wanted or self.learned):
             return _OWN_DERIVATIVE
         return None
+
+
+def _setting(query: Tensor, key: Tensor) -> Setting:
+    try:
+        batch, heads, q_len, _ = query.shape
+        bits = tuple(map(int.bit_length, (batch, heads, q_len, key.shape[2])))
+    except (ValueError, IndexError, TypeError):  # The call is malformed, or its sizes are symbols.
+        return Setting()
+    return Setting(query.dtype, query.requires_grad, bits)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import GraphModule
 from torch.nn.attention.flex_attention import BlockMask
 
 from dsl_kernels.ops.flex_attention import block_lists, blocks, original
@@ -110,7 +111,7 @@ def _compiled_or_else(
             # Without `fullgraph`, a graph break would silently run the unfused code, which ignores
             # the block lists.
             copy = original.copy_of(original.flex_attention)
-            _compiled[kind] = torch.compile(copy, fullgraph=True, backend=compat.stock_inductor)
+            _compiled[kind] = torch.compile(copy, fullgraph=True, backend=_inductor_as_eager)
         try:
             # Compile the backward now, so that a failure comes while we can still fall back.
             with compat.compiling_backward_at_once():
@@ -127,6 +128,29 @@ def _compiled_or_else(
         message = "PyTorch cannot compile a large flex_attention call, so it builds every score"
         warn_once(kind, f"{message}: {failure}")
     return result
+
+
+def _inductor_as_eager(module: GraphModule, inputs: Any) -> Any:
+    """Inductor, with the functions' indices widened to the int64 that they are in eager code."""
+    for call in module.graph.find_nodes(
+        op="call_function", target=torch.ops.higher_order.flex_attention
+    ):
+        score_mod, mask_mod = call.args[3], call.args[4][-1]
+        _widen_indices(getattr(module, score_mod.target), slice(1, 5))
+        _widen_indices(getattr(module, mask_mod.target), slice(4))
+    return compat.stock_inductor(module, inputs)
+
+
+def _widen_indices(function: GraphModule, indices: slice) -> None:
+    graph = function.graph
+    parameters = graph.find_nodes(op="placeholder")
+    for index in parameters[indices]:
+        if users := list(index.users):
+            with graph.inserting_after(parameters[-1]):
+                wide = graph.call_method("long", (index,))
+            for user in users:
+                user.replace_input_with(index, wide)
+    function.recompile()
 
 
 def _code_of(function: Any) -> Any:

@@ -102,7 +102,7 @@ def test_what_pytorch_refuses_is_harmless():
         lambda s, b, h, q, kv: table[(s * 1e30).int()].clamp(0, 3) - table[(s * 1e30).int()]: zeros,
         lambda s, b, h, q, kv: empty[b, kv] + empty[b].sum(): zeros,
         lambda s, b, h, q, kv: q // (kv - kv) + q % (kv - kv) + q // 0: zeros,
-        lambda s, b, h, q, kv: least // (q - q - 1): zeros - 2**31,
+        lambda s, b, h, q, kv: least // (q - q - 1).int(): zeros - 2**31,
     }
     for values, actual in zip(wanted.values(), evaluate(wanted), strict=True):
         assert_close(actual, values.float(), 0)

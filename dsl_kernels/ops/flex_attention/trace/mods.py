@@ -2,42 +2,48 @@
 
 The function runs on every call and records a tape. All later work is cached by the tape's steps,
 never by the function's identity, so nothing that the function reads can go stale.
+
+PyTorch's eager function computes with int64 indices, and Inductor's kernels with int32 ones. A
+function that came from a compiled graph is a `Script`, and any other gets the eager meaning.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from dsl_kernels.ops.flex_attention.bound import Bound
+from dsl_kernels.ops.flex_attention.compiled.script import Script
+from dsl_kernels.ops.flex_attention.trace.disguise import DisguisedTape
 from dsl_kernels.ops.flex_attention.trace.errors import Place, UnsupportedMod
-from dsl_kernels.ops.flex_attention.trace.replay import RESULT, Replay, StepError
-from dsl_kernels.ops.flex_attention.trace.tape import Proxy, Tape, TapeEntry
+from dsl_kernels.ops.flex_attention.trace.programs import Program, Programs
+from dsl_kernels.ops.flex_attention.trace.prying import may_pry
+from dsl_kernels.ops.flex_attention.trace.replay import (
+    COMPILED,
+    EAGER,
+    RESULT,
+    Dtypes,
+    Replay,
+    StepError,
+)
+from dsl_kernels.ops.flex_attention.trace.tape import Setting, Tape, TapeEntry
 from dsl_kernels.ops.flex_attention.trace.values import Reader
-from dsl_kernels.policy.expression import INPUTS, Expression
-from dsl_kernels.policy.expression.text import write
+from dsl_kernels.policy.expression import INPUTS
 from dsl_kernels.runtime import compat
 
 _CUDA = torch.device("cuda")
+_ANY_CALL = Setting()
 _SCORE_INPUTS: tuple[TapeEntry, ...] = tuple((name, ()) for name in INPUTS)
 _MASK_INPUTS = _SCORE_INPUTS[1:]
 _MOST_TAPES, _MOST_VARIANTS = 1024, 16
 
 
-class _Program(NamedTuple):
-    text: str
-    packers: tuple[Reader[tuple[Any, ...]], ...]
-    positions: tuple[int, ...]
-    """Where the expression's tensors are among the tape's."""
-    number_packers: tuple[Reader[tuple[Any, ...]], ...]
-
-
 class Traced:
     __slots__ = ("_program", "_tape", "expression", "tensors")
 
-    def __init__(self, tape: Tape, program: _Program) -> None:
+    def __init__(self, tape: Tape, program: Program) -> None:
         self.expression = program.text
         self.tensors = tape.tensors
         """Every captured tensor. A 0-dim one may be on the CPU: it is then passed by value."""
@@ -67,14 +73,18 @@ class Traced:
         return {number: tensor for number, tensor in enumerate(tensors) if tensor.requires_grad}
 
 
-def trace_score_mod(function: Callable[..., Any], device: torch.device = _CUDA) -> Traced:
+def trace_score_mod(
+    function: Callable[..., Any], device: torch.device = _CUDA, setting: Setting = _ANY_CALL
+) -> Traced:
     """Traces `function(score, b, h, q_idx, kv_idx)` for a kernel on `device`."""
-    return _trace(function, _SCORE_INPUTS, torch.float32, device)
+    return _trace(function, _SCORE_INPUTS, torch.float32, device, setting)
 
 
-def trace_mask_mod(function: Callable[..., Any], device: torch.device = _CUDA) -> Traced:
+def trace_mask_mod(
+    function: Callable[..., Any], device: torch.device = _CUDA, setting: Setting = _ANY_CALL
+) -> Traced:
     """Traces `function(b, h, q_idx, kv_idx)` for a kernel on `device`."""
-    return _trace(function, _MASK_INPUTS, torch.bool, device)
+    return _trace(function, _MASK_INPUTS, torch.bool, device, setting)
 
 
 def _trace(
@@ -82,17 +92,18 @@ def _trace(
     inputs: tuple[TapeEntry, ...],
     dtype: torch.dtype,
     device: torch.device,
+    setting: Setting,
 ) -> Traced:
     try:
         watches = inputs is _SCORE_INPUTS and torch.is_grad_enabled()
-        return _run(function, (_WatchedSteps if watches else list)(inputs), dtype, device)
+        return _run(function, (_WatchedSteps if watches else list)(inputs), dtype, device, setting)
     except StepError:
         pass
     # Recording each step's source line would slow every call, so that is done only in a second run,
     # after a failure.
     steps = _PlacedSteps(inputs)
     try:
-        return _run(function, steps, dtype, device)
+        return _run(function, steps, dtype, device, setting)
     except StepError as error:
         position, name, reason = error.args
         place = Place.of(function) if name == RESULT else steps.places[position]
@@ -119,45 +130,49 @@ class _PlacedSteps(list[TapeEntry]):
 
 
 def _run(
-    function: Callable[..., Any], steps: list[TapeEntry], dtype: torch.dtype, device: torch.device
+    function: Callable[..., Any],
+    steps: list[TapeEntry],
+    dtype: torch.dtype,
+    device: torch.device,
+    setting: Setting,
 ) -> Traced:
-    tape = Tape(steps, device, _inspect)
+    is_compiled = type(function) is Script
+    kind = Tape if is_compiled or not may_pry(function) else DisguisedTape
+    tape = kind(steps, device, setting, _inspect)
     compat.push_function_mode(tape)  # `with tape`, at a third of the cost
     try:
-        result = function(*[Proxy(tape, step) for step in range(len(steps))])
+        result = tape.run(function)
     finally:
         compat.pop_function_mode()
     steps.append((RESULT, (), tape.encode(result), ("literal", dtype)))
-    return Traced(tape, _recall(tape, None, _program))
-
-
-def _program(replay: Replay) -> _Program:
-    expression = Expression.of(replay.values[-1].at(()))
-    packers = tuple(replay.graph.packers[node] for node in expression.arguments)
-    positions = tuple(replay.graph.positions[node] for node in expression.tensors)
-    numbers = (node for node in expression.arguments if node.op == "number")
-    return _Program(
-        write(expression), packers, positions, tuple(map(replay.graph.packers.__getitem__, numbers))
-    )
+    programs = _recall(tape, COMPILED if is_compiled else EAGER, None, Programs)
+    return Traced(tape, programs.for_call(tape))
 
 
 def _inspect(tape: Tape, step: int) -> tuple[torch.dtype, torch.Size]:
-    """The dtype and the shape of a value, for a function that asks while it is being traced."""
-    operation = tape.steps[step][0]
+    """The dtype and the shape of a value, for a function that asks while it is being traced.
+
+    These are PyTorch's answers. It traces with int32 indices and a score of the query's dtype,
+    though it then computes in other dtypes.
+    """
+    operation, seen = tape.steps[step][0], Dtypes(tape.setting.dtype, torch.int32)
     if operation in INPUTS:
-        return torch.float32 if operation == "score" else torch.int32, torch.Size()
+        return seen.score if operation == "score" else seen.indices, torch.Size()
     with compat.DisableTorchFunction():
-        dtype, sizes = _recall(tape, step, lambda r: (r.values[step].dtype, r.values[step].shape))
+        dtype, sizes = _recall(
+            tape, seen, step, lambda r: (r.values[step].dtype, r.values[step].shape)
+        )
         return dtype, torch.Size(size(tape) for size in sizes)
 
 
 _memory: dict[Hashable, list[tuple[list[tuple[Reader[Any], Any]], Any]]] = {}
 
 
-def _recall(tape: Tape, topic: Hashable, derive: Callable[[Replay], Any]) -> Any:
-    """Returns `derive(Replay(tape))`, cached for tapes with the same steps and assumptions."""
+def _recall(tape: Tape, dtypes: Dtypes, topic: Hashable, derive: Callable[[Replay], Any]) -> Any:
+    """Returns `derive` of the tape's replay, cached for the same steps and assumptions."""
     key = (
         topic,
+        dtypes,
         tuple(tape.steps),
         torch.get_default_dtype(),
         tape.device,
@@ -170,7 +185,7 @@ def _recall(tape: Tape, topic: Hashable, derive: Callable[[Replay], Any]) -> Any
                 break
         else:
             return derived
-    replay = Replay(tape)
+    replay = Replay(tape, dtypes)
     derived = derive(replay)
     if len(_memory) >= _MOST_TAPES:
         _memory.clear()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,6 @@ from dsl_kernels.ops.flex_attention.trace import elementwise, indexing
 from dsl_kernels.ops.flex_attention.trace.tape import Tape, TapeEntry
 from dsl_kernels.ops.flex_attention.trace.values import Graph, Number, Value
 from dsl_kernels.policy.expression import INPUTS, ExpressionError
-from dsl_kernels.policy.expression import cost as expression_cost
 
 _NUMBERS = {"int": torch.int32, "long": torch.int64, "float": torch.float64}
 
@@ -25,12 +24,11 @@ def _result(g: Graph, input: Any, dtype: torch.dtype) -> Value:
     if not all(map(g.is_one, value.shape)):
         raise ExpressionError("it must be one value; index or reduce the dimensions that are left")
     node = value.at((g.build.constant("i32", 0),) * len(value.shape))
-    expression_cost.check([node])
     return Value.scalar(dtype, node)
 
 
 RESULT = "the result"
-_RULES = {
+RULES = {
     RESULT: _result,
     **{
         name: rule
@@ -44,8 +42,22 @@ class StepError(Exception):
     """A step cannot be compiled. The arguments are its position, its name and the reason."""
 
 
+class Dtypes(NamedTuple):
+    """The dtypes in which a function's arguments are given to it."""
+
+    score: torch.dtype
+    indices: torch.dtype
+    widens: bool = False
+    """Whether a Python integer beyond int32 promotes a tensor to int64, where it would wrap."""
+
+
+EAGER = Dtypes(torch.float32, torch.int64)
+COMPILED = Dtypes(torch.float32, torch.int32, widens=True)
+
+
 class Replay:
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, dtypes: Dtypes) -> None:
+        self.dtypes = dtypes
         self.graph = Graph(tape)
         self.values: list[Value] = []
         self._captured: dict[int, Value] = {}
@@ -59,17 +71,18 @@ class Replay:
     def _run(self, step: TapeEntry) -> Value:
         operation, keywords, *encoded = step
         if operation in INPUTS:
-            dtype = torch.float32 if operation == "score" else torch.int32
-            return Value.scalar(dtype, self.graph.build.inputs[operation])
+            dtype = self.dtypes.score if operation == "score" else self.dtypes.indices
+            given = self.graph.build.inputs[operation]
+            return Value(dtype, (), lambda index: self.graph.convert(given, dtype))
         operands = [self._decode(operand) for operand in encoded]
         count = len(operands) - len(keywords)
         args, kwargs = operands[:count], dict(zip(keywords, operands[count:], strict=True))
 
         name = _name(operation)
-        in_place = name not in _RULES and name.endswith("_")
+        in_place = name not in RULES and name.endswith("_")
         if name == "where" and operation is not torch.where:
             name = "Tensor.where"  # which takes the condition second
-        rule: Callable[..., Value] | None = _RULES.get(name[:-1] if in_place else name)
+        rule: Callable[..., Value] | None = RULES.get(name[:-1] if in_place else name)
         if rule is None:
             raise ExpressionError("the operation is not supported")
         try:
@@ -96,7 +109,8 @@ class Replay:
                 return self.values[operand]
             case str():
                 position = next(self._numbers)
-                return Number(_NUMBERS[operand], lambda tape: tape.numbers[position])
+                widens = operand == "long" and self.dtypes.widens
+                return Number(_NUMBERS[operand], lambda tape: tape.numbers[position], widens)
             case "tensor", position:
                 if position not in self._captured:
                     self._captured[position] = self.graph.captured(position)
@@ -118,6 +132,6 @@ def _name(operation: Any) -> str:
     owner = getattr(operation, "__module__", None) or "torch"  # Tensor's methods have none
     if owner.split(".")[0] != "torch" or owner.startswith("torch._ops"):
         return f"{owner.replace('._ops', '.ops')}.{name}"
-    if name.startswith("__i") and name[3:-2] in _RULES:
+    if name.startswith("__i") and name[3:-2] in RULES:
         return name[3:-2] + "_"
     return name[2:-2] if name.startswith("__") else name.removeprefix("special_")

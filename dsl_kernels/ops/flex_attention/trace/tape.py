@@ -9,7 +9,7 @@ from __future__ import annotations
 import numbers
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -32,18 +32,34 @@ _IN_PLACE = re.compile(r"[a-z]\w*_|__setitem__|__i(?!n)\w+__")
 _FROM_A_NUMBER = (torch.tensor, torch.as_tensor, torch.scalar_tensor)
 
 
+class Setting(NamedTuple):
+    """What a function's trace may depend on, of the call that it belongs to."""
+
+    dtype: torch.dtype = torch.float32
+    requires_grad: bool = False
+    """These two are the query's."""
+    bits: tuple[int, ...] = (30, 30, 30, 30)
+    """How many bits hold every value of b, h, q_idx and kv_idx."""
+
+
 class Tape(TorchFunctionMode):
     def __init__(
         self,
         steps: list[TapeEntry],
         device: torch.device,
+        setting: Setting,
         inspect: Callable[[Tape, int], tuple[torch.dtype, torch.Size]],
     ) -> None:
         self.steps = steps
         self.numbers: list[Any] = []
         self.tensors: list[Tensor] = []
         self.device = device
+        self.setting = setting
         self.inspect = inspect
+
+    def run(self, function: Callable[..., Any]) -> Any:
+        """Calls the function on the inputs, while this is the active mode."""
+        return function(*[Proxy(self, step) for step in range(len(self.steps))])
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -164,7 +180,6 @@ class Proxy:
 
     __slots__ = ("_step", "_tape")
     __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operation to us
-    requires_grad = False
 
     def __init__(self, tape: Tape, step: int) -> None:
         self._tape = tape
@@ -180,6 +195,7 @@ class Proxy:
     __mul__, __rmul__, __imul__ = _operators("mul")
     __truediv__, __rtruediv__, __itruediv__ = _operators("div")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __rdiv__ = __rtruediv__  # the name under which a tensor reports it
     __mod__, __rmod__, __imod__ = _operators("remainder")
     __pow__, __rpow__, __ipow__ = _operators("pow")
     __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
@@ -224,6 +240,21 @@ class Proxy:
         return self.device.type == "cuda"
 
     @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def requires_grad(self) -> bool:
+        tape = self._tape
+        if tape.steps[self._step][0] == "score":
+            return tape.setting.requires_grad
+        learns = tape.setting.requires_grad or any(each.requires_grad for each in tape.tensors)
+        if learns and torch.is_grad_enabled() and self.is_floating_point():
+            reason = "it is known only for the function's arguments"
+            raise UnsupportedMod(".requires_grad", reason, Place.current())
+        return False
+
+    @property
     def dtype(self) -> torch.dtype:
         return self._tape.inspect(self._tape, self._step)[0]
 
@@ -246,6 +277,19 @@ class Proxy:
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
+
+    def is_complex(self) -> bool:
+        return False
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def unbind(self, dim: int = 0) -> tuple[Proxy, ...]:
+        before = (slice(None),) * range(self.ndim)[dim]
+        return tuple(self[(*before, i)] for i in range(self.shape[dim]))
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return "tensor(...)"
 
     def __len__(self) -> int:
         if not (shape := self.shape):

@@ -62,6 +62,8 @@ class Number:
 
     dtype: torch.dtype
     read: Reader[Any]
+    widens: bool = False
+    """Whether it takes part in promotion as a 0-dim tensor would."""
 
 
 Operand = Value | Number | bool | int | float
@@ -216,8 +218,8 @@ def promoted(*operands: Operand) -> torch.dtype:
     for x in operands:
         if isinstance(x, Value):
             tiers[not x.shape].append(x.dtype)
-        elif isinstance(x, Number) and x.dtype == torch.int64:
-            tiers[1].append(x.dtype)  # `kv < sys.maxsize` must not wrap
+        elif isinstance(x, Number) and x.widens:
+            tiers[1].append(x.dtype)
         elif isinstance(x, float) or (isinstance(x, Number) and x.dtype.is_floating_point):
             tiers[2].append(torch.get_default_dtype())
         else:
