@@ -5,7 +5,7 @@ A linear layer calls `mm` or `addmm` in both of its passes, and so does `@` with
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -17,6 +17,11 @@ from dsl_kernels.ops.mm.product import PaddedProduct
 from dsl_kernels.policy import mm as policy
 from dsl_kernels.policy.mm import ProductCall
 from dsl_kernels.policy.mm.arguments import Resizing
+from dsl_kernels.runtime.dispatch.tensors import default_signature
+
+
+def signature(*tensors: Tensor, **scales: Any) -> Hashable:
+    return default_signature(*tensors, **scales), torch.cuda.tunable.is_enabled()
 
 
 def describe(*tensors: Tensor, beta: Any = 1, alpha: Any = 1) -> ProductCall | Decline:
@@ -39,6 +44,8 @@ def describe(*tensors: Tensor, beta: Any = 1, alpha: Any = 1) -> ProductCall | D
     # Declining these here keeps them out of recorded workloads.
     if reason := policy.needs_no_padding(call):
         return reason
+    if torch.cuda.tunable.is_enabled():
+        return Decline("TunableOp is on, and chooses cuBLAS's kernel for these very sizes")
     if inner != k:
         return Decline("the matrices' shapes do not match")
     if beta != 1 or alpha != 1 or any((x.shape, x.stride()) != ((n,), (1,)) for x in biases):
@@ -81,6 +88,7 @@ OP = register(
         grid=policy.grid,
         builder="dsl_kernels.ops.mm.kernel:build",
         transparent=True,
+        signature=signature,
         describe=describe,
         bind=bind,
         stock=stock,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -9,6 +10,19 @@ from torch import Tensor
 
 from dsl_kernels.policy import mm as policy
 from dsl_kernels.policy.mm import ProductCall
+from dsl_kernels.runtime import compat
+
+_MM, _ADDMM = torch.ops.aten.mm.out, torch.ops.aten.addmm.out
+_BACKENDS = functools.cache(lambda: compat.keys_after(compat.DispatchKey.BackendSelect))
+
+
+def multiply(*tensors: Tensor, out: Tensor) -> None:
+    """Stock's `mm` or `addmm`, through the `out=` overloads, which are not hooked.
+
+    The profiler has counted the FLOPs of the call that we serve, and does not see a redispatch.
+    """
+    overload = _MM if len(tensors) == 2 else _ADDMM
+    overload.redispatch(compat.dispatch_keys_of(out) & _BACKENDS(), *tensors, out=out)
 
 
 class PaddedProduct:
@@ -36,11 +50,7 @@ class PaddedProduct:
             a = self._pad(a, padded_rows, self._padded.k, self._call.a_transposed)
         shape = padded_rows, self._padded.n
         product = result if result.shape == shape else result.new_empty(shape)
-        # The `out=` overloads are not hooked, so these calls do not come back here.
-        if bias is None:
-            torch.mm(a, b, out=product)
-        else:
-            torch.addmm(bias, a, b, out=product)
+        multiply(*((a, b) if bias is None else (bias, a, b)), out=product)
         if product is not result:
             self._resize(product, result)
 

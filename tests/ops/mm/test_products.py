@@ -11,7 +11,7 @@ from witness import served
 
 from dsl_kernels import Decline, cutedsl
 from dsl_kernels.ops.mm import binding
-from dsl_kernels.ops.mm.product import PaddedProduct
+from dsl_kernels.ops.mm.product import PaddedProduct, multiply
 from dsl_kernels.policy import mm as policy
 from dsl_kernels.policy.mm import ProductCall
 
@@ -54,21 +54,56 @@ def test_cublas_gets_only_aligned_matrices(bands, monkeypatch):
         rows, columns = (new - old for new, old in zip(target.shape, source.shape, strict=True))
         target.copy_(F.pad(source, (0, columns, 0, rows)))
 
-    def watched(function):
-        def run(*tensors, out):
-            assert all(max(each.stride()) % 8 == 0 for each in (*tensors[-2:], out))
-            return function(*tensors, out=out)
+    def watched(*tensors, out):
+        assert all(max(each.stride()) % 8 == 0 for each in (*tensors[-2:], out))
+        multiply(*tensors, out=out)
 
-        return run
-
+    monkeypatch.setattr("dsl_kernels.ops.mm.product.multiply", watched)
     for sizes, layout in padded_cases():
         tensors = operands(sizes, layout)
         product = PaddedProduct(binding.describe(*tensors), resize)
-        with monkeypatch.context() as patch:
-            patch.setattr(torch, "mm", watched(torch.mm))
-            patch.setattr(torch, "addmm", watched(torch.addmm))
-            result = product(*tensors[-2:], tensors[0] if layout[2] else None)
+        result = product(*tensors[-2:], tensors[0] if layout[2] else None)
         assert torch.equal(result, exact(tensors)) and result.is_contiguous()
+
+
+def profiled_flops(function, *tensors):
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, with_flops=True) as profile:
+        function(*tensors)
+    return sum(event.flops for event in profile.events())
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_inner_product_adds_no_flops_to_a_profile(has_bias):
+    tensors, out = operands((8, 16, 24), (False, False, has_bias)), torch.empty(8, 24).bfloat16()
+    assert profiled_flops(binding.stock, *tensors) == 2 * 8 * 16 * 24
+    assert profiled_flops(lambda: multiply(*tensors, out=out)) == 0
+    assert torch.equal(out, exact(tensors))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_profiler_counts_stocks_flops(bands, has_bias):
+    tensors = operands((523, 37, 510), (False, True, has_bias), "cuda")
+    with served("mm", ops=["mm"]):
+        ours = profiled_flops(binding.stock, *tensors)
+    assert ours == profiled_flops(binding.stock, *tensors) == 2 * 523 * 37 * 510
+
+
+@pytest.mark.gpu
+def test_tunable_op_gets_the_product_as_it_is(each_hook):
+    a, b = operands((523, 37, 510), (False, True, False), "cuda")
+    with cutedsl.enabled(ops=["mm"]):
+        a @ b, a @ b
+        torch.cuda.tunable.tuning_enable(False)
+        torch.cuda.tunable.enable()
+        try:
+            a @ b
+        finally:
+            torch.cuda.tunable.enable(False)
+            torch.cuda.tunable.tuning_enable()
+    assert cutedsl.stats()["calls"]["mm"]["jit"] == 2
+    assert "TunableOp" in str(cutedsl.stats()["reasons"]["mm"])
 
 
 any_size = st.integers(3, 24).flatmap(lambda bits: st.integers(1 << bits, 2 << bits))
