@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsl_kernels.policy.rows import layouts
-from dsl_kernels.policy.rows.arguments import REDUCTIONS
+from dsl_kernels.policy.rows.arguments import REDUCTIONS, Reduction
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES, Matrix
 from dsl_kernels.policy.spec import Decline, Spec
 
@@ -18,7 +18,7 @@ class CrossEntropyCall:
     dtype: str = "float32"
     strides: tuple[int, ...] | None = None
     """None for contiguous logits."""
-    reduction: str = "mean"
+    reduction: Reduction = "mean"
     ignore_index: int = -100
     label_smoothing: float = 0.0
     weighted: bool = False

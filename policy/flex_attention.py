@@ -28,6 +28,9 @@ class FlexCall(attention.Shape):
     learned: tuple[int, ...] = ()
     """The numbers of the score_mod's tensors that need gradients: 1 for t1."""
 
+    def __post_init__(self) -> None:
+        attention.check_gradients(self.gradients)
+
 
 def decide(call: FlexCall, card: Card) -> Spec | Decline:
     rung = _rung(call, card)

@@ -18,12 +18,25 @@ MAX_BYTES = 4 * 2**20
 Features = Mapping[str, int | bool | str]
 """The values that describe a call, for rules to test. An integer may be a traced integer."""
 
+_AND = re.compile(r"(?<=\s)and(?=\s)")
 _BOUND = re.compile(r"(\w+) *(<=|>) *(\d{1,30}|\d{1,3}(?:,\d{3}){1,9})", re.ASCII)
 _CHOICE = re.compile(r"(\w+) *(=|!=) *([\w.+-]+(?:\|[\w.+-]+)*)", re.ASCII)
 
 
 class ProfileError(ValueError):
     """A profile cannot be used."""
+
+
+class Word(str):
+    """A feature's value that knows the feature's other values, so that a rule's typo is caught."""
+
+    among: tuple[str, ...]
+
+    @classmethod
+    def of(cls, word: object, among: tuple[str, ...]) -> Word:
+        result = cls(word)
+        result.among = among
+        return result
 
 
 class Bound(NamedTuple):
@@ -82,8 +95,8 @@ class Rule:
 
     @classmethod
     def parse(cls, text: str) -> Rule:
-        parts = [] if text.strip() == "always" else re.split(r"\s+and\s+", text.strip())
-        return cls(tuple(map(_condition, parts)))
+        parts = [] if text.strip() == "always" else _AND.split(text.strip())
+        return cls(tuple(_condition(part.strip()) for part in parts))
 
     @classmethod
     def exactly(cls, features: Features) -> Rule:
@@ -109,7 +122,7 @@ class Edges:
     """How many calls were measured to make the rules."""
 
     def check(self, features: Features) -> None:
-        """Raises `ProfileError` if the rules were written for other features than the op has."""
+        """Raises `ProfileError` if the rules were written for other features, or other words."""
         for condition in (
             each for rule in self.stock_where + self.ours_where for each in rule.conditions
         ):
@@ -118,6 +131,13 @@ class Edges:
                 raise ProfileError(
                     f"`{condition}` does not fit its features, {', '.join(features)}"
                 )
+            if isinstance(value, Word) and isinstance(condition, Choice):
+                for word in condition.words:
+                    if word not in value.among:
+                        raise ProfileError(
+                            f"in `{condition}`, {condition.feature} is never {word!r}; "
+                            f"its values are {', '.join(value.among)}"
+                        )
 
     def rule_for(self, features: Features) -> Rule | None:
         """The first rule that leaves such a call to stock."""
@@ -178,7 +198,8 @@ def _condition(text: str) -> Condition:
         return Bound(found[1], found[2], int(found[3].replace(",", "")))
     if found := _CHOICE.fullmatch(text):
         return Choice(found[1], found[2], tuple(found[3].split("|")))
-    raise ProfileError(f"{text!r} is not a condition such as `n <= 8`, `n > 8` or `mask = a|b`")
+    shown = text if len(text) <= 80 else f"{text[:77]}..."
+    raise ProfileError(f"{shown!r} is not a condition such as `n <= 8`, `n > 8` or `mask = a|b`")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

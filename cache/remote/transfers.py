@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from dsl_kernels.cache.files import write_whole
 from dsl_kernels.cache.remote.messages import ABSENT, DONE, FAILED, Request
@@ -17,7 +20,7 @@ from dsl_kernels.cache.remote.url import child
 # Most jobs load all their kernels early. Exiting when idle then frees this process's memory.
 IDLE_SECONDS = 60.0
 _THREADS = 32
-# Kernels are far smaller. A larger file is truncated, and so fails its signature check.
+# Kernels are far smaller. A larger file is read only this far, and so fails its signature check.
 _LARGEST_FILE = 2**26
 
 _opening = threading.Lock()  # Threads that import a client at once can find it half imported.
@@ -65,7 +68,7 @@ def _transfer(request: Request) -> bytes:
     path = child(root, request.name)
     try:
         if request.data is None:
-            return DONE + files.cat_file(path)[:_LARGEST_FILE]
+            return DONE + _read(files, path)
         if isinstance(files, LocalFileSystem):
             # An object store's uploads are atomic. A local folder needs a rename to match that.
             os.makedirs(root, exist_ok=True)
@@ -75,6 +78,29 @@ def _transfer(request: Request) -> bytes:
     except FileNotFoundError:
         return ABSENT
     return DONE
+
+
+def _read(files: Any, path: str) -> bytes:
+    if "https" not in files.protocol:
+        with files.open(path, "rb", cache_type="none") as file:
+            return bytes(file.read(_LARGEST_FILE))
+    # A web server may ignore a range and misstate a size, so its answer is cut off as it arrives.
+    sink = _Sink()
+    with suppress(_Full):
+        files.get_file(path, sink)
+    return sink.getvalue()
+
+
+class _Full(Exception):
+    """Stops a download."""
+
+
+class _Sink(io.BytesIO):
+    def write(self, data: Any) -> int:
+        written = super().write(data[: _LARGEST_FILE - self.tell()])
+        if written < len(data):
+            raise _Full
+        return written
 
 
 def _cause(error: BaseException) -> str:

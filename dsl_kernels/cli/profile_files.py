@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
+from dsl_kernels.bench.tuning import choosing
 from dsl_kernels.cache.files import PROFILES
 from dsl_kernels.cli.output import BadInput
-from dsl_kernels.policy.profile import ProfileError, file_name
+from dsl_kernels.policy.cards import Card
+from dsl_kernels.policy.profile import Edges, ProfileError, file_name
 from dsl_kernels.runtime import registry
 from dsl_kernels.runtime.dispatch import profiles
 from dsl_kernels.runtime.op import Op
@@ -69,14 +71,14 @@ def diagnose(
     for root in environment.cache, *(environment.bundles if environment.aot else ()):
         paths += within(root)
     judged = {op.name: registry.forward_of(op) for op in ops}
-    valid = {forward.public_name for forward in judged.values() if forward.features}
+    valid = {op.public_name: op for op in reversed(judged.values()) if op.features}
     for path in paths:
         try:
-            names = profiles.read(path).ops
+            entries = profiles.read(path).ops
         except ProfileError as error:
             yield "error", f"jobs ignore {path}: {error}"
             continue
-        for name in sorted(names.keys() - valid):
+        for name in sorted(entries.keys() - valid.keys()):
             if name not in judged:
                 why = "no op has that name (--import MODULE adds your own)"
             elif judged[name].features:
@@ -84,3 +86,18 @@ def diagnose(
             else:
                 why = "it has no features, so no profile applies to it"
             yield "warning", f"jobs ignore {name} in {path}: {why}"
+        for name in sorted(entries.keys() & valid.keys()):
+            if misfit := _misfit(valid[name], entries[name]):
+                yield "warning", f"jobs ignore {name} in {path}: {misfit}"
+
+
+def _misfit(op: Op, edges: Edges) -> ProfileError | None:
+    """What is wrong with the rules, going by the features of a call that `tune` might draw."""
+    if edges.off or not op.trials:
+        return None
+    try:
+        for trial in choosing.drawn(op, Card(profiles.HOPPER), seed=0, count=2):
+            edges.check(profiles.features_of(op, trial.call) or {})
+    except ProfileError as error:
+        return error
+    return None

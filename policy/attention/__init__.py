@@ -6,10 +6,11 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from dsl_kernels.policy.attention.arguments import QUERY_TILE, SHORT_ROWS, WINDOW, Rung
 from dsl_kernels.policy.cards import Card
+from dsl_kernels.policy.profile import Word
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
 
@@ -25,7 +26,13 @@ _PRODUCTS_AN_ELEMENT = 150
 _MOST_LENGTH = 1 << 24
 _MOST_ROWS = (1 << 31) - 1
 
+MaskGradient = Literal["full", "summed"]
 MaskLayout = Literal["shared", "keys", "heads", "strided"]
+
+# The values of the features that are words.
+_MASKS = ("none", "causal", "bool", "additive")
+_MASK_LAYOUTS = ("none", *get_args(MaskLayout))
+_KERNELS = (*WIDTHS, "packed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,10 +66,18 @@ class AttentionCall(Shape):
     dropout: bool = False
     gradients: str = ""
     """Which of q, k and v need a gradient, as letters such as "qkv"."""
-    mask_gradient: str | None = None
+    mask_gradient: MaskGradient | None = None
     """If an additive mask needs a gradient: "full" if it has the scores' shape, else "summed"."""
     dims: int = 4
     """The query's rank. If it is not 4, the sizes above are those after folding to rank 4."""
+
+    def __post_init__(self) -> None:
+        check_gradients(self.gradients)
+
+
+def check_gradients(letters: str) -> None:
+    if letters.strip("qkv"):
+        raise ValueError(f'gradients must be letters of "qkv", not {letters!r}')
 
 
 def decide(call: AttentionCall, card: Card) -> Spec | Decline:
@@ -101,12 +116,10 @@ def decide_backward(call: AttentionCall, card: Card) -> Spec | Decline:
 def backward_rung(
     shape: Shape, forward: dict[str, RungValue], gradients: str
 ) -> dict[str, RungValue]:
-    """The backward kernel's rung. Raises ValueError if `gradients` is malformed.
+    """The backward kernel's rung.
 
     The "long" and "short" forward families share one backward kernel.
     """
-    if not set(gradients) <= set("qkv"):
-        raise ValueError(f'gradients must be letters of "qkv", not {gradients!r}')
     letters = "".join(name for name in "qkv" if name in gradients)
     if forward["family"] == "window":
         return forward | {"gradients": letters}
@@ -179,11 +192,12 @@ def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
     elements = (rows + call.batch * kv_heads * call.kv_len) * call.head_dim
     visible_products = call.batch * call.heads * _visible_scores(call) * call.head_dim
     mask = "bool" if call.mask_dtype == "bool" else "additive"
+    kernel = "packed" if rung["family"] == "long" and _packed(call) else rung["family"]
     return {
-        "mask": mask if call.mask_dtype else "causal" if call.causal else "none",
-        "mask_layout": call.mask_layout if call.mask_dtype else "none",
+        "mask": Word.of(mask if call.mask_dtype else "causal" if call.causal else "none", _MASKS),
+        "mask_layout": Word.of(call.mask_layout if call.mask_dtype else "none", _MASK_LAYOUTS),
         "dropout": call.dropout,
-        "kernel": "packed" if rung["family"] == "long" and _packed(call) else rung["family"],
+        "kernel": Word.of(kernel, _KERNELS),
         "head_dim": call.head_dim,
         "padded_heads": call.head_dim < rung["width"],  # type: ignore[operator]
         "q_len": call.q_len,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from dsl_kernels.policy import dtypes, strided
 from dsl_kernels.policy.copy_into import tiles as copy_tiles
 from dsl_kernels.policy.copy_into.tiles import DST, SRC, Cell, Tiling
+from dsl_kernels.policy.profile import Word
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES, Dimension, Sweep
 
@@ -60,7 +61,7 @@ def features(call: CopyCall) -> dict[str, int | bool | str]:
     return {
         "bytes": math.prod(size for size, _ in dimensions) * item_size,
         "item_size": item_size,
-        "kernel": "rows" if isinstance(plan(call), Rows) else "tiles",
+        "kernel": Word.of("rows" if isinstance(plan(call), Rows) else "tiles", ("rows", "tiles")),
         "dst_run": dimensions[0].size,
         "dst_step": dimensions[0].strides[DST],
         "src_run": dimensions[first].size,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from dsl_kernels.policy.sizes import Wide
 from dsl_kernels.policy.strided import Divisor
@@ -20,7 +20,8 @@ PERSISTENT_DEPTH = 4
 IN_FLIGHT = 8
 """The pixels that a thread loads at once, to find the moments of channels-last images."""
 
-REDUCTIONS = ("none", "mean", "sum")
+Reduction = Literal["none", "mean", "sum"]
+REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
 """The reductions, each at the index that is PyTorch's enum value for it."""
 
 

@@ -3,11 +3,13 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import jobs
 import pytest
+import remotes
 
 from dsl_kernels.cache import Entry, Key
 from dsl_kernels.cache.entry import DamagedEntry
@@ -114,3 +116,28 @@ def test_a_forked_child_has_its_own_transfers_and_a_killed_job_leaves_none(tmp_p
     pids = set(map(int, job.communicate(timeout=jobs.TIMEOUT)[0].split()))
     assert (job.returncode, len(pids)) == (-signal.SIGKILL, 2)
     jobs.wait_until(lambda: not any(map(jobs.is_running, pids)))
+
+
+def test_a_huge_file_is_read_only_up_to_the_limit(remote):
+    os.makedirs(remote.url)
+    with open(Path(remote.url, remote.file_name(ENTRY.key)), "wb") as file:
+        file.truncate(2**40)
+    with pytest.raises(DamagedEntry):
+        remote.get(ENTRY.key)
+
+
+def test_an_endless_answer_from_a_web_server_is_cut_off():
+    class Endless(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            with suppress(ConnectionError):
+                while len(sent) < 256:
+                    sent.append(self.wfile.write(bytes(2**20)))
+
+    sent = []
+    with remotes.web_server() as server:
+        server.RequestHandlerClass = Endless
+        with closing(Remote(server.url, b"secret", "", 60)) as web, pytest.raises(DamagedEntry):
+            web.get(ENTRY.key)
+    assert 64 <= len(sent) < 128

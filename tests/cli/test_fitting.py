@@ -95,3 +95,12 @@ def test_guessed_gains_keep_a_rule_from_reaching_them():
     unseen = [Sample({"n": n, "k": 100}, 2) for n in range(1, 100)]
     assert Edges(fit(measured, 1.0)).rule_for(unseen[-1].features)
     assert not Edges(fit(measured, 1.0, guesses=unseen)).rule_for(unseen[-1].features)
+
+
+def test_host_times_pool_with_their_like_however_many_there_are():
+    rng, call = Random(0), AttentionCall(heads=8, q_len=512, kv_len=512, head_dim=64)
+    hosts = [(20 * rng.uniform(0.95, 1.05), 40.0) for _ in range(2500)] + [(300.0, 100.0)]
+    timings = (Timing(Times(1, ours), Times(10, stock)) for ours, stock in hosts)
+    *usual, lone = findings([Measurement(binding.OP, call, timing) for timing in timings])
+    assert [each.speed_up for each in usual] == pytest.approx([2] * len(usual), rel=0.005)
+    assert lone.speed_up == pytest.approx(1 / 3)

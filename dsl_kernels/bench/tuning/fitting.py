@@ -199,4 +199,4 @@ def _round_numbers(low: int, high: int) -> list[int]:
 
 
 def _bits(truths: Iterable[bool]) -> Bits:
-    return sum(truth << place for place, truth in enumerate(truths))
+    return int("".join(["1" if truth else "0" for truth in truths])[::-1] or "0", 2)

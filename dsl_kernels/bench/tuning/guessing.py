@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from dsl_kernels.bench.tuning.fitting import Sample
 from dsl_kernels.policy.profile import Features, is_category
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _NEIGHBOURS = 3
+_DISTANCES_AT_ONCE = 1 << 21
 _CLOSE_OCTAVES = 3.5
 NEAR, FAR = 4.0, 12.0
 """How many octaves of size a difference in category counts as.
@@ -32,15 +37,27 @@ def guesses(
         return []
     columns = _coordinates([*(each.features for each in measured), *others], category_octaves)
     places = torch.tensor(columns, dtype=torch.float64, device="cpu").T
-    ranked = torch.cdist(places[len(measured) :], places[: len(measured)]).sort(stable=True)
-    distances, nearest = (each[:, :_NEIGHBOURS].tolist() for each in ranked)
+    nearest = _nearest(places[len(measured) :], places[: len(measured)])
     found = []
-    for features, neighbours, octaves in zip(others, nearest, distances, strict=True):
-        pairs = zip((measured[i] for i in neighbours), octaves, strict=True)
+    for features, neighbours in zip(others, nearest, strict=True):
+        pairs = ((measured[i], far) for i, far in neighbours)
         telling = [each for each, far in pairs if far <= _CLOSE_OCTAVES or each.speed_up >= 1]
         if telling:
             found.append(min(telling, key=lambda each: each.speed_up)._replace(features=features))
     return found
+
+
+def _nearest(points: Tensor, among: Tensor) -> Iterator[tuple[tuple[int, float], ...]]:
+    """Each point's nearest neighbours, with their distances. A tie goes to the first."""
+    import torch
+
+    for some in points.split(max(_DISTANCES_AT_ONCE // len(among), 1)):
+        distances, ranks = torch.cdist(some, among), []
+        for _ in range(_NEIGHBOURS):
+            least, where = distances.min(dim=1)
+            distances.scatter_(1, where[:, None], math.inf)
+            ranks.append(zip(where.tolist(), least.tolist(), strict=True))
+        yield from zip(*ranks, strict=True)
 
 
 def _coordinates(calls: Sequence[Features], category_octaves: float) -> list[list[float]]:

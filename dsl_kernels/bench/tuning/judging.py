@@ -24,6 +24,8 @@ from dsl_kernels.runtime.op import Op
 MOST_MISSED = 0.05
 
 _GUESSING_SEED, _GUESSES_A_SAMPLE = -1, 2
+_MOST_GUESSED_FOR = 8192
+"""Further samples get no more guesses, since each guess is compared with every sample."""
 _ALWAYS = Rule(())
 _IF_COMPILED = Choice(profiles.COMPILED, "=", ("true",))
 
@@ -65,8 +67,9 @@ def _guesses(op: Op, card: Card, samples: Sequence[Sample]) -> list[Sample]:
         features = (profiles.features_of(op, x.call, compiled=trials.compiled) for x in others)
         return guessing.guesses(samples, list(filter(None, features)), category_octaves)
 
-    alike = choosing.drawn(op, card, _GUESSING_SEED, _GUESSES_A_SAMPLE * len(samples))
-    large = [trials.draw_large(rng) for _ in samples] if trials.draw_large else []
+    count = min(len(samples), _MOST_GUESSED_FOR)
+    alike = choosing.drawn(op, card, _GUESSING_SEED, _GUESSES_A_SAMPLE * count)
+    large = [trials.draw_large(rng) for _ in range(count)] if trials.draw_large else []
     beyond = choosing.servable(op, large, card, _GUESSING_SEED)
     return guess(alike, guessing.NEAR) + guess(beyond, guessing.FAR)
 

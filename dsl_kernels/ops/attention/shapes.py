@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend
 from dsl_kernels import Decline
 from dsl_kernels.ops import host
 from dsl_kernels.ops.attention.folding import Folding, broadcasts
-from dsl_kernels.policy.attention import DTYPES, AttentionCall
+from dsl_kernels.policy.attention import DTYPES, AttentionCall, MaskGradient
 from dsl_kernels.policy.strided import dense_strides
 
 HALF = tuple(getattr(torch, name) for name in DTYPES)
@@ -82,7 +82,8 @@ def call_of(
         return sizes
     if not 0 <= dropout_p < 1:
         return Decline("dropout_p is not from 0 to under 1")
-    mask_gradient, scores = None, (*operands[0].shape[:3], operands[1].shape[2])
+    mask_gradient: MaskGradient | None = None
+    scores = *operands[0].shape[:3], operands[1].shape[2]
     if mask is not None and not broadcasts(mask, scores):
         return Decline("attn_mask does not broadcast to the scores")
     if mask is not None and "m" in wanted:
