@@ -1,11 +1,14 @@
 """A key changes with all that a kernel depends on, and with nothing else."""
 
 import dataclasses
+import gc
 import importlib
 import os
 import py_compile
 import shutil
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
 import hostop
@@ -193,3 +196,21 @@ def test_an_edit_under_a_running_job_cannot_poison_the_cache(fill, tmp_path, col
     (warning,) = warned()
     assert "changed while this job was running" in warning
     assert not list(cold.rglob("*.kernel"))
+
+
+def test_threads_may_find_imports_at_once_while_the_collector_switches_between_them():
+    def find(depth, number):
+        if depth:
+            return find(depth - 1, number)
+        return sources._imports(b"x = [[1, 2]]\n" * 300 + b"import m%d" % number, "")
+
+    def switch(phase, info):
+        time.sleep(1e-4)
+
+    gc.callbacks.append(switch)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            found = list(threads.map(find, range(16), range(16)))
+    finally:
+        gc.callbacks.remove(switch)
+    assert found == [(f"m{number}",) for number in range(16)]

@@ -7,8 +7,10 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
+import os
 import re
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +20,12 @@ from pathlib import Path
 _IGNORED_PACKAGES = {"cuda", "cutlass", "torch", "tvm_ffi"}
 _IGNORED_MODULES = ("dsl_kernels.cutedsl", "dsl_kernels.installed", "dsl_kernels.runtime")
 _DEFINITION = re.compile(rb"^(?:def |class |@)", re.MULTILINE)
+
+# Some releases of Python 3.11 and 3.12 raise SystemError if two threads are inside `ast.parse`.
+_parsing = threading.RLock()
+os.register_at_fork(
+    before=_parsing.acquire, after_in_parent=_parsing.release, after_in_child=_parsing.release
+)
 
 
 @functools.cache
@@ -63,7 +71,9 @@ def dependencies(builder: str) -> dict[str, bytes]:
 def _imports(source: bytes, package: str) -> tuple[str, ...]:
     """Every name that the source may import as a module, inside functions too."""
     names: list[str] = []
-    for node in _statements(_parse_to_last_import(source).body):
+    with _parsing:
+        module = _parse_to_last_import(source)
+    for node in _statements(module.body):
         if isinstance(node, ast.Import):
             # `import a.b` also puts the names of `a` within reach.
             for parts in (alias.name.split(".") for alias in node.names):
