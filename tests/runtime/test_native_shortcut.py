@@ -39,6 +39,7 @@ def declining(name, reason=lambda *args, **kwargs: "it is only a test"):
     fields = {
         "overrides": (f"aten::{name}",),
         "describe": lambda *args, **kwargs: Decline(reason(*args, **kwargs)),
+        "signature": None,
         "transparent": False,
     }
     with native_hook.on_the_cpu(mm.OP, **fields), cutedsl.enabled(ops=["cpu_mm"]):
