@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 from dsl_kernels.cache.environment import note_starting_folders as _note_starting_folders
 from dsl_kernels.installed import registered_ops
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime.launch_record import Buffer, LaunchRecord
+from dsl_kernels.runtime.launch_record import (
+    Buffer,
+    Computed,
+    Gradient,
+    Gradients,
+    LaunchRecord,
+    Spare,
+)
 from dsl_kernels.runtime.op import Backward, CallerError, Compiled, HigherOrder, Op, Packaged
 from dsl_kernels.runtime.registry import register
 
@@ -20,14 +27,17 @@ if TYPE_CHECKING:
     from dsl_kernels.ops.cross_entropy.function import cross_entropy
     from dsl_kernels.ops.flex_attention.function import flex_attention
     from dsl_kernels.ops.flex_attention.trace import UnsupportedMod
-    from dsl_kernels.ops.gated.function import gated_activation
+    from dsl_kernels.ops.gated.binding import gated_activation
     from dsl_kernels.ops.minmax.function import maximum_backward, minimum_backward
     from dsl_kernels.ops.norm.function import rms_norm
     from dsl_kernels.ops.rotary.function import rotary_embedding
     from dsl_kernels.ops.topk.function import topk
     from dsl_kernels.packaging import package
+    from dsl_kernels.runtime.dispatch.custom_ops import custom_op
     from dsl_kernels.runtime.dispatch.direct import direct
-    from dsl_kernels.runtime.dispatch.tensors import address, stream
+    from dsl_kernels.runtime.handles import address, stream
+    from dsl_kernels.runtime.records.launcher import launcher
+    from dsl_kernels.runtime.records.traced_calls import misalignment
 
 __version__ = "0.1.0"
 
@@ -36,24 +46,31 @@ __all__ = [
     "Buffer",
     "CallerError",
     "Compiled",
+    "Computed",
     "Decline",
+    "Gradient",
+    "Gradients",
     "HigherOrder",
     "LaunchRecord",
     "Op",
     "Packaged",
+    "Spare",
     "Spec",
     "UnsupportedMod",
     "address",
     "attention",
     "copy_into",
     "cross_entropy",
+    "custom_op",
     "cutedsl",
     "direct",
     "flex_attention",
     "fuse",
     "gated_activation",
+    "launcher",
     "maximum_backward",
     "minimum_backward",
+    "misalignment",
     "package",
     "register",
     "registered_ops",
@@ -68,20 +85,23 @@ __all__ = [
 # wait for that import.
 _LAZY_NAMES = {
     "UnsupportedMod": "dsl_kernels.ops.flex_attention.trace",
-    "address": "dsl_kernels.runtime.dispatch.tensors",
+    "address": "dsl_kernels.runtime.handles",
     "attention": "dsl_kernels.ops.attention.function",
     "copy_into": "dsl_kernels.ops.copy_into.function",
     "cross_entropy": "dsl_kernels.ops.cross_entropy.function",
+    "custom_op": "dsl_kernels.runtime.dispatch.custom_ops",
     "direct": "dsl_kernels.runtime.dispatch.direct",
     "flex_attention": "dsl_kernels.ops.flex_attention.function",
     "fuse": "dsl_kernels.fusion.models",
-    "gated_activation": "dsl_kernels.ops.gated.function",
+    "gated_activation": "dsl_kernels.ops.gated.binding",
+    "launcher": "dsl_kernels.runtime.records.launcher",
     "maximum_backward": "dsl_kernels.ops.minmax.function",
     "minimum_backward": "dsl_kernels.ops.minmax.function",
+    "misalignment": "dsl_kernels.runtime.records.traced_calls",
     "package": "dsl_kernels.packaging",
     "rms_norm": "dsl_kernels.ops.norm.function",
     "rotary_embedding": "dsl_kernels.ops.rotary.function",
-    "stream": "dsl_kernels.runtime.dispatch.tensors",
+    "stream": "dsl_kernels.runtime.handles",
     "topk": "dsl_kernels.ops.topk.function",
     "unfuse": "dsl_kernels.fusion.models",
 }

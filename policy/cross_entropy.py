@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsl_kernels.policy.rows import layouts
-from dsl_kernels.policy.rows.arguments import REDUCTIONS, Reduction
+from dsl_kernels.policy.rows.arguments import REDUCTIONS, Reduction, keeps_gradient
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES, Matrix
 from dsl_kernels.policy.spec import Decline, Spec
 
@@ -32,6 +32,10 @@ class CrossEntropyCall:
     def matrix(self) -> Matrix:
         return Matrix.along(self.shape, min(len(self.shape) - 1, 1))
 
+    @property
+    def keeps_gradient(self) -> bool:
+        return bool(keeps_gradient(self.reduction == "mean", self.dtype))
+
 
 def decide(op: str, call: CrossEntropyCall, arch: str) -> Spec | Decline:
     problem = layouts.outside_contract(call.shape, [call.strides], call.dtype)
@@ -39,6 +43,8 @@ def decide(op: str, call: CrossEntropyCall, arch: str) -> Spec | Decline:
         return Decline(problem)
     if call.reduction not in REDUCTIONS or not 0 <= call.label_smoothing <= 1:
         return Decline("reduction or label_smoothing is out of range")
+    if len(call.shape) == 1 and call.reduction == "mean":
+        return Decline("stock's mean of one unbatched row has rules of its own")
     return Spec.of(op, call.dtype, arch, smoothing=call.label_smoothing > 0)
 
 

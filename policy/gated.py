@@ -39,6 +39,22 @@ class GatedCall:
         order = self.gate_strides and memory_order(self.gate_strides)[::-1]
         return strided.dense_strides(self.shape, order)
 
+    @functools.cached_property
+    def sweep(self) -> Sweep | None:
+        """The pass over `(out, gate, up)`."""
+        return self._sweep(self.result_strides)
+
+    @functools.cached_property
+    def backward_sweep(self) -> Sweep | None:
+        """The pass over `(grad_gate, grad_up, grad, gate, up)`."""
+        return self._sweep(self.result_strides, self.result_strides, self.grad_strides)
+
+    def _sweep(self, *first: Strides | None) -> Sweep | None:
+        contiguous, item_size = strided.dense_strides(self.shape), ITEM_SIZES[self.dtype]
+        layouts = [each or contiguous for each in (*first, self.gate_strides, self.up_strides)]
+        alignment = strided.VECTOR_BYTES if self.aligned else item_size
+        return strided.sweep(strided.merge(self.shape, layouts), item_size, alignment)
+
 
 def decide(op: str, call: GatedCall, arch: str) -> Spec | Decline:
     """The spec does not depend on layouts, so the backward's spec is known at the forward call."""
@@ -51,7 +67,7 @@ def decide(op: str, call: GatedCall, arch: str) -> Spec | Decline:
         return Decline(problem)
     if 0 in call.shape:
         return Decline("the tensors are empty")
-    if plan(op, call) is None:
+    if (call.sweep if op == FORWARD else call.backward_sweep) is None:
         return Decline(strided.OUT_OF_REACH)
     return Spec.of(op, call.dtype, arch, activation=call.activation)
 
@@ -62,21 +78,9 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
 
 
 def features(call: GatedCall) -> Features:
-    sweep = plan(FORWARD, call)
     return {
         "bytes": math.prod(call.shape) * ITEM_SIZES[call.dtype],
         "item_size": ITEM_SIZES[call.dtype],
-        "by_vectors": bool(sweep and sweep.by_vectors),
+        "by_vectors": bool(call.sweep and call.sweep.by_vectors),
         "training": call.gradients,
     }
-
-
-@functools.lru_cache(maxsize=64)
-def plan(op: str, call: GatedCall) -> Sweep | None:
-    """The sweep over `(out, gate, up)`, or in a backward `(grad_gate, grad_up, grad, gate, up)`."""
-    result, contiguous = call.result_strides, strided.dense_strides(call.shape)
-    first = [result] if op == FORWARD else [result, result, call.grad_strides]
-    layouts = [each or contiguous for each in (*first, call.gate_strides, call.up_strides)]
-    item_size = ITEM_SIZES[call.dtype]
-    alignment = strided.VECTOR_BYTES if call.aligned else item_size
-    return strided.sweep(strided.merge(call.shape, layouts), item_size, alignment)

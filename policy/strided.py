@@ -86,10 +86,10 @@ def group(dimensions: Sequence[Dimension], width: int) -> list[Dimension] | None
     scales = [width if step else 1 for step in steps]
     grouped = [Dimension(size // width, steps)]
     for size, strides in outer:
-        scaled = [divmod(stride, scale) for stride, scale in zip(strides, scales, strict=True)]
-        if any(remainder for _, remainder in scaled):
+        pairs = list(zip(strides, scales, strict=True))
+        if any(stride % scale for stride, scale in pairs):
             return None
-        grouped.append(Dimension(size, tuple(stride for stride, _ in scaled)))
+        grouped.append(Dimension(size, tuple(stride // scale for stride, scale in pairs)))
     return grouped
 
 

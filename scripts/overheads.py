@@ -47,22 +47,28 @@ def serve(column: str, requests: Connection) -> None:
         route(column)
     cases = {case.name: case for case in host_cases.calls()}
     for case in cases.values():
-        for _ in range(3):
+        if case.layer and column in ("on", "python"):
+            from dsl_kernels import fuse
+
+            assert fuse(case.layer).fused
+        for _ in range(5):
             case.run()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     requests.send(list(cases))
     while name := requests.recv():
-        run = cases[name].run
+        run, count = cases[name].run, cases[name].count
         start = time.perf_counter()
         run()  # Another process has had the core's caches.
-        calls = min(CALLS_A_BURST, math.ceil(LONGEST_BURST / (time.perf_counter() - start)))
+        calls = min(
+            CALLS_A_BURST // count, math.ceil(LONGEST_BURST / (time.perf_counter() - start))
+        )
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             run()
         seconds = time.perf_counter() - start
         torch.cuda.synchronize()
-        requests.send(1e6 * seconds / calls)
+        requests.send(1e6 * seconds / calls / count)
 
 
 def route(column: str) -> None:

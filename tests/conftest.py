@@ -27,10 +27,7 @@ def pytest_configure(config):
         if name.startswith(("DSL_KERNELS_", "TORCH_DISABLE_NATIVE_")) and name != SHARED_CACHE:
             del os.environ[name]
     os.environ["DSL_KERNELS_CACHE_DIR"] = os.environ[SHARED_CACHE]
-    # Or each job with a cold cache would start a C++ compiler. `native` and `each_hook` undo this.
-    os.environ["DSL_KERNELS_DISABLE_NATIVE_HOOK"] = "1"
-    # Whether a kernel runs must not depend on what was measured. See the `profile` fixture.
-    os.environ["DSL_KERNELS_PROFILE"] = "none"
+    os.environ["DSL_KERNELS_DISABLE_NATIVE_HOOK"] = "1"  # `as_users_have_it` undoes this.
 
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(PATHS + [os.path.abspath(p) for p in inherited if p])
@@ -62,6 +59,24 @@ def runtime_at_rest():
         stats.reset()
     if log := sys.modules.get("dsl_kernels.runtime.log"):
         log._warned.clear()
+
+
+@pytest.fixture(autouse=True)
+def as_users_have_it(request, monkeypatch):
+    """The native hook and the shipped profiles, for each test that can have them."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if marks & {"gpu", "no_profile"}:  # A kernel's test must run it, even where stock is faster.
+        monkeypatch.setenv("DSL_KERNELS_PROFILE", "none")
+    # With a cold cache, each job would start a C++ compiler.
+    if "python_hook" in marks or {"cold", "each_hook", "native"} & {*request.fixturenames}:
+        yield
+        return
+    import native_hook
+
+    request.getfixturevalue("hook_entry")
+    monkeypatch.delenv("DSL_KERNELS_DISABLE_NATIVE_HOOK")
+    yield
+    native_hook.remove()
 
 
 @pytest.fixture

@@ -113,15 +113,7 @@ def test_the_lowest_parts_import_few_libraries(part):
 
 @pytest.mark.parametrize("part", sorted(packages_of(())))
 def test_the_packages_of_a_part_have_no_cycle(part):
-    uses = uses_within(part)
-    if part == "runtime":
-        uses["dispatch"].discard("native")  # The next test has that cycle.
-    assert cycle_among(uses, packages_of((part,))) is None
-
-
-@pytest.mark.xfail(strict=True, reason="dispatch and native import each other")
-def test_dispatch_and_the_native_hook_have_no_cycle():
-    assert cycle_among(uses_within("runtime"), {"dispatch", "native"}) is None
+    assert cycle_among(uses_within(part), packages_of((part,))) is None
 
 
 def test_the_modules_that_all_of_the_runtime_uses_import_none_of_its_packages():

@@ -119,6 +119,9 @@ thread_dispatch_keys = KERNELS.need("torch._C._dispatch_tls_local_include_set")
 _are_transforms_active = KERNELS.need("torch._C._are_functorch_transforms_active")
 KERNELS.need("torch.autograd.forward_ad._current_level")
 DispatchKey = KERNELS.need("torch._C.DispatchKey")
+is_excluded = KERNELS.need("torch._C._dispatch_tls_is_dispatch_key_excluded")
+BelowAutograd = KERNELS.need("torch._C._AutoDispatchBelowAutograd")
+has_names: Any = getattr(torch.Tensor, "has_names", None)  # Later releases have no names.
 
 
 def key_bits(*names: str) -> int:
@@ -138,6 +141,7 @@ def under_transform() -> bool:
 HOOKS = Feature("to override PyTorch's ops")
 has_kernel = HOOKS.need("torch._C._dispatch_has_kernel_for_dispatch_key")
 keys_after = HOOKS.need("torch._C._dispatch_keyset_full_after")
+dispatch_table = HOOKS.need("torch._C._dispatch_dump")
 _get_schema = HOOKS.need("torch._C._get_schema")
 destroy_library = HOOKS.need("torch.library.Library._destroy")
 HOOKS.need("torch.library.get_kernel")
@@ -183,7 +187,6 @@ native_candidates: dict[tuple[str, ...], list[Any]] = {}
 if RELEASE >= (2, 13):  # 2.12 has the switches, but overrides nothing yet.
     native_candidates = BYPASS.need(f"{_REGISTRY}._graphs")
     _filter_state = BYPASS.need(f"{_REGISTRY}._filter_state")
-    dispatch_table = BYPASS.need("torch._C._dispatch_dump")
     BYPASS.need_parameters(NATIVE_REBUILD, "graph, filter_state")
     BYPASS.need_parameters(
         f"{_REGISTRY}._OverrideNode", "dsl_name, cond_fn, unconditional_override"
@@ -207,6 +210,20 @@ CHECKPOINTS.need_variables("torch.utils.checkpoint:_recomputation_hook", "target
 CHECKPOINTS.need_variables(
     "torch.utils.checkpoint:_CheckpointFrame", "weak_holders, recomp_counter"
 )
+count_modes = CHECKPOINTS.need("torch._C._len_torch_dispatch_stack")
+mode_at = CHECKPOINTS.need("torch._C._get_dispatch_stack_at")
+pop_mode = CHECKPOINTS.need("torch._C._pop_torch_dispatch_stack")
+push_mode = CHECKPOINTS.need("torch._C._push_on_torch_dispatch_stack")
+SELECTIVE_MODES = tuple(
+    _prefer(f"torch.utils.checkpoint:{name}", type(None))
+    for name in ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
+)
+# Without this, a backward never overwrites what the forward kept.
+is_graph_retained = _prefer("torch._C._autograd._get_current_graph_task_keep_graph", lambda: True)
+
+
+def counts_flops(mode: object) -> bool:
+    return type(mode).__module__ == "torch.utils.flop_counter"
 
 
 class CheckpointPosition(NamedTuple):
@@ -302,13 +319,6 @@ SDPA_BACKENDS = Feature("to lay out attention's result as stock would")
 sdp_priority_order = SDPA_BACKENDS.need("torch._C._get_sdp_priority_order")
 fused_sdp_choice = SDPA_BACKENDS.need("torch._fused_sdp_choice")
 
-TENSOR_VERSIONS = Feature("to notice a mask that changes before the backward pass")
-TENSOR_VERSIONS.need("torch.Tensor._version")
-version_of = operator.attrgetter("_version")
-
-AUTOGRAD_NODES = Feature("to replace an op's backward")
-BelowAutograd = AUTOGRAD_NODES.need("torch._C._AutoDispatchBelowAutograd")
-
 FUNCTION_MODES = Feature("to trace a score_mod or mask_mod")
 push_function_mode = FUNCTION_MODES.need("torch._C._push_on_torch_function_stack")
 pop_function_mode = FUNCTION_MODES.need("torch._C._pop_torch_function_stack")
@@ -320,6 +330,15 @@ def schema_of(overload: str) -> Any:
     """The schema of an overload such as `"aten::add.Tensor"`, with or without `.default`."""
     name, _, variant = overload.partition(".")
     return _get_schema(name, variant.removeprefix("default"))
+
+
+python_kernels = _prefer("torch.library._impls", ())
+parse_schema = _prefer("torch._C.parse_schema", torch.parse_schema)
+
+
+def unwrapped(overload: Any) -> Callable[..., Any]:
+    """The C++ function of an overload, which saves a Python frame on each call."""
+    return getattr(overload, "_op", overload)
 
 
 def overload_named(overload: str) -> Any:

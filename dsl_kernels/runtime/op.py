@@ -94,7 +94,10 @@ class Packaged:
     """
 
     stock_forms: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
-    """Maps each of the op's custom ops, such as `"mine::clip"`, to an equivalent in stock ops."""
+    """Maps each of the op's custom ops, such as `"mine::clip"`, to an equivalent in stock ops.
+
+    One that `custom_op` defined needs no entry.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,14 +157,23 @@ class Op:
     runtime also runs `describe` and `decide` on stand-in tensors whose sizes are traced integers.
     """
 
-    bind: Callable[[Any, Any, Any, torch.device], Launch]
-    """`bind(kernel, spec, call, device)`: a function of the call's arguments that serves it."""
-
     launch_record: Callable[..., LaunchRecord | None] | None = None
-    """`launch_record(spec, call, device, *args, **kwargs)`: what `bind`'s function does, as data.
+    """`launch_record(spec, call, device, *args, **kwargs)`: the launch, as data.
 
-    The native hook then launches with no Python. Returning None leaves the call to `bind`'s
-    function. The tensor arguments are stand-ins with traced sizes, so the op must be `transparent`.
+    The tensor arguments are stand-ins. If the op is `transparent`, their sizes may be traced, and
+    the native hook then launches with no Python. It may return None while `x.real` is None.
+    """
+
+    bind: Callable[[Any, Any, Any, torch.device], Launch] | None = None
+    """`bind(kernel, spec, call, device)`: a function of the call's arguments that serves it.
+
+    It is for an op that mixes its kernel with torch calls. Python then runs it, and not the record.
+    """
+
+    schema: str | None = None
+    """The arguments and results of direct calls, such as `"(Tensor x, float eps) -> Tensor"`.
+
+    With it, the native hook serves direct calls and autograd nodes, and `custom_op` needs no more.
     """
 
     stock: Callable[..., Any]
@@ -171,7 +183,7 @@ class Op:
     """A call that needs gradients is routed only if the backward's kernel is available too.
 
     An op that is there only to put its backward into the autograd graph has no `decide` and no
-    `builder`, and its `bind` gets None for the kernel and the spec.
+    `builder`, and gets None for the kernel and the spec.
     """
 
     companions: tuple[Op, ...] = ()
@@ -182,6 +194,9 @@ class Op:
 
     overrides: tuple[str, ...] = ()
     """Dispatcher overloads to serve under `cutedsl.enabled()`, such as `"aten::add.Tensor"`."""
+
+    bypasses: tuple[str, ...] = ()
+    """The overloads that stock's composite would call. Stock serves if one is overridden."""
 
     waits_for_native_hook: bool = False
     """For an op that jobs call constantly, and that a Python hook would therefore slow down.
@@ -233,10 +248,7 @@ class Op:
             raise ValueError(f"{self.name}: overrides must be a tuple such as ('aten::relu',)")
         if self.device not in ("cuda", "cpu"):
             raise ValueError(f"{self.name}: device must be 'cuda' or 'cpu', not {self.device!r}")
-        if self.launch_record and not self.transparent:
-            raise ValueError(f"{self.name}: launch_record needs transparent=True")
-        if self.packaged and not (self.launch_record and self.overrides):
-            raise ValueError(f"{self.name}: packaged needs launch_record and overrides")
+        self._check_launch()
         if self.backward is not None:
             self._check_backward()
         if self.trials is not None:
@@ -247,6 +259,19 @@ class Op:
             self._check_path("compiled", self.compiled)
             if not (self.overrides or self.on_routing):
                 raise ValueError(f"{self.name}: compiled is for an op that overrides a function")
+
+    def _check_launch(self) -> None:
+        if not (self.launch_record or self.bind):
+            raise TypeError(f"{self.name}: an op needs launch_record or bind")
+        if self.launch_record and (self.bind or self.packaged) and not self.transparent:
+            raise ValueError(f"{self.name}: launch_record needs transparent=True")
+        if self.packaged and not (self.launch_record and self.overrides):
+            raise ValueError(f"{self.name}: packaged needs launch_record and overrides")
+        if self.schema is not None and not re.fullmatch(r"\([^*=]*\) -> .+", self.schema):
+            raise ValueError(
+                f"{self.name}: schema must read like '(Tensor x, float eps) -> Tensor', "
+                "with no name, no defaults and no keyword-only arguments"
+            )
 
     def _check_kernel(self) -> None:
         if not (self.builder and self.decide):

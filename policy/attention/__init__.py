@@ -147,7 +147,7 @@ def _servable_rung(call: AttentionCall, card: Card) -> dict[str, RungValue] | De
 
 def packed(call: AttentionCall, spec: Spec) -> AttentionCall | None:
     """The call that the kernel of `spec` runs in the place of `call`, if it packs the heads."""
-    return _packed(call) if Rung.of(spec).family == "long" else None
+    return _packed(call) if Rung.of(spec).family in ("long", "backward") else None
 
 
 def _packed(call: AttentionCall) -> AttentionCall | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -65,6 +66,10 @@ class RotaryCall:
     def dtypes(self) -> tuple[str, str, str]:
         return self.dtype, self.table_dtype or self.dtype, self.out_dtype or self.dtype
 
+    @functools.cached_property
+    def plan(self) -> RotaryPlan | Decline:
+        return _plan(self)
+
 
 class RotaryPlan(NamedTuple):
     vector: int
@@ -73,7 +78,7 @@ class RotaryPlan(NamedTuple):
 
 
 def decide(op: str, call: RotaryCall, arch: str) -> Spec | Decline:
-    if isinstance(chosen := plan(call), Decline):
+    if isinstance(chosen := call.plan, Decline):
         return chosen
     return _spec(op, call.dtypes, call.interleaved, call.per_pair, chosen.vector, arch)
 
@@ -115,7 +120,7 @@ def is_common(spec: Spec) -> bool:
 
 
 def features(call: RotaryCall) -> Features:
-    chosen, item_size = plan(call), ITEM_SIZES[call.dtype]
+    chosen, item_size = call.plan, ITEM_SIZES[call.dtype]
     assert isinstance(chosen, RotaryPlan)
     return {
         "bytes": sum(map(math.prod, filter(None, (call.q_shape, call.k_shape)))) * item_size,
@@ -131,8 +136,7 @@ def dense_like(shape: tuple[int, ...], strides: Strides | None) -> Strides:
     return strided.dense_strides(shape, strides and (-1, *memory_order(strides[:-1])[::-1]))
 
 
-@functools.lru_cache(maxsize=64)
-def plan(call: RotaryCall) -> RotaryPlan | Decline:
+def _plan(call: RotaryCall) -> RotaryPlan | Decline:
     if refusal := _refusal(call):
         return refusal
     k_shape, k_strides, k_out_strides = (
@@ -155,7 +159,8 @@ def plan(call: RotaryCall) -> RotaryPlan | Decline:
     widest = _widest_vector(call.dtypes)
     steps = [stride for each in layouts for stride in each.strides[:-1]]
     start = widest * call.alignment // VECTOR_BYTES
-    vector = math.gcd(rotated // 2, width // 2, start, *steps)
+    bits = functools.reduce(operator.or_, (rotated // 2, width // 2, start, *steps))
+    vector = bits & -bits  # the greatest power of two that divides them all
     if vector < 2 or not start:
         return Decline("half of a head, of its rotated part, and each stride must be even")
 

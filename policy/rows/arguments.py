@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from dsl_kernels.policy.sizes import Wide
 from dsl_kernels.policy.strided import Divisor
@@ -16,6 +16,9 @@ PERSISTENT_THREADS = 512
 """The most threads per block in a norm's backward, where each thread needs 128 registers."""
 PERSISTENT_DEPTH = 4
 """How many vectors of the parameters' gradients such a thread can accumulate in registers."""
+
+SCALED_VECTORS = 4
+"""The vectors that a thread loads at once, to scale a kept gradient."""
 
 IN_FLIGHT = 8
 """The pixels that a thread loads at once, to find the moments of channels-last images."""
@@ -62,6 +65,15 @@ class Loss(NamedTuple):
     """An index into `REDUCTIONS`."""
     is_float32: int
     """Whether the loss and its gradient are float32, whatever the logits' dtype."""
+
+
+def keeps_gradient(is_mean: Any, dtype: str) -> Any:
+    """Whether cross-entropy's forward keeps the logits' gradient, and not a copy of the logits.
+
+    A mean is most often the loss itself, whose gradient of 1 leaves its backward nothing to do. A
+    sum is scaled first. So is any float16 loss, whose gradient would underflow before that.
+    """
+    return False if dtype == "float16" else is_mean
 
 
 class Affine(NamedTuple):

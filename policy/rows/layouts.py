@@ -60,6 +60,13 @@ class Matrix(NamedTuple):
         """The strides of a dense tensor that stores these rows one after another."""
         return dense_strides(self.shape, (*self.outer, *self.inner)[::-1])
 
+    def is_dense(self, strides: Strides | None) -> bool:
+        """Whether these strides store the rows one after another. No strides mean contiguous."""
+        triples = zip(
+            self.shape, strides or dense_strides(self.shape), self.dense_strides(), strict=True
+        )
+        return all(size == 1 or actual == dense for size, actual, dense in triples)
+
     def locate(self, strides: Strides | None) -> Rows | None:
         """Where the rows start, or None if no kernel can read them. No strides mean contiguous."""
         strides, step = strides or dense_strides(self.shape), 1

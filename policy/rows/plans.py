@@ -13,6 +13,7 @@ from dsl_kernels.policy.rows.arguments import (
     MOST_CLUSTER_BLOCKS,
     PERSISTENT_DEPTH,
     PERSISTENT_THREADS,
+    SCALED_VECTORS,
     RowPlan,
     has_clusters,
 )
@@ -92,6 +93,13 @@ def for_mapping(work: Work, gpu: Gpu) -> RowPlan:
     """Plans one elementwise pass. With no reduction, a team may have any number of blocks."""
     team = Team(_lane_bits(work, 3), _bits(ceil_div(work.vectors, 5 * _THREADS)))
     return _plan(work, _spread(team, work, gpu, team.block_bits + 2), 8)
+
+
+def for_scaling(work: Work, gpu: Gpu) -> RowPlan:
+    """Plans one wave of blocks over dense rows, which ends at once if there is nothing to do."""
+    blocks = ceil_div(work.rows * work.n, _THREADS * SCALED_VECTORS * work.width)
+    grid = min(blocks, 8 * gpu.multiprocessors)
+    return RowPlan(work.rows, work.n, 8, 0, SCALED_VECTORS, work.width, _THREADS, grid, 0)
 
 
 def most_persistent_n(item_size: int, arch: str) -> int:

@@ -90,7 +90,7 @@ def test_a_workload_is_explained_call_by_call(cli, workload):
 
 @pytest.mark.parametrize(("card", "is_noted"), [("H200", True), ("nvidia-h200", False)])
 def test_a_card_with_no_profile_is_pointed_out(cli, cold, monkeypatch, card, is_noted):
-    monkeypatch.delenv("DSL_KERNELS_PROFILE")
+    monkeypatch.delenv("DSL_KERNELS_PROFILE", raising=False)
     result = cli("explain topk --shape 2048,4096 --k 64 --arch 9.0 --json --card", card)
     assert (result.status, result.json["arch"]) == (0, "sm_90a")
     assert (f"No profile is in use for the card '{card}'" in result.err) == is_noted

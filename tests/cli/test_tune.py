@@ -29,7 +29,7 @@ def tuned(command, tmp_path_factory):
 
 @pytest.fixture
 def route(cli, monkeypatch):
-    monkeypatch.delenv("DSL_KERNELS_PROFILE")
+    monkeypatch.delenv("DSL_KERNELS_PROFILE", raising=False)
 
     def explain(n):
         profiles.sources.cache_clear()

@@ -6,7 +6,7 @@ from witness import served
 
 import dsl_kernels
 from dsl_kernels import CallerError, cutedsl
-from dsl_kernels.ops import aliasing
+from dsl_kernels.runtime.records import writing
 
 
 def attention(x, out):
@@ -46,11 +46,11 @@ def test_the_check_that_launches_share():
     ordinary = torch.zeros(3)
     with torch.inference_mode():
         frozen = torch.zeros(3)
-        aliasing.mark_written(frozen)
+        writing.mark_written(frozen)
     with pytest.raises(CallerError) as raised:
-        aliasing.mark_written(frozen)
+        writing.mark_written(frozen)
     with pytest.raises(RuntimeError) as stock:
         dsl_kernels.copy_into(frozen, ordinary)
     assert str(raised.value.__cause__).partition(".")[0] == str(stock.value).partition(".")[0]
-    aliasing.mark_written(ordinary)
+    writing.mark_written(ordinary)
     assert ordinary._version == 1

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jobs
 import native_hook
 import pytest
 import torch
@@ -10,9 +11,9 @@ from dsl_kernels import installed
 from dsl_kernels.ops import host
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.gpu import Gpu
-from dsl_kernels.runtime.native.launches import Move, NativeLaunch
-from dsl_kernels.runtime.native.traced_calls import exact_call, traced_call
-from dsl_kernels.runtime.native.tracing import ARITHMETIC, REQUIREMENTS, Operation, Trace
+from dsl_kernels.runtime.native.launches import Encoding, Move
+from dsl_kernels.runtime.records.traced_calls import exact_call, traced_call
+from dsl_kernels.runtime.records.tracing import ARITHMETIC, REQUIREMENTS, Operation, Trace, bits_of
 
 OPS = {op.name: op for op in installed.load_all_ops()}
 ROWS, DEVICE = 300, torch.device("cuda", 0)
@@ -46,6 +47,8 @@ def arguments(name, n):
 def numbers_of(value):
     if isinstance(value, torch.Tensor):
         return [*value.shape, *value.stride()]
+    if type(value) is float:
+        return [bits_of(value)]
     return [each for each in (value if isinstance(value, list) else [value]) if type(each) is int]
 
 
@@ -58,7 +61,7 @@ def traced(name, n):
     args, _ = traced_call(trace, {str(i): range(*end) for i, end in enumerate(ends)}, args, {})
     call = op.describe(*args)
     record = op.launch_record(op.decide(call, Card("sm_90a")), call, DEVICE, *args)
-    return trace, NativeLaunch(record, None, DEVICE).moves(trace, hash)
+    return trace, Encoding(record, trace, hash).moves()
 
 
 def replayed(trace, moves, inputs):
@@ -103,7 +106,36 @@ def test_attention_with_many_queries_has_a_record_only_for_its_own_sizes(mask_dt
     spec = op.decide(call, Card("sm_90a"))
     record = op.launch_record(spec, call, DEVICE, *args)
     assert record.results[0].strides == x.stride()
-    moves = NativeLaunch(record, None, DEVICE).moves(None, hash)
+    moves = Encoding(record, None, hash).moves()
     assert moves[:4] == [(Move.INTEGER, size) for size in x.shape]
     assert [place for kind, place in moves if kind == Move.INPUT] == [0, 1, 2, 3]
     assert op.launch_record(spec, call, DEVICE, *native_hook.traced(real)[1]) is None
+
+
+def test_the_native_hook_launches_both_passes_of_each_op_as_python_does(hook_bundle):
+    code = """
+        import native_hook, stub_kernels
+
+        stub_kernels.install()
+        cutedsl.enable(ops=list(dsl_kernels.runtime.registry.ops), strict=True)
+        found, in_python = {}, {}
+        for n in 300, 310, 320, 330, 340, 340, 340, 340, 340:
+            for name, call in stub_kernels.calls(n).items():
+                with native_hook.python_calls() as entered:
+                    found[f"{name} {n}"] = stub_kernels.run(*call)
+                in_python.setdefault(name, []).append(bool(entered))
+        report(found=found, in_python=in_python)
+    """
+    python, native = (
+        jobs.run(code, **environment).report
+        for environment in (
+            {},
+            {"DSL_KERNELS_DISABLE_NATIVE_HOOK": "", "DSL_KERNELS_AOT_PATH": hook_bundle},
+        )
+    )
+    assert all(launches for launches, _ in python["found"].values())
+    assert native["found"] == python["found"]
+    assert [name for name, each in native["in_python"].items() if each[-1]] == []
+    # Stock's backend, which sets the layout of attention's result, is asked about each new size.
+    at_new_sizes = [name for name, each in native["in_python"].items() if each[4]]
+    assert at_new_sizes == ["attention", "folded attention", "attention in a graph"]

@@ -7,7 +7,6 @@ import torch
 
 from dsl_kernels import Spec, stream
 from dsl_kernels.cache import Entry, Key
-from dsl_kernels.ops import host
 from dsl_kernels.runtime.compiling import linker, sources
 from dsl_kernels.runtime.compiling.compiler import Compiler
 from dsl_kernels.runtime.dispatch import devices
@@ -56,6 +55,6 @@ def test_a_product_is_right(compiled, family, dtype):
         a, b = (torch.randint(-4, 5, (rows, k), device=device) for rows in (m, n))
         a, b = a.to(getattr(torch, dtype)), b.to(getattr(torch, dtype))
         c = torch.full((m + 1, n), torch.nan, device=device)
-        kernel(host.pack((a.data_ptr(), b.data_ptr(), c.data_ptr(), m, n, k)), stream(device.index))
+        kernel((a.data_ptr(), b.data_ptr(), c.data_ptr(), m, n, k), stream(device.index))
         assert torch.equal(c[:m].double(), a.double() @ b.double().T)
         assert c[m].isnan().all()

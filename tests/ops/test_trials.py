@@ -24,7 +24,7 @@ OPS = {op.public_name: op for op in installed.load_all_ops() if op.trials and op
 
 @pytest.fixture
 def shipped(cold, monkeypatch):
-    monkeypatch.delenv("DSL_KERNELS_PROFILE")
+    monkeypatch.delenv("DSL_KERNELS_PROFILE", raising=False)
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -20,7 +20,7 @@ from dsl_kernels.ops.norm import layer
 from dsl_kernels.ops.topk import binding as topk
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.runtime.dispatch import router, switches
-from dsl_kernels.runtime.native.traced_calls import TracedTensor
+from dsl_kernels.runtime.records.traced_calls import TracedTensor
 
 pytestmark = pytest.mark.usefixtures("native")
 

@@ -119,4 +119,4 @@ def test_another_librarys_override_serves_it_until_that_is_removed():
     """
     report = jobs.run(code).report
     assert report["values"] == [7] * 4 + [2] * 4
-    assert report["calls"]["cpu_mm"]["stock"] == 8 and report["lookups"] <= 4
+    assert report["calls"] == {} and report["lookups"] == 0

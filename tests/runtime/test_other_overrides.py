@@ -2,6 +2,8 @@
 
 import itertools
 
+import hostbound
+import hostscan  # noqa: F401
 import jobs
 import pytest
 import torch
@@ -177,21 +179,62 @@ def test_switches_may_move_while_other_threads_call(entries):
     assert jobs.run(code).report["errors"] == ["None"] * 3
 
 
-def test_another_librarys_override_serves_what_we_decline_until_it_is_removed(entries):
-    code = """
-        half = torch.full((8,), 2.0).half()
+@pytest.mark.parametrize(
+    "register",
+    [
+        'library.impl("hardshrink", seven, "CPU")',
+        'library.impl("hardshrink", seven, "AutogradCPU")',
+        'torch.library.register_kernel("aten::hardshrink", "cpu", seven, lib=library)',
+    ],
+)
+def test_another_librarys_override_serves_every_call_until_it_is_removed(entries, register):
+    code = f"""
+        x, seven = torch.full((8,), 2.0), lambda x, *_: x * 0 + 7
         library = torch.library.Library("aten", "IMPL")
-        library.impl("hardshrink", lambda x, *_: x * 0 + 7, "CPU")
+        {register}
         with cutedsl.enabled():
-            shrink()
-            before = torch.hardshrink(half)[0].item()
+            values = [torch.hardshrink(x)[0].item() for _ in range(4)]
+            values.append(dsl_kernels.direct(hostop.OP)(x)[0].item())
+            reason = cutedsl.explain(torch.hardshrink, x).reason
             library._destroy()
-            after = torch.hardshrink(half)[0].item()
-            shrink()
-        with cutedsl.disabled():
-            shrink()
-        report(values=[before, after])
+            values.append(torch.hardshrink(x)[0].item())
+        with cutedsl.enabled():
+            values.append(torch.hardshrink(x)[0].item())
+        report(values=values, reason=reason)
     """
     report = jobs.run(code).report
-    assert report["values"] == [7, 2]
-    assert report["calls"]["shrink"] == {"aot": 0, "jit": 2, "stock": 2}
+    assert report["values"] == [7, 7, 7, 7, 2, 2, 2]
+    assert report["reason"] == "another library has overridden aten::hardshrink"
+    assert report["calls"]["shrink"] == {"aot": 0, "jit": 2, "stock": 0}
+
+
+def test_a_hook_above_autograd_yields_to_a_later_override_of_what_stock_would_call():
+    code = """
+        import dataclasses, hostpair
+
+        dsl_kernels.register(dataclasses.replace(hostpair.FORWARD, name="other", decide=None,
+            builder="", compiled=None, overrides=("aten::selu",), bypasses=("aten::elu",),
+            bind=lambda *_: torch.neg))
+        x, values = torch.ones(8, requires_grad=True), []
+        with cutedsl.enabled():
+            values.append(torch.selu(x)[0].item())
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("elu", lambda x, *_: x * 7, "CPU")
+        with cutedsl.enabled():
+            values.append(torch.selu(x)[0].item())
+        report(values=values)
+    """
+    assert jobs.run(code).report["values"] == [-1, 7]
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "names"), reason="this torch has no named tensors")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_named_tensors_keep_their_names():
+    x = torch.rand(4, 5)
+    named = x.refine_names("rows", "columns")
+    with cutedsl.enabled(strict=True):
+        for _ in range(4):
+            assert torch.cummax(x, 1).values.names == (None, None)
+            assert torch.cummax(named, 1).values.names == named.names
+            assert hostbound.bound(named).names == named.names
+    assert cutedsl.stats()["calls"]["scan"] == {"aot": 0, "jit": 4, "stock": 4}

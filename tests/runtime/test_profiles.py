@@ -24,7 +24,7 @@ def features(call):
 @pytest.fixture(autouse=True)
 def profiled(change_op, monkeypatch):
     change_op(features=features)
-    monkeypatch.delenv("DSL_KERNELS_PROFILE")
+    monkeypatch.delenv("DSL_KERNELS_PROFILE", raising=False)
     profiles.sources.cache_clear()
 
 

@@ -1,11 +1,11 @@
-"""The two kernels of `hostpair`."""
+"""The two kernels of `hostpair` and of `hostbound`."""
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 
 def build(spec):
-    is_forward = spec.op == "clip"
+    is_forward = not spec.op.endswith("backward")
 
     @cute.jit
     def clip(passed: Int64, source: Int64, target: Int64, n: Int32):

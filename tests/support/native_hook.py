@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import torch
 
 from dsl_kernels.runtime import registry
-from dsl_kernels.runtime.dispatch import hooks, switches
+from dsl_kernels.runtime.dispatch import hooks, own_ops, switches
 from dsl_kernels.runtime.native import supply
-from dsl_kernels.runtime.native.traced_calls import TracedTensor
-from dsl_kernels.runtime.native.tracing import Trace
+from dsl_kernels.runtime.records.traced_calls import TracedTensor
+from dsl_kernels.runtime.records.tracing import Trace
 
 
 def is_on_top(overload="aten::hardshrink", key="CPU"):
@@ -27,8 +27,13 @@ def python_calls():
     entered = []
 
     def watch(frame, event, _):
-        if event == "call" and frame.f_code.co_name == "hook":
-            entered.append(frame.f_code.co_filename)
+        code = frame.f_code
+        if (
+            event == "call"
+            and code.co_name in ("hook", "kernel")
+            and "dispatch" in code.co_filename
+        ):
+            entered.append(code.co_filename)
 
     sys.setprofile(watch)
     try:
@@ -62,9 +67,14 @@ def remove():
     for hook in hooks._hooks.values():
         if hook._table is not None:
             hook._table.detach()
-            hook._router.mirrors.clear()
             hook._table, hook._open_questions = None, 0
             hook._handle = torch.library.get_kernel(hook._overload, hook._key)
-    hooks._waiting_for_native[:] = hooks._hooks.values()
+    for own in own_ops.made:
+        if own.mirror is not None:
+            own.mirror.detach()
+        own.mirror = own.attempt = own._asked_for = None
+    for router in switches._routers.values():
+        router.mirrors.clear()
+    hooks._waiting_for_native[:] = *hooks._hooks.values(), *own_ops.made
     supply.library = None
     supply._tried.clear()

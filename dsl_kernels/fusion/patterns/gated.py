@@ -108,7 +108,7 @@ def _plan(tape: Tape, product: Step, gate: Step, up: Step, activation: str) -> P
             if step in expected and not _is_as_guessed(value, expected[step]):
                 break
         else:
-            out = kernel(values[gate], values[up], activation)
+            out = kernel(values[gate], values[up], activation, True)
         if out is None:
             return Resumed(module, [(s.name, values[s]) for s in children if s in values])
         for step in spent:

@@ -57,7 +57,7 @@ def match(tape: Tape) -> Plan:
     place, path = tape.arguments.index(x), held[0].args[1] if held else None
 
     def run(module: nn.Module, arguments: Sequence[Any]) -> Tensor | None:
-        return kernel(arguments[place], shape, path and attributes.read(module, path), eps, form)
+        return kernel(arguments[place], shape, path and attributes.read(module, path), eps, *form)
 
     return Plan(f"{offset:g} + weight" if offset else "weight" if held else "no weight", run)
 

@@ -86,7 +86,7 @@ def _plan(tape: Tape, heads: Sequence[Step], results: Sequence[Step]) -> Plan:
     def run(module: nn.Module | None, arguments: Sequence[Any]) -> Any:
         values = tape.start(module, arguments)
         replay(preparation, values)
-        pair = kernel(values[q], k and values[k], values[cos], values[sin], form)
+        pair = kernel(values[q], k and values[k], values[cos], values[sin], *form)
         if pair is None:
             return None
         return pair[0] if container is Step else container(pair[: len(heads)])

@@ -2,130 +2,109 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import Decline, Op, Spec, address
-from dsl_kernels.ops.attention import dropout, shapes
-from dsl_kernels.ops.attention.backward_launcher import BackwardLauncher
-from dsl_kernels.ops.attention.dense_mask import DenseMask
+from dsl_kernels import Decline, LaunchRecord, Op, Spec, direct
+from dsl_kernels.ops.attention import dropout, launches, masks, shapes
+from dsl_kernels.ops.attention.arguments import BACKWARD_SCHEMA, BackwardArguments
+from dsl_kernels.ops.attention.folding import Folding
 from dsl_kernels.ops.attention.formula import Formula
-from dsl_kernels.ops.attention.mask_gradient import MaskGradientBuffer
-from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.policy import attention as policy
 from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention.arguments import Rung
-from dsl_kernels.runtime import compat
-
-# The functions below take these arguments. The op returns a gradient or None for q, k, v and mask.
-#   inputs      q, k, v, the forward's output, and the output's gradient
-#   statistics  for each row, the maximum score and the LSE minus that maximum
-#   seed        the forward's dropout seed, or None without dropout
-#   wanted      the letters of the gradients to compute, out of "qkvm"
-#   tile_states the forward's scratch, if it classified the mask's tiles with our key tile size
-Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
-Gradients = list[Tensor | None]
 
 
-def signature(
-    inputs: Inputs,
-    statistics: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    wanted: str,
-    tile_states: Tensor | None = None,
-) -> Hashable:
-    options = seed is None, is_causal, shapes.is_served_scale(scale), wanted
-    return *map(summary, (*inputs, statistics, mask)), *options, compat.is_deterministic()
-
-
-def describe(
-    inputs: Inputs,
-    statistics: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    wanted: str,
-    tile_states: Tensor | None = None,
-) -> AttentionCall | Decline:
-    query, key, value, out, grad_out = inputs
-    call = shapes.call_of([query, key, value], mask, dropout_p, is_causal, scale, True, wanted)
-    if isinstance(call, Decline):
+def describe(*args: Any) -> AttentionCall | Decline:
+    given = BackwardArguments(*args)
+    options = given.dropout_p, given.is_causal, given.scale, True, given.wanted
+    if isinstance(call := shapes.call_of(given.operands, given.attn_mask, *options), Decline):
         return call
-    expected = [(shapes.result_shape(query, value), query.dtype)] * 2
-    expected.append(((*query.shape[:3], 2), torch.float32))
-    if [(each.shape, each.dtype) for each in (out, grad_out, statistics)] != expected:
+    expected = [(shapes.result_shape(given.query, given.value), given.query.dtype)] * 2
+    expected.append(((call.batch, call.heads, call.q_len, 2), torch.float32))
+    if [(tuple(each.shape), each.dtype) for each in given[3:6]] != expected:
         return Decline("the output, its gradient or the statistics do not match the inputs")
-    return call
+    return replace(call, mask_dtype="bool") if _has_only_bits(given) else call
 
 
-def bind(kernel: Callable[..., Any], spec: Spec, call: AttentionCall, device: torch.device) -> Any:
-    planned: tuple[BackwardLauncher, DenseMask | None] | None = None
+def launch_record(
+    spec: Spec, call: AttentionCall, device: torch.device, *args: Any
+) -> LaunchRecord:
+    given, rung = BackwardArguments(*args), Rung.of(spec)
+    if _has_only_bits(given):
+        mask = masks.of_tiles(given.tile_planes, call, rung)
+    else:
+        mask = masks.of_tensor(given.attn_mask, call, rung, given.operands)
+    fields: dict[str, Any] = {"dropout": dropout.arguments(given.seed, given.dropout_p)}
+    if mask.planes == tuple(given.tile_planes):  # A copy of the mask may broadcast differently.
+        fields["forward_states"] = given.tiles
+    mask_gradient = None
+    if call.mask_gradient:
+        fields["mask_gradient"], mask_gradient = masks.gradient(given, call)
+    record = launches.backward(
+        *(
+            spec,
+            policy.packed(call, spec) or call,
+            device,
+            given[:5],
+            given.statistics,
+            given.scale,
+            mask,
+        ),
+        causal=call.causal,
+        **fields,
+    )
+    return replace(record, results=[*record.results, mask_gradient])
 
-    def launch(
-        inputs: Inputs,
-        statistics: Tensor,
-        mask: Tensor | None,
-        seed: Tensor | None,
-        dropout_p: float,
-        is_causal: bool,
-        scale: float | None,
-        wanted: str,
-        tile_states: Tensor | None = None,
-    ) -> Gradients:
-        nonlocal planned
-        planned = planned or _plan(kernel, spec, inputs, mask, is_causal)
-        launcher, dense = planned
-        arguments, _copy = dense.arguments(mask) if dense and mask is not None else (None, None)
-        buffer = None
-        if mask is not None and call.mask_gradient:
-            buffer = MaskGradientBuffer(mask, inputs, dropout_p)
-        gradients = launcher(
-            inputs,
-            statistics,
-            scale,
-            mask=arguments,
-            dropout=dropout.arguments(seed, dropout_p),
-            forward_states=0 if tile_states is None else address(tile_states),
-            mask_gradient=buffer.argument if buffer else None,
+
+def stock(*args: Any) -> tuple[Tensor | None, ...]:
+    given = BackwardArguments(*args)
+    if given.is_last and torch.is_grad_enabled():
+        return tuple(_LastDerivative.apply(*given))
+    query, key, value, mask, grad_out = *given.operands, given.attn_mask, given.grad_out
+    if _has_only_bits(given):
+        key_tile = Rung("backward", max(query.shape[-1], value.shape[-1]), "bool").key_tile
+        mask = masks.unpacked(given.tiles, given.tile_planes, key.shape[-2], key_tile)
+    unfolded = [
+        query.shape,
+        key.shape,
+        value.shape,
+        mask is not None and masks.foldable_shape(mask, given.operands),
+    ]
+    if query.ndim != 4:
+        folding = Folding.of(given.operands, mask)
+        assert isinstance(folding, Folding)
+        query, key, value, mask = folding.fold(query, key, value, mask)
+        grad_out = grad_out.reshape(shapes.result_shape(query, value))
+    formula = Formula(query, key, value, mask, *given[7:11])
+    found: list[Any] = formula.backward(grad_out, of_mask="m" in given.wanted)
+    triples = zip("qkvm", found, unfolded, strict=True)
+    return tuple(x.reshape(shape) if name in given.wanted else None for name, x, shape in triples)
+
+
+def _has_only_bits(given: BackwardArguments) -> bool:
+    return given.attn_mask is None and given.tiles is not None
+
+
+class _LastDerivative(torch.autograd.Function):
+    """Runs the backward under `create_graph=True`, and raises only if that is differentiated.
+
+    Stock's fused kernels behave the same way.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor | None, ...]:
+        return tuple(_run(*args))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "derivative for the backward of scaled_dot_product_attention is not implemented; "
+            "call it under sdpa_kernel(SDPBackend.MATH) to differentiate it twice"
         )
-        return [*gradients, buffer.result() if buffer else None]
-
-    return launch
-
-
-def _plan(
-    kernel: Callable[..., Any], spec: Spec, inputs: Inputs, mask: Tensor | None, causal: bool
-) -> tuple[BackwardLauncher, DenseMask | None]:
-    if mask is None:
-        return BackwardLauncher(kernel, spec, inputs, causal=causal), None
-    dense = DenseMask(mask, inputs[0], inputs[1], Rung.of(spec))
-    return BackwardLauncher(kernel, spec, inputs, summary=dense.summary), dense
-
-
-def stock(
-    inputs: Inputs,
-    statistics: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    wanted: str,
-    tile_states: Tensor | None = None,
-) -> Gradients:
-    query, key, value, _, grad_out = inputs
-    formula = Formula(query, key, value, mask, seed, dropout_p, is_causal, scale)
-    gradients = formula.backward(grad_out, of_mask="m" in wanted)
-    return [each if name in wanted else None for name, each in zip("qkvm", gradients, strict=True)]
 
 
 OP = Op(
@@ -135,9 +114,11 @@ OP = Op(
     grid=policy.backward_grid,
     common=policy.common,
     builder="dsl_kernels.ops.attention.kernels.backward.build:build",
-    signature=signature,
+    transparent=True,
     describe=describe,
-    bind=bind,
+    launch_record=launch_record,
+    schema=BACKWARD_SCHEMA,
     stock=stock,
     benchmarks="dsl_kernels.ops.attention.training_benchmarks:cases",
 )
+_run = direct(OP)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from dsl_kernels import address
 from dsl_kernels.policy.attention.arguments import (
     DROPOUT_LEVELS,
+    NO_DROPOUT,
     PHILOX_MULTIPLIER,
     PHILOX_ROUNDS,
     PHILOX_STEP,
@@ -22,10 +24,11 @@ def new_seed(device: torch.device) -> Tensor:
     return torch.randint((1 << 63) - 1, (), device=device)
 
 
-def arguments(seed: Tensor | None, probability: float) -> DropoutArguments | None:
+def arguments(seed: Any, probability: float) -> DropoutArguments:
+    """For a launch record. `seed` is None without dropout."""
     if seed is None:
-        return None
-    return DropoutArguments(address(seed), _threshold(probability), 1 / (1 - probability))
+        return NO_DROPOUT
+    return DropoutArguments(seed, _threshold(probability), 1 / (1 - probability))
 
 
 def kept(seed: Tensor, probability: float, scores: tuple[int, ...], queries: slice) -> Tensor:

@@ -46,12 +46,12 @@ class Folding(NamedTuple):
         return Outline(self._folded(operand.shape), operand.dtype)
 
     def mask_outline(self, mask: Any) -> Outline:
-        return Outline(self._folded(self._expanded(mask)), mask.dtype)
+        return Outline(self._folded(self.expanded(mask)), mask.dtype)
 
     def fold(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> list[Any]:
         """Returns the tensors with four dimensions: views where the strides allow, else copies."""
         if mask is not None:
-            mask = mask.expand(self._expanded(mask))
+            mask = mask.expand(self.expanded(mask))
         tensors = query, key, value, mask
         return [
             None if each is None else each.reshape(self._folded(each.shape)) for each in tensors
@@ -64,7 +64,7 @@ class Folding(NamedTuple):
     def _folded(self, shape: Sequence[int]) -> tuple[int, ...]:
         return math.prod(shape[: self.split]), math.prod(shape[self.split : -2]), *shape[-2:]
 
-    def _expanded(self, mask: Any) -> tuple[int, ...]:
+    def expanded(self, mask: Any) -> tuple[int, ...]:
         """Returns the shape that the mask must be expanded to before folding.
 
         Dimensions that are folded together must be either all broadcast or all at full size.
@@ -76,7 +76,7 @@ class Folding(NamedTuple):
         return *sizes, *own[-2:]
 
     def _keeps(self, mask: Any) -> bool:
-        return math.prod(self._expanded(mask)) == math.prod(mask.shape)
+        return math.prod(self.expanded(mask)) == math.prod(mask.shape)
 
 
 def broadcasts(mask: Any, scores: tuple[int, ...]) -> bool:

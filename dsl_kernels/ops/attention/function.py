@@ -3,95 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import Decline, direct
-from dsl_kernels.ops import host
-from dsl_kernels.ops.attention import dropout, shapes
-from dsl_kernels.ops.attention.binding import OP, InGraph, deliver
-from dsl_kernels.ops.attention.node import run_backward
+from dsl_kernels import Decline, custom_op, direct
+from dsl_kernels.ops.attention import backward, dropout, shapes
+from dsl_kernels.ops.attention.arguments import Arguments, BackwardArguments, InGraph
+from dsl_kernels.ops.attention.binding import OP, deliver
 from dsl_kernels.ops.attention.shapes import HALF
 from dsl_kernels.policy import attention as policy
 from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.runtime.dispatch import devices, profiles
+from dsl_kernels.runtime.dispatch.tensors import need_gradients
 from dsl_kernels.runtime.settings import Environment
 
 _TYPICAL_SIZES = {"batch": 8, "q_len": 1024, "kv_len": 1024}
 
-_run, _run_for_training = direct(OP), direct(OP, use_profile=False)
+_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask"
+_OPTIONS = "Tensor? seed, float dropout_p, bool is_causal, float? scale"
 
 
-@torch.library.custom_op("dsl_kernels::attention", mutates_args=())
-def _inference_op(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-) -> Tensor:
-    out = _new_result(query, key, value)
-    return _run(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa, out, InGraph())
-
-
-@_inference_op.register_fake
 def _new_result(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
     return shapes.new_result(query, value)
 
 
-@torch.library.custom_op("dsl_kernels::attention_forward", mutates_args=())
-def _forward_op(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-) -> tuple[Tensor, Tensor]:
-    """Returns the output and its row statistics. `seed` is None exactly if there is no dropout."""
-    out, statistics = _new_results(query, key, value)
-    kept = InGraph(statistics, seed)
-    with torch.no_grad():
-        _run_for_training(
-            query, key, value, attn_mask, dropout_p, is_causal, scale, True, out, kept
-        )
-    return out, statistics
-
-
-@_forward_op.register_fake
 def _new_results(query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     statistics = query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
     return _new_result(query, key, value), statistics
 
 
-@torch.library.custom_op("dsl_kernels::attention_backward", mutates_args=())
-def _backward_op(
-    inputs: list[Tensor],
-    statistics: Tensor,
-    attn_mask: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    wanted: str,
-) -> list[Tensor]:
-    """Runs the op `attention_backward`, and returns only the gradients that are wanted."""
-    with torch.no_grad():
-        found = run_backward(
-            inputs, statistics, attn_mask, seed, dropout_p, is_causal, scale, wanted
-        )
-    pairs: Iterable[tuple[Any, Any]] = zip(found, [*inputs[:3], attn_mask], strict=True)
-    return [host.laid_out_like(gradient, like) for gradient, like in pairs if gradient is not None]
-
-
-@_backward_op.register_fake
 def _new_gradients(
     inputs: list[Tensor], statistics: Tensor, attn_mask: Any, *options: Any
 ) -> list[Tensor]:
@@ -114,7 +56,36 @@ def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None
     return tuple(next(gradients) if needed else None for needed in needs)
 
 
-_forward_op.register_autograd(_differentiate, setup_context=_save)
+_inference_op = custom_op(
+    OP,
+    f"attention({_OPERANDS}, bool is_causal, float? scale, bool enable_gqa) -> Tensor",
+    arguments=lambda *args: (*args[:4], 0.0, *args[4:], None, InGraph()),
+    fake=_new_result,
+)
+_forward_op = custom_op(
+    OP,
+    f"attention_forward({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)",
+    arguments=lambda *args: (*args[:4], *args[5:], True, None, InGraph(True, args[4])),
+    fake=_new_results,
+    autograd=(_save, _differentiate),
+    use_profile=False,
+)
+_backward_op = custom_op(
+    backward.OP,
+    f"attention_backward(Tensor[] inputs, Tensor statistics, Tensor? attn_mask, {_OPTIONS}, "
+    "str wanted) -> Tensor[]",
+    arguments=lambda inputs, *rest: BackwardArguments(*inputs, *rest),
+    fake=_new_gradients,
+)
+
+
+@torch.library.custom_op("dsl_kernels::attention_mask", mutates_args=())
+def _own_mask(mask: Tensor) -> Tensor:
+    """A copy that the compiler cannot remove, for a backward. Layers with one mask share it."""
+    return mask.clone()
+
+
+_own_mask.register_fake(torch.empty_like)
 
 
 def through_custom_ops(
@@ -130,25 +101,19 @@ def through_custom_ops(
     if not (dropout_p or shapes.wanted_gradients(query, key, value, attn_mask)):
         return _inference_op(query, key, value, attn_mask, is_causal, scale, enable_gqa)
     seed = dropout.new_seed(query.device) if dropout_p else None
+    if attn_mask is not None and attn_mask.dtype == torch.bool:  # Stock keeps a converted one.
+        attn_mask = _own_mask(attn_mask)
     return _forward_op(query, key, value, attn_mask, seed, dropout_p, is_causal, scale)[0]
 
 
-def _traced(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-    out: Tensor | None,
-) -> Tensor:
+def _traced(*args: Any) -> Tensor:
     """Runs a direct call under tracing, through the custom ops where possible.
 
     A call goes to stock if its result might differ in shape or dtype from what those ops declare.
     """
-    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    given = Arguments(*args)
+    arguments, out = given[:8], given.out
+    query, key, value, attn_mask, dropout_p = given[:5]
     if (
         not (query.device.type == OP.device and query.dtype in HALF)
         or not (query.dim() == key.dim() == value.dim() == 4 and key.shape[0] == query.shape[0])
@@ -208,4 +173,9 @@ def attention(
     Where no kernel applies, and inside `cutedsl.disabled()`, it is PyTorch's function. `out` must
     have the result's shape, dtype and device, and may have any strides.
     """
-    return _entry(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, out)
+    scale = scale if scale is None or isinstance(scale, (float, torch.SymFloat)) else float(scale)
+    given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    if out is not None and need_gradients([x for x in (*given[:4], out) if x is not None]):
+        return deliver(_entry(*given, None), out)  # Autograd must see the write.
+    result: Tensor = _entry(*given, out)
+    return result

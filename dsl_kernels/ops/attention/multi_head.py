@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from dsl_kernels import Decline, Op, Spec, register
+from dsl_kernels import Buffer, Decline, LaunchRecord, Op, Spec, launcher, register
 from dsl_kernels.ops import host
-from dsl_kernels.ops.attention.dense_mask import DenseMask
-from dsl_kernels.ops.attention.launcher import Launcher
+from dsl_kernels.ops.attention import launches, masks
+from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention import multi_head as policy
 from dsl_kernels.policy.attention.arguments import Rung
 from dsl_kernels.policy.attention.multi_head import MultiHeadCall
+from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.runtime import compat
 
 # The values of stock's `mask_type` argument.
@@ -71,11 +72,27 @@ def describe(
     )
 
 
+def _attention_record(
+    spec: Spec, call: MultiHeadCall, device: torch.device, *args: Any
+) -> LaunchRecord:
+    *operands, visible = args
+    inner = AttentionCall(
+        batch=call.batch,
+        heads=call.heads,
+        q_len=call.length,
+        kv_len=call.length,
+        head_dim=call.head_dim,
+    )
+    shape = operands[0].shape
+    out = Buffer(shape, dense_strides(shape, (3, 1, 2, 0)), operands[0].dtype)
+    mask = masks.of_tensor(visible, inner, Rung.of(spec), operands)
+    arguments, out, _ = launches.forward(spec, inner, device, operands, out, None, mask)
+    return LaunchRecord(arguments=arguments, results=[out])
+
+
 def bind(kernel: Callable[..., Any], spec: Spec, call: MultiHeadCall, device: torch.device) -> Any:
-    planned: tuple[Launcher, DenseMask] | None = None
+    attend = launcher(_attention_record, kernel, spec, call, device)
     by_head = call.batch, call.length, -1, call.head_dim
-    width = call.heads * call.head_dim
-    out_strides = call.length * width, call.head_dim, width, 1
 
     def launch(
         query: Tensor,
@@ -92,15 +109,9 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: MultiHeadCall, device: to
         average_attn_weights: bool,
         mask_type: int,
     ) -> tuple[Tensor, None]:
-        nonlocal planned
         projected = _project(query, key, value, qkv_weight, qkv_bias)
         q, k, v = projected.view(by_head).transpose(1, 2).chunk(3, 1)
-        visible = _visible(mask, mask_type)
-        if planned is None:
-            dense = DenseMask(visible, q, k, Rung.of(spec))
-            planned = Launcher(kernel, spec, (q, k, v), out_strides, summary=dense.summary), dense
-        launcher, dense = planned
-        out = launcher(q, k, v, None, mask=dense.arguments(visible)[0])
+        out = attend(q, k, v, _visible(mask, mask_type))
         return linear(out.transpose(1, 2).flatten(2), proj_weight, proj_bias), None
 
     return launch

@@ -1,122 +1,142 @@
-"""Forward launch records, for the native hook and for packages."""
+"""The forward's launch record: the result's layout, and what the backward keeps."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from dsl_kernels import Buffer, LaunchRecord, Spec
-from dsl_kernels.ops import host
-from dsl_kernels.ops.attention import dense_mask, layouts, shapes
-from dsl_kernels.policy.attention import AttentionCall, packed, plans
-from dsl_kernels.policy.attention.arguments import NO_DROPOUT, Call, Rung
+from dsl_kernels import Buffer, Computed, Gradient, Gradients, LaunchRecord, Spec
+from dsl_kernels.ops.attention import dropout, launches, layouts, masks, shapes
+from dsl_kernels.ops.attention.arguments import Arguments, BackwardArguments
+from dsl_kernels.policy.attention import AttentionCall, packed
+from dsl_kernels.policy.attention.arguments import Rung
+from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.runtime import compat
 
-_NOTHING = (0,)
+_STOCK_OPS = {
+    SDPBackend.FLASH_ATTENTION: "aten::_scaled_dot_product_flash_attention",
+    SDPBackend.EFFICIENT_ATTENTION: "aten::_scaled_dot_product_efficient_attention",
+    SDPBackend.CUDNN_ATTENTION: "aten::_scaled_dot_product_cudnn_attention",
+}
+BYPASSES = tuple(_STOCK_OPS.values())
 
 
 def launch_record(
-    spec: Spec,
-    call: AttentionCall,
-    device: torch.device,
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    spec: Spec, call: AttentionCall, device: torch.device, *args: Any, **kwargs: Any
 ) -> LaunchRecord | None:
-    """Returns a launch record for a call that needs no copy and no reshaping, or else None.
+    """The result has the strides that stock's choice of backend gives, which cannot be traced.
 
-    The result's strides depend on stock's choice of backend, which cannot be traced. So only a
-    decoding step has a record for a whole rung. With one query, and a head stride no greater than
-    the batch stride, all backends put each element in the same place. They differ only in the
-    strides of dimensions of size 1.
+    So only a decoding step has a record for a whole class of sizes. With one query, and a head
+    stride no greater than the batch stride, all backends put each element in the same place.
     """
-    if call.dims != 4 or packed(call, spec):
-        return None
-    if call.q_len == 1 and 1 < query.stride(1) <= query.stride(0):
-        strides = shapes.stock_strides(query, value, SDPBackend.EFFICIENT_ATTENTION)
-    elif query.real is not None:
-        real = query.real, key.real, value.real, attn_mask and attn_mask.real
-        backend = compat.fused_sdp_choice(*real, dropout_p, is_causal, enable_gqa=enable_gqa)
-        strides = shapes.stock_strides(query.real, value.real, SDPBackend(backend))
-    else:
-        return None
-    out = Buffer(shapes.result_shape(query, value), strides, query.dtype)
-    tensors = query, key, value, attn_mask, out
-    views = [None if each is None else View.of(each) for each in tensors]
-    return record_of(spec, call, device, scale, *views)
-
-
-class View(NamedTuple):
-    """An input or a buffer, with the shape and strides by which the kernel accesses it."""
-
-    memory: Any
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @classmethod
-    def of(cls, memory: Any) -> View:
-        strides = memory.strides if isinstance(memory, Buffer) else memory.stride()
-        return cls(memory, tuple(memory.shape), tuple(strides))
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def stride(self) -> tuple[int, ...]:
-        return self.strides
+    given = Arguments(*args, **kwargs)
+    query, shape = given.query, shapes.result_shape(given.query, given.value)
+    is_trained = bool(call.gradients or call.mask_gradient)
+    if given.out is not None and not is_trained:
+        return _into(spec, call, device, given)
+    if query.real is None:
+        is_step = call.dims == 4 and call.q_len == 1 and 1 < query.stride(1) <= query.stride(0)
+        if given.in_graph or is_trained or not is_step:
+            return None
+        backend = SDPBackend.EFFICIENT_ATTENTION
+        return record_of(spec, call, device, given, shapes.stock_strides(query, shape, backend))
+    if given.in_graph:
+        return record_of(spec, call, device, given, shapes.traced_strides(query.real, shape))
+    real = (each and each.real for each in given[:4])
+    choice = compat.fused_sdp_choice(*real, *given[4:6], enable_gqa=given.enable_gqa)
+    strides = shapes.stock_strides(query.real, shape, SDPBackend(choice))
+    return record_of(spec, call, device, given, strides, SDPBackend(choice) if is_trained else None)
 
 
 def record_of(
-    spec: Spec, call: AttentionCall, device: torch.device, scale: float | None, *views: Any
-) -> LaunchRecord | None:
-    """Builds a record from views of q, k, v, the mask and the result.
-
-    Returns None if any of them would have to be copied.
-    """
-    query, key, value, attn_mask, out = views
-    given = [layouts.layout_of(each) for each in (query, key, value, out)]
-    is_aligned = not any(each.memory.misalignment for each in (query, key, value))
-    if not (is_aligned and all(map(layouts.is_usable, given))):
-        return None
-
-    rung, problem = Rung.of(spec), layouts.forward_problem(given, call.causal)
-    mask, summary = _mask_arguments(attn_mask, query, key, rung)
-    plan = plans.plan(problem, rung, summary, host.gpu(device))
-    scratch: Any = Buffer([plan.scratch_bytes], [1], torch.uint8) if plan.scratch_bytes else 0
-    arguments = Call(
-        query=query.memory,
-        key=key.memory,
-        value=value.memory,
-        out=out.memory,
-        lse=0,
-        statistics=0,
-        scratch=scratch,
-        scale=call.head_dim**-0.5 if scale is None else scale,
-        problem=problem,
-        plan=plan,
-        dropout=NO_DROPOUT,
-        mask=mask,
-        captured=_NOTHING,
+    spec: Spec,
+    call: AttentionCall,
+    device: torch.device,
+    given: Arguments,
+    strides: Sequence[int],
+    backend: SDPBackend | None = None,
+    *,
+    may_pack: bool = True,
+    into: Any = None,
+) -> LaunchRecord:
+    """`backend` is stock's, for a call that needs gradients."""
+    rung, in_graph = Rung.of(spec), given.in_graph
+    seed = statistics = None
+    if call.dropout:
+        seed = in_graph.seed if in_graph else Computed(dropout.new_seed, device)
+    if backend is not None or (in_graph and in_graph.gives_statistics):
+        statistics = Buffer.dense((call.batch, call.heads, call.q_len, 2), torch.float32)
+    mask = masks.of_tensor(given.attn_mask, call, rung, given.operands)
+    shape = shapes.result_shape(given.query, given.value)
+    arguments, out, tiles = launches.forward(
+        spec,
+        (packed(call, spec) if may_pack else None) or call,
+        device,
+        given.operands,
+        Buffer(shape, strides, given.query.dtype, into=into, copy_on_overlap=True),
+        given.scale,
+        mask,
+        causal=call.causal,
+        dropout=dropout.arguments(seed, given.dropout_p),
+        statistics=statistics,
     )
-    return LaunchRecord(arguments=(arguments, LaunchRecord.STREAM), results=[out.memory])
+    if backend is None:
+        return LaunchRecord(arguments=arguments, results=[out, statistics] if statistics else [out])
+
+    # Stock's math backend keeps none of the caller's tensors, and the others keep all but the mask.
+    is_math = backend == SDPBackend.MATH
+    q, k, v = (Buffer.copy_of(x, layouts.like(x)) if is_math else x for x in given.operands)
+    result = Buffer.copy_of(out.source or out, strides) if is_math else out
+    if rung.key_tile != rung._replace(family="backward").key_tile:
+        tiles = None
+    are_bits = tiles and call.mask_dtype == "bool" and call.dims == 4
+    later = BackwardArguments(
+        query=q,
+        key=k,
+        value=v,
+        out=(out.source or out) if is_math else out,
+        grad_out=Gradient(result),
+        statistics=statistics,
+        attn_mask=None if are_bits else _kept_mask(given.attn_mask, given.query.dtype, backend),
+        seed=seed,
+        dropout_p=given.dropout_p,
+        is_causal=call.causal,
+        scale=given.scale,
+        wanted=call.gradients + "m" * bool(call.mask_gradient),
+        tiles=tiles,
+        tile_planes=mask.planes,
+        is_last=not is_math,
+    )
+    stock = _STOCK_OPS.get(backend) if call.dims == 4 else None
+    return LaunchRecord(
+        arguments=arguments,
+        results=[result],
+        gradients=Gradients(of=given[:4], arguments=later),
+        replaces=(compat.overload_named(stock), *given.operands) if stock else (),
+    )
 
 
-def _mask_arguments(
-    mask: View | None, query: View, key: View, rung: Rung
-) -> tuple[tuple[Any, ...], plans.MaskSummary]:
+def _into(spec: Spec, call: AttentionCall, device: torch.device, given: Arguments) -> LaunchRecord:
+    out, effective = given.out, packed(call, spec) or call
+    view = layouts.View.of(out).reshaped(layouts.by_query(effective, out))
+    if view and view.is_usable and not out.misalignment:
+        return record_of(spec, call, device, given, out.stride(), into=out)
+    record = record_of(spec, call, device, given, dense_strides(out.shape))
+    copied = Computed(Tensor.copy_, out, record.results[0])
+    return LaunchRecord(arguments=record.arguments, results=[copied])
+
+
+def _kept_mask(mask: Any, dtype: torch.dtype, backend: SDPBackend) -> Any:
+    """The mask itself where stock keeps that, and a copy where stock converts or pads it."""
     if mask is None:
-        return _NOTHING, plans.NO_SUMMARY
-    layout, summary, gather, copy_elements = dense_mask.plan_for(mask, query, key, rung)
-    if not rung.is_additive:
-        return (mask.memory, layout), summary
-    if not copy_elements:
-        return (mask.memory, layout, gather), summary
-    copy = Buffer([copy_elements], [1], mask.memory.dtype)
-    return (copy, layout, gather._replace(source=mask.memory)), summary
+        return None
+    *outer, step = mask.stride()
+    is_aligned = step == 1 and all(stride % 8 == 0 for stride in outer)
+    is_kept = backend == SDPBackend.CUDNN_ATTENTION or (
+        backend == SDPBackend.EFFICIENT_ATTENTION and is_aligned
+    )
+    return mask if is_kept and mask.dtype == dtype else Buffer.copy_of(mask)

@@ -59,7 +59,7 @@ def awaited_cast(tensors: Sequence[Tensor | None]) -> Decline | None:
 
 
 def call_of(
-    operands: list[Any],
+    operands: Sequence[Any],
     mask: Any,
     dropout_p: float,
     is_causal: bool,
@@ -100,7 +100,7 @@ def call_of(
 
 
 def sizes_of(
-    operands: list[Any], scale: float | None, enable_gqa: bool
+    operands: Sequence[Any], scale: float | None, enable_gqa: bool
 ) -> dict[str, Any] | Decline:
     """The fields of a `policy.attention.Shape`, from q, k and v."""
     query, key, value = operands
@@ -154,6 +154,11 @@ def new_result(query: Tensor, value: Tensor) -> Tensor:
     return torch.empty_like(query) if shape == query.shape else query.new_empty(shape)
 
 
+def traced_strides(query: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of `new_result`."""
+    return strides_like(query, shape) if shape == query.shape else dense_strides(shape)
+
+
 def result_shape(query: Tensor, value: Tensor) -> tuple[int, ...]:
     return *query.shape[:-1], value.shape[-1]
 
@@ -165,14 +170,14 @@ def strides_like(query: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     return dense_strides(shape, sorted(range(len(shape)), key=lambda dim: query.stride(dim) or 1))
 
 
-def stock_strides(query: Tensor, value: Tensor, backend: SDPBackend) -> tuple[int, ...]:
+def stock_strides(query: Tensor, shape: tuple[int, ...], backend: SDPBackend) -> tuple[int, ...]:
     """Returns the strides of the result from stock's `backend`.
 
     Each backend has its own layout, and the caller may rely on it to `view` the result.
     """
-    _, heads, q_len, size = shape = result_shape(query, value)
     if backend == SDPBackend.MATH:
         return dense_strides(shape)
-    if backend == SDPBackend.EFFICIENT_ATTENTION:
-        return q_len * heads * size, size, heads * size, 1
-    return strides_like(query, shape)
+    if backend != SDPBackend.EFFICIENT_ATTENTION:
+        return strides_like(query, shape)
+    heads, q_len, size = shape[-3:]
+    return (q_len * heads * size, size, heads * size, 1)[-len(shape) :]

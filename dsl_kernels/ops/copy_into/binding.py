@@ -1,22 +1,20 @@
-"""The strided copy on the torch side: describes a call, and launches."""
+"""The strided copy on the torch side: describes a call, and states its launch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import Op, Spec, address, register, stream
-from dsl_kernels.ops import aliasing, host
+from dsl_kernels import Buffer, LaunchRecord, Op, Spec, address, register
+from dsl_kernels.ops import host
 from dsl_kernels.ops.copy_into import stock
 from dsl_kernels.policy import copy_into as policy
-from dsl_kernels.policy import strided
 from dsl_kernels.policy.copy_into import CopyCall, Rows, Tiles
 from dsl_kernels.policy.copy_into import tiles as copy_tiles
-from dsl_kernels.policy.overlap import Footprint, overlap
 from dsl_kernels.policy.strided import VECTOR_BYTES
 
 
@@ -36,36 +34,18 @@ def describe(dst: Tensor, src: Tensor) -> CopyCall:
     return CopyCall(tuple(dst.shape), dtype, dst_strides, src_strides, alignment)
 
 
-def bind(kernel: Callable[..., Any], spec: Spec, call: CopyCall, device: torch.device) -> Any:
-    run = _runner(kernel, call, device)
-    contiguous, item_size = strided.dense_strides(call.shape), policy.item_size_of(call.dtype)
-    written = Footprint(call.shape, call.dst_strides or contiguous, item_size)
-    read = Footprint(call.shape, call.src_strides or contiguous, item_size)
-    before, after = -read.span(), written.span()
-
-    def launch(dst: Tensor, src: Tensor) -> Tensor:
-        target, source = dst.data_ptr(), address(src)
-        if before < source - target < after and overlap(written, read, source - target):
-            raise ValueError(stock.OVERLAP)
-        aliasing.mark_written(dst)
-        run(target, source)
-        return dst
-
-    return launch
-
-
-def _runner(
-    kernel: Callable[..., Any], call: CopyCall, device: torch.device
-) -> Callable[[int, int], None]:
-    """Returns `run(dst, src)`, which launches the kernel on two addresses."""
-    plan, index = policy.plan(call), device.index
+def launch_record(
+    spec: Spec, call: CopyCall, device: torch.device, dst: Tensor, src: Tensor
+) -> LaunchRecord:
+    out, plan = Buffer(dst.shape, dst.stride(), dst.dtype, into=dst), policy.plan(call)
+    arguments: tuple[Any, ...]
     if isinstance(plan, Rows):
-        sweep = host.pack(plan.sweep)
-        return lambda dst, src: kernel((dst,), (src,), sweep, stream(index))
-    assert isinstance(plan, Tiles)
-    tiling = host.pack(plan.tiling)
-    blocks = copy_tiles.blocks(plan.tiling.tiles.steps, plan.cell, host.gpu(device))
-    return lambda dst, src: kernel(dst, src, tiling, blocks, stream(index))
+        arguments = (out,), (src,), plan.sweep
+    else:
+        assert isinstance(plan, Tiles)
+        blocks = copy_tiles.blocks(plan.tiling.tiles.steps, plan.cell, host.gpu(device))
+        arguments = out, src, plan.tiling, blocks
+    return LaunchRecord(arguments=(*arguments, LaunchRecord.STREAM), results=[out])
 
 
 OP = register(
@@ -79,7 +59,7 @@ OP = register(
         builder="dsl_kernels.ops.copy_into.kernels.build:build",
         signature=signature,
         describe=describe,
-        bind=bind,
+        launch_record=launch_record,
         stock=stock.copy_into,
         benchmarks="dsl_kernels.ops.copy_into.benchmarks:cases",
     )

@@ -5,19 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dsl_kernels import direct
+from dsl_kernels import custom_op, direct
 from dsl_kernels.ops.copy_into import stock
 from dsl_kernels.ops.copy_into.binding import OP
 
-_run = direct(OP)
-
-
-@torch.library.custom_op("dsl_kernels::copy_into", mutates_args=("dst",))
-def _custom_op(dst: Tensor, src: Tensor) -> None:
-    _run(dst, src)
-
-
-_custom_op.register_fake(stock.check)
+_custom_op = custom_op(OP, "copy_into(Tensor(a0!) dst, Tensor src) -> ()", fake=stock.check)
 
 
 def _traced(dst: Tensor, src: Tensor) -> Tensor:

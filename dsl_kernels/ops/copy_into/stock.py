@@ -5,14 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dsl_kernels.ops import aliasing
+from dsl_kernels.runtime.records import writing
 
 OVERLAP = "copy_into: dst and src overlap in memory; pass src.clone()"
 
 
 def copy_into(dst: Tensor, src: Tensor) -> Tensor:
     check(dst, src)
-    if aliasing.overlaps(dst, src):
+    if writing.overlaps(dst, src):
         raise ValueError(OVERLAP)
     # Call the ATen op, because a user may have replaced `Tensor.copy_` with our function.
     torch.ops.aten.copy_.default(dst, src)
@@ -33,7 +33,7 @@ def check(dst: Tensor, src: Tensor) -> None:
         raise ValueError(f"copy_into: dst has dtype {dst.dtype} and src has {src.dtype}")
     if dst.device != src.device:
         raise ValueError(f"copy_into: dst is on device {dst.device} and src is on {src.device}")
-    if aliasing.overlaps_itself(dst):
+    if writing.overlaps_itself(dst):
         raise ValueError(
             f"copy_into: elements of dst overlap in memory (its strides are {dst.stride()})"
         )

@@ -9,25 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import Backward, Buffer, Decline, direct, register
+from dsl_kernels import (
+    Backward,
+    Buffer,
+    Decline,
+    Gradient,
+    Gradients,
+    LaunchRecord,
+    Spare,
+    Spec,
+    register,
+)
 from dsl_kernels.ops import host, rowwise
 from dsl_kernels.ops.cross_entropy import formula
-from dsl_kernels.ops.rowwise import Binding, Launch, Operands, summary
 from dsl_kernels.policy import cross_entropy as policy
 from dsl_kernels.policy.cross_entropy import CrossEntropyCall
-from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.rows import plans
 from dsl_kernels.policy.rows.arguments import REDUCTIONS, Loss
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES
+from dsl_kernels.runtime.dispatch.tensors import default_signature
 
 BUILDER = "dsl_kernels.ops.cross_entropy.kernels:build"
 
 
-def signature(
-    logits: Tensor, target: Tensor, weight: Tensor | None = None, *options: Any
-) -> Hashable:
-    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
-    return summary(logits), summary(target), summary(weight), options, modes
+def signature(*args: Any) -> Hashable:
+    return default_signature(*args), torch.is_autocast_enabled("cuda")
 
 
 def describe(
@@ -44,7 +50,7 @@ def describe(
         return Decline("the loss must be float32, or have the dtype of the logits")
     is_cast = torch.is_autocast_enabled("cuda")
     if weight is not None:
-        if rowwise.needed_gradients("w", weight):
+        if host.needed_gradients("w", weight):
             return Decline("the class weights need a gradient")
         if weight.dtype != logits.dtype and not (
             (is_cast or dtype) and host.dtype_name(weight.dtype) in ITEM_SIZES
@@ -54,7 +60,7 @@ def describe(
         call := _describe(logits, target, weight, reduction, ignore_index, label_smoothing), Decline
     ):
         return call
-    gradients = bool(rowwise.needed_gradients("x", logits))
+    gradients = bool(host.needed_gradients("x", logits))
     return replace(call, float32_loss=is_cast or dtype == torch.float32, gradients=gradients)
 
 
@@ -85,7 +91,7 @@ def _describe(
     call = CrossEntropyCall(
         tuple(logits.shape),
         host.dtype_name(logits.dtype),
-        rowwise.strides_of(logits),
+        host.strides_of(logits),
         REDUCTIONS[reduction],
         ignore_index,
         float(label_smoothing),
@@ -99,24 +105,40 @@ def _describe(
     return call
 
 
-def arrange(call: CrossEntropyCall, gpu: Gpu, arch: str) -> Launch:
+def launch_record(
+    spec: Spec,
+    call: CrossEntropyCall,
+    device: torch.device,
+    logits: Any,
+    target: Any,
+    weight: Any = None,
+    *_: Any,
+) -> LaunchRecord:
     matrix, reduces, loss = call.matrix, call.reduction != "none", _loss(call)
-    dtype = torch.float32 if call.float32_loss else getattr(torch, call.dtype)
-    out = rowwise.dense(() if reduces else matrix.outer_shape, dtype)
-    statistics, terms = rowwise.dense((matrix.rows + 1, 2)), rowwise.dense((matrix.rows, 2))
-    work = plans.Work(matrix.rows, matrix.n, (ITEM_SIZES[call.dtype],), may_lead=True)
-    options = loss.reduction, loss.ignore_index, loss.smoothing
-
-    def node(operands: Operands, buffers: list[Any]) -> Any:
-        done = rowwise.Done(buffers[0], [*operands[1:], buffers[1]], options)
-        return CrossEntropy.record(done, operands[0])
-
-    return Launch(
-        [out, statistics, terms if reduces else None],
-        (matrix.locate(call.strides), loss, plans.for_reducing(work, gpu, arch)),
-        prepare=_readable if call.copies else None,
-        node=node if call.gradients else None,
+    out = Buffer.dense(
+        () if reduces else matrix.outer_shape, torch.float32 if call.float32_loss else logits.dtype
     )
+    statistics = Buffer.dense((matrix.rows + 1, 2), torch.float32)
+    terms = Buffer.dense((matrix.rows, 2), torch.float32) if reduces else None
+    read, kept, gradients = (
+        (host.contiguous(target), host.contiguous(weight, torch.float32)),
+        None,
+        None,
+    )
+    if call.gradients:
+        kept = Buffer(call.shape, matrix.dense_strides(), logits.dtype, stands_for=logits)
+        options = loss.reduction, loss.ignore_index, loss.smoothing, Spare(kept)
+        gradients = Gradients(
+            of=[logits], arguments=(Gradient(out), kept, *read, statistics, *options)
+        )
+    # The plan sets the order of the sums, so it must not depend on whether gradients are needed.
+    work = plans.Work(matrix.rows, matrix.n, (logits.element_size(),), may_lead=True)
+    plan = (plans.for_two_passes if call.keeps_gradient else plans.for_reducing)(
+        work, host.gpu(device), spec.arch
+    )
+    tensors = logits, *read, out, statistics, terms, kept
+    arguments = *tensors, matrix.locate(call.strides), loss, plan, LaunchRecord.STREAM
+    return LaunchRecord(arguments=arguments, results=[out], gradients=gradients)
 
 
 def _loss(call: CrossEntropyCall) -> Loss:
@@ -124,67 +146,56 @@ def _loss(call: CrossEntropyCall) -> Loss:
     return Loss(call.ignore_index, call.label_smoothing, reduction, int(call.float32_loss))
 
 
-def _readable(logits: Tensor, target: Tensor, weight: Tensor | None) -> Operands:
-    return logits, target.contiguous(), None if weight is None else weight.float().contiguous()
-
-
 def describe_backward(
     grad: Tensor,
-    logits: Tensor,
+    kept: Tensor,
     target: Tensor,
     weight: Tensor | None,
     statistics: Tensor,
     *options: Any,
 ) -> CrossEntropyCall | Decline:
-    if isinstance(call := _describe(logits, target, weight, *options), Decline):
+    """`options` are the reduction, `ignore_index`, the smoothing, and a tensor to write to."""
+    if isinstance(call := _describe(kept, target, weight, *options[:3]), Decline):
         return call
-    is_intact = statistics.dtype == torch.float32 and statistics.is_contiguous()
-    if not is_intact or grad.dtype not in (torch.float32, logits.dtype):
-        return Decline("a saved-tensor hook has changed a dtype")
-    copies = call.copies or not grad.is_contiguous()
-    return replace(call, float32_loss=grad.dtype == torch.float32, copies=copies)
+    strides = None if call.matrix.is_dense(None) else call.matrix.dense_strides()
+    return replace(call, strides=strides, float32_loss=grad.dtype == torch.float32)
 
 
-def arrange_backward(call: CrossEntropyCall, gpu: Gpu, arch: str) -> Launch:
-    matrix = call.matrix
+def backward_record(
+    spec: Spec, call: CrossEntropyCall, device: torch.device, grad: Any, kept: Any, *args: Any
+) -> LaunchRecord:
+    matrix, strides, out = call.matrix, call.matrix.dense_strides(), args[-1]
+    if not matrix.is_dense(kept.stride()):  # A saved-tensor hook has changed it.
+        kept, out = Buffer.copy_of(kept, strides), None
+    dx = Buffer(call.shape, strides, kept.dtype, into=out, may_be=[kept] if out else [])
     work = plans.Work(matrix.rows, matrix.n, (ITEM_SIZES[call.dtype],)).by_dense_result()
-    return Launch(
-        [Buffer(call.shape, matrix.dense_strides(), getattr(torch, call.dtype))],
-        (matrix.locate(call.strides), _loss(call), plans.for_mapping(work, gpu)),
-        prepare=_readable_in_backward if call.copies else None,
+    plan = (plans.for_scaling if call.keeps_gradient else plans.for_mapping)(work, host.gpu(device))
+    tensors = host.contiguous(grad), kept, *map(host.contiguous, args[:3]), dx
+    return LaunchRecord(
+        arguments=(*tensors, matrix.locate(strides), _loss(call), plan, LaunchRecord.STREAM),
+        results=[dx if matrix.is_dense(None) else Buffer.copy_of(dx)],  # Stock's is contiguous.
     )
 
 
-def _readable_in_backward(
-    grad: Tensor, logits: Tensor, target: Tensor, weight: Tensor | None, statistics: Tensor
-) -> Operands:
-    return grad.contiguous(), *_readable(logits, target, weight), statistics
-
-
+_OPTIONS = "int reduction, int ignore_index, float label_smoothing"
 BACKWARD = rowwise.op(
     "cross_entropy_backward",
     policy,
-    Binding(lambda *args: args[:5], arrange_backward),
     call=CrossEntropyCall,
     builder=BUILDER,
-    signature=lambda *args: (*map(summary, args[:5]), args[5:]),
     describe=describe_backward,
+    launch_record=backward_record,
+    schema="(Tensor grad, Tensor kept, Tensor target, Tensor? weight, Tensor statistics, "
+    f"{_OPTIONS}, Tensor? out) -> Tensor",
     stock=formula.gradient,
 )
-_run_backward = direct(BACKWARD)
-
-
-class CrossEntropy(rowwise.Node):
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, _run_backward(grad, *ctx.saved_tensors, *ctx.options)
-
-
 OP = register(
     rowwise.op(
         "cross_entropy",
         policy,
-        Binding(lambda logits, target, weight=None, *_: (logits, target, weight), arrange),
+        launch_record=launch_record,
+        schema=f"(Tensor logits, Tensor target, Tensor? weight, {_OPTIONS}, ScalarType? dtype) "
+        "-> Tensor",
         call=CrossEntropyCall,
         builder=BUILDER,
         signature=signature,
@@ -193,6 +204,7 @@ OP = register(
         stock=formula.loss,
         backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
         overrides=("aten::cross_entropy_loss",),
+        bypasses=("aten::log_softmax.int", "aten::_log_softmax", "aten::nll_loss_forward"),
         dispatch_keys=("AutogradCUDA", "CUDA"),
         benchmarks="dsl_kernels.ops.cross_entropy.benchmarks:cases",
         trials="dsl_kernels.ops.cross_entropy.benchmarks:TRIALS",

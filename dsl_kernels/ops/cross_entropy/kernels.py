@@ -3,9 +3,14 @@
     loss = -(1 - e) * w[t] * log(p[t]) - e / n * sum(w * log(p))
     dx   = dloss * (((1 - e) * w[t] + e / n * sum(w)) * p - (1 - e) * w[t] * onehot(t) - e / n * w)
 
-The forward saves each row's maximum and its sum of exp(x - maximum), from which the backward
-recomputes p. They are in `statistics`, which has shape `(rows + 1, 2)`. The extra last row holds
-the mean's divisor and sum(w).
+The caller may change the logits before the backward, so the forward keeps something of its own:
+
+- for a mean, dx for a dloss of 1, from a second pass over the row in shared memory. The backward
+  then only scales it, and does nothing if dloss is 1;
+- otherwise a copy of the logits, from which the backward recomputes p.
+
+`statistics` has shape `(rows + 1, 2)`, with each row's maximum and its sum of exp(x - maximum). The
+extra last row holds the mean's divisor and sum(w).
 """
 
 import math
@@ -22,7 +27,15 @@ from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.launch import name_kernel, placeholder
 from dsl_kernels.ops.device.memory import global_pointer, load_vector, store_vector
 from dsl_kernels.ops.device.rows.staging import Staged
-from dsl_kernels.ops.device.rows.statistics import Exponentials, Lanes, Sums, dot, exp, pairwise
+from dsl_kernels.ops.device.rows.statistics import (
+    Exponentials,
+    Lanes,
+    Sum,
+    Sums,
+    dot,
+    exp,
+    pairwise,
+)
 from dsl_kernels.ops.device.rows.team import Teams
 from dsl_kernels.ops.device.rows.vectors import (
     Dtype,
@@ -34,7 +47,15 @@ from dsl_kernels.ops.device.rows.vectors import (
     width_of,
     write,
 )
-from dsl_kernels.policy.rows.arguments import MOST_THREADS, REDUCTIONS, Loss, RowPlan, Rows
+from dsl_kernels.policy.rows.arguments import (
+    MOST_THREADS,
+    REDUCTIONS,
+    SCALED_VECTORS,
+    Loss,
+    RowPlan,
+    Rows,
+    keeps_gradient,
+)
 from dsl_kernels.policy.spec import Spec
 
 NONE, MEAN = map(REDUCTIONS.index, ("none", "mean"))
@@ -46,10 +67,17 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     stream = cute.runtime.make_fake_stream()
     if spec.op == "cross_entropy":
         name_kernel(Forward.kernel, spec.op, spec.dtype)
+        name_kernel(Forward.weigh, spec.op, "divisor", spec.dtype)
         name_kernel(Forward.add_up, spec.op, "total", spec.dtype)
-        return Forward(dtype, smooths, Teams(spec.arch)), (*[Int64(0)] * 6, rows, *rest, stream)
+        return Forward(dtype, smooths, Teams(spec.arch), spec.dtype), (
+            *[Int64(0)] * 7,
+            rows,
+            *rest,
+            stream,
+        )
     name_kernel(Backward.kernel, spec.op, spec.dtype)
-    kernel = Backward(dtype, smooths, Teams(spec.arch, reduces=False))
+    name_kernel(Backward.scale, spec.op, "scale", spec.dtype)
+    kernel = Backward(dtype, smooths, Teams(spec.arch, reduces=False), spec.dtype)
     return kernel, (*[Int64(0)] * 6, rows, *rest, stream)
 
 
@@ -111,12 +139,54 @@ class Smoothed(NamedTuple):
         return self.distance + choose(self.mass != 0, self.mass * (maximum - self.maximum), 0)
 
 
+class Slopes(NamedTuple):
+    """dx = exp(x - maximum) * of_exp - onehot(target) * at_target - w * of_weight"""
+
+    maximum: Float32
+    of_exp: Float32
+    target: Int32
+    at_target: Float32
+    of_weight: Float32
+
+
 @dataclass(frozen=True)
-class Forward:
+class CrossEntropy:
     dtype: Dtype
     smooths: bool
     teams: Teams
+    dtype_name: str
 
+    def keeps_gradient(self, loss: Loss) -> Boolean:
+        return Boolean(keeps_gradient(loss.reduction == MEAN, self.dtype_name))
+
+    def slopes(
+        self,
+        found: Exponentials,
+        mass: Float32,
+        target: Target,
+        scale: Float32,
+        loss: Loss,
+        n: Int32,
+    ) -> Slopes:
+        scale = choose(target.counts, scale, 0)
+        at_target = scale * (1 - loss.smoothing) * target.weight
+        of_weight = scale * loss.smoothing / Float32(n)
+        of_p = at_target + of_weight * mass if self.smooths else at_target
+        return Slopes(found.maximum, of_p / found.total, target.column, at_target, of_weight)
+
+    def formula(self, x: Values, slopes: Slopes, row: Row, weights: Int64, column: Int32) -> Values:
+        pulls = [choose(slopes.target - column == j, slopes.at_target, 0) for j in range(len(x))]
+        if self.smooths:
+            weighted = zip(pulls, class_weights(weights, row, column), strict=True)
+            pulls = [pull + weight * slopes.of_weight for pull, weight in weighted]
+        return [
+            exp(each - slopes.maximum, exactly=self.dtype is Float32) * slopes.of_exp - pull
+            for each, pull in zip(x, pulls, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Forward(CrossEntropy):
     @cute.jit
     def __call__(
         self,
@@ -126,18 +196,37 @@ class Forward:
         out: Int64,
         statistics: Int64,
         terms: Int64,
+        kept: Int64,
         rows: Rows,
         loss: Loss,
         plan: RowPlan,
         stream: CUstream,
     ) -> None:
         """`terms` is scratch memory for each row's loss and weight, if they are to be added up."""
-        each_row = self.kernel(logits, targets, weights, out, statistics, terms, rows, loss, plan)
+        one_block = RowPlan(1, plan.rows, Int32(10), Int32(0), 1, 1, MOST_THREADS, 1, 0)
+        if (kept != 0) & self.keeps_gradient(loss):
+            divisor = self.weigh(targets, weights, statistics, plan.n, loss, one_block)
+            self.teams.launch(divisor, one_block, stream)
+        each_row = self.kernel(
+            logits, targets, weights, out, statistics, terms, kept, rows, loss, plan
+        )
         self.teams.launch(each_row, plan, stream)
         if loss.reduction != NONE:
-            one_block = RowPlan(1, plan.rows, Int32(10), Int32(0), 1, 1, MOST_THREADS, 1, 0)
             total = self.add_up(terms, out, statistics, loss, one_block)
             self.teams.launch(total, one_block, stream)
+
+    @cute.kernel
+    def weigh(
+        self, targets: Int64, weights: Int64, statistics: Int64, n: Int32, loss: Loss, plan: RowPlan
+    ) -> None:
+        """Finds the mean's divisor, which every row's gradient needs."""
+        team = self.teams.join(plan)
+        weight = Float32(0)
+        for row in cutlass.range(team.thread, plan.n, MOST_THREADS, unroll=8):
+            weight += read_target(targets, weights, row, n, loss).weight
+        weight = team.reduce_in_block(Sum(weight)).total
+        if team.is_leader:
+            write(statistics, Int64(plan.n) * 2, weight)
 
     @cute.kernel
     def kernel(
@@ -148,6 +237,7 @@ class Forward:
         out: Int64,
         statistics: Int64,
         terms: Int64,
+        kept: Int64,
         rows: Rows,
         loss: Loss,
         plan: RowPlan,
@@ -156,10 +246,26 @@ class Forward:
         offset = offset_of(rows, team.row)
         x = Row.at(self.dtype, width_of(self.dtype), logits, offset, plan.n).aligned(plan)
         staged = Staged.of(team, [x], fill=-math.inf)
-        found = self.nothing()
+        own, found = x.beside(self.dtype, kept, team.dense_offset), self.nothing()
+        copies = (kept != 0) & ~self.keeps_gradient(loss)
         for i in cutlass.range(staged.share.count, unroll=1):
-            found = self.fold(found, staged.fetch(i)[0], x, weights, staged.share.column(i))
+            values = staged.fetch(i)[0]
+            found = self.fold(found, values, x, weights, staged.share.column(i))
+            if copies:
+                own.store(staged.share.column(i), values)
         found = team.reduce(found)
+
+        if (kept != 0) & self.keeps_gradient(loss):
+            wanted = read_target(targets, weights, team.row, plan.n, loss)
+            scale = 1 / read(statistics, Int64(plan.rows) * 2)
+            mass = found.mass if cutlass.const_expr(self.smooths) else Float32(0)
+            slopes = self.slopes(found, mass, wanted, scale, loss, plan.n)
+            for back in cutlass.range(staged.share.count, unroll=1):
+                j = staged.share.count - 1 - back
+                column = staged.share.column(j)
+                own.store(
+                    column, self.formula(staged.fetch_again(j)[0], slopes, x, weights, column)
+                )
 
         if team.is_leader:
             target = read_target(targets, weights, team.row, plan.n, loss)
@@ -212,27 +318,13 @@ class Forward:
             write(out, number, value, self.dtype)
 
 
-class Slopes(NamedTuple):
-    """dx = exp(x - maximum) * of_exp - onehot(target) * at_target - w * of_weight"""
-
-    maximum: Float32
-    of_exp: Float32
-    target: Int32
-    at_target: Float32
-    of_weight: Float32
-
-
 @dataclass(frozen=True)
-class Backward:
-    dtype: Dtype
-    smooths: bool
-    teams: Teams
-
+class Backward(CrossEntropy):
     @cute.jit
     def __call__(
         self,
         dloss: Int64,
-        logits: Int64,
+        kept: Int64,
         targets: Int64,
         weights: Int64,
         statistics: Int64,
@@ -242,8 +334,32 @@ class Backward:
         plan: RowPlan,
         stream: CUstream,
     ) -> None:
-        kernel = self.kernel(dloss, logits, targets, weights, statistics, dx, rows, loss, plan)
-        self.teams.launch(kernel, plan, stream)
+        """`kept` is the forward's copy of the logits, or their gradient. `dx` may be the same."""
+        if self.keeps_gradient(loss):
+            self.teams.launch(self.scale(dloss, kept, dx, loss, plan), plan, stream)
+        else:
+            kernel = self.kernel(dloss, kept, targets, weights, statistics, dx, rows, loss, plan)
+            self.teams.launch(kernel, plan, stream)
+
+    @cute.kernel
+    def scale(self, dloss: Int64, kept: Int64, dx: Int64, loss: Loss, plan: RowPlan) -> None:
+        team, width = self.teams.join(plan), width_of(self.dtype)
+        factor = self.read_gradient(dloss, Int32(0), loss)
+        size, step = Int64(plan.rows) * Int64(plan.n), plan.threads * (SCALED_VECTORS * width)
+        steps = Int32((size + Int64(step) - 1) // Int64(step))
+        if (factor != 1) | (dx != kept):
+            for number in cutlass.range(cute.arch.block_idx()[0], steps, plan.grid, unroll=1):
+                start = Int64(number) * Int64(step)
+                source = Row.at(
+                    self.dtype, width, kept, start, Int32(cutlass.min(size - start, Int64(step)))
+                )
+                columns = [(i * plan.threads + team.thread) * width for i in range(SCALED_VECTORS)]
+                self.scale_vectors(source, source.beside(self.dtype, dx, start), columns, factor)
+
+    def scale_vectors(self, source: Row, out: Row, columns: list[Int32], factor: Float32) -> None:
+        """An ignored row stays zero whatever the factor is, as in stock."""
+        for column, values in zip(columns, [*map(source.load, columns)], strict=True):
+            out.store(column, [choose(each == 0, each, each * factor) for each in values])
 
     @cute.kernel
     def kernel(
@@ -273,24 +389,11 @@ class Backward:
             for i in cutlass.range(share.count, unroll=1):
                 out.store(share.column(i), [Float32(0)] * out.width)
         else:
-            scale = choose(target.counts, choose(loss.reduction == MEAN, scale / divisor, scale), 0)
-            at_target = scale * (1 - loss.smoothing) * target.weight
-            of_weight = scale * loss.smoothing / Float32(plan.n)
-            of_p = at_target + of_weight * mass if cutlass.const_expr(self.smooths) else at_target
-            slopes = Slopes(maximum, of_p / total, target.column, at_target, of_weight)
+            scale = choose(loss.reduction == MEAN, scale / divisor, scale)
+            slopes = self.slopes(Exponentials(maximum, total), mass, target, scale, loss, plan.n)
             for i in cutlass.range(share.count, unroll=1):
                 column = share.column(i)
                 out.store(column, self.formula(staged.fetch(i)[0], slopes, out, weights, column))
-
-    def formula(self, x: Values, slopes: Slopes, row: Row, weights: Int64, column: Int32) -> Values:
-        pulls = [choose(slopes.target - column == j, slopes.at_target, 0) for j in range(len(x))]
-        if self.smooths:
-            weighted = zip(pulls, class_weights(weights, row, column), strict=True)
-            pulls = [pull + weight * slopes.of_weight for pull, weight in weighted]
-        return [
-            exp(each - slopes.maximum, exactly=self.dtype is Float32) * slopes.of_exp - pull
-            for each, pull in zip(x, pulls, strict=True)
-        ]
 
     @cute.jit
     def read_gradient(self, dloss: Int64, number: Int32, loss: Loss) -> Float32:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from dsl_kernels import Decline, register
+from dsl_kernels import Buffer, Decline, LaunchRecord, Spec, register
 from dsl_kernels.ops import host, outputs, rowwise
-from dsl_kernels.ops.rowwise import Launch
 from dsl_kernels.policy import cumsum as policy
 from dsl_kernels.policy.cumsum import CumsumCall
-from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.strided_rows import accepted
 
 
@@ -21,25 +21,34 @@ def describe(
     if dtype is None and out is not None:
         dtype = out.dtype
     out_dtype = None if dtype is None else host.dtype_name(dtype)
-    call = CumsumCall(
-        tuple(x.shape), host.dtype_name(x.dtype), dim, out_dtype, rowwise.strides_of(x)
-    )
+    call = CumsumCall(tuple(x.shape), host.dtype_name(x.dtype), dim, out_dtype, host.strides_of(x))
     return outputs.objection(x, x.shape, (out, getattr(torch, call.result_dtype))) or call
 
 
-def arrange(call: CumsumCall, gpu: Gpu, arch: str) -> Launch:
-    layout, plan = accepted(call.layout()), policy.plan(call, gpu)
-    out = rowwise.dense(call.shape, getattr(torch, call.result_dtype))
+def launch_record(
+    spec: Spec,
+    call: CumsumCall,
+    device: torch.device,
+    x: Tensor,
+    *_: Any,
+    out: Any = None,
+    **__: Any,
+) -> LaunchRecord:
+    layout, plan = accepted(call.layout()), policy.plan(call, host.gpu(device))
+    result = Buffer.dense(
+        call.shape, getattr(torch, call.result_dtype), into=out, copy_on_overlap=True
+    )
     # No sum is wider than an int64.
-    sums = rowwise.dense([plan.chunks * layout.rows], torch.int64) if plan.chunks > 1 else None
-    return Launch([out, sums], (layout, plan))
+    sums = Buffer.dense([plan.chunks * layout.rows], torch.int64) if plan.chunks > 1 else None
+    arguments = x, result, sums, layout, plan, LaunchRecord.STREAM
+    return LaunchRecord(arguments=arguments, results=[result])
 
 
 OP = register(
     rowwise.op(
         "cumsum",
         policy,
-        outputs.WritingBinding(lambda x, *_, **__: (x,), arrange, ("out",)),
+        launch_record=launch_record,
         call=CumsumCall,
         builder="dsl_kernels.ops.cumsum.kernels:build",
         describe=describe,

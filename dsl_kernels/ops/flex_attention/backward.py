@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import Decline, Op, Spec, address
-from dsl_kernels.ops.attention import shapes
-from dsl_kernels.ops.attention.backward import Gradients, Inputs
-from dsl_kernels.ops.attention.backward_launcher import BackwardLauncher
+from dsl_kernels import Decline, LaunchRecord, Op, Spec, address, direct, launcher
+from dsl_kernels.ops import host
+from dsl_kernels.ops.attention import launches, shapes
 from dsl_kernels.ops.attention.shapes import summary
 from dsl_kernels.ops.flex_attention import blocks, capture_buffers
 from dsl_kernels.ops.flex_attention.blocks import Blocks
@@ -21,6 +21,9 @@ from dsl_kernels.ops.flex_attention.trace import Traced, trace_mask_mod, trace_s
 from dsl_kernels.policy import flex_attention as policy
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.runtime import compat
+
+Inputs = Sequence[Any]
+Gradients = Sequence[Tensor | None]
 
 
 class Scores(NamedTuple):
@@ -65,9 +68,10 @@ def signature(
 ) -> Hashable:
     score, mask, lists, scale = scores
     return (
-        *map(summary, (*inputs, statistics)),
+        *map(summary, (*inputs, statistics, grad_lse)),
+        *(address(each) % 16 for each in inputs if each is not None),
         *(score and score.expression, mask and mask.expression, lists and blocks.summary(lists)),
-        *(shapes.is_served_scale(scale), wanted, learned, compat.is_deterministic()),
+        *(scale is None, shapes.is_served_scale(scale), wanted, learned, compat.is_deterministic()),
     )
 
 
@@ -95,8 +99,28 @@ def describe(
     )
 
 
+def _record(
+    spec: Spec,
+    call: FlexCall,
+    device: torch.device,
+    inputs: Any,
+    statistics: Any,
+    grad_lse: Any,
+    *args: Any,
+) -> LaunchRecord:
+    scale, lists, captured, buffers = args
+    return launches.backward(
+        *(spec, call, device, inputs, statistics, scale),
+        blocks.masking(lists, captured[1], call.q_len, call.kv_len),
+        captured=captured[0],
+        capture_gradients=buffers,
+        grad_lse=host.contiguous(grad_lse, torch.float32),
+    )
+
+
 def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.device) -> Any:
-    planned: tuple[BackwardLauncher, Any] | None = None
+    """In deterministic mode, the gradient of a captured tensor takes two launches."""
+    run = launcher(_record, kernel, spec, call, device)
     count = math.prod((call.batch, call.heads, call.q_len, call.kv_len))
 
     def launch(
@@ -107,27 +131,15 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.d
         wanted: str,
         learned: tuple[int, ...],
     ) -> Gradients:
-        nonlocal planned
         score, mask, lists, scale = scores
-        if planned is None:
-            layout, states = blocks.plan(lists, call.q_len, call.kv_len)
-            planned = BackwardLauncher(kernel, spec, inputs, summary=states), layout
-        launcher, layout = planned
-        to_lse = None if grad_lse is None else grad_lse.float().contiguous()
-
-        def run(buffers: Any = None) -> Gradients:
-            return launcher(
-                *(inputs, statistics, scale),
-                mask=mask and (*blocks.addresses(lists), layout, mask.arguments()),
-                captured=score and score.arguments(),
-                capture_gradients=buffers,
-                grad_lse=0 if to_lse is None else address(to_lse),
-            )
-
+        captured = [each.arguments() if each else launches.NOTHING for each in (score, mask)]
+        once = functools.partial(
+            run, _complete(inputs), statistics, grad_lse, scale, lists, captured
+        )
         if not (score and learned):
-            return run()
-        gradients, captured = capture_buffers.summing(run, score, learned, count)
-        return [*gradients, *captured]
+            return once(launches.NOTHING)
+        gradients, of_captured = capture_buffers.summing(once, score, learned, count)
+        return [*gradients, *of_captured]
 
     return launch
 
@@ -143,9 +155,14 @@ def stock(
     # This imports PyTorch's FlexAttention, which can take seconds.
     from dsl_kernels.ops.flex_attention.formula import Formula
 
-    query, key, value, _, grad_out = inputs
+    query, key, value, _, grad_out = _complete(inputs)
     found = Formula(query, key, value, *scores).backward(grad_out, grad_lse, learned)
     return [*(found[i] if name in wanted else None for i, name in enumerate("qkv")), *found[3:]]
+
+
+def _complete(inputs: Inputs) -> Inputs:
+    """The output has no gradient where only the LSE is used."""
+    return inputs if inputs[4] is not None else (*inputs[:4], torch.zeros_like(inputs[3]))
 
 
 OP = Op(
@@ -161,3 +178,4 @@ OP = Op(
     stock=stock,
     benchmarks="dsl_kernels.ops.flex_attention.training_benchmarks:cases",
 )
+run = direct(OP)

@@ -9,13 +9,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsl_kernels import Backward, CallerError, Decline, Op, Spec, register
-from dsl_kernels.ops import host
-from dsl_kernels.ops.attention import shapes
-from dsl_kernels.ops.attention.launcher import Launcher
+from dsl_kernels import (
+    Backward,
+    Buffer,
+    CallerError,
+    Decline,
+    Gradient,
+    Gradients,
+    LaunchRecord,
+    Op,
+    Spec,
+    address,
+    launcher,
+    register,
+)
+from dsl_kernels.ops.attention import launches, shapes
 from dsl_kernels.ops.attention.shapes import summary
-from dsl_kernels.ops.flex_attention import backward, blocks, node
+from dsl_kernels.ops.flex_attention import backward, blocks
 from dsl_kernels.ops.flex_attention.backward import Scores
+from dsl_kernels.ops.flex_attention.blocks import Blocks
 from dsl_kernels.ops.flex_attention.mods import Mods
 from dsl_kernels.policy import flex_attention as policy
 from dsl_kernels.policy.flex_attention import FlexCall
@@ -50,7 +62,10 @@ def signature(
 ) -> Hashable:
     wanted = shapes.wanted_gradients(query, key, value, None)
     return (
-        *(summary(query), summary(key), summary(value), shapes.is_served_scale(scale), enable_gqa),
+        *(summary(query), summary(key), summary(value), enable_gqa),
+        *(address(query) % 16, address(key) % 16, address(value) % 16),
+        scale is None or (shapes.is_served_scale(scale),),
+        *(bool(return_lse), return_aux and (return_aux.lse, return_aux.max_scores)),
         *(torch.is_grad_enabled(), shapes.autocast_dtype()),
         problem_with_options(return_lse, kernel_options, return_aux),
         mods.trace(query, key, score_mod, block_mask).summary(query, wanted),
@@ -101,11 +116,41 @@ def describe(
     )
 
 
+def _record(
+    spec: Spec,
+    call: FlexCall,
+    device: torch.device,
+    operands: Any,
+    scale: float | None,
+    lists: Any,
+    captured: Any,
+    wants: tuple[bool, bool],
+    scores: Scores | None,
+    learned: Any,
+) -> LaunchRecord:
+    """`captured` has the arguments of both functions, and `wants` is for the LSE and statistics.
+
+    `scores` and `learned` are given only in training.
+    """
+    query, _, value = operands
+    shape, rows = shapes.result_shape(query, value), (call.batch, call.heads, call.q_len)
+    strides = shapes.strides_like(query.real, shape)
+    out = Buffer(shape, strides if strides[-1] == 1 else dense_strides(shape), query.dtype)
+    lse = Buffer.dense(rows, torch.float32) if wants[0] else None
+    statistics = Buffer.dense((*rows, 2), torch.float32) if wants[1] or scores else None
+    mask = blocks.masking(lists, captured[1], call.q_len, call.kv_len)
+    fields = {"captured": captured[0], "lse": lse, "statistics": statistics}
+    arguments, out, _ = launches.forward(spec, call, device, operands, out, scale, mask, **fields)
+    inputs, grad_lse = (*operands, out, Gradient(out)), lse and Gradient(lse)
+    later = inputs, statistics, grad_lse, scores, call.gradients, call.learned
+    gradients = Gradients(of=(*operands, *learned), arguments=later) if scores else None
+    return LaunchRecord(arguments=arguments, results=[out, lse, statistics], gradients=gradients)
+
+
 def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.device) -> Any:
-    planned: tuple[Launcher, Any] | None = None
+    """The user's functions and `BlockMask` are objects, which this turns into the record's data."""
+    run = launcher(_record, kernel, spec, call, device, backward=backward.run)
     is_trained = policy.backward_call(call) is not None
-    rows = (call.batch, call.heads, call.q_len)
-    lse_layout, statistics_layout = ((x, dense_strides(x)) for x in (rows, (*rows, 2)))
 
     def launch(
         query: Tensor,
@@ -120,38 +165,24 @@ def bind(kernel: Callable[..., Any], spec: Spec, call: FlexCall, device: torch.d
         return_aux: Any,
         mods: Mods,
     ) -> Any:
-        nonlocal planned
-        key, value = batched(query, key, value)
-        planned = planned or _plan(kernel, spec, (query, key, value), block_mask)
-        launcher, layout = planned
-        lse = statistics = None
-        if return_lse or (return_aux and return_aux.lse):
-            lse = host.allocate(*lse_layout, torch.float32)
-        wants_maxima = return_aux and return_aux.max_scores
-        if is_trained or wants_maxima:
-            statistics = host.allocate(*statistics_layout, torch.float32)
-        out = launcher(
-            *(query, key, value, scale),
-            mask=mods.mask and (*blocks.addresses(block_mask), layout, mods.mask.arguments()),
-            captured=mods.score and mods.score.arguments(),
-            lse=0 if lse is None else lse.data_ptr(),
-            statistics=0 if statistics is None else statistics.data_ptr(),
+        wants_maxima = bool(return_aux and return_aux.max_scores)
+        scale = None if scale is None else float(scale)
+        out, lse, statistics = run(
+            (query, *batched(query, key, value)),
+            scale,
+            block_mask and Blocks.of(block_mask),
+            [each.arguments() if each else launches.NOTHING for each in (mods.score, mods.mask)],
+            (bool(return_lse or (return_aux and return_aux.lse)), wants_maxima),
+            Scores.of(mods.score, mods.mask, block_mask, scale) if is_trained else None,
+            [*mods.score.learned().values()] if call.learned and mods.score else (),
         )
-        if is_trained and statistics is not None:
-            scores = Scores.of(mods.score, mods.mask, block_mask, scale)
-            done = node.Forward(out, lse, statistics, scores, call.gradients, call.learned)
-            learned = mods.score.learned().values() if mods.score else ()
-            try:
-                out, lse = node.record(done, query, key, value, *learned)
-            except Exception as error:  # from a saved-tensor hook, as when a checkpoint stops
-                raise CallerError from error
         if return_aux is FOR_BACKWARD:
             return out, lse, statistics
         if return_aux is None:
             return (out, lse) if return_lse else out
         from torch.nn.attention.flex_attention import AuxOutput  # The caller has imported it.
 
-        maxima = statistics[..., 0].clone() if wants_maxima and statistics is not None else None
+        maxima = statistics[..., 0].clone() if wants_maxima else None
         return out, AuxOutput(lse, maxima)
 
     return launch
@@ -186,19 +217,6 @@ def problem_with_options(
     if kernel_options and kernel_options.get("BACKEND", "AUTO") != "AUTO":
         return _BACKEND_IS_CHOSEN
     return None
-
-
-def _plan(
-    kernel: Callable[..., Any], spec: Spec, operands: tuple[Tensor, Tensor, Tensor], block_mask: Any
-) -> tuple[Launcher, Any]:
-    """The launcher, and the block mask's layout as the kernel takes it."""
-    query, key, value = operands
-    shape = shapes.result_shape(query, value)
-    strides = shapes.strides_like(query, shape)
-    if strides[-1] != 1:
-        strides = dense_strides(shape)
-    layout, states = blocks.plan(block_mask, query.shape[2], key.shape[2])
-    return Launcher(kernel, spec, operands, strides, summary=states), layout
 
 
 def stock(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Any:

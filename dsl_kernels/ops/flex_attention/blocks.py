@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsl_kernels import address
-from dsl_kernels.ops import host
+from dsl_kernels.ops.attention.launches import NO_MASK, Masking
 from dsl_kernels.policy.attention.arguments import (
     RUN,
     BlockLayout,
@@ -18,7 +17,7 @@ from dsl_kernels.policy.attention.arguments import (
     ListLayout,
     RowStrides,
 )
-from dsl_kernels.policy.attention.plans import NO_SUMMARY, MaskSummary
+from dsl_kernels.policy.attention.plans import MaskSummary
 from dsl_kernels.policy.expression import divisor_scalars
 from dsl_kernels.policy.sizes import ceil_div
 
@@ -40,21 +39,10 @@ class Blocks(NamedTuple):
     def of(cls, mask: Any) -> Blocks:
         return cls(mask.seq_lengths, mask.BLOCK_SIZE, *_lists(mask))
 
-    @property
-    def lists(self) -> tuple[Tensor | None, ...]:
-        return _lists(self)
-
-    def with_lists(self, *lists: Any) -> Blocks:
-        return Blocks(self.seq_lengths, self.BLOCK_SIZE, *lists)
-
 
 def summary(mask: Any) -> Hashable:
     lists = ((t.shape, t.stride(), t.dtype, t.get_device()) for t in _lists(mask) if t is not None)
     return mask.seq_lengths, mask.BLOCK_SIZE, *lists
-
-
-def addresses(mask: Any) -> list[int]:
-    return [0 if tensor is None else address(tensor) for tensor in _lists(mask)]
 
 
 def is_odd(mask: Any) -> bool:
@@ -99,17 +87,17 @@ def problem_with(mask: Any, query: Tensor, kv_len: int) -> str | None:
     return None
 
 
-def plan(mask: Any, q_len: int, kv_len: int) -> tuple[Any, MaskSummary]:
-    """The mask's layout as a kernel takes it, and the scratch memory that the mask needs."""
+def masking(mask: Blocks | None, captured: Any, q_len: int, kv_len: int) -> Masking:
+    """For a launch record. `captured` are the arguments of the mask's function."""
     if mask is None:
-        return None, NO_SUMMARY
+        return NO_MASK
     height, width = mask.BLOCK_SIZE
     batches, heads, _ = mask.kv_num_blocks.shape
     grid = Grid(batches, heads, ceil_div(q_len, height), ceil_div(kv_len, width))
     lists = _lists(mask)
     sizes = _divisor(height), _divisor(width)
     layout = BlockLayout(grid, *sizes, _list_layout(*lists[:2]), _list_layout(*lists[2:]))
-    return host.pack(layout), MaskSummary(grid.size)
+    return Masking((*lists, layout, captured), MaskSummary(grid.size))
 
 
 def _divisor(size: int) -> Divisor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dsl_kernels.policy.expression import Node
 from dsl_kernels.policy.expression.text import parse
-from dsl_kernels.runtime.dispatch.tensors import address
+from dsl_kernels.runtime.handles import address
 
 
 class Bound(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 from dsl_kernels.cases import Case, Trials, log_uniform
 from dsl_kernels.cases.passes import as_accurate, both_passes, random_tensor
 from dsl_kernels.ops.gated import formula
-from dsl_kernels.ops.gated.function import gated_activation
+from dsl_kernels.ops.gated.binding import gated_activation
 from dsl_kernels.policy.gated import ACTIVATIONS, ITEM_SIZES, GatedCall
 
 

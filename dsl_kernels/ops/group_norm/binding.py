@@ -16,7 +16,7 @@ from dsl_kernels.policy.group_norm import GroupNormCall
 BACKWARD = rowwise.op(
     "group_norm_backward",
     policy,
-    contiguous.BACKWARD,
+    launch_record=contiguous.backward_record,
     call=GroupNormCall,
     builder=contiguous.BUILDER,
     describe=contiguous.describe_backward,
@@ -28,7 +28,7 @@ OP = register(
     rowwise.op(
         "group_norm",
         policy,
-        contiguous.FORWARD,
+        launch_record=contiguous.launch_record,
         call=GroupNormCall,
         builder=contiguous.BUILDER,
         describe=contiguous.describe,

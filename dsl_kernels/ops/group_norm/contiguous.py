@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import Buffer, Decline
+from dsl_kernels import Buffer, Decline, LaunchRecord, Spec
 from dsl_kernels.ops import host, rowwise
-from dsl_kernels.ops.rowwise import Binding, Launch
-from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.group_norm import GroupNormCall
 from dsl_kernels.policy.rows import plans
 from dsl_kernels.policy.rows.arguments import Channels
@@ -67,12 +66,18 @@ def describe_function(
 def results(call: GroupNormCall) -> list[Buffer]:
     """The buffers for the output, mean and rstd. Stock gives all three the input's dtype."""
     shapes = call.shape, *[(call.shape[0], call.groups)] * 2
-    return [rowwise.dense(shape, getattr(torch, call.dtype)) for shape in shapes]
+    return [Buffer.dense(shape, getattr(torch, call.dtype)) for shape in shapes]
 
 
-def arrange(call: GroupNormCall, gpu: Gpu, arch: str) -> Launch:
-    plan = plans.for_two_passes(_groups(call, tensors=1), gpu, arch)
-    return Launch(results(call), (call.eps, _channels(call), plan), results=(0, 1, 2))
+def launch_record(
+    spec: Spec, call: GroupNormCall, device: torch.device, *args: Any
+) -> LaunchRecord:
+    plan, made = (
+        plans.for_two_passes(_groups(call, tensors=1), host.gpu(device), spec.arch),
+        results(call),
+    )
+    arguments = *args[:3], *made, call.eps, _channels(call), plan, LaunchRecord.STREAM
+    return LaunchRecord(arguments=arguments, results=made)
 
 
 def describe_backward(
@@ -95,26 +100,20 @@ def describe_backward(
     return replace(call, gradients=gradients, copies_grad=not grad.is_contiguous())
 
 
-def arrange_backward(call: GroupNormCall, gpu: Gpu, arch: str) -> Launch:
-    (images, channels), dtype = call.shape[:2], getattr(torch, call.dtype)
-    dx, dweight, dbias = (
-        rowwise.dense(each, dtype) for each in (call.shape, [channels], [channels])
-    )
+def backward_record(
+    spec: Spec, call: GroupNormCall, device: torch.device, grad: Tensor, *args: Any
+) -> LaunchRecord:
+    """`args` start with x, the mean, rstd and the weight."""
+    (images, channels), gpu = call.shape[:2], host.gpu(device)
+    dx, dweight, dbias = (Buffer.dense(x, grad.dtype) for x in (call.shape, [channels], [channels]))
+    gradients = rowwise.if_needed(call.gradients, x=dx, w=dweight, b=dbias)
     by_group = _groups(call, tensors=2)
     by_channel = by_group._replace(rows=images * channels, n=call.pixels, may_lead=True)
-    return Launch(
-        [
-            *rowwise.if_needed(call.gradients, x=dx, w=dweight, b=dbias),
-            rowwise.dense((2, images, channels)),
-        ],
-        (
-            _channels(call),
-            plans.for_reducing(by_channel, gpu, arch),
-            plans.for_mapping(by_group, gpu),
-        ),
-        results=(0, 1, 2),
-        prepare=rowwise.with_contiguous_gradient if call.copies_grad else None,
-    )
+    sums = Buffer.dense((2, images, channels), torch.float32)
+    both = plans.for_reducing(by_channel, gpu, spec.arch), plans.for_mapping(by_group, gpu)
+    tensors = host.contiguous(grad), *args[:4], *gradients, sums
+    arguments = *tensors, _channels(call), *both, LaunchRecord.STREAM
+    return LaunchRecord(arguments=arguments, results=gradients)
 
 
 def _groups(call: GroupNormCall, tensors: int) -> plans.Work:
@@ -124,7 +123,3 @@ def _groups(call: GroupNormCall, tensors: int) -> plans.Work:
 
 def _channels(call: GroupNormCall) -> Channels:
     return Channels(call.groups, call.per_group, Divisor.of(call.pixels))
-
-
-FORWARD = Binding(lambda *args: args[:3], arrange)
-BACKWARD = Binding(lambda *args: args[:5], arrange_backward)

@@ -1,15 +1,15 @@
-"""The backward call, `(grad, a, b)`: its layouts, its buffers and its launch."""
+"""The backward call, `(grad, a, b)`: its layouts and its launch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import Decline, Spec, address, stream
-from dsl_kernels.ops import aliasing, host
+from dsl_kernels import Buffer, Computed, Decline, LaunchRecord, Spec, address
+from dsl_kernels.ops import host
 from dsl_kernels.ops.minmax import stock
 from dsl_kernels.ops.minmax.stock import BOTH, Pair, Wanted
 from dsl_kernels.policy import minmax as policy
@@ -21,7 +21,7 @@ def signature(
     grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None, wanted: Wanted = BOTH
 ) -> Hashable:
     buffers = out is not None and (type(out), *(each is None or _summary(each) for each in out))
-    return _summary(grad), _summary(a), _summary(b), buffers
+    return _summary(grad), _summary(a), _summary(b), buffers, wanted
 
 
 def describe(
@@ -58,56 +58,33 @@ def _describe_layouts(inputs: tuple[Tensor, ...], out: Pair) -> MinMaxCall:
     )
 
 
-def bind(
-    kernel: Callable[..., Any], spec: Spec, call: MinMaxCall, device: torch.device
-) -> Callable[..., Pair]:
-    plan = policy.plan(call)
-    assert plan is not None
-    sweep, index = host.pack(plan), device.index
-    shape, dtype, allocate = call.shape, getattr(torch, call.dtype), host.allocate
-    a_strides, b_strides = (strides or dense_strides(shape) for strides in call.layouts()[:2])
-
-    def run(inputs: tuple[Tensor, ...], grad_a: Tensor | None, grad_b: Tensor | None) -> None:
-        """The kernel skips a gradient at address 0."""
-        target_a = 0 if grad_a is None else grad_a.data_ptr()
-        target_b = 0 if grad_b is None else grad_b.data_ptr()
-        kernel((target_a, target_b), tuple(map(address, inputs)), sweep, stream(index))
-
-    def run_into(inputs: tuple[Tensor, ...], out: Pair) -> Pair:
-        stock.check_buffers_apart(spec.op, out)
-        grad_a, grad_b = (
-            buffer if _can_write(buffer, inputs) else allocate(shape, strides, dtype)
-            for buffer, strides in zip(out, (a_strides, b_strides), strict=True)
+def launch_record(
+    spec: Spec,
+    call: MinMaxCall,
+    device: torch.device,
+    grad: Any,
+    a: Any,
+    b: Any,
+    out: Any = None,
+    wanted: Wanted = BOTH,
+) -> LaunchRecord:
+    """A buffer in `out` may be an input, because a thread reads an element before it writes it."""
+    inputs, gradients, results = (grad, a, b), [], []
+    for strides, given, is_wanted in zip(call.layouts(), out or (None, None), wanted, strict=False):
+        into = given if given is not None and given.shape == call.shape else None
+        strides = strides or dense_strides(call.shape)
+        gradient = Buffer(call.shape, strides, grad.dtype, into=into, may_be=inputs)
+        gradients.append(gradient if is_wanted else None)
+        results.append(
+            gradients[-1] if given is into else Computed(_sum_into, spec.op, out, given, gradient)
         )
-        for buffer in out:
-            if buffer is not None:
-                aliasing.mark_written(buffer)
-        run(inputs, grad_a, grad_b)
-        return stock.fill(out[0], grad_a), stock.fill(out[1], grad_b)
-
-    def backward(
-        grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None, wanted: Wanted = BOTH
-    ) -> Pair:
-        inputs = grad, a, b
-        if out is not None:
-            return run_into(inputs, out)
-        grad_a = allocate(shape, a_strides, dtype) if wanted[0] else None
-        grad_b = allocate(shape, b_strides, dtype) if wanted[1] else None
-        run(inputs, grad_a, grad_b)
-        return grad_a, grad_b
-
-    return backward
+    arguments = tuple(gradients), inputs, policy.plan(call), LaunchRecord.STREAM
+    return LaunchRecord(arguments=arguments, results=results)
 
 
-def _can_write(buffer: Tensor | None, inputs: tuple[Tensor, ...]) -> bool:
-    """Whether the kernel can write a gradient directly to `buffer`.
-
-    The buffer may be exactly one of the inputs, because a thread reads an element before it writes
-    it. Any other overlap with an input rules the buffer out.
-    """
-    if buffer is None or buffer.shape != inputs[0].shape:
-        return False
-    return all(not aliasing.overlaps(buffer, each) or buffer.is_set_to(each) for each in inputs)
+def _sum_into(name: str, out: Pair, buffer: Tensor, gradient: Tensor) -> Tensor:
+    stock.check_buffers_apart(name, out)
+    return buffer.copy_(stock.fit(gradient, buffer))
 
 
 def _expanded_strides(tensor: Tensor, shape: tuple[int, ...]) -> Strides:

@@ -8,22 +8,40 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import Backward, CallerError, Decline, Op, direct, register
+from dsl_kernels import (
+    Backward,
+    Computed,
+    Decline,
+    Gradient,
+    Gradients,
+    LaunchRecord,
+    Op,
+    register,
+)
 from dsl_kernels.ops import host
-from dsl_kernels.ops.minmax import backward, node, stock
+from dsl_kernels.ops.minmax import backward, stock
 from dsl_kernels.policy import minmax as policy
 from dsl_kernels.policy.minmax import MinMaxCall
-from dsl_kernels.runtime import compat
 
 
 def signature(a: Tensor, b: Tensor) -> Hashable:
     if not (awaited := _awaited_gradients(a, b)):
         return None
-    return awaited, a.shape, a.dtype, a.get_device(), b.shape, b.dtype, b.get_device()
+    return (
+        awaited,
+        a.requires_grad,
+        a.shape,
+        a.dtype,
+        a.get_device(),
+        b.shape,
+        b.dtype,
+        b.get_device(),
+    )
 
 
 def describe(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> MinMaxCall | Decline:
@@ -37,13 +55,12 @@ def describe(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> MinMaxCall |
     return MinMaxCall(shape, host.dtype_name(a.dtype), awaited_gradients=awaited)
 
 
-def _launch(rules: node.Rules, a: Tensor, b: Tensor) -> Tensor:
-    try:
-        return node.record(a, b, rules)
-    except Exception as error:
-        # The error comes from the caller's saved-tensor hooks, and not from our kernel. A
-        # checkpoint stops its recomputation early by raising in such a hook.
-        raise CallerError from error
+def launch_record(
+    forward: Any, spec: None, call: MinMaxCall, device: torch.device, a: Tensor, b: Tensor
+) -> LaunchRecord:
+    out, wanted = Computed(forward, a, b), (a.requires_grad, b.requires_grad)
+    gradients = Gradients(of=(a, b), arguments=(Gradient(out), a, b, None, wanted), order=(b, a))
+    return LaunchRecord(results=[out], gradients=gradients)
 
 
 def _awaited_gradients(a: Tensor, b: Tensor) -> int:
@@ -60,10 +77,9 @@ def _backward_op(extremum: str) -> Op:
         builder="dsl_kernels.ops.minmax.kernel:build",
         signature=backward.signature,
         describe=functools.partial(backward.describe, name),
-        bind=backward.bind,
+        launch_record=backward.launch_record,
         stock=functools.partial(stock.gradients, name),
         benchmarks=f"dsl_kernels.ops.minmax.benchmarks:{extremum}_cases",
-        needs=(compat.AUTOGRAD_NODES,),
     )
 
 
@@ -76,7 +92,7 @@ def _forward_op(extremum: str, alias: str, backward_op: Op) -> Op:
         signature=signature,
         transparent=True,
         describe=describe,
-        bind=lambda *_: functools.partial(_launch, RULES[backward_op.name]),
+        launch_record=functools.partial(launch_record, getattr(torch, extremum)),
         stock=getattr(torch, extremum),
         backward=Backward(op=backward_op, call=lambda call: call),
         overrides=(f"aten::{extremum}",),
@@ -86,9 +102,5 @@ def _forward_op(extremum: str, alias: str, backward_op: Op) -> Op:
 
 
 MINIMUM, MAXIMUM = _backward_op("minimum"), _backward_op("maximum")
-RULES = {
-    MINIMUM.name: node.Rules(MINIMUM.name, torch.minimum, direct(MINIMUM)),
-    MAXIMUM.name: node.Rules(MAXIMUM.name, torch.maximum, direct(MAXIMUM)),
-}
 MINIMUM_FORWARD = register(_forward_op("minimum", "min", MINIMUM))
 MAXIMUM_FORWARD = register(_forward_op("maximum", "max", MAXIMUM))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import Op, direct
+from dsl_kernels import Op, custom_op, direct
 from dsl_kernels.ops.minmax import stock
 from dsl_kernels.ops.minmax.binding import MAXIMUM, MINIMUM
 from dsl_kernels.ops.minmax.stock import Pair
@@ -34,14 +34,8 @@ def maximum_backward(
 
 
 def _custom_op(op: Op) -> Callable[..., tuple[Tensor, Tensor]]:
-    name, run = op.name, direct(op)
+    name = op.name
 
-    @torch.library.custom_op(f"dsl_kernels::{name}", mutates_args=())
-    def custom_op(grad: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        # Allocate as `fake` does, so that the results have the strides that the compiler expects.
-        return run(grad, a, b, out=(torch.empty_like(a), torch.empty_like(b)))
-
-    @custom_op.register_fake
     def fake(grad: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         stock.check(name, grad, a, b)
         return torch.empty_like(a), torch.empty_like(b)
@@ -56,17 +50,17 @@ def _custom_op(op: Op) -> Callable[..., tuple[Tensor, Tensor]]:
         for_a, for_b = (each.to(ctx.dtype).expand(ctx.shape) for each in upstream)
         return stock.share_of_a(name, for_a, a, b) + stock.share_of_b(name, for_b, a, b), None, None
 
-    custom_op.register_autograd(backward, setup_context=remember)
-    return custom_op
+    schema = f"{name}(Tensor grad, Tensor a, Tensor b) -> (Tensor, Tensor)"
+    return custom_op(op, schema, fake=fake, autograd=(remember, backward))
 
 
 def _entry(op: Op) -> Callable[..., Any]:
-    name, custom_op = op.name, _custom_op(op)
+    name, in_graph = op.name, _custom_op(op)
 
     def traced(grad: Tensor, a: Tensor, b: Tensor, out: Pair | None) -> Pair:
         stock.check(name, grad, a, b, out)
         stock.check_buffers_apart(name, out)
-        (grad_a, grad_b), (out_a, out_b) = custom_op(grad, a, b), out or (None, None)
+        (grad_a, grad_b), (out_a, out_b) = in_graph(grad, a, b), out or (None, None)
         return stock.fill(out_a, grad_a), stock.fill(out_b, grad_b)
 
     return direct(op, traced=traced)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dsl_kernels.ops import aliasing
+from dsl_kernels.runtime.records import writing
 
 Pair = tuple[Tensor | None, Tensor | None]
 """A gradient or a buffer for `a`, and one for `b`."""
@@ -82,7 +82,7 @@ def check(name: str, grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None
 
 
 def check_buffers_apart(name: str, out: Pair | None) -> None:
-    if out and out[0] is not None and out[1] is not None and aliasing.overlaps(out[0], out[1]):
+    if out and out[0] is not None and out[1] is not None and writing.overlaps(out[0], out[1]):
         raise ValueError(f"{name}: the two buffers in out overlap in memory")
 
 
@@ -110,5 +110,5 @@ def _check_buffer(subject: str, buffer: Tensor, input: Tensor) -> None:
     ):
         if has != needs:
             raise ValueError(f"{subject} must have {label} {needs}, not {has}")
-    if aliasing.overlaps_itself(buffer):
+    if writing.overlaps_itself(buffer):
         raise ValueError(f"{subject} has elements that overlap in memory")

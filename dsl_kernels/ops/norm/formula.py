@@ -8,8 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsl_kernels.policy.norm import NormCall
-
 
 class Form(NamedTuple):
     """What the direct function can do beyond `F.rms_norm`."""
@@ -17,6 +15,8 @@ class Form(NamedTuple):
     weight_offset: float = 0.0
     round_before_weight: bool = False
     out_dtype: torch.dtype | None = None
+    keeps_input: bool = False
+    """Whether the code that the kernel replaces keeps the input itself for its backward."""
 
 
 def result(
@@ -40,17 +40,24 @@ def result(
 
 
 def gradients(
-    grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, forward: NormCall
-) -> tuple[Tensor | None, Tensor | None, None]:
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    rstd: Tensor,
+    dims: int,
+    eps: float,
+    weight_offset: float,
+    gradients: str,
+) -> tuple[Tensor | None, Tensor | None]:
     """The gradients in stock ops. They recompute rstd, to allow a second derivative."""
-    inner, wide, g = tuple(range(-forward.dims, 0)), x.float(), grad.float()
-    rstd = _rstd(wide, forward.dims, forward.eps)
+    inner, wide, g = tuple(range(-dims, 0)), x.float(), grad.float()
+    rstd = _rstd(wide, dims, eps)
     normal, dweight = wide * rstd, None
     if weight is not None:
         dweight = (g * normal).sum_to_size(weight.shape).to(weight.dtype)
-        g = g * _scale(weight.float(), forward.weight_offset)
+        g = g * _scale(weight.float(), weight_offset)
     dx = (g - normal * (g * normal).mean(inner, keepdim=True)) * rstd
-    return dx.to(x.dtype), dweight, None
+    return dx.to(x.dtype), dweight
 
 
 def _rstd(x: Tensor, dims: int, eps: float) -> Tensor:

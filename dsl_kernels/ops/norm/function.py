@@ -32,6 +32,6 @@ def rms_norm(
     `weight + weight_offset`. The result has `out_dtype`, or the input's, and the input's order of
     dimensions in memory.
     """
-    form = Form(weight_offset, round_before_weight, out_dtype)
-    result: Tensor = _run(input, normalized_shape, weight, eps, form)
+    form = Form(weight_offset, round_before_weight, out_dtype, input.dtype == torch.float32)
+    result: Tensor = _run(input, normalized_shape, weight, eps, *form)
     return result

@@ -1,32 +1,24 @@
 """The RMS norms that stock's fused kernel never sees, on the torch side.
 
-These calls have mixed dtypes, strided rows or a `Form`. They are hooked above autograd, so they use
-our own autograd node, which is written in Python.
+These calls have mixed dtypes, strided rows or a `Form`. Stock computes them on a copy of the input,
+which the caller may then change. So in training our kernel also writes a copy, for its backward.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import Backward, Decline, direct
+from dsl_kernels import Backward, Buffer, Decline, Gradient, Gradients, LaunchRecord, Spec
 from dsl_kernels.ops import host, rowwise
 from dsl_kernels.ops.norm import formula, launches
 from dsl_kernels.ops.norm.formula import Form
-from dsl_kernels.ops.rowwise import Binding, Launch, Operands, summary
 from dsl_kernels.policy import norm as policy
-from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.norm import NormCall
-
-
-def signature(
-    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, *options: Any
-) -> Hashable:
-    return summary(x), *shape, summary(weight), options, torch.is_grad_enabled()
 
 
 def describe(
@@ -34,22 +26,23 @@ def describe(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
-    form: Form | None = None,
+    *form: Any,
 ) -> NormCall | Decline:
-    """Only the direct function passes `form`. It is None for a hooked call."""
+    """Only a direct call has `form`, the fields of a `Form`."""
     if isinstance(call := launches.describe(x, normalized_shape, weight), Decline):
         return call
-    gradients = rowwise.needed_gradients("xw", x, weight)
+    gradients = host.needed_gradients("xw", x, weight)
     call = replace(call, eps=launches.rms_eps(eps), gradients=gradients)
-    if form is None:
+    if not form:
         is_general = call.strides or call.weight_dtype
         return call if is_general else Decline("rms_norm handles contiguous inputs of one dtype")
+    offset, rounds_first, out_dtype, _ = Form(*form)
     return replace(
         call,
         order=call.strides and policy.result_order(call.strides[: -call.dims]),
-        out_dtype=None if form.out_dtype in (None, x.dtype) else host.dtype_name(form.out_dtype),
-        weight_offset=float(form.weight_offset),
-        round_before_weight=bool(form.round_before_weight),
+        out_dtype=None if out_dtype in (None, x.dtype) else host.dtype_name(out_dtype),
+        weight_offset=float(offset),
+        round_before_weight=bool(rounds_first),
     )
 
 
@@ -60,75 +53,91 @@ def describe_function(
     eps: float | None = None,
     **form: Any,
 ) -> NormCall | Decline:
-    return describe(input, normalized_shape, weight, eps, Form(**form) if form else None)
+    return describe(input, normalized_shape, weight, eps, *(Form(**form) if form else ()))
 
 
-def arrange(call: NormCall, gpu: Gpu, arch: str) -> Launch:
+def launch_record(
+    spec: Spec,
+    call: NormCall,
+    device: torch.device,
+    x: Any,
+    shape: Any,
+    weight: Any = None,
+    eps: Any = None,
+    *form: Any,
+) -> LaunchRecord:
+    inputs = x, weight, None
     if not call.gradients:
-        return launches.forward(call, gpu, arch, [None, None])
-
-    def node(operands: Operands, buffers: list[Any]) -> Any:
-        return RmsNorm.record(rowwise.Done(buffers[0], buffers[2:], call), *operands[:2])
-
-    rstd = rowwise.dense([call.matrix.rows])
-    return launches.forward(call, gpu, arch, [None, rstd])._replace(node=node)
-
-
-def backward_signature(
-    grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, forward: NormCall
-) -> Hashable:
-    return grad.stride(), grad.dtype, x.stride(), x.dtype, summary(weight), summary(rstd), forward
+        arguments, out = launches.forward(spec, call, device, inputs, (None, None))
+        return LaunchRecord(arguments=arguments, results=[out])
+    rstd, x_copy, weight_copy = Buffer.dense([call.matrix.rows], torch.float32), None, None
+    if not (Form(*form).keeps_input and x.requires_grad):
+        x_copy = Buffer(call.shape, call.matrix.dense_strides(), x.dtype, stands_for=x)
+    if weight is not None:
+        weight_copy = Buffer.dense(weight.shape, weight.dtype, stands_for=weight)
+    copies = x_copy, weight_copy
+    arguments, out = launches.forward(spec, call, device, inputs, (None, rstd), copies)
+    options = call.dims, call.eps, call.weight_offset, call.gradients
+    kept = Gradient(out), x_copy or x, weight_copy, rstd, *options
+    gradients = Gradients(of=(x, weight), arguments=kept)
+    return LaunchRecord(arguments=arguments, results=[out], gradients=gradients)
 
 
 def describe_backward(
-    grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, forward: NormCall
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    rstd: Tensor,
+    dims: int,
+    eps: float,
+    offset: float,
+    gradients: str,
 ) -> NormCall | Decline:
-    """Checks the saved tensors again, because a saved-tensor hook may have changed them."""
-    if isinstance(now := launches.describe(x, x.shape[-forward.dims :], weight), Decline):
-        return now
-    dtypes = now.dtype, now.weight_dtype, host.dtype_name(grad.dtype), rstd.dtype
-    expected = (
-        forward.dtype,
-        forward.weight_dtype,
-        forward.out_dtype or forward.dtype,
-        torch.float32,
-    )
-    if dtypes != expected or not rstd.is_contiguous():
-        return Decline("a saved-tensor hook has changed a dtype")
-    return replace(forward, strides=now.strides, grad_strides=rowwise.strides_of(grad))
+    if isinstance(
+        call := describe(x, x.shape[-dims:], weight, eps, offset, False, grad.dtype), Decline
+    ):
+        return call
+    return replace(call, gradients=gradients, grad_strides=host.strides_of(grad))
+
+
+def backward_record(
+    spec: Spec,
+    call: NormCall,
+    device: torch.device,
+    grad: Tensor,
+    x: Tensor,
+    weight: Any,
+    rstd: Any,
+    *_: Any,
+) -> LaunchRecord:
+    return launches.backward(call, device, grad, x, None, host.contiguous(rstd), weight, results=2)
 
 
 BACKWARD = rowwise.op(
     "general_rms_norm_backward",
     policy,
-    Binding(lambda grad, x, weight, rstd, _: (grad, x, None, rstd, weight), launches.backward),
     call=NormCall,
     builder=launches.BUILDER,
-    signature=backward_signature,
     describe=describe_backward,
+    launch_record=backward_record,
+    schema="(Tensor grad, Tensor x, Tensor? weight, Tensor rstd, int dims, float eps, "
+    "float weight_offset, str gradients) -> (Tensor?, Tensor?)",
     stock=formula.gradients,
 )
-_run_backward = direct(BACKWARD)
-
-
-class RmsNorm(rowwise.Node):
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_run_backward(grad, *ctx.saved_tensors, ctx.options)[:2]
-
-
 OP = rowwise.op(
     "general_rms_norm",
     policy,
-    Binding(lambda x, shape, weight=None, *_: (x, weight, None), arrange),
     call=NormCall,
     builder=launches.BUILDER,
-    signature=signature,
     describe=describe,
     describe_function=describe_function,
-    stock=formula.result,
+    launch_record=launch_record,
+    schema="(Tensor x, int[] normalized_shape, Tensor? weight, float? eps, float weight_offset, "
+    "bool round_before_weight, ScalarType? out_dtype, bool keeps_input) -> Tensor",
+    stock=lambda x, shape, weight, eps, *form: formula.result(x, shape, weight, eps, Form(*form)),
     backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
     overrides=("aten::rms_norm",),
+    bypasses=("aten::_fused_rms_norm", "aten::_fused_rms_norm_backward"),
     dispatch_keys=("AutogradCUDA", "CUDA"),
     trials="dsl_kernels.ops.norm.benchmarks:GENERAL_RMS_NORM_TRIALS",
 )

@@ -54,8 +54,8 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     stream = cute.runtime.make_fake_stream()
     if not spec.op.endswith("backward"):
         name_kernel(Forward.kernel, spec.op, spec.dtype)
-        kernel = Forward(dtype, weight, out, centres, Teams(spec.arch))
-        return kernel, (*[Int64(0)] * 6, Float32(0), rows, *rest, stream)
+        kernel = Forward(dtype, weight, out, centres, Teams(spec.arch), "weight" in rung)
+        return kernel, (*[Int64(0)] * 8, Float32(0), rows, *rest, stream)
     name_kernel(Backward.kernel, spec.op, spec.dtype)
     name_kernel(ColumnSums.kernel, spec.op, "columns", spec.dtype)
     teams = Teams(spec.arch, most_threads=PERSISTENT_THREADS)
@@ -90,7 +90,9 @@ class Norm:
 
 @dataclass(frozen=True)
 class Forward(Norm):
-    """A parameter or a statistic at address 0 is left out."""
+    """A parameter, a statistic or a copy at address 0 is left out."""
+
+    makes_copies: bool
 
     @cute.jit
     def __call__(
@@ -101,13 +103,17 @@ class Forward(Norm):
         y: Int64,
         means: Int64,
         rstds: Int64,
+        x_copy: Int64,
+        weight_copy: Int64,
         eps: Float32,
         rows: Rows,
         affine: Affine,
         plan: RowPlan,
         stream: CUstream,
     ) -> None:
-        kernel = self.kernel(x, weight, bias, y, means, rstds, eps, rows, affine, plan)
+        kernel = self.kernel(
+            x, weight, bias, y, means, rstds, x_copy, weight_copy, eps, rows, affine, plan
+        )
         self.teams.launch(kernel, plan, stream)
 
     @cute.kernel
@@ -119,6 +125,8 @@ class Forward(Norm):
         y: Int64,
         means: Int64,
         rstds: Int64,
+        x_copy: Int64,
+        weight_copy: Int64,
         eps: Float32,
         rows: Rows,
         affine: Affine,
@@ -137,9 +145,16 @@ class Forward(Norm):
         out = source.beside(self.result, y, team.dense_offset)
         for back in cutlass.range(staged.share.count, unroll=1):
             i = staged.share.count - 1 - back
-            values = self.normalised(staged.fetch_again(i)[0], mean, rstd)
+            given = staged.fetch_again(i)[0]
+            values = self.normalised(given, mean, rstd)
             column = staged.share.column(i)
             out.store(column, self.scaled(values, source, column, weight, bias, affine))
+            if cutlass.const_expr(self.makes_copies):
+                if x_copy != 0:
+                    source.beside(self.dtype, x_copy, team.dense_offset).store(column, given)
+                if (weight_copy != 0) & (team.number == 0):
+                    weights = source.beside(self.weight_dtype, weight).load(column)
+                    source.beside(self.weight_dtype, weight_copy).store(column, weights)
 
     @cute.jit
     def moments(self, team: Team, staged: Staged) -> Moments:

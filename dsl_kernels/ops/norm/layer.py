@@ -7,16 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import Decline, register
+from dsl_kernels import Decline, LaunchRecord, Spec, register
 from dsl_kernels.ops import rowwise
 from dsl_kernels.ops.norm import launches
-from dsl_kernels.ops.rowwise import Binding, Launch, Operands
 from dsl_kernels.policy import norm as policy
-from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.norm import NormCall
 
 
@@ -31,9 +30,19 @@ def describe(
     return call if isinstance(call, Decline) else replace(call, eps=eps)
 
 
-def arrange(call: NormCall, gpu: Gpu, arch: str) -> Launch:
-    launch = launches.forward(call, gpu, arch, [launches.statistic(call) for _ in range(2)])
-    return launch._replace(results=(0, 1, 2))
+def launch_record(
+    spec: Spec,
+    call: NormCall,
+    device: torch.device,
+    x: Tensor,
+    shape: Any,
+    weight: Any,
+    bias: Any,
+    *_: Any,
+) -> LaunchRecord:
+    statistics = launches.statistic(call), launches.statistic(call)
+    arguments, out = launches.forward(spec, call, device, (x, weight, bias), statistics)
+    return LaunchRecord(arguments=arguments, results=[out, *statistics])
 
 
 def describe_backward(
@@ -52,22 +61,15 @@ def describe_backward(
     return launches.describe_backward(call, grad, x, rowwise.chosen("xwb", output_mask), mean, rstd)
 
 
-def _backward_operands(
-    grad: Tensor,
-    x: Tensor,
-    _shape: object,
-    mean: Tensor,
-    rstd: Tensor,
-    weight: Tensor | None,
-    *_: object,
-) -> Operands:
-    return grad, x, mean, rstd, weight
+def backward_record(spec: Spec, call: NormCall, device: torch.device, *args: Any) -> LaunchRecord:
+    grad, x, _, mean, rstd, weight, *_ = args
+    return launches.backward(call, device, grad, x, mean, rstd, weight)
 
 
 BACKWARD = rowwise.op(
     "layer_norm_backward",
     policy,
-    Binding(_backward_operands, launches.backward),
+    launch_record=backward_record,
     call=NormCall,
     builder=launches.BUILDER,
     describe=describe_backward,
@@ -80,7 +82,7 @@ OP = register(
     rowwise.op(
         "layer_norm",
         policy,
-        Binding(lambda x, shape, weight, bias, eps: (x, weight, bias), arrange),
+        launch_record=launch_record,
         call=NormCall,
         builder=launches.BUILDER,
         describe=describe,

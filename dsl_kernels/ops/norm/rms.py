@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from dsl_kernels import Decline, register
+from dsl_kernels import Decline, LaunchRecord, Spec, register
 from dsl_kernels.ops import rowwise
 from dsl_kernels.ops.norm import general_rms, launches
-from dsl_kernels.ops.rowwise import Binding, Launch
 from dsl_kernels.policy import norm as policy
-from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.norm import NormCall
 from dsl_kernels.runtime import compat
 
@@ -33,9 +33,12 @@ def describe(
     return call if isinstance(call, Decline) else replace(call, eps=launches.rms_eps(eps))
 
 
-def arrange(call: NormCall, gpu: Gpu, arch: str) -> Launch:
-    launch = launches.forward(call, gpu, arch, [None, launches.statistic(call)])
-    return launch._replace(results=(0, 2))
+def launch_record(
+    spec: Spec, call: NormCall, device: torch.device, x: Tensor, shape: Any, weight: Any, *_: Any
+) -> LaunchRecord:
+    rstd = launches.statistic(call)
+    arguments, out = launches.forward(spec, call, device, (x, weight, None), (None, rstd))
+    return LaunchRecord(arguments=arguments, results=[out, rstd])
 
 
 def describe_backward(
@@ -52,14 +55,15 @@ def describe_backward(
     return launches.describe_backward(call, grad, x, rowwise.chosen("xw", output_mask), rstd)
 
 
-def arrange_backward(call: NormCall, gpu: Gpu, arch: str) -> Launch:
-    return launches.backward(call, gpu, arch)._replace(results=(0, 1))
+def backward_record(spec: Spec, call: NormCall, device: torch.device, *args: Any) -> LaunchRecord:
+    grad, x, _, rstd, weight, _ = args
+    return launches.backward(call, device, grad, x, None, rstd, weight, results=2)
 
 
 BACKWARD = rowwise.op(
     "rms_norm_backward",
     policy,
-    Binding(lambda grad, x, _, rstd, weight, __: (grad, x, None, rstd, weight), arrange_backward),
+    launch_record=backward_record,
     call=NormCall,
     builder=launches.BUILDER,
     describe=describe_backward,
@@ -72,7 +76,7 @@ OP = register(
     rowwise.op(
         "rms_norm",
         policy,
-        Binding(lambda x, shape, weight, eps: (x, weight, None), arrange),
+        launch_record=launch_record,
         call=NormCall,
         builder=launches.BUILDER,
         describe=describe,

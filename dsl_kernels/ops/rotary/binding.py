@@ -1,43 +1,47 @@
-"""Rotary embedding on the torch side: its two ops, and the autograd node between them."""
+"""Rotary embedding on the torch side: its two ops."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import Backward, Decline, Op, Spec, address, direct, register, stream
+from dsl_kernels import (
+    Backward,
+    Buffer,
+    Decline,
+    Gradient,
+    Gradients,
+    LaunchRecord,
+    Spec,
+    misalignment,
+    register,
+)
 from dsl_kernels.ops import host, rowwise
+from dsl_kernels.ops.host import strides_of
 from dsl_kernels.ops.rotary import formula
 from dsl_kernels.ops.rotary.formula import Form
-from dsl_kernels.ops.rowwise import strides_of, summary
 from dsl_kernels.policy.rotary import calls as policy
 from dsl_kernels.policy.rotary.calls import RotaryCall
 from dsl_kernels.policy.strided import VECTOR_BYTES, Strides, dense_strides
 
-Pair = tuple[Tensor, Tensor | None]
-
-
-def signature(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *options: Any) -> Hashable:
-    tensors = summary(q), summary(k), summary(cos), summary(sin)
-    return tensors, _misalignment(q, k, cos, sin), options, torch.is_grad_enabled()
+BUILDER = "dsl_kernels.ops.rotary.kernel:build"
+_TABLES = "Tensor cos, Tensor sin, bool interleaved, bool per_pair, ScalarType? out_dtype"
 
 
 def describe(
-    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, form: Form | None = None, **options: Any
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *fields: Any, **options: Any
 ) -> RotaryCall | Decline:
-    """`explain` passes the fields of `Form` as keywords, which arrive in `options`."""
-    form = form or Form(**options)
+    """The last arguments are the fields of a `Form`. `explain` passes them as keywords."""
+    form = Form(*fields, **options)
     if (cos.shape, cos.dtype) != (sin.shape, sin.dtype):
         return Decline("cos and sin must have one shape and dtype")
     if k is not None and k.dtype != q.dtype:
         return Decline("q and k must have one dtype")
-    if rowwise.needed_gradients("cs", cos, sin):
+    if host.needed_gradients("cs", cos, sin):
         return Decline("cos or sin needs a gradient")
 
     def out_strides(x: Tensor | None) -> Strides | None:
@@ -45,6 +49,7 @@ def describe(
             return None
         return policy.dense_like(tuple(x.shape), x.stride())
 
+    offsets = [misalignment(each) for each in (q, k, cos, sin) if each is not None]
     return RotaryCall(
         q_shape=tuple(q.shape),
         table_shape=tuple(cos.shape),
@@ -60,113 +65,85 @@ def describe(
         sin_strides=strides_of(sin),
         q_out_strides=out_strides(q),
         k_out_strides=out_strides(k),
-        alignment=math.gcd(_misalignment(q, k, cos, sin), VECTOR_BYTES),
-        gradients=bool(rowwise.needed_gradients("qk", q, k)),
+        alignment=math.gcd(*offsets, VECTOR_BYTES),
+        gradients=bool(host.needed_gradients("qk", q, k)),
     )
 
 
-def describe_backward(
-    grad_q: Tensor,
-    grad_k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    form: Form,
-    strides: tuple[Strides, Strides | None],
-) -> RotaryCall | Decline:
-    """`strides` holds the strides that the gradients of q and k must have."""
-    if isinstance(call := describe(grad_q, grad_k, cos, sin, form), Decline):
+def launch_record(
+    spec: Spec, call: RotaryCall, device: torch.device, q: Any, k: Any, cos: Any, sin: Any, *_: Any
+) -> LaunchRecord:
+    assert isinstance(call.plan, policy.RotaryPlan)
+    layouts = (call.q_shape, call.q_out_strides), (call.k_shape, call.k_out_strides)
+    dtype, gradients = getattr(torch, call.dtypes[-1]), None
+    results = [
+        Buffer(shape, strides or dense_strides(shape), dtype) if shape else None
+        for shape, strides in layouts
+    ]
+    if later := policy.backward_call(call):  # The rotation is linear, so only the tables are kept.
+        pairs = zip((q, k), results, strict=True)
+        grads = [Gradient(out) if out and x.requires_grad else None for x, out in pairs]
+        options = call.interleaved, call.per_pair, q.dtype
+        strides = later.q_out_strides, later.k_out_strides or ()
+        gradients = Gradients(of=(q, k), arguments=(*grads, cos, sin, *options, *strides))
+    arguments = q, k, cos, sin, *results, call.plan.problem, LaunchRecord.STREAM
+    return LaunchRecord(arguments=arguments, results=results, gradients=gradients)
+
+
+def describe_backward(grad_q: Any, grad_k: Any, *args: Any) -> RotaryCall | Decline:
+    """The last two arguments are the strides that the gradients of q and k must have."""
+    *tables_and_form, q_strides, k_strides = args
+    if grad_q is None:
+        return describe_backward(grad_k, None, *tables_and_form, k_strides, ())
+    if isinstance(call := describe(grad_q, grad_k, *tables_and_form), Decline):
         return call
-    return replace(call, q_out_strides=strides[0], k_out_strides=strides[1])
-
-
-def bind(kernel: Callable[..., Any], spec: Spec, call: RotaryCall, device: torch.device) -> Any:
-    plan = policy.plan(call)
-    assert isinstance(plan, policy.RotaryPlan)
-    problem, index, allocate = host.pack(plan.problem), device.index, host.allocate
-    dtype = getattr(torch, call.dtypes[-1])
-    q_layout, k_layout = (
-        (shape, strides or dense_strides(shape), dtype)
-        for shape, strides in (
-            (call.q_shape, call.q_out_strides),
-            (call.k_shape or (), call.k_out_strides),
-        )
-    )
-
-    def launch(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *options: Any) -> Pair:
-        q_out, k_out, k_in, k_at = allocate(*q_layout), None, 0, 0
-        if k is not None:
-            k_out = allocate(*k_layout)
-            k_in, k_at = address(k), k_out.data_ptr()
-        tables = address(cos), address(sin)
-        kernel(address(q), k_in, *tables, q_out.data_ptr(), k_at, problem, stream(index))
-        return q_out, k_out
-
-    if (later := policy.backward_call(call)) is None:
-        return launch
-    form = Form(call.interleaved, call.per_pair, getattr(torch, call.dtype))
-    options = form, (later.q_out_strides, later.k_out_strides)
-
-    def launch_and_record(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *_: Any) -> Any:
-        results: Any = launch(q, k, cos, sin)
-        return Rotary.record(rowwise.Done(results, (cos, sin), options), q, k)
-
-    return launch_and_record
-
-
-def _misalignment(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> int:
-    bits = address(q) | address(cos) | address(sin) | (0 if k is None else address(k))
-    return bits % VECTOR_BYTES
-
-
-def _op(name: str, **fields: Any) -> Op:
-    return Op(
-        name=name,
-        call=RotaryCall,
-        decide=functools.partial(policy.decide, name),
-        grid=functools.partial(policy.grid, name),
-        common=policy.is_common,
-        builder="dsl_kernels.ops.rotary.kernel:build",
-        signature=signature,
-        bind=bind,
-        **fields,
+    return replace(
+        call,
+        q_strides=call.q_strides if _has_rows(grad_q) else None,
+        k_strides=call.k_strides if _has_rows(grad_k) else None,
+        q_out_strides=tuple(q_strides),
+        k_out_strides=None if grad_k is None else tuple(k_strides),
     )
 
 
-BACKWARD = _op(policy.BACKWARD, describe=describe_backward, stock=formula.gradients)
-_run_backward = direct(BACKWARD)
+def backward_record(
+    spec: Spec, call: RotaryCall, device: torch.device, grad_q: Any, grad_k: Any, *args: Any
+) -> LaunchRecord:
+    q, k = (each if _has_rows(each) else Buffer.copy_of(each) for each in (grad_q, grad_k))
+    if q is not None:
+        return launch_record(spec, call, device, q, k, *args)
+    record = launch_record(spec, call, device, k, None, *args)
+    return replace(record, results=record.results[::-1])
 
 
-class Rotary(rowwise.Node):
-    @staticmethod
-    def forward(ctx: Any, done: rowwise.Done, *inputs: Tensor | None) -> Any:
-        """The rotation is linear, so the backward needs only cos and sin."""
-        ctx.save_for_backward(*done.saved)
-        ctx.options = done.options
-        ctx.set_materialize_grads(False)
-        for result, is_needed in zip(done.result, ctx.needs_input_grad[1:], strict=True):
-            if result is not None and not is_needed:
-                ctx.mark_non_differentiable(result)
-        return done.result
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (form, strides), tables = ctx.options, ctx.saved_tensors
-        q, k = (
-            each if each is None or each.stride(-1) == 1 else each.contiguous() for each in grads
-        )
-        if q is not None:
-            return None, *_run_backward(q, k, *tables, form, strides)
-        if k is not None:
-            return None, None, _run_backward(k, None, *tables, form, (strides[1], None))[0]
-        return None, None, None
+def _has_rows(grad: Any) -> bool:
+    return grad is None or grad.stride(-1) == 1
 
 
+BACKWARD = rowwise.op(
+    policy.BACKWARD,
+    policy,
+    call=RotaryCall,
+    common=policy.is_common,
+    builder=BUILDER,
+    describe=describe_backward,
+    launch_record=backward_record,
+    schema=f"(Tensor? grad_q, Tensor? grad_k, {_TABLES}, int[] q_strides, int[] k_strides) "
+    "-> (Tensor?, Tensor?)",
+    stock=formula.gradients,
+)
 OP = register(
-    _op(
+    rowwise.op(
         policy.FORWARD,
+        policy,
+        call=RotaryCall,
+        common=policy.is_common,
+        builder=BUILDER,
         features=policy.features,
         describe=describe,
-        stock=formula.rotary_embedding,
+        launch_record=launch_record,
+        schema=f"(Tensor q, Tensor? k, {_TABLES}, bool contiguous) -> (Tensor, Tensor?)",
+        stock=lambda q, k, cos, sin, *form: formula.rotary_embedding(q, k, cos, sin, Form(*form)),
         backward=Backward(op=BACKWARD, call=policy.backward_call),
         benchmarks="dsl_kernels.ops.rotary.benchmarks:cases",
         trials="dsl_kernels.ops.rotary.benchmarks:TRIALS",

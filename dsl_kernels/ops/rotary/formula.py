@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,30 +20,29 @@ def rotary_embedding(
     q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, form: Form | None = None
 ) -> tuple[Tensor, Tensor | None]:
     form = form or Form()
-    cos, sin = _per_element(cos, form), _per_element(sin, form)
     return _rotate(q, cos, sin, form), None if k is None else _rotate(k, cos, sin, form)
 
 
 def gradients(
-    grad_q: Tensor, grad_k: Tensor | None, cos: Tensor, sin: Tensor, form: Form, strides: object
-) -> tuple[Tensor, Tensor | None]:
+    grad_q: Tensor | None, grad_k: Tensor | None, cos: Tensor, sin: Tensor, *options: Any
+) -> tuple[Tensor | None, Tensor | None]:
     """A rotation's transpose is the rotation whose sines are negated and swapped in each pair."""
-    cos, sin = _per_element(cos, form), _per_element(sin, form)
-    first, second = _split(sin, form)
-    transposed = -_join(second, first, form)
-    return rotary_embedding(grad_q, grad_k, cos, transposed, form._replace(per_pair=False))
+    form = Form(*options[:3])
+    transposed = -sin if form.per_pair else -_join(*_split(sin, form)[::-1], form)
+    q, k = (x if x is None else _rotate(x, cos, transposed, form) for x in (grad_q, grad_k))
+    return q, k
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, form: Form) -> Tensor:
-    is_whole = cos.shape[-1] == x.shape[-1]
-    part = x if is_whole else x[..., : cos.shape[-1]]
+    rotated = cos.shape[-1] * (2 if form.per_pair else 1)
+    part = x if rotated == x.shape[-1] else x[..., :rotated]
     first, second = _split(part, form)
-    out = (part * cos + _join(-second, first, form) * sin).to(form.out_dtype or x.dtype)
-    return out if is_whole else torch.cat([out, x[..., cos.shape[-1] :].to(out.dtype)], -1)
-
-
-def _per_element(table: Tensor, form: Form) -> Tensor:
-    return _join(table, table, form) if form.per_pair else table
+    if form.per_pair:
+        out = _join(first * cos - second * sin, second * cos + first * sin, form)
+    else:
+        out = part * cos + _join(-second, first, form) * sin
+    out = out.to(form.out_dtype or x.dtype)
+    return out if part is x else torch.cat([out, x[..., rotated:].to(out.dtype)], -1)
 
 
 def _split(x: Tensor, form: Form) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from dsl_kernels import direct
-from dsl_kernels.ops.rotary.binding import OP, Pair
+from dsl_kernels.ops.rotary.binding import OP
 from dsl_kernels.ops.rotary.formula import Form
+
+Pair = tuple[Tensor, Tensor | None]
 
 _run = direct(OP)
 
@@ -37,5 +39,5 @@ def rotary_embedding(
             "cos and sin must cover the same even number of a head's elements, but their shapes "
             f"are {tuple(cos.shape)} and {tuple(sin.shape)}, and q's is {tuple(q.shape)}"
         )
-    results: Pair = _run(q, k, cos, sin, Form(interleaved, per_pair, out_dtype))
+    results: Pair = _run(q, k, cos, sin, *Form(interleaved, per_pair, out_dtype))
     return results

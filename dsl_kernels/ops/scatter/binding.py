@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import Decline, Op, register
-from dsl_kernels.ops import aliasing, host, outputs, rowwise
-from dsl_kernels.ops.rowwise import Binding, Launch, Operands
+from dsl_kernels import Buffer, Decline, LaunchRecord, Op, Spec, register
+from dsl_kernels.ops import host, outputs, rowwise
 from dsl_kernels.policy import scatter as policy
-from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.scatter import ScatterCall, plans
 from dsl_kernels.runtime import compat
 
@@ -30,8 +29,8 @@ def describe(
         dim,
         index_dtype=host.dtype_name(index.dtype),
         index_step=index.stride(0),
-        strides=rowwise.strides_of(x),
-        source_strides=rowwise.strides_of(source),
+        strides=host.strides_of(x),
+        source_strides=host.strides_of(source),
         alpha=float(alpha),
         deterministic=compat.is_deterministic(),
     )
@@ -40,33 +39,34 @@ def describe(
     return outputs.objection(x, x.shape, (out, x.dtype)) or call
 
 
-def arrange(call: ScatterCall, gpu: Gpu, arch: str) -> Launch:
-    constants, scratch_bytes = plans.constants(call, gpu, in_place=False)
-    out = rowwise.dense(call.shape, getattr(torch, call.dtype))
-    buffers = out, rowwise.dense([scratch_bytes], torch.uint8)
-    return Launch(buffers, constants, prepare=_made_dense if call.copies else None)
+def launch_record(
+    spec: Spec,
+    call: ScatterCall,
+    device: torch.device,
+    x: Any,
+    dim: int,
+    index: Any,
+    source: Any,
+    *,
+    out: Any = None,
+    in_place: bool = False,
+    alpha: Any = 1,
+) -> LaunchRecord:
+    """`x` is None for sums that start from zero."""
+    constants, scratch_bytes = plans.constants(call, host.gpu(device), in_place=in_place)
+    if in_place:
+        result = Buffer(x.shape, x.stride(), x.dtype, into=x)
+    else:
+        result = Buffer.dense(call.shape, source.dtype, into=out)
+    scratch = Buffer.dense([scratch_bytes], torch.uint8)
+    arguments = x, index, source, result, scratch, *constants, LaunchRecord.STREAM
+    return LaunchRecord(arguments=arguments, results=[result])
 
 
 def describe_in_place(
     x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1
 ) -> ScatterCall | Decline:
     return describe(x, dim, index, source, alpha=alpha, out=x)
-
-
-def arrange_in_place(call: ScatterCall, gpu: Gpu, arch: str) -> Launch:
-    constants, scratch_bytes = plans.constants(call, gpu, in_place=True)
-    scratch = rowwise.dense([scratch_bytes], torch.uint8)
-    return Launch([scratch], constants, prepare=_checked_apart, node=lambda given, _: given[0])
-
-
-def _checked_apart(x: Tensor, index: Tensor, source: Tensor, out: Tensor) -> Operands:
-    """Raises if `out` overlaps the index or the source.
-
-    The call then falls back to stock, which raises its own error for the overlap.
-    """
-    if aliasing.overlaps(out, index) or aliasing.overlaps(out, source):
-        raise ValueError("the tensor shares memory with the index or the source")
-    return x, index, source, out
 
 
 def describe_embedding(
@@ -85,15 +85,16 @@ def describe_embedding(
     )
 
 
-def _made_dense(base: None, indices: Tensor, grad: Tensor) -> Operands:
-    return base, indices.contiguous(), grad.contiguous()
+def embedding_record(
+    spec: Spec, call: ScatterCall, device: torch.device, grad: Tensor, indices: Tensor, *_: Any
+) -> LaunchRecord:
+    return launch_record(spec, call, device, None, 0, *map(host.contiguous, (indices, grad)))
 
 
-def _op(name: str, binding: Binding, **fields: Any) -> Op:
+def _op(name: str, **fields: Any) -> Op:
     return rowwise.op(
         name,
         policy,
-        binding,
         call=ScatterCall,
         builder="dsl_kernels.ops.scatter.kernels.build:build",
         trials=f"{_BENCHMARKS}:{name.upper()}_TRIALS",
@@ -103,7 +104,7 @@ def _op(name: str, binding: Binding, **fields: Any) -> Op:
 
 IN_PLACE = _op(
     "index_add_in_place",
-    Binding(lambda x, dim, index, source, **_: (x, index, source, x), arrange_in_place),
+    launch_record=functools.partial(launch_record, in_place=True),
     describe=describe_in_place,
     stock=torch.ops.aten.index_add_.default,
     overrides=("aten::index_add_",),
@@ -112,9 +113,7 @@ IN_PLACE = _op(
 INDEX_ADD = register(
     _op(
         "index_add",
-        outputs.WritingBinding(
-            lambda x, dim, index, source, **_: (x, index, source), arrange, ("out",)
-        ),
+        launch_record=launch_record,
         describe=describe,
         stock=torch.index_add,
         overrides=("aten::index_add", "aten::index_add.out"),
@@ -125,7 +124,7 @@ INDEX_ADD = register(
 EMBEDDING_BACKWARD = register(
     _op(
         "embedding_backward",
-        Binding(lambda grad, indices, *_: (None, indices, grad), arrange),
+        launch_record=embedding_record,
         describe=describe_embedding,
         stock=torch.ops.aten.embedding_dense_backward.default,
         overrides=("aten::embedding_dense_backward",),

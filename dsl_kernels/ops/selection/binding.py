@@ -12,12 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import Decline, Op, register
+from dsl_kernels import Buffer, Decline, LaunchRecord, Op, Spec, register
 from dsl_kernels.ops import host, outputs, rowwise
-from dsl_kernels.ops.rowwise import Launch
 from dsl_kernels.policy import selection as policy
 from dsl_kernels.policy.dtypes import KEY_SIZES
-from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.selection import SelectCall, arguments, plans
 from dsl_kernels.policy.strided_rows import accepted, outside_contract
 from dsl_kernels.runtime import compat
@@ -32,7 +30,7 @@ def describe_kthvalue(
     values: Tensor | None = None,
     indices: Tensor | None = None,
 ) -> SelectCall | Decline:
-    shape, dtype, strides = tuple(x.shape), host.dtype_name(x.dtype), rowwise.strides_of(x)
+    shape, dtype, strides = tuple(x.shape), host.dtype_name(x.dtype), host.strides_of(x)
     if problem := outside_contract(shape, strides, 0 if dim is None else dim):
         return Decline(problem)
     call = SelectCall(shape, dtype, dim, keepdim, k, strides, compat.is_deterministic())
@@ -46,22 +44,36 @@ def describe_median(
     return describe_kthvalue(x, 1, dim, keepdim, **out)
 
 
-def arrange(statistic: int, call: SelectCall, gpu: Gpu, arch: str) -> Launch:
-    layout, shape = accepted(call.layout()), call.result_shape()
+def launch_record(
+    statistic: int,
+    spec: Spec,
+    call: SelectCall,
+    device: torch.device,
+    x: Tensor,
+    *_: Any,
+    values: Any = None,
+    indices: Any = None,
+) -> LaunchRecord:
+    layout, shape, gpu = accepted(call.layout()), call.result_shape(), host.gpu(device)
     plan = plans.plan(statistic, call.k, layout.rows, layout.n, KEY_SIZES[call.dtype], gpu)
     words = plans.scratch_words(layout.rows, plan)
-    results = [rowwise.dense(shape, dtype) for dtype in (getattr(torch, call.dtype), torch.int64)]
-    scratch = rowwise.dense([words], torch.int32) if words else None
-    return Launch([*results, scratch], (layout, plan), results=(0,) if call.dim is None else (0, 1))
+    results = (
+        Buffer.dense(shape, x.dtype, into=values, copy_on_overlap=True),
+        Buffer.dense(shape, torch.int64, into=indices, copy_on_overlap=True),
+    )
+    scratch = Buffer.dense([words], torch.int32) if words else None
+    return LaunchRecord(
+        arguments=(x, *results, scratch, layout, plan, LaunchRecord.STREAM),
+        results=results[:1] if call.dim is None else results,
+    )
 
 
 def _op(name: str, statistic: int, **fields: Any) -> Op:
-    arrange_it = functools.partial(arrange, statistic)
     return register(
         rowwise.op(
             name,
             policy,
-            outputs.WritingBinding(lambda x, *_, **__: (x,), arrange_it, ("values", "indices")),
+            launch_record=functools.partial(launch_record, statistic),
             call=SelectCall,
             builder="dsl_kernels.ops.selection.kernels:build",
             stock=getattr(torch.ops.aten, name),

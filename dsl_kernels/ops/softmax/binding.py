@@ -12,13 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import Backward, Decline, Op, direct, register
+from dsl_kernels import (
+    Backward,
+    Buffer,
+    Decline,
+    Gradient,
+    Gradients,
+    LaunchRecord,
+    Op,
+    Spec,
+    register,
+)
 from dsl_kernels.ops import host, rowwise
-from dsl_kernels.ops.rowwise import Binding, Launch, Operands
 from dsl_kernels.policy import softmax as policy
-from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.rows import plans
-from dsl_kernels.policy.rows.layouts import ITEM_SIZES
 from dsl_kernels.policy.softmax import SoftmaxCall
 
 BUILDER = "dsl_kernels.ops.softmax.kernels:build"
@@ -28,7 +35,7 @@ _BENCHMARKS = "dsl_kernels.ops.softmax.benchmarks"
 def describe(x: Tensor, dim: int, half_to_float: bool = False) -> SoftmaxCall | Decline:
     if half_to_float and x.dtype != torch.float16:
         return Decline("half_to_float requires a float16 input")
-    strides = rowwise.strides_of(x)
+    strides = host.strides_of(x)
     return SoftmaxCall(tuple(x.shape), host.dtype_name(x.dtype), dim, half_to_float, strides)
 
 
@@ -42,11 +49,22 @@ def describe_function(
     return SoftmaxCall(tuple(input.shape), host.dtype_name(dtype), dim)
 
 
-def arrange(call: SoftmaxCall, gpu: Gpu, arch: str) -> Launch:
-    matrix = call.matrix
-    out = rowwise.dense(call.shape, getattr(torch, "float32" if call.to_float32 else call.dtype))
-    work = plans.Work(matrix.rows, matrix.n, (ITEM_SIZES[call.dtype],)).by_dense_result()
-    return Launch([out], (matrix.locate(call.strides), plans.for_two_passes(work, gpu, arch)))
+def launch_record(
+    spec: Spec, call: SoftmaxCall, device: torch.device, x: Tensor, *_: Any
+) -> LaunchRecord:
+    """Only the widening form needs gradients here. It keeps its result, as stock does."""
+    matrix, out = (
+        call.matrix,
+        Buffer.dense(call.shape, torch.float32 if call.to_float32 else x.dtype),
+    )
+    work = plans.Work(matrix.rows, matrix.n, (x.element_size(),)).by_dense_result()
+    plan = plans.for_two_passes(work, host.gpu(device), spec.arch)
+    gradients = Gradients(of=[x], arguments=(Gradient(out), out, call.dim, x.dtype))
+    return LaunchRecord(
+        arguments=(x, out, matrix.locate(call.strides), plan, LaunchRecord.STREAM),
+        results=[out],
+        gradients=gradients if call.gradients else None,
+    )
 
 
 def describe_backward(
@@ -59,16 +77,18 @@ def describe_backward(
         or (widened and out.dtype != torch.float32)
     ):
         return Decline("the gradient, the result and input_dtype do not go together")
-    strides = rowwise.strides_of(out), rowwise.strides_of(grad)
+    strides = host.strides_of(out), host.strides_of(grad)
     return SoftmaxCall(tuple(out.shape), host.dtype_name(input_dtype), dim, widened, *strides)
 
 
-def arrange_backward(call: SoftmaxCall, gpu: Gpu, arch: str) -> Launch:
-    matrix, size = call.matrix, 4 if call.to_float32 else ITEM_SIZES[call.dtype]
-    work = plans.Work(matrix.rows, matrix.n, (size, size)).by_dense_result()
+def backward_record(
+    spec: Spec, call: SoftmaxCall, device: torch.device, grad: Tensor, out: Tensor, *_: Any
+) -> LaunchRecord:
+    matrix, dx = call.matrix, Buffer.dense(call.shape, getattr(torch, call.dtype))
+    work = plans.Work(matrix.rows, matrix.n, (out.element_size(),) * 2).by_dense_result()
+    plan = plans.for_two_passes(work, host.gpu(device), spec.arch)
     rows = map(matrix.locate, (call.grad_strides, call.strides))
-    dx = rowwise.dense(call.shape, getattr(torch, call.dtype))
-    return Launch([dx], (*rows, plans.for_two_passes(work, gpu, arch)))
+    return LaunchRecord(arguments=(grad, out, dx, *rows, plan, LaunchRecord.STREAM), results=[dx])
 
 
 def describe_widening(
@@ -76,28 +96,15 @@ def describe_widening(
 ) -> SoftmaxCall | Decline:
     if (input.dtype, dtype) != (torch.bfloat16, torch.float32):
         return Decline("the call does not convert bfloat16 to float32")
-    strides, gradients = rowwise.strides_of(input), bool(rowwise.needed_gradients("x", input))
+    strides, gradients = host.strides_of(input), bool(host.needed_gradients("x", input))
     return SoftmaxCall(tuple(input.shape), "bfloat16", dim, True, strides, gradients=gradients)
-
-
-class Softmax(rowwise.Node):
-    """The autograd node of the widening form. It saves only the result, as stock's node does."""
-
-    @staticmethod
-    def forward(ctx: Any, done: rowwise.Done, *inputs: Tensor | None) -> Tensor:
-        return rowwise.Node.forward(ctx, done)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        run, dim = ctx.options
-        return None, run(grad, *ctx.saved_tensors, dim, torch.bfloat16)
 
 
 def _backward_op(name: str, **fields: Any) -> Op:
     return rowwise.op(
         f"{name}_backward",
         policy,
-        Binding(lambda grad, out, *_: (grad, out), arrange_backward),
+        launch_record=backward_record,
         call=SoftmaxCall,
         builder=BUILDER,
         describe=describe_backward,
@@ -112,27 +119,19 @@ def _widening_op(function: str) -> Op:
         wide: Tensor = stock_backward(grad, out.float(), dim, torch.float32)
         return wide.to(dtype)
 
-    backward = _backward_op(name, stock=gradient)
-    run_backward = direct(backward)
-
-    def arrange_with_node(call: SoftmaxCall, gpu: Gpu, arch: str) -> Launch:
-        def node(operands: Operands, buffers: list[Any]) -> Any:
-            return Softmax.record(
-                rowwise.Done(buffers[0], buffers, (run_backward, call.dim)), *operands
-            )
-
-        return arrange(call, gpu, arch)._replace(node=node if call.gradients else None)
-
+    schema = "(Tensor grad, Tensor out, int dim, ScalarType dtype) -> Tensor"
+    backward = _backward_op(name, stock=gradient, schema=schema)
     return rowwise.op(
         name,
         policy,
-        Binding(lambda x, *_: (x,), arrange_with_node),
+        launch_record=launch_record,
         call=SoftmaxCall,
         builder=BUILDER,
         describe=describe_widening,
         stock=getattr(torch.ops.aten, function).int,
         backward=Backward(op=backward, call=lambda call: call if call.gradients else None),
         overrides=(f"aten::{function}.int",),
+        bypasses=(f"aten::_{function}", f"aten::_{function}_backward_data"),
         dispatch_keys=("AutogradCUDA", "CUDA"),
         trials=f"{_BENCHMARKS}:{name.upper()}_TRIALS",
     )
@@ -148,7 +147,7 @@ def _op(name: str) -> Op:
     return rowwise.op(
         name,
         policy,
-        Binding(lambda x, *_: (x,), arrange),
+        launch_record=launch_record,
         call=SoftmaxCall,
         builder=BUILDER,
         describe=describe,

@@ -11,12 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import Buffer, Decline, register
+from dsl_kernels import Buffer, Decline, LaunchRecord, Spec, register
 from dsl_kernels.ops import host, outputs, rowwise
-from dsl_kernels.ops.rowwise import Launch
 from dsl_kernels.policy import sort as policy
 from dsl_kernels.policy.dtypes import FLOAT_SIZES, KEY_SIZES
-from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.sort import SortCall, plans
 from dsl_kernels.policy.strided_rows import accepted
 
@@ -30,9 +28,7 @@ def describe(
     values: Tensor | None = None,
     indices: Tensor | None = None,
 ) -> SortCall | Decline:
-    call = SortCall(
-        tuple(x.shape), host.dtype_name(x.dtype), dim, descending, rowwise.strides_of(x)
-    )
+    call = SortCall(tuple(x.shape), host.dtype_name(x.dtype), dim, descending, host.strides_of(x))
     return outputs.objection(x, x.shape, (values, x.dtype), (indices, torch.int64)) or call
 
 
@@ -43,7 +39,15 @@ def describe_function(
     return describe(input, dim=dim, descending=descending, values=values, indices=indices)
 
 
-def arrange(call: SortCall, gpu: Gpu, arch: str) -> Launch:
+def launch_record(
+    spec: Spec,
+    call: SortCall,
+    device: torch.device,
+    x: Tensor,
+    values: Any = None,
+    indices: Any = None,
+    **_: Any,
+) -> LaunchRecord:
     layout, item_size, scratch = accepted(call.layout()), KEY_SIZES[call.dtype], None
     plan: tuple[Any, ...]
     match plans.family(layout.n, item_size):
@@ -53,18 +57,21 @@ def arrange(call: SortCall, gpu: Gpu, arch: str) -> Launch:
             plan = plans.for_block(layout.n, call.descending)
         case _:
             options = {"descending": call.descending, "is_float": call.dtype in FLOAT_SIZES}
-            plan = plans.for_passes(layout.rows, layout.n, item_size, gpu, **options)
-            scratch = rowwise.dense([layout.rows * plan.scratch_pitch], torch.uint8)
-    dtypes, strides = (getattr(torch, call.dtype), torch.int64), call.result_strides()
-    results = [Buffer(call.shape, strides, dtype) for dtype in dtypes]
-    return Launch([*results, scratch], (layout, plan), results=(0, 1))
+            plan = plans.for_passes(layout.rows, layout.n, item_size, host.gpu(device), **options)
+            scratch = Buffer.dense([layout.rows * plan.scratch_pitch], torch.uint8)
+    strides, outs = call.result_strides(), ((x.dtype, values), (torch.int64, indices))
+    results = [
+        Buffer(call.shape, strides, dtype, into=out, copy_on_overlap=True) for dtype, out in outs
+    ]
+    arguments = x, *results, scratch, layout, plan, LaunchRecord.STREAM
+    return LaunchRecord(arguments=arguments, results=results)
 
 
 OP = register(
     rowwise.op(
         "sort",
         policy,
-        outputs.WritingBinding(lambda x, **_: (x,), arrange, ("values", "indices")),
+        launch_record=launch_record,
         call=SortCall,
         builder="dsl_kernels.ops.sort.kernels:build",
         describe=describe,

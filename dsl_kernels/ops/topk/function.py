@@ -8,22 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import direct
+from dsl_kernels import custom_op, direct
 from dsl_kernels.ops.topk.binding import OP
-
-_run = direct(OP)
-
-
-@torch.library.custom_op("dsl_kernels::topk", mutates_args=())
-def _custom_op(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
-    values, indices = _run(x, k, dim, largest, sorted)
-    return values, indices
-
-
-@_custom_op.register_fake
-def _fake(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
-    values, indices = OP.stock(x, k, dim, largest, sorted)
-    return values, indices
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -36,8 +22,7 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     return grad.new_zeros(ctx.shape).scatter(ctx.dim, indices, grad), None, None, None, None
 
 
-_custom_op.register_autograd(_backward, setup_context=_remember)
-_entry = direct(OP, traced=_custom_op)
+_entry = direct(OP, traced=custom_op(OP, autograd=(_remember, _backward)))
 
 
 def topk(

@@ -32,7 +32,7 @@ from dsl_kernels.runtime.settings import Switch
 T = TypeVar("T")
 
 _FIRST_PASS_WAS_STOCK = Decline("a checkpoint is recomputing a call that stock served")
-_NOT_ROUTED = Route(stats.Tally())
+NOT_ROUTED = Route(stats.Tally())
 _MOST_DRAWS = 1 << 14  # Far more than the random calls that can be waiting for their backward.
 
 
@@ -84,7 +84,7 @@ def route(
     saving = compat.saved_tensor_hooks(False)
     is_random = router.is_random is not None and bool(router.is_random(*args, **kwargs))
     if saving is None and not is_random:
-        return router.find(args, kwargs, use_rules)[1] if is_on else _NOT_ROUTED
+        return router.find(args, kwargs, use_rules)[1] if is_on else NOT_ROUTED
 
     inputs = tensors.among(args, kwargs)
     saves = saving is not None and tensors.need_gradients(inputs)
@@ -100,7 +100,7 @@ def route(
             None,
         )
     else:
-        pin = _Pin(*router.find(args, kwargs, use_rules)) if is_on else _Pin(None, _NOT_ROUTED)
+        pin = _Pin(*router.find(args, kwargs, use_rules)) if is_on else _Pin(None, NOT_ROUTED)
         if draw:
             _by_draw.pop(draw, None)  # The job may have seeded the generator again.
     return _noting(router, pin, position, draw)
@@ -115,6 +115,15 @@ def was_on(router: Router, is_on: bool) -> bool:
     if is_on and not position.is_recomputing:
         _routed.setdefault(position.frame, set()).add((router, position.saved))
     return (router, position.saved) in _routed.get(position.frame, ())
+
+
+def awaits(router: Router) -> bool:
+    """Whether a checkpoint is recomputing a pass in which the op's kernels served a call."""
+    saving = router.has_pins and compat.saved_tensor_hooks(False)
+    position = saving and compat.checkpoint_position(saving[0])
+    if not (position and position.is_recomputing):
+        return False
+    return any(owner is router for owner, _ in _by_position.get(position.frame, ()))
 
 
 def _noting(
@@ -156,7 +165,7 @@ def _repeat(
 ) -> _Pin:
     """The route of the first pass, whatever the switches say now."""
     if pin is None:
-        return _Pin(None, router.decline(_FIRST_PASS_WAS_STOCK) if is_on else _NOT_ROUTED)
+        return _Pin(None, router.decline(_FIRST_PASS_WAS_STOCK) if is_on else NOT_ROUTED)
     # The signature may differ from the first pass's: a reentrant checkpoint's first pass needs no
     # gradients, and offloading may change strides.
     key, found = router.key(args, kwargs, use_rules), pin.route

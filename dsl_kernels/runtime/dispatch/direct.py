@@ -1,8 +1,9 @@
-"""Functions that call an op's kernels without going through the dispatcher."""
+"""Functions that call an op's kernels with no switch, and with no overload of PyTorch's."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,37 +12,60 @@ from torch.compiler import is_dynamo_compiling
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.dispatch import checkpoints, switches, tensors
+from dsl_kernels.runtime.dispatch import serving, switches, tensors
+from dsl_kernels.runtime.dispatch.mirrors import Mirror
+from dsl_kernels.runtime.dispatch.own_ops import OwnOp
 from dsl_kernels.runtime.dispatch.router import KernelUnavailable, Route, Router
+from dsl_kernels.runtime.native import supply
+from dsl_kernels.runtime.native.library import Library
+from dsl_kernels.runtime.native.table import Role
 from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.reporting import stats
 
 NOT_PLAIN = Decline("the call is traced or transformed, needs gradients, or has unusual tensors")
 _TRACEABLE_TYPES = (torch.Tensor, torch.nn.Parameter, compat.FakeTensor, compat.FunctionalTensor)
+_NAMESPACE = "dsl_kernels_direct"
+
+_library = torch.library.Library(_NAMESPACE, "FRAGMENT")
+_numbers = itertools.count()
+
+Function = Callable[..., Any]
 
 
 def direct(
     op: Op,
     *,
-    traced: Callable[..., Any] | None = None,
+    traced: Function | None = None,
     use_profile: bool = True,
-    fallback: Callable[..., Any] | None = None,
-) -> Callable[..., Any]:
+    fallback: Function | None = None,
+) -> Function:
     """A function that runs `op`'s kernel where one applies, and `op.stock` elsewhere.
 
     It needs no `enabled()` block, and obeys `disabled()`. A kernel is invisible to autograd and
-    to tracers, so calls that involve either go to `traced` if it is given: a custom op whose body
-    is `direct(op)`. Eager calls do not pay for that custom op. An op that declares a backward
-    serves eager calls that need gradients itself.
+    to tracers, so calls that involve either go to `traced` if it is given, such as `custom_op(op)`.
+    An op that declares a backward serves eager calls that need gradients itself.
 
     With `use_profile=False`, the rules of the card's profile never leave a call to `op.stock`. Use
-    it for a custom op that was checked against the profile when its graph was compiled, and whose
-    fallback is slow. `fallback`, if given, replaces `op.stock`.
+    it where the fallback is slower than what the profile was measured against. `fallback`, if
+    given, replaces `op.stock`.
     """
-    router, stock = switches.router_of(op), fallback or op.stock
+    return Direct(op, traced, use_profile, fallback or op.stock).function
+
+
+@functools.cache
+def as_backward(op: Op) -> Direct:
+    """What autograd nodes call."""
+    return Direct(op, None, True, op.stock)
+
+
+def in_python(
+    router: Router, traced: Function | None, use_rules: bool, stock: Function
+) -> Function:
+    """The whole of a direct function. The native hook only repeats what this decides."""
+    op = router.op
     if obstacle := compat.obstacle(op):
         return _only_stock(router, obstacle, stock)
-    stock_is_hooked = getattr(stock, "__name__", None) in op.overridden_names
-    is_differentiable = op.backward is not None
+    stock_is_hooked, is_differentiable = _is_hooked(op, stock), op.backward is not None
 
     def function(*args: Any, **kwargs: Any) -> Any:
         inputs = tensors.among(args, kwargs)
@@ -54,6 +78,12 @@ def direct(
             or not tensors.are_plain(inputs)
             or (not is_differentiable and tensors.need_gradients(inputs))
         ):
+            if is_differentiable and not (compiling or transformed):
+                route, result = serving.under_modes(
+                    router, not router.off, use_rules, args, kwargs, stock
+                )
+                if route is None:
+                    return result
             if traced and not transformed and _suit_custom_op(inputs):
                 return traced(*args, **kwargs)
             if compiling:
@@ -62,18 +92,9 @@ def direct(
         elif router.off and not router.has_pins:
             return stock(*args, **kwargs)
         else:
-            route = None
-            try:
-                if is_differentiable:
-                    route = checkpoints.route(router, not router.off, args, kwargs, use_profile)
-                else:
-                    route = router.find(args, kwargs, use_profile)[1]
-                if route.launch is not None:
-                    result = route.launch(*args, **kwargs)
-                    route.tally.count += 1
-                    return result
-            except Exception as error:
-                return router.rescue(error, route, functools.partial(stock, *args, **kwargs))
+            route, result = serving.serve(router, not router.off, use_rules, args, kwargs, stock)
+            if route is None:
+                return result
         hook_will_count = (
             stock_is_hooked and router.hooked and any(t.device.type == op.device for t in inputs)
         )
@@ -81,11 +102,112 @@ def direct(
             route.tally.count += 1
         return stock(*args, **kwargs)
 
-    function.__name__ = function.__qualname__ = op.name
     return function
 
 
-def _only_stock(router: Router, obstacle: Decline, stock: Callable[..., Any]) -> Callable[..., Any]:
+class Direct(OwnOp):
+    """A direct function. If its op has a schema, plain calls go through a dispatcher op."""
+
+    def __init__(self, op: Op, traced: Function | None, use_rules: bool, stock: Function) -> None:
+        router = switches.router_of(op)
+        self._use_rules, self._stock = use_rules, stock
+        self._name = f"{op.name}_{next(_numbers)}"
+        self._in_python = self.function = in_python(router, traced, use_rules, stock)
+        self.attempt: Function | None = None
+        """The dispatcher op, once it is native. It returns nothing for a declined call."""
+        self._nothing: Any = None
+        self._in_cpp: int | None = None
+        if op.schema:
+            super().__init__(router, self._serve)
+            self.function = self._front()
+        self.function.__name__ = self.function.__qualname__ = op.name
+
+    def in_cpp(self) -> int | None:
+        """The address by which a native node calls this function, or None if it cannot."""
+        return self._in_cpp
+
+    def go_native(self, library: Library) -> None:
+        name, backend = f"{_NAMESPACE}::{self._name}", self.router.op.device.upper()
+        if not hasattr(getattr(torch.ops, _NAMESPACE), self._name):
+            self._define()
+        self.mirror = _DirectMirror(library, self.router, name, self._use_rules, self._stock)
+        telling, wanted = tensors.plain_keys(backend)
+        python = torch.library.get_kernel(name, backend)
+        try:
+            for key in f"Autograd{backend}", backend:
+                self.mirror.attach(python, None, key, (telling, wanted), Role.DIRECT)
+        except Exception as error:  # The function keeps running in Python.
+            return supply.give_up(error)
+        if self._in_cpp is None:
+            self._in_cpp = library.new_backward(name.encode(), telling & ~wanted)
+        self.attempt = compat.unwrapped(compat.overload_named(name))
+
+    def _define(self) -> None:
+        for overload, kernel in (self._name, self.kernel), (f"{self._name}.stock", self._stock):
+            _library.define(f"{overload}{self.router.op.schema}")
+            _library.impl(overload, kernel, "CompositeImplicitAutograd")
+        if compat.has_names:
+            _library.impl(self._name, torch.library.fallthrough_kernel, "Named")
+        count = len(compat.schema_of(f"{_NAMESPACE}::{self._name}").returns)
+        self._nothing = (None,) * count if count > 1 else None
+
+    def _serve(self, *args: Any) -> Any:
+        result = self._in_python(*args)
+        return self._nothing if result is None else result
+
+    def _front(self) -> Function:
+        python, stock, suit_dispatcher = self._in_python, self._stock, tensors.suit_dispatcher
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return python(*args, **kwargs)
+            if (overload := self.attempt) is None:
+                result = python(*args, **kwargs)
+                self.ask_for_native()
+                return result
+            if kwargs or not suit_dispatcher(args):
+                return python(*args, **kwargs)
+            result = overload(*args)
+            if type(result) is not tuple:
+                return stock(*args) if result is None else result
+            for each in result:
+                if each is not None:
+                    return result
+            return stock(*args)
+
+        return function
+
+
+class _DirectMirror(Mirror):
+    def __init__(
+        self, library: Library, router: Router, overload: str, use_rules: bool, stock: Function
+    ) -> None:
+        self.use_rules, self._stock_is_hooked = use_rules, _is_hooked(router.op, stock)
+        self._hook_counts = False
+        super().__init__(library, router, overload)
+
+    def is_on(self) -> bool:
+        return not self.router.off
+
+    def follow(self) -> None:
+        if self._hook_counts != (self._stock_is_hooked and self.router.hooked):
+            self._hook_counts = not self._hook_counts
+            self.forget(only_stopgaps=False)
+        super().follow()
+
+    def declining(self, tally: stats.Tally) -> stats.Tally | None:
+        return _UNCOUNTED if self._hook_counts else tally
+
+
+_UNCOUNTED = stats.Tally()
+
+
+def _is_hooked(op: Op, stock: Function) -> bool:
+    """Whether the fallback meets the op's hook, which then counts the call."""
+    return getattr(stock, "__name__", None) in op.overridden_names
+
+
+def _only_stock(router: Router, obstacle: Decline, stock: Function) -> Function:
     """The direct function on a PyTorch that lacks something which the op needs."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
@@ -97,7 +219,6 @@ def _only_stock(router: Router, obstacle: Decline, stock: Callable[..., Any]) ->
             router.decline(obstacle).tally.count += 1
         return stock(*args, **kwargs)
 
-    function.__name__ = function.__qualname__ = router.op.name
     return function
 
 

@@ -17,31 +17,39 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat, signals
-from dsl_kernels.runtime.dispatch import checkpoints, tensors, torch_overrides
+from dsl_kernels.runtime.dispatch import checkpoints, serving, tensors, torch_overrides
+from dsl_kernels.runtime.dispatch.mirrors import Mirror
 from dsl_kernels.runtime.dispatch.router import Router, describe
 from dsl_kernels.runtime.log import warn_once
-from dsl_kernels.runtime.native import answers, supply
+from dsl_kernels.runtime.native import supply
 from dsl_kernels.runtime.native.library import Library
-from dsl_kernels.runtime.native.table import Table
+from dsl_kernels.runtime.native.table import Role
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.reporting import recording
 
 # Part of PyTorch's error on calling a kernel that has been removed, such as another library's
 # override.
 _REMOVED = "has been invalidated"
+_NAMED = Decline("a tensor has named dimensions")
 _ABOVE_BACKENDS = "BackendSelect"
 
 _hooks: dict[tuple[str, str], Hook] = {}
-_waiting_for_native: list[Hook] = []
+_waiting_for_native: list[Upgradable] = []
 _lock = threading.RLock()  # held to change what is in the dispatcher
 # A handle keeps a removed kernel in memory, for a thread that was just about to enter it.
 _removed: deque[object] = deque(maxlen=1024)
+
+
+class Upgradable(Protocol):
+    """A Python kernel that the native hook can go on top of."""
+
+    def go_native(self, library: Library) -> None: ...
 
 
 def obstacle(op: Op) -> Decline | None:
@@ -70,8 +78,8 @@ def install(router: Router) -> None:
         router.op.on_routing()
 
 
-def are_waiting_for_native() -> bool:
-    return bool(_waiting_for_native)
+def await_native(kernel: Upgradable) -> None:
+    _waiting_for_native.append(kernel)
 
 
 def go_native() -> None:
@@ -93,13 +101,13 @@ class Hook:
         # No key lies below a backend's key, so there the keyset is known, and the dispatcher need
         # not pass it.
         self._is_lowest = key == self._backend
-        self._table: Table | None = None
+        self._table: Mirror | None = None
         self._open_questions: object = 0
         self._function = self._make_function()
         self._attach()
 
     def go_native(self, library: Library) -> None:
-        self._table = Table(library, self._router, compat.schema_of(self._overload))
+        self._table = Mirror(library, self._router, self._overload)
         self._open_questions = self._table.open_questions
         # Another library may have put its own kernel on top of ours, and we must not bury that.
         if repr(torch.library.get_kernel(self._overload, self._key)) == repr(self._handle):
@@ -120,7 +128,7 @@ class Hook:
         lowest = compat.DispatchKeySet(getattr(compat.DispatchKey, self._backend))
         # Above the backend key, calls still arrive with tracers, transforms and subclasses.
         is_plain = tensors.plain_dispatch_to(self._backend)
-        is_differentiable = router.op.backward is not None
+        is_differentiable, are_named = router.op.backward is not None, tensors.are_named
 
         def hook(*args: Any, **kwargs: Any) -> Any:
             question = self._table.take_question() if self._open_questions and self._table else None
@@ -139,10 +147,12 @@ class Hook:
                     if is_differentiable:
                         route = checkpoints.route(router, is_on, args, kwargs)
                     else:
-                        key = signature(*args, **kwargs)
+                        key = signature(*args, **kwargs), len(args), *kwargs
                         route = router.routes.get(key) or router.learn(key, args, kwargs)
+                    if route.launch is not None and are_named(args, kwargs):
+                        route, question = router.decline(_NAMED), None
                     if question is not None and is_on and self._table is not None:
-                        answers.give(self._table, question, args, kwargs)
+                        self._table.give(question, args, kwargs)
                     if route.launch is not None:
                         result = route.launch(*args, **kwargs)
                         route.tally.count += 1
@@ -150,6 +160,12 @@ class Hook:
                 except Exception as error:
                     stock = functools.partial(self._pass_on, keyset, args, kwargs)
                     return router.rescue(error, route, stock)
+                route.tally.count += 1
+            elif is_differentiable and (is_on or router.has_pins) and not is_lowest:
+                stock = functools.partial(self._without_modes, keyset)
+                route, result = serving.under_modes(router, is_on, True, args, kwargs, stock)
+                if route is None:
+                    return result
                 route.tally.count += 1
             try:
                 return self._below(keyset, *args, **kwargs)
@@ -160,6 +176,9 @@ class Hook:
 
         compat.hide_from_dynamo(hook)
         return hook
+
+    def _without_modes(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._pass_on(keyset.remove(compat.DispatchKey.Python), args, kwargs)
 
     def _pass_on(self, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call the kernel beneath this hook, and attach again if that kernel has been removed."""
@@ -192,10 +211,11 @@ class Hook:
         if self._table is not None:
             self._attach_native(self._table)
 
-    def _attach_native(self, table: Table) -> None:
+    def _attach_native(self, table: Mirror) -> None:
         keys = (0, 0) if self._is_lowest else tensors.plain_keys(self._backend)
+        role = Role.WITH_BACKWARD if self._router.op.backward else Role.OVERRIDE
         try:
-            table.attach(self._handle, self._beneath, self._key, keys)
+            table.attach(self._handle, self._beneath, self._key, keys, role)
         except Exception as error:  # The Python hook is installed, and keeps serving.
             supply.give_up(error)
         self._handle = torch.library.get_kernel(self._overload, self._key)

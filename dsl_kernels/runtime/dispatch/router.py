@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -14,11 +14,17 @@ from dsl_kernels.runtime import signals
 from dsl_kernels.runtime.dispatch import devices, profiles, tensors
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import CallerError, Kernel, Launch, Op
+from dsl_kernels.runtime.records.launcher import Launcher
+from dsl_kernels.runtime.records.writing import Overlap
 from dsl_kernels.runtime.reporting import recording, stats
 from dsl_kernels.runtime.resolving import layers
 from dsl_kernels.runtime.settings import Environment, Switch
 
+if TYPE_CHECKING:
+    from dsl_kernels.runtime.dispatch.direct import Direct
+
 MAX_SIGNATURES = 4096
+_OVERLAP = Decline("a tensor to be written shares memory with another")
 _AT_ANY_SPEED = object()
 
 # The errors that a launch raises for an argument it cannot take. Device errors are RuntimeErrors.
@@ -58,6 +64,7 @@ class Router:
         self.switch = Switch()
         self.has_hooks = False  # whether all of the op's hooks are in the dispatcher
         self.hooked = False  # whether calls through the dispatcher are routed
+        self.rival: Decline | None = None  # another library's override, which hooks yield to
         self.off = False  # whether even direct calls go to stock
         self.mirrors: list[Mirror] = []
         self._has_pins = False
@@ -70,6 +77,10 @@ class Router:
         self._stopgaps: dict[Hashable, Route] = {}
         self._proven: set[Spec | None] = set()  # kernels that have served a call
         _routers.append(self)
+
+    @property
+    def has_launched(self) -> bool:
+        return bool(self._proven)
 
     @property
     def has_pins(self) -> bool:
@@ -91,7 +102,7 @@ class Router:
             self.forget()
         self._forget_stopgaps()
         self.off = vetoed or switch.state == "disabled"
-        self.hooked = not vetoed and switch.hooks(self.op.name)
+        self.hooked = not (vetoed or self.rival) and switch.hooks(self.op.name)
         for mirror in self.mirrors:
             mirror.follow()
 
@@ -106,7 +117,8 @@ class Router:
         return route or self._stopgaps.get(signature), route is None
 
     def key(self, args: Sequence[Any], kwargs: Mapping[str, Any], use_rules: bool) -> Hashable:
-        signature = self.signature(*args, **kwargs)
+        """A launch finds its arguments by position, so the key says how they were passed."""
+        signature = self.signature(*args, **kwargs), len(args), *kwargs
         return signature if use_rules else (signature, _AT_ANY_SPEED)
 
     def find(
@@ -153,11 +165,25 @@ class Router:
                 raise KernelUnavailable(found.reason)
             return _remember(stopgaps, signature, self.decline(found))
         kernel, spec = (found.kernel, kernels[0][1]) if op.builder else (None, None)
-        launch = devices.guarded(op.bind(kernel, spec, call, device), device)
+        if op.bind:
+            launch = op.bind(kernel, spec, call, device)
+        else:
+            assert op.launch_record
+            recorder = functools.partial(op.launch_record, spec, call, device)
+            backward = self.backward().function if op.backward else None
+            launch = Launcher(op.name, kernel, recorder, device, args, kwargs, backward).function()
+        launch = devices.guarded(launch, device)
         route = Route(stats.tally(op.public_name, found.route), launch, spec, kernel)
         if spec not in self._proven:
             route.launch = functools.partial(self._prove, route, launch)
         return _remember(routes, signature, route)
+
+    def backward(self) -> Direct:
+        """The direct function of the op's backward."""
+        from dsl_kernels.runtime.dispatch.direct import as_backward  # It is built on routers.
+
+        assert self.op.backward
+        return as_backward(self.op.backward.op)
 
     def environment(self) -> Environment:
         self._environment = self._environment or Environment.read()
@@ -196,6 +222,9 @@ class Router:
             result = stock()
         except Exception as refusal:
             raise refusal from None  # The call was at fault, and not the kernel.
+        if isinstance(error, Overlap):
+            self.decline(_OVERLAP).tally.count += 1
+            return result
         name, spec = self.op.public_name, route.spec if route else None
         if isinstance(error, torch.OutOfMemoryError):
             why = Decline("there was no memory for the kernel's buffers")

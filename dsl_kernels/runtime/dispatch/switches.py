@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from dsl_kernels.runtime import registry
-from dsl_kernels.runtime.dispatch import hooks, torch_overrides
+from dsl_kernels.runtime.dispatch import hooks, rivals, torch_overrides
 from dsl_kernels.runtime.dispatch.router import Router
 from dsl_kernels.runtime.native import supply
 from dsl_kernels.runtime.op import Op
@@ -22,6 +22,7 @@ _routers: dict[str, Router] = {}
 _base = Switch()
 # Each block removes its own entry and restores nothing, so blocks may close in any order.
 _blocks: dict[object, Switch] = {}
+_registrations: dict[Router, Hashable] = {}
 _prepared: set[tuple[str, Environment]] = set()
 
 
@@ -105,20 +106,32 @@ def _apply() -> None:
         # Before Python 3.12, starting a thread as the interpreter ends would wait for ever.
         has_threads = not sys.is_finalizing()
         prepares = has_threads and switch.compile == "background"
+        wants_native = has_threads and switch.state == "enabled"
+        if wants_native and not supply.library and any(map(_may_be_hooked, ops)):
+            supply.request(environment, hooks.go_native, may_build=switch.compile != "never")
+        registrations = rivals.state()
         for op in ops:
             router = _routers.get(op.name) or _routers.setdefault(op.name, Router(op))
             if (switch.hooks(op.name) and not _waits(op, switch)) or recording.active:
                 hooks.install(router)
+            if router.has_hooks and switch.hooks(op.name):
+                _look_for_rivals(router, registrations)
             if prepares and (op.name, environment) not in _prepared:
                 _prepared.add((op.name, environment))
                 layers.prepare(op, environment)
             router.configure(switch, environment, vetoed=torch_overrides.veto(op) is not None)
-        if has_threads and switch.state == "enabled" and hooks.are_waiting_for_native():
-            supply.request(environment, hooks.go_native, may_build=switch.compile != "never")
-            for op in ops:
-                if switch.hooks(op.name) and not _waits(op, switch):
-                    hooks.install(_routers[op.name])
+        if wants_native:
             hooks.go_native()
+
+
+def _may_be_hooked(op: Op) -> bool:
+    return bool(op.overrides) and current().hooks(op.name) and not hooks.obstacle(op)
+
+
+def _look_for_rivals(router: Router, registrations: Hashable) -> None:
+    if router.rival or _registrations.get(router) != registrations:
+        _registrations[router] = registrations
+        router.rival = rivals.of(router.op)
 
 
 def _waits(op: Op, switch: Switch) -> bool:

@@ -9,21 +9,10 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.compat import is_copy_on_write, key_bits, under_transform
+from dsl_kernels.runtime.compat import key_bits, under_transform
+from dsl_kernels.runtime.handles import address
 
 _SCALAR_TYPES = (int, bool, float, type(None))
-
-
-def address(tensor: Tensor) -> int:
-    """`data_ptr()` for a tensor that is only read. A copy-on-write tensor stays one."""
-    if is_copy_on_write(tensor):
-        return compat.storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
-    return tensor.data_ptr()
-
-
-def stream(device_index: int) -> int:
-    """The handle of a device's current CUDA stream."""
-    return compat.current_stream(device_index)
 
 
 def among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -75,6 +64,7 @@ _UNUSUAL_TENSOR = ~key_bits(
 )
 _UNUSUAL_THREAD = ~key_bits("BackendSelect", "ADInplaceOrView")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_COMMON_TYPES = frozenset([*_PLAIN_TYPES, *_SCALAR_TYPES, str, tuple, list, torch.dtype])
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
@@ -87,6 +77,19 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
         if compat.dispatch_keys_of(tensor).raw_repr() & _UNUSUAL_TENSOR:
             return False
     return True
+
+
+def suit_dispatcher(args: Sequence[Any]) -> bool:
+    """Whether an op of our own can take these arguments, unseen by any mode or subclass."""
+    for each in args:
+        if type(each) not in _COMMON_TYPES and isinstance(each, Tensor):
+            return False
+    return not compat.thread_dispatch_keys().raw_repr() & _UNUSUAL_THREAD
+
+
+def are_named(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """A hook's keys do not show names, which stock's kernels check and pass on."""
+    return bool(compat.has_names) and any(map(compat.has_names, among(args, kwargs)))
 
 
 def plain_keys(backend: str) -> tuple[int, int]:

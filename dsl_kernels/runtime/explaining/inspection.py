@@ -10,7 +10,7 @@ import torch
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.dispatch import devices, switches, tensors, torch_overrides
+from dsl_kernels.runtime.dispatch import devices, rivals, switches, tensors, torch_overrides
 from dsl_kernels.runtime.dispatch.router import describe
 from dsl_kernels.runtime.explaining.explain import Explanation, explain_call
 from dsl_kernels.runtime.op import CallerError, Op
@@ -51,6 +51,8 @@ def _explain(
         return Explanation.stock(Decline(f"{op.name} is served only by its direct function"))
     if obstacle := compat.obstacle(op, *([] if is_direct else [compat.HOOKS])):
         return Explanation.stock(obstacle)
+    if not is_direct and (rival := rivals.of(op)):
+        return Explanation.stock(rival)
     if not is_direct and switch.state == "enabled" and not switch.hooks(op.name):
         return Explanation.stock(Decline(f"{op.public_name} is not in the ops that are enabled"))
     if not is_direct and switch.state == "enabled" and switches.lacks_native_hook(op):

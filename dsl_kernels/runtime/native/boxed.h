@@ -46,12 +46,26 @@ struct Filter {
 constexpr c10::DispatchKeySet kLowerKeys(
     c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
 
+enum class Role {  // as in `table.py`
+  kOverride,      // A call that is not launched goes on to the kernel beneath.
+  kWithBackward,  // The same, but Python decides under a dispatch mode, which may be a checkpoint.
+  kDirect,        // A call that is not launched returns nothing, and its function falls back.
+  kNoFormula,     // A call that needs gradients goes on too, to the op's autograd formula.
+};
+
 // What a hook consults, and the kernels that it passes calls to.
 struct Neighbours {
   Table& table;
+  Role role;
   Filter filter;
   std::optional<Kernel> below;
   Kernel python;
+
+  // Whether a call that is not plain goes straight on.
+  bool ignores(c10::DispatchKeySet keys) const {
+    return role != Role::kWithBackward || !keys.has(c10::DispatchKey::Python) ||
+           !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Python);
+  }
 };
 
 class BoxedHook final : public c10::OperatorKernel {
@@ -61,17 +75,22 @@ class BoxedHook final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const Table::Mode mode = around_.table.mode.load(std::memory_order_acquire);
-    if (mode == Table::kPassOn || !around_.filter.passes(keys)) return pass_on(op, keys, stack);
-    Question question;
-    const auto arguments = torch::jit::last(*stack, arity_);
-    if (mode == Table::kAskPython || !question.signature.read_call(arguments)) {
-      return call_python(op, keys, stack);
+    if (mode == Table::kPassOn) return pass_on(op, keys, stack);
+    if (!around_.filter.passes(keys)) {
+      return around_.ignores(keys) ? pass_on(op, keys, stack) : call_python(op, keys, stack);
     }
+    Question question;
+    Signature& signature = question.signature;
+    const bool is_read = signature.read_call(torch::jit::last(*stack, arity_));
+    if (around_.role == Role::kNoFormula && (!is_read || signature.needs_gradients())) {
+      return pass_on(op, keys, stack);
+    }
+    if (mode == Table::kAskPython || !is_read) return call_python(op, keys, stack);
     const auto answer = around_.table.find(question);
     if (!answer) return call_python(op, keys, stack, {&around_.table, &question});
     if (!answer->counter) return call_python(op, keys, stack);
     if (!answer->launch) return pass_on(op, keys, stack, answer->counter);
-    if (!answer->launch->run(*stack, arity_)) return call_python(op, keys, stack);
+    if (!answer->launch->run(*stack, arity_, signature.inputs)) return call_python(op, keys, stack);
     ++*answer->counter;
   }
 
@@ -82,6 +101,10 @@ class BoxedHook final : public c10::OperatorKernel {
       c10::Stack* stack,
       Counter* counter = nullptr) {
     if (counter) ++*counter;
+    if (around_.role == Role::kDirect) {
+      torch::jit::drop(*stack, arity_);
+      return stack->resize(stack->size() + op.schema().returns().size());
+    }
     if (!around_.below) return op.redispatchBoxed(keys & kLowerKeys, stack);
     if (call_unless_removed(*around_.below, op, keys, stack)) return;
     // The kernel below was another library's override, and has been removed. The Python hook will

@@ -20,6 +20,14 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
+template <typename Row>
+struct Rows {  // as in `table.py`
+  const Row* first;
+  size_t count;
+
+  std::vector<Row> copy() const { return {first, first + count}; }
+};
+
 [[maybe_unused]] const int fork_handlers = pthread_atfork(
     [] { tables_lock.lock(); }, [] { tables_lock.unlock(); }, [] { tables_lock.unlock(); });
 
@@ -59,13 +67,14 @@ bool dsl_take_question(const Table* table, QuestionForPython* result) {
 struct AnswerFromPython {  // as in `table.py`
   Counter* counter;
   bool is_stopgap, asks_again;
-  const Step* steps;
-  size_t step_count;
+  Rows<Step> steps;
   TVMFFIObjectHandle kernel;  // null if there is no launch
   int cuda_device;            // -1 for the CPU
   size_t result_count;
-  const Move* moves;
-  size_t move_count;
+  bool gives_list;
+  Rows<Move> moves;
+  Rows<Origin> origins;
+  Rows<Move> recipe;
 };
 
 void dsl_answer(Table* table, const Question* question, const AnswerFromPython* given) {
@@ -73,14 +82,25 @@ void dsl_answer(Table* table, const Question* question, const AnswerFromPython* 
   if (given->kernel) {
     const int index = given->cuda_device;
     const c10::Device device(index < 0 ? c10::kCPU : c10::kCUDA, index);
-    std::vector<Move> moves(given->moves, given->moves + given->move_count);
-    answer.launch = Launch{given->kernel, device, given->result_count, std::move(moves)};
+    answer.launch = Launch{
+        given->kernel, device, given->result_count, given->gives_list,
+        given->moves.copy(), given->origins.copy(), given->recipe.copy()};
     if (!ffi().make_array) answer = {};
   }
   auto rung = std::make_unique<Rung>();
-  rung->steps.assign(given->steps, given->steps + given->step_count);
+  rung->steps = given->steps.copy();
   rung->answer = std::make_shared<const Answer>(std::move(answer));
   table->learn(*question, std::move(rung));
+}
+
+// Returns null if either overload is missing.
+const Backward* dsl_new_backward(const char* name, uint64_t unusual_keys) try {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  return new Backward{
+      dispatcher.findSchemaOrThrow(name, ""), dispatcher.findSchemaOrThrow(name, "stock"),
+      unusual_keys};
+} catch (const std::exception&) {
+  return nullptr;
 }
 
 // The scalar type with this Python name, such as "float32", or -1.
@@ -99,6 +119,7 @@ torch::Library* dsl_attach(
     const Kernel* python,
     const Kernel* below,
     const char* key,
+    Role role,
     uint64_t telling,
     uint64_t wanted,
     const char* file,
@@ -107,7 +128,7 @@ torch::Library* dsl_attach(
   auto library = std::make_unique<torch::Library>(
       torch::Library::IMPL, std::string(*name.getNamespace()), c10::parseDispatchKey(key), file, 0);
   auto hook = make_hook(
-      {*table, {telling, wanted}, below ? std::optional(*below) : std::nullopt, *python});
+      {*table, role, {telling, wanted}, below ? std::optional(*below) : std::nullopt, *python});
   Silence silence;
   c10::WarningUtils::WarningHandlerGuard quietly(&silence);
   // The dispatcher takes no lock to read a kernel. But while we hold the GIL, each thread that

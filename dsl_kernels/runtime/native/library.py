@@ -25,7 +25,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "take_question": (c_bool, pointer, pointer),
     "answer": (None, pointer, pointer, pointer),
     "scalar_type": (c_int, c_char_p),
-    "attach": (pointer, pointer, pointer, pointer, c_char_p, c_uint64, c_uint64, c_char_p, c_uint),
+    "new_backward": (pointer, c_char_p, c_uint64),
+    "attach": (*[pointer] * 4, c_char_p, c_int, c_uint64, c_uint64, c_char_p, c_uint),
     "detach": (None, pointer),
 }
 # pybind11 hands an object's address only to code that was built for the same C++ library.

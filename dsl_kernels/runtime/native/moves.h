@@ -42,12 +42,24 @@ struct Move {
     kInteger,   // Push `operand`. In a rung, it is the register that holds the number.
     kBool,      // Push `operand`.
     kFloat,     // Push the double that has `operand`'s bits.
-    kInput,     // Push the address of the call's argument number `operand`.
+    kInput,     // Push the address of the call's tensor number `operand`.
     kBuffer,    // Push the address of buffer number `operand`.
     kStream,    // Push the current stream's handle.
     kTuple,     // Pop `operand` items, and push them as one.
     kAllocate,  // Pop the rank, strides and sizes, and allocate a buffer of type `operand`.
     kNoBuffer,  // Add an empty buffer slot, for a result that is None.
+    kPassedFloat,  // In a rung, a kFloat whose bits are in register `operand`.
+
+    // A node's recipe also has these. Its numbers and tuples are the backward's arguments.
+    kNone,       // Push None.
+    kText,       // Pop `operand` characters, and push them as a string.
+    kKept,       // Push tensor `operand`, which the node saves.
+    kSpare,      // The same, or None while the graph is retained.
+    kGradient,   // Push the gradient of output `operand`.
+    kBackward,   // Call the `Backward` at address `operand`.
+    kResult,     // Its result `operand` is the gradient of the kInput before this move.
+    kOutput,     // Tensor `operand` is the node's next output.
+    kStandsFor,  // That output's gradient is added to that of the node's input `operand`.
   };
 
   Kind kind;
@@ -82,8 +94,8 @@ class Launching {
       case Move::kTuple: return call(ffi().make_array, operand);
       case Move::kAllocate: return allocate(operand);
       case Move::kNoBuffer: return call_.buffers.emplace_back(), true;
+      default: return false;
     }
-    return false;
   }
 
   bool push(TVMFFITypeIndex type, int64_t bits) {
@@ -124,8 +136,7 @@ class Launching {
       numbers.push_back(item->v_int64);
     }
     drop(2 * rank);
-    call_.allocate(rank, numbers.data(), numbers.data() + rank, scalar_type);
-    return true;
+    return call_.allocate(rank, numbers.data(), numbers.data() + rank, scalar_type);
   }
 
   Call& call_;

@@ -9,6 +9,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/SmallVector.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <optional>
@@ -22,6 +23,7 @@ TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
 namespace dsl_kernels {
 
 using Words = c10::SmallVector<int64_t, 48>;
+using Inputs = c10::SmallVector<const at::Tensor*, 12>;
 
 // Stands in for `Words`, and keeps only their hash.
 struct Hash {
@@ -47,7 +49,7 @@ template <typename List>
 class SignatureIn {
  public:
   List kind;     // everything but the numbers
-  List numbers;  // each integer argument, and each tensor's sizes and then its strides
+  List numbers;  // each number, a float as its bits, and each tensor's sizes and then its strides
 
   uint64_t key() const { return std::rotl(hash(kind), 1) + hash(numbers); }
 
@@ -95,9 +97,8 @@ class SignatureIn {
   }
 
   bool read(double number) {
-    add_bytes(kDouble);
-    kind.push_back(std::bit_cast<int64_t>(number));
-    return true;
+    numbers.push_back(std::bit_cast<int64_t>(number));
+    return add_bytes(kDouble);
   }
 
   bool read(bool truth) { return add_bytes(truth, kBool); }
@@ -182,17 +183,31 @@ class SignatureIn {
 };
 
 struct Signature : SignatureIn<Words> {
-  Words ends;  // where each argument's numbers end
+  Words ends;     // where each argument's numbers end
+  Inputs inputs;  // the call's tensors, those in lists too
 
   bool read_call(c10::ArrayRef<c10::IValue> arguments) try {
     read_settings();
     for (const c10::IValue& argument : arguments) {
       if (!read(argument)) return false;
       ends.push_back(numbers.size());
+      collect(argument);
     }
     return true;
   } catch (const c10::Error&) {  // Some tensors refuse to give their address.
     return false;
+  }
+
+  bool needs_gradients() const {
+    const auto is_tracked = [](const at::Tensor* each) { return each->requires_grad(); };
+    return c10::GradMode::is_enabled() && std::ranges::any_of(inputs, is_tracked);
+  }
+
+ private:
+  void collect(const c10::IValue& value) {
+    if (value.isTensor() && value.toTensor().defined()) inputs.push_back(&value.toTensor());
+    if (!value.isList()) return;
+    for (const c10::IValue& item : value.toListRef()) collect(item);
   }
 };
 

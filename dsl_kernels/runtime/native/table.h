@@ -150,9 +150,7 @@ class Table {
   std::shared_ptr<const Answer> filled_in(std::shared_ptr<const Answer> answer) const {
     if (!answer->launch) return answer;
     auto filled = std::make_shared<Answer>(*answer);
-    for (Move& move : filled->launch->moves) {
-      if (move.kind == Move::kInteger) move.operand = registers_[move.operand];
-    }
+    filled->launch->fill_in(registers_);
     return filled;
   }
 

@@ -8,16 +8,16 @@ import itertools
 import os
 import weakref
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 import torch
 
-from dsl_kernels.runtime.dispatch.router import MAX_SIGNATURES, Router
-from dsl_kernels.runtime.native.launches import NativeLaunch
+from dsl_kernels.runtime.launch_record import LaunchRecord
+from dsl_kernels.runtime.native.launches import Encoding, NativeLaunch
 from dsl_kernels.runtime.native.library import Library
-from dsl_kernels.runtime.native.tracing import Trace
-from dsl_kernels.runtime.reporting import recording, stats
+from dsl_kernels.runtime.records.tracing import Trace
+from dsl_kernels.runtime.reporting import stats
 
 _FILE = os.fsencode(__file__)  # the file that the dispatcher reports as our kernel's origin
 _SETTLE_MICROSECONDS = 1000
@@ -27,6 +27,15 @@ class Mode(enum.IntEnum):
     PASS_ON = 0
     LOOK_UP = 1
     ASK_PYTHON = 2
+
+
+class Role(enum.IntEnum):
+    """As in `boxed.h`, which says what each means."""
+
+    OVERRIDE = 0
+    WITH_BACKWARD = 1
+    DIRECT = 2
+    NO_FORMULA = 3
 
 
 class Question(ctypes.Structure):
@@ -42,7 +51,7 @@ class Question(ctypes.Structure):
     parameters: Sequence[str]
 
     def numbers(self) -> list[int]:
-        """Each integer argument, and each tensor's sizes and then its strides."""
+        """Each number, a float as its bits, and each tensor's sizes and then its strides."""
         numbers: list[int] = self._numbers[: self._ends[len(self.parameters) - 1]]
         return numbers
 
@@ -52,36 +61,40 @@ class Question(ctypes.Structure):
         return dict(zip(self.parameters, itertools.starmap(range, bounds), strict=True))
 
 
+class _Rows(ctypes.Structure):
+    _fields_ = (("words", ctypes.c_char_p), ("count", ctypes.c_size_t))
+
+    @classmethod
+    def of(cls, rows: Collection[Sequence[int]]) -> _Rows:
+        return cls(array("q", itertools.chain.from_iterable(rows)).tobytes(), len(rows))
+
+
 class _Answer(ctypes.Structure):
     _fields_ = (
         ("counter", ctypes.c_void_p),
         ("is_stopgap", ctypes.c_bool),
         ("asks_again", ctypes.c_bool),
-        ("steps", ctypes.c_char_p),
-        ("step_count", ctypes.c_size_t),
+        ("steps", _Rows),
         ("kernel", ctypes.c_void_p),
         ("cuda_device", ctypes.c_int),
         ("result_count", ctypes.c_size_t),
-        ("moves", ctypes.c_char_p),
-        ("move_count", ctypes.c_size_t),
+        ("gives_list", ctypes.c_bool),
+        ("moves", _Rows),
+        ("origins", _Rows),
+        ("recipe", _Rows),
     )
 
 
 class Table:
-    """A router's native mirror: it follows the same switches, and forgets when the router does."""
+    """The answers that the native hook has for one overload."""
 
-    def __init__(self, library: Library, router: Router, schema: Any) -> None:
-        self._library, self.router = library, router
+    def __init__(self, library: Library, schema: Any, capacity: int) -> None:
+        self._library, self._schema = library, schema
         self._parameters = [each.name for each in schema.arguments]
-        are_new = all(str(each.type) == "Tensor" and not each.alias_info for each in schema.returns)
-        self.result_count = len(schema.returns) if are_new and not schema.is_mutable else 0
-        """0 unless the overload only returns new tensors. A launch record can do nothing else."""
-        self._handle = library.new_table(MAX_SIGNATURES)
+        self._handle = library.new_table(capacity)
         self.open_questions = ctypes.c_int.from_address(library.open_questions(self._handle))
         """Nonzero while any thread is in the Python hook with a call that missed the table."""
-        self.detach: Callable[[], object] = lambda: None
-        router.mirrors.append(self)
-        self.follow()
+        self._finalizers: list[Callable[[], object]] = []
 
     def size(self, *, in_rungs: bool = False) -> int:
         size: int = self._library.size(self._handle, in_rungs)
@@ -92,18 +105,20 @@ class Table:
         count: int = self._library.lookups(self._handle)
         return count
 
-    def attach(self, python: Any, below: Any, key: str, keys: tuple[int, int]) -> None:
+    def attach(
+        self, python: Any, below: Any, key: str, keys: tuple[int, int], role: Role = Role.OVERRIDE
+    ) -> None:
         """Register on top of the Python hook, until `detach` or the end of the process.
 
         `python` and `below` are kernels in the dispatcher. `keys` comes from `tensors.plain_keys`.
         """
         library = self._library
         kernels = library.address_of(python), below and library.address_of(below)
-        arguments = self._handle, *kernels, key.encode(), *keys, _FILE, _SETTLE_MICROSECONDS
+        arguments = self._handle, *kernels, key.encode(), role, *keys, _FILE, _SETTLE_MICROSECONDS
         attached: list[int | None] = []
         # At exit PyTorch removes the Python hook with a finalizer too. Finalizers run in reverse
         # order of creation, so this one runs first.
-        self.detach = weakref.finalize(self, lambda: [library.detach(each) for each in attached])
+        self._finalizers.append(weakref.finalize(self, lambda: [*map(library.detach, attached)]))
         # `extend` and `starmap` run no bytecode between the call and the storing of its result, so
         # no signal handler can interrupt there and lose the handle. A native hook that outlived its
         # Python hook would recurse without end.
@@ -111,11 +126,12 @@ class Table:
         if not all(attached):
             raise OSError("the dispatcher refused it")
 
-    def follow(self) -> None:
-        """Copy the router's mode to C++. It needs no lock: each writer rechecks after writing."""
-        written = None
-        while (mode := self._mode()) != written:
-            self._library.set_mode(self._handle, written := mode)
+    def detach(self) -> None:
+        while self._finalizers:
+            self._finalizers.pop()()
+
+    def set_mode(self, mode: Mode) -> None:
+        self._library.set_mode(self._handle, mode)
 
     def forget(self, *, only_stopgaps: bool) -> None:
         self._library.forget(self._handle, only_stopgaps)
@@ -149,32 +165,34 @@ class Table:
         """
         answer = _Answer(tally and _Counter.of(tally, self._library).handle, is_stopgap, asks_again)
         if launch:
-            if (count := len(launch.record.results)) != self.result_count:
-                raise TypeError(f"a launch record has {count} results, not {self.result_count}")
-            moves = launch.moves(trace, self._scalar_type)
-            answer.moves, answer.move_count, answer.result_count = _words(moves), len(moves), count
+            encoding = Encoding(launch.record, trace, self._scalar_type)
+            answer.result_count, answer.gives_list = self._results_of(launch.record)
+            answer.moves, answer.origins = _Rows.of(encoding.moves()), _Rows.of(encoding.origins())
+            answer.recipe = _Rows.of(encoding.recipe(launch.backward))
             answer.kernel = launch.kernel.__chandle__()
             answer.cuda_device = launch.device.index if launch.device.type == "cuda" else -1
         if trace:
-            answer.steps, answer.step_count = _words(trace.steps), len(trace.steps)
+            answer.steps = _Rows.of(trace.steps)
         self._library.answer(self._handle, question.handle, ctypes.byref(answer))
+
+    def _results_of(self, record: LaunchRecord) -> tuple[int, bool]:
+        """How many results to return, and whether as one list. Raises if they do not fit."""
+        returns, count = self._schema.returns, len(record.results)
+        types = [str(each.type).removeprefix("Optional[").removesuffix("]") for each in returns]
+        if types == ["List[Tensor"]:
+            return count, True
+        if types != ["Tensor"] * count:
+            raise TypeError(f"a launch record has {count} results, not {len(returns)}")
+        for declared, result in zip(returns, record.results, strict=True):
+            if declared.alias_info and getattr(result, "into", None) is None:
+                raise TypeError("the overload returns an argument, and the launch record does not")
+        return count, False
 
     def _scalar_type(self, dtype: torch.dtype) -> int:
         found: int = self._library.scalar_type(str(dtype).removeprefix("torch.").encode())
         if found < 0:
             raise TypeError(f"a launch record cannot allocate {dtype}")
         return found
-
-    def _mode(self) -> Mode:
-        router = self.router
-        if recording.active and not router.off:
-            return Mode.ASK_PYTHON
-        if not router.hooked:
-            return Mode.ASK_PYTHON if router.has_pins else Mode.PASS_ON
-        # An op's custom signature may depend on anything, such as a variable in its module, which
-        # C++ cannot see.
-        is_knowable = router.op.signature is None or router.op.transparent
-        return Mode.LOOK_UP if is_knowable else Mode.ASK_PYTHON
 
 
 class _Counter:
@@ -203,7 +221,3 @@ class _Counter:
 
     def __int__(self) -> int:
         return self._count.value
-
-
-def _words(rows: Iterable[Sequence[int]]) -> bytes:
-    return array("q", itertools.chain.from_iterable(rows)).tobytes()

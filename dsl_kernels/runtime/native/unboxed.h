@@ -59,7 +59,8 @@ class UnboxedHook<Result(Arguments...)> {
   // Also counts the call, as the boxed hook would.
   bool goes_to_stock(c10::DispatchKeySet keys, const Arguments&... arguments) const {
     const Table::Mode mode = around_.table.mode.load(std::memory_order_acquire);
-    if (mode == Table::kPassOn || !around_.filter.passes(keys)) return true;
+    if (mode == Table::kPassOn) return true;
+    if (!around_.filter.passes(keys)) return around_.ignores(keys);
     Fingerprint call;
     if (mode == Table::kAskPython || !call.read_call(arguments...)) return false;
     Counter* const counter = around_.table.declined.find(call.key());

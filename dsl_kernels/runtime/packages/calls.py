@@ -18,7 +18,7 @@ from torch.fx import Node
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.dispatch import tensors
+from dsl_kernels.runtime.dispatch import custom_ops, tensors
 from dsl_kernels.runtime.graphs import sites
 from dsl_kernels.runtime.graphs.sites import Site, SiteNumber, SiteTensor
 from dsl_kernels.runtime.op import Op
@@ -90,7 +90,10 @@ def in_stock_ops(program: ExportedProgram, ops: Iterable[Op]) -> ExportedProgram
 
     The copy shares the weights.
     """
-    forms = {name: f for op in ops if op.packaged for name, f in op.packaged.stock_forms.items()}
+    forms = {
+        name: each.stock for name, each in custom_ops.defined.items() if each.router.op.packaged
+    }
+    forms |= {name: f for op in ops if op.packaged for name, f in op.packaged.stock_forms.items()}
     table = {}
     for node in sites.calls_in(program.graph_module):
         name = f"{getattr(node.target, 'namespace', '')}::{sites.name_of(node)}"

@@ -21,14 +21,15 @@ from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import signals
 from dsl_kernels.runtime.dispatch import devices, profiles
 from dsl_kernels.runtime.graphs.sites import Site, SiteNumber, SiteTensor
-from dsl_kernels.runtime.native.launches import NativeLaunch
-from dsl_kernels.runtime.native.traced_calls import TracedTensor
-from dsl_kernels.runtime.native.tracing import ARITHMETIC, REQUIREMENTS, Operation, Trace, exact
+from dsl_kernels.runtime.native.launches import Encoding, needs_python
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.packages.sizes import Sizes
+from dsl_kernels.runtime.records.traced_calls import TracedTensor
+from dsl_kernels.runtime.records.tracing import ARITHMETIC, REQUIREMENTS, Operation, Trace, exact
 from dsl_kernels.runtime.settings import Environment
 
 NO_RECORD = Decline("the op has no launch record for this call")
+NEEDS_COPY = Decline("an input's strides or alignment would need a copy")
 NEEDS_BACKWARD = Decline("the call needs a backward kernel, as with dropout in training")
 
 MOST_RUNGS = 4096
@@ -161,7 +162,10 @@ def explore(op: Op, site: Site, dim_orders: Sequence[Sequence[int]], sizes: Size
             return record
         if len(record.results) != len(dim_orders) or None in record.results:
             return NO_RECORD
-        return Launch(spec, NativeLaunch(record, None, device).moves(trace, DTYPES.index))
+        encoding = Encoding(record, trace, DTYPES.index)
+        if needs_python(record) or any(kind for kind, _, _ in encoding.origins()):
+            return NEEDS_COPY
+        return Launch(spec, encoding.moves())
 
     def rung(numbers: list[int]) -> Rung:
         trace = Trace(numbers)
@@ -190,6 +194,6 @@ def _stand_ins(site: Site, sizes: Sizes, trace: Trace) -> Any:
         pairs = zip(value.shape, inputs, strict=False)
         shape = [size if isinstance(given, SiteNumber) else exact(size) for given, size in pairs]
         strides = [next(inputs) for _ in value.strides]
-        return TracedTensor(value, [*shape, *strides], next(places), misalignment=next(inputs))
+        return TracedTensor(value, [*shape, *strides], next(places), offset=next(inputs))
 
     return map_aggregate((site.args, site.kwargs), stand_in)

@@ -74,8 +74,9 @@ class Serving {
     return get(aoti_torch_get_current_cuda_stream, get(aoti_torch_get_device_index, tensors_[0]));
   }
 
-  void allocate(size_t rank, const int64_t* sizes, const int64_t* strides, int64_t type) {
+  bool allocate(size_t rank, const int64_t* sizes, const int64_t* strides, int64_t type) {
     buffers.push_back(empty(tensors_[0], {sizes, rank}, strides, call_.buffer_types[type]()));
+    return true;
   }
 
  private:

@@ -215,6 +215,15 @@ def test_transposed_sliced_and_expanded_operands(q_len):
 
 
 @both_families
+def test_three_dimensions_give_stocks_strides(q_len):
+    mask = patchy(q_len, 400)
+    tensors = [x[0].transpose(0, 1).contiguous().transpose(0, 1) for x in operands(q_len, 400)]
+    with served("attention"):
+        ours = scaled_dot_product_attention(*tensors, mask)
+    assert ours.stride() == scaled_dot_product_attention(*tensors, mask).stride()
+
+
+@both_families
 def test_what_lies_past_the_ends_is_never_used(q_len):
     def framed(x, filler):
         padded = torch.nn.functional.pad(x, (0, 24, 0, 200), value=filler)

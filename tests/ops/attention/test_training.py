@@ -169,20 +169,13 @@ def test_saved_tensor_hooks(call, hooks):
     [contextlib.nullcontext, lambda: saved_tensors_hooks(lambda x: x, lambda x: x)],
     ids=["plain", "hooked"],
 )
-def test_a_mask_changed_before_the_backward_is_an_error(call, hooks):
+def test_a_mask_may_change_before_the_backward(call, hooks):
     with served("attention"), hooks():
         out = call.forward()
     call.mask.logical_not_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        call.backward(out)
-
-
-def test_an_offloaded_mask_may_change(call):
-    with trained():
-        with save_on_cpu():
-            out = call.forward()
-        call.mask.logical_not_()
-        call.check(call.backward(out))
+    gradients = call.backward(out)
+    call.mask.logical_not_()
+    call.check(gradients)
 
 
 def test_a_mask_that_was_made_in_inference_mode(call):

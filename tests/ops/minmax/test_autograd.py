@@ -11,8 +11,11 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from witness import served
 
-from dsl_kernels import cutedsl, minimum_backward
-from dsl_kernels.ops.minmax import binding, node
+from dsl_kernels import Spec, cutedsl, direct, launcher, minimum_backward
+from dsl_kernels.ops.minmax import binding
+from dsl_kernels.runtime.op import CallerError
+
+BACKWARD = direct(binding.MINIMUM)
 
 gpu = pytest.mark.gpu
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
@@ -21,10 +24,14 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", 
 def minimum(a, b):
     """Our node, wherever the tensors are."""
     if a.is_cpu:
-        return node.record(a, b, binding.RULES["minimum_backward"])
+        op, spec = binding.MINIMUM_FORWARD, Spec.of("minimum_forward", "float32", "host")
+        try:
+            return launcher(op.launch_record, None, spec, None, a.device, backward=BACKWARD)(a, b)
+        except CallerError as error:  # As the router does.
+            raise error.__cause__ from None
     with cutedsl.enabled(strict=True):
         result = torch.minimum(a, b)
-    assert result.grad_fn is None or result.grad_fn.name() == "MinMaxBackward"
+    assert result.grad_fn is None or result.grad_fn.name() == "MinimumForwardBackward"
     return result
 
 

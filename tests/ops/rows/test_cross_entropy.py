@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from row_cases import DTYPES, LONG_SHAPES, SHAPES, VIEWS, check, randn, served, with_special_rows
 
 import dsl_kernels
+from dsl_kernels import cutedsl
 
 pytestmark = pytest.mark.gpu
 BOTH = ["cross_entropy", "cross_entropy_backward"]
@@ -77,7 +78,55 @@ def test_views_are_read_in_place(view):
 def test_other_ranks_and_strided_targets(reduction):
     logits = randn(4, 9, 301)[:, :-1].transpose(1, 2)
     check_loss(logits, targets_for(logits).t().contiguous().t(), reduction=reduction)
-    check_loss(randn(301), reduction=reduction)
+    if reduction != "mean":
+        check_loss(randn(301), reduction=reduction)
+
+
+@each_reduction
+def test_one_unbatched_row_whose_target_is_ignored(reduction):
+    def run():
+        logits = randn(301).requires_grad_()
+        loss = F.cross_entropy(logits, torch.tensor(-100, device="cuda"), reduction=reduction)
+        return loss, *torch.autograd.grad(loss, logits)
+
+    stock = run()
+    with cutedsl.enabled(ops="cross_entropy"):
+        torch.testing.assert_close(run(), stock, equal_nan=True)
+
+
+@each_reduction
+def test_the_gradient_of_transposed_logits_has_stocks_strides(reduction):
+    logits = randn(4, 9, 301).transpose(1, 2).requires_grad_()
+
+    def gradient():
+        return torch.autograd.grad(
+            F.cross_entropy(logits, target, reduction=reduction).sum(), logits
+        )
+
+    target = targets_for(logits)
+    stock = gradient()
+    with served("cross_entropy"):
+        torch.testing.assert_close(gradient(), stock, check_stride=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("n", [40, 50_257])
+def test_a_scaled_loss_with_its_graph_retained_and_then_freed(n, reduction, dtype):
+    logits = randn(37, n, dtype=dtype).requires_grad_()
+    target = targets_for(logits)
+    wide = logits.detach().double().requires_grad_()
+    (exact,) = torch.autograd.grad(F.cross_entropy(wide, target, reduction=reduction), wide)
+    with served("cross_entropy_backward"):
+        for last in 1.0, 1000.0, 1.0, 1000.0, 1.0, 1000.0:
+            loss = F.cross_entropy(logits, target, reduction=reduction)
+            for scale, retains in (300.0, True), (1.0, True), (last, False):
+                given = torch.full_like(loss, scale)
+                (found,) = torch.autograd.grad(loss, logits, given, retain_graph=retains)
+                bound = max(2 * torch.finfo(dtype).eps, 1e-5)
+                torch.testing.assert_close(
+                    found.double(), exact * scale, rtol=bound, atol=1e-7 * scale
+                )
 
 
 def test_a_float32_loss_of_narrow_logits():

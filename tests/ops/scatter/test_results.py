@@ -124,6 +124,9 @@ def test_mistakes_raise_as_in_stock():
         x.index_add(0, index, x[:3])
     with served("index_add_in_place", calls=0), pytest.raises(RuntimeError, match="single memory"):
         x.index_add_(0, index, x[:2])
+    source, index = make((6, 8)), torch.arange(6, device="cuda")
+    with served("index_add", calls=0), pytest.raises(RuntimeError, match="single memory"):
+        torch.index_add(x, 0, index, source, out=source)
 
 
 @pytest.mark.parametrize("bad", [-1, 5, 2**32])

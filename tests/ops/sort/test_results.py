@@ -93,6 +93,16 @@ def test_out_takes_any_strides_and_the_input_itself(n):
     assert_sorted(result, x)
 
 
+def test_an_empty_out_gets_stocks_strides():
+    def run():
+        return torch.sort(x, out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64)), stable=True)
+
+    x = make((300, 4)).T
+    with served("sort"):
+        ours = run()
+    torch.testing.assert_close(ours, run(), check_stride=True)
+
+
 def test_the_gradient_is_stocks():
     x, upstream = make((5, 999)).requires_grad_(), make((5, 999))
     with served("sort"):

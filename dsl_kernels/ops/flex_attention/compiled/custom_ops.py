@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsl_kernels import direct
-from dsl_kernels.ops import host
+from dsl_kernels import custom_op, direct
 from dsl_kernels.ops.attention import shapes
-from dsl_kernels.ops.flex_attention import binding, node
+from dsl_kernels.ops.flex_attention import backward, binding
 from dsl_kernels.ops.flex_attention.backward import Scores
 from dsl_kernels.ops.flex_attention.compiled.script import Script
 from dsl_kernels.ops.flex_attention.mods import Mods
@@ -69,7 +68,7 @@ def _forward(
     with torch.no_grad():
         out, lse, statistics = _run(query, key, value, *options, Mods(raises=False))
     if out.stride() != query.stride() or out.shape != query.shape:
-        out = host.laid_out_like(out, shapes.new_result(query.to("meta"), value))
+        out = _laid_out_like(out, shapes.new_result(query.to("meta"), value))
     return out, lse, statistics
 
 
@@ -98,7 +97,7 @@ def _backward(
         scores = Scores.traced(score_mod, mask, scale, statistics.device)
         read = scores.score.tensors if scores.score else ()
         numbers = tuple(i for i, each in enumerate(read) if id(each) in learned)
-        found = node.run_backward(inputs, statistics, grad_lse, scores, wanted, numbers)
+        found = backward.run(inputs, statistics, grad_lse, scores, wanted, numbers)
     by_tensor = {id(read[i]): gradient for i, gradient in zip(numbers, found[3:], strict=True)}
     gradients = *found[:3], *(by_tensor.get(id(each)) for each in tensors)
     every = zip(gradients, (*inputs[:3], *tensors), needed, strict=True)
@@ -116,21 +115,30 @@ def _new_gradients(
     return [torch.empty_like(like) for like, needs in every if needs]
 
 
-def _laid_out_like(gradient: Tensor | None, like: Tensor) -> Tensor:
-    return torch.zeros_like(like) if gradient is None else host.laid_out_like(gradient, like)
+def _laid_out_like(tensor: Tensor | None, like: Tensor) -> Tensor:
+    """`tensor` with the strides that the fake gave, which are those of `empty_like(like)`."""
+    if tensor is None:
+        return torch.zeros_like(like)
+    if tensor.stride() == like.stride() and like.is_contiguous():
+        return tensor
+    strides = torch.empty_like(like, device="meta").stride()
+    if tensor.stride() == strides:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-_forward_op = host.define(
-    "flex_attention_forward",
-    f"(Tensor query, Tensor key, Tensor value, {FUNCTIONS}) -> (Tensor, Tensor, Tensor)",
-    _forward,
+_forward_op = custom_op(
+    binding.OP,
+    f"flex_attention_forward(Tensor query, Tensor key, Tensor value, {FUNCTIONS}) "
+    "-> (Tensor, Tensor, Tensor)",
+    body=_forward,
     fake=_new_results,
 )
-_backward_op = host.define(
-    "flex_attention_backward",
-    "(Tensor[] inputs, Tensor statistics, Tensor? grad_lse, bool[] needed, "
+_backward_op = custom_op(
+    backward.OP,
+    "flex_attention_backward(Tensor[] inputs, Tensor statistics, Tensor? grad_lse, bool[] needed, "
     f"{FUNCTIONS}) -> Tensor[]",
-    _backward,
+    body=_backward,
     fake=_new_gradients,
 )
 

@@ -13,7 +13,7 @@ from dsl_kernels.ops.attention.kernels.masks.dense import DenseMask
 from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
 from dsl_kernels.ops.device.tensor_cores import fragment
-from dsl_kernels.policy.attention.arguments import BACKWARD_BIT_BYTES, RUN
+from dsl_kernels.policy.attention.arguments import BACKWARD_BIT_BYTES, COUNTER_BYTES, RUN
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,27 @@ class BooleanMask(DenseMask):
             # The multiplication gathers the four bytes' top bits into the word's top four bits.
             visible |= (nonzero * Uint32(0x00204081)) >> Uint32(28) << Uint32(4 * i)
         return visible, visible
+
+    @cute.jit
+    def read_tile_runs(self, queries: list[Query], key: Int32) -> list[list[Uint32]]:
+        """A backward reads the forward's bits if it has them, since the mask may have changed."""
+        runs = [[Uint32(0)] * (RUN // 4) for _ in queries]
+        if cutlass.const_expr(self.variant.rung.is_backward):
+            if self.call.forward_states != 0:
+                runs = [self._forward_run(query, key) for query in queries]
+            else:
+                runs = self.read_runs(queries, key)
+        else:
+            runs = self.read_runs(queries, key)
+        return runs
+
+    def _forward_run(self, query: Query, key: Int32) -> list[Uint32]:
+        states = Int64(self.forward_grid.size + 15) & Int64(-16)
+        start = self.call.forward_states + COUNTER_BYTES + states + self._bits_offset(query, key)
+        bits = Uint32(as_array(global_pointer(Uint16, start))[0])
+        # The multiplication spreads four bits over the word's four bytes.
+        fours = (bits >> Uint32(first) & Uint32(15) for first in range(0, RUN, 4))
+        return [each * Uint32(0x00204081) & Uint32(0x01010101) for each in fours]
 
     def bias(self, query: Query, key: Int32) -> Float32:
         return choose(self.element(self.row_pointer(query), key) != 0, Float32(0), -math.inf)
@@ -88,7 +109,9 @@ class BooleanMask(DenseMask):
         return [word >> Uint32(first_column) for word in words]
 
     def _bits_address(self, query: Query, key: Int32) -> Int64:
+        return self.call.scratch + self.call.plan.data_offset + self._bits_offset(query, key)
+
+    def _bits_offset(self, query: Query, key: Int32) -> Int64:
         grid, queries = self.layout.grid, self.layout.queries
         row = plane_of(grid, query) * Int64(queries) + Int64(cutlass.min(query.row, queries - 1))
-        offset = row * Int64(grid.columns * (self.variant.key_tile // 8)) + Int64(key >> 3)
-        return self.call.scratch + self.call.plan.data_offset + offset
+        return row * Int64(grid.columns * (self.variant.key_tile // 8)) + Int64(key >> 3)

@@ -20,7 +20,13 @@ from dsl_kernels.ops.device.bits import choose, split_index
 from dsl_kernels.ops.device.launch import placeholder
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
 from dsl_kernels.ops.device.warp import WARP
-from dsl_kernels.policy.attention.arguments import COUNTER_BYTES, RUN, DenseArguments, DenseLayout
+from dsl_kernels.policy.attention.arguments import (
+    COUNTER_BYTES,
+    RUN,
+    DenseArguments,
+    DenseLayout,
+    Grid,
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,11 @@ class DenseMask(Mask):
     @property
     def layout(self) -> DenseLayout:
         return self.call.mask.layout
+
+    @property
+    def forward_grid(self) -> Grid:
+        """In a backward, the grid of the forward's tiles, which are twice as high."""
+        return self.layout.grid._replace(rows=(self.layout.grid.rows + 1) >> 1)
 
     @property
     def storage(self) -> type[cutlass.Numeric]:
@@ -52,6 +63,10 @@ class DenseMask(Mask):
     ) -> None:
         """Stores what later launches will need of a partial tile, given each thread's runs."""
         raise NotImplementedError
+
+    def read_tile_runs(self, queries: list[Query], key: Int32) -> list[list[Uint32]]:
+        """`read_runs`, for a tile that is being classified."""
+        return self.read_runs(queries, key)
 
     def prepare_blocks(self) -> Int32:
         return self.layout.grid.size
@@ -72,11 +87,10 @@ class DenseMask(Mask):
 
     @cute.jit
     def _forward_state(self, plane: Query, row: Int32, column: Int32) -> Int32:
-        """Returns the state of the forward's tile that contains this one and is twice as high."""
-        state, grid = Int32(PARTIAL), self.layout.grid
+        """Returns the state of the forward's tile that contains this one."""
+        state = Int32(PARTIAL)
         if self.call.forward_states != 0:
-            grid = grid._replace(rows=(grid.rows + 1) >> 1)
-            pointer = state_at(self.call.forward_states, grid, plane, row >> 1, column)
+            pointer = state_at(self.call.forward_states, self.forward_grid, plane, row >> 1, column)
             state = Int32(as_array(pointer)[0]) & PARTIAL
         return state
 
@@ -87,7 +101,7 @@ class DenseMask(Mask):
         height, step = self.variant.query_tile, PREPARE_THREADS // lanes
         first = row * height + Int32(Uint32(thread) // lanes)
         queries = [plane._replace(row=first + i) for i in range(0, height, step)]
-        runs = self.read_runs(queries, key)
+        runs = self.read_tile_runs(queries, key)
 
         state = Int32(0)
         for i in cutlass.range_constexpr(len(runs)):

@@ -1,14 +1,49 @@
-"""Overlap checks and version counting, for kernels that write into a caller's tensor."""
+"""What must hold before a kernel writes to a caller's tensor."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from dsl_kernels import CallerError, address
 from dsl_kernels.policy import overlap
 from dsl_kernels.policy.overlap import Footprint
 from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.handles import address
+from dsl_kernels.runtime.op import CallerError
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+class Overlap(Exception):
+    """A tensor to be written shares memory with another. Stock then serves the call, or refuses."""
+
+
+def make_ready(
+    out: Tensor,
+    layout: Layout,
+    others: Sequence[Tensor],
+    may_be: Sequence[Tensor],
+    copy_on_overlap: bool,
+) -> bool:
+    """Prepares `out` for a result, and returns whether the kernel can write there itself."""
+    shape, strides, _ = layout
+    if not out.numel() and out.shape != shape:
+        out.resize_(shape).as_strided_(shape, strides)
+    is_shared = any(overlaps(out, each) for each in others) or any(
+        overlaps(out, each) and not out.is_set_to(each) for each in may_be
+    )
+    if is_shared and not copy_on_overlap:
+        raise Overlap
+    if not compat.is_excluded(compat.DispatchKey.ADInplaceOrView):  # Or PyTorch's kernel does it.
+        mark_written(out)
+    return not is_shared and has_strides(shape, out.stride(), strides)
+
+
+def has_strides(shape: Sequence[int], actual: Sequence[int], wanted: Sequence[int]) -> bool:
+    """Whether two layouts of one shape put each element in the same place."""
+    return all(size == 1 or a == b for size, a, b in zip(shape, actual, wanted, strict=True))
 
 
 def footprint(tensor: Tensor) -> Footprint:

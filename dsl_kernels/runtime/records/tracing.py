@@ -1,4 +1,4 @@
-"""Integers that record what is done with them, so that one run of a policy covers many sizes.
+"""Numbers that record what is done with them, so that one run of a policy covers many sizes.
 
 Arithmetic on a `TracedInt` becomes a step that the native hook can repeat, and a comparison becomes
 a requirement. Any sizes that meet all of a trace's requirements take the same path through the
@@ -8,8 +8,10 @@ policy, and so have the same answer. Any other use of the number requires its ex
 from __future__ import annotations
 
 import enum
+import math
 import numbers
 import operator
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -169,8 +171,62 @@ class TracedInt:
         return format(int(self), how)
 
 
+def _float_comparison(function: Callable[[Any, Any], bool]) -> Callable[[TracedFloat, Any], Any]:
+    def compare(self: TracedFloat, other: Any) -> Any:
+        # Floats from 0.0 to infinity are in the order of their bits.
+        is_ordered = (
+            type(other) in (int, float) and 0 <= other <= math.inf and float(other) == other
+        )
+        if is_ordered and 0 <= self.bits <= bits_of(math.inf):
+            return function(self.bits, bits_of(abs(other)))
+        return _exactly(function, self, other)
+
+    return compare
+
+
+class TracedFloat:
+    """A traced float. A kernel can take it and a policy can compare it, whatever its value."""
+
+    __slots__ = "bits", "value"
+
+    def __init__(self, bits: TracedInt, value: float) -> None:
+        self.bits, self.value = bits, value
+
+    __eq__, __ne__ = _float_comparison(operator.eq), _float_comparison(operator.ne)
+    __lt__, __le__ = _float_comparison(operator.lt), _float_comparison(operator.le)
+    __gt__, __ge__ = _float_comparison(operator.gt), _float_comparison(operator.ge)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __float__(self) -> float:
+        exact(self.bits)
+        return self.value
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(float(self), name)
+
+
+def _on_the_exact_float(name: str) -> Callable[..., Any]:
+    return lambda self, *others: getattr(float(self), name)(*map(exact, others))
+
+
+for _name in "add sub mul truediv floordiv mod pow".split():  # noqa: SIM905
+    setattr(TracedFloat, f"__{_name}__", _on_the_exact_float(f"__{_name}__"))
+    setattr(TracedFloat, f"__r{_name}__", _on_the_exact_float(f"__r{_name}__"))
+for _name in "neg abs int round hash repr format".split():  # noqa: SIM905
+    setattr(TracedFloat, f"__{_name}__", _on_the_exact_float(f"__{_name}__"))
+
+
+def bits_of(number: float) -> int:
+    bits: int = struct.unpack("q", struct.pack("d", number))[0]
+    return bits
+
+
 def exact(value: Any) -> Any:
     """The plain value of a possibly traced number. The trace then requires exactly that value."""
+    if isinstance(value, TracedFloat):
+        return float(value)
     return int(value) if isinstance(value, TracedInt) else value
 
 
@@ -183,6 +239,8 @@ def _value(number: int | TracedInt) -> int:
 
 
 def _exactly(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    if not all(isinstance(each, (TracedInt, numbers.Number)) for each in (left, right)):
+    if not all(
+        isinstance(each, (TracedInt, TracedFloat, numbers.Number)) for each in (left, right)
+    ):
         return NotImplemented
     return function(exact(left), exact(right))
