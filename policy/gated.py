@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from dsl_kernels.policy import strided
 from dsl_kernels.policy.dtypes import FLOAT_SIZES
@@ -15,7 +16,8 @@ from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import Strides, Sweep
 
 ITEM_SIZES = FLOAT_SIZES
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 FORWARD, BACKWARD = "gated_activation", "gated_activation_backward"
 
 
@@ -25,7 +27,7 @@ class GatedCall:
 
     shape: tuple[int, ...]
     dtype: str = "bfloat16"
-    activation: str = "silu"
+    activation: Activation = "silu"
     gate_strides: tuple[int, ...] | None = None
     up_strides: tuple[int, ...] | None = None
     grad_strides: tuple[int, ...] | None = None
