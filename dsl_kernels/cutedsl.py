@@ -18,7 +18,7 @@ from dsl_kernels.runtime.dispatch import hooks, switches
 from dsl_kernels.runtime.dispatch.router import KernelUnavailable
 from dsl_kernels.runtime.explaining import inspection
 from dsl_kernels.runtime.explaining.explain import Explanation
-from dsl_kernels.runtime.graphs import export, inductor
+from dsl_kernels.runtime.graphs import export, inductor, timers
 from dsl_kernels.runtime.reporting import recording
 from dsl_kernels.runtime.reporting import stats as counters
 from dsl_kernels.runtime.reporting.stats import Stats
@@ -150,3 +150,4 @@ def _off() -> Switch:
 # Install at import, and not at the first switch, so that code compiled before that switch follows
 # it too.
 inductor.install(load_overriding_ops)
+timers.install()

@@ -253,6 +253,10 @@ def _variable(closure: Any, name: str) -> Any:
 
 INDUCTOR = Feature("to route calls inside torch.compile")
 InductorBackend = INDUCTOR.need("torch._TorchCompileInductorWrapper")
+# Inductor's timers: the `benchmark*` methods of one module's classes, and one function. These are
+# names and not objects, since only the job may import them.
+BENCHMARKERS = "torch._inductor.runtime.benchmarking"
+PROFILING_TIMER = "torch._inductor.utils", "_do_bench_using_profiling"
 
 
 class _Tracing:

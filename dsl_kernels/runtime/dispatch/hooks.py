@@ -23,7 +23,7 @@ import torch
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat, signals
-from dsl_kernels.runtime.dispatch import checkpoints, serving, tensors, torch_overrides
+from dsl_kernels.runtime.dispatch import bypass, checkpoints, serving, tensors, torch_overrides
 from dsl_kernels.runtime.dispatch.mirrors import Mirror
 from dsl_kernels.runtime.dispatch.router import Router, describe
 from dsl_kernels.runtime.log import warn_once
@@ -133,6 +133,8 @@ class Hook:
         def hook(*args: Any, **kwargs: Any) -> Any:
             question = self._table.take_question() if self._open_questions and self._table else None
             keyset, args = (lowest, args) if is_lowest else (args[0], args[1:])
+            if bypass.thread.is_bypassed:
+                return self._pass_on(keyset, args, kwargs)
             is_on = router.hooked
             if (
                 not is_on

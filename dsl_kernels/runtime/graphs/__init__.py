@@ -7,5 +7,6 @@ A traced program makes no dispatcher call for a hook to intercept, so its graph 
     stand_ins.py  puts the op's custom ops in the place of a call
     guards.py     ties a compiled graph to the state of the switch that it was compiled for
     inductor.py   does all this to each graph that `torch.compile` hands to Inductor
+    timers.py     keeps our hooks out of what Inductor times in order to choose
     export.py     rewrites an exported program, when its user asks
 """

@@ -3,6 +3,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <atomic>
 #include <optional>
 #include <utility>
 
@@ -18,6 +19,10 @@ struct Asking {
 };
 
 inline thread_local Asking asking;
+
+// As in `bypass.py`. The count spares nearly every call the cost of reading a thread's own storage.
+inline thread_local bool is_bypassed = false;
+inline std::atomic<int> bypassed_threads = 0;
 
 // Lets the Python hook see which question this thread has, or that it has none.
 class AskingScope {
@@ -35,11 +40,14 @@ class AskingScope {
   const Asking outer_;
 };
 
-// A call is plain, and so may be routed, if its dispatch keys masked by `telling` equal `wanted`.
+// A call may be routed if its dispatch keys masked by `telling` equal `wanted`, which makes it
+// plain, and its thread is not bypassed.
 struct Filter {
   uint64_t telling, wanted;
 
-  bool passes(c10::DispatchKeySet keys) const { return (keys.raw_repr() & telling) == wanted; }
+  bool passes(c10::DispatchKeySet keys) const {
+    return (keys.raw_repr() & telling) == wanted && !(bypassed_threads && is_bypassed);
+  }
 };
 
 // Where an op has no kernel beneath the hook, the hook's key is `BackendSelect`.

@@ -46,6 +46,7 @@ Counter* dsl_new_counter() { return new Counter(0); }
 Table* dsl_new_table(size_t capacity) { return new Table(capacity); }
 void* dsl_open_questions(Table* table) { return &table->open_questions; }
 void dsl_set_mode(Table* table, int mode) { table->mode = static_cast<Table::Mode>(mode); }
+void dsl_bypass_this_thread(bool on) { bypassed_threads += on - std::exchange(is_bypassed, on); }
 void dsl_forget(Table* table, bool only_stopgaps) { table->forget(only_stopgaps); }
 size_t dsl_size(const Table* table, bool in_rungs) { return table->size(in_rungs); }
 size_t dsl_lookups(const Table* table) { return table->lookups(); }

@@ -19,6 +19,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "new_table": (pointer, c_size_t),
     "open_questions": (pointer, pointer),
     "set_mode": (None, pointer, c_int),
+    "bypass_this_thread": (None, c_bool),
     "forget": (None, pointer, c_bool),
     "size": (c_size_t, pointer, c_bool),
     "lookups": (c_size_t, pointer),
