@@ -22,13 +22,13 @@ from dsl_kernels import (
 from dsl_kernels.ops import host, rowwise
 from dsl_kernels.ops.gated import formula
 from dsl_kernels.policy import gated as policy
-from dsl_kernels.policy.gated import ACTIVATIONS, GatedCall
+from dsl_kernels.policy.gated import ACTIVATIONS, Activation, GatedCall
 
 BUILDER = "dsl_kernels.ops.gated.kernel:build"
 
 
 def describe(
-    gate: Tensor, up: Tensor, activation: str = "silu", keeps_inputs: bool = True
+    gate: Tensor, up: Tensor, activation: Activation = "silu", keeps_inputs: bool = True
 ) -> GatedCall | Decline:
     """`keeps_inputs` says whether the code that this replaces keeps gate and up as they are."""
     if (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device):
@@ -50,7 +50,7 @@ def launch_record(
     device: torch.device,
     gate: Any,
     up: Any,
-    activation: str,
+    activation: Activation,
     keeps_inputs: bool,
 ) -> LaunchRecord:
     out, kept = Buffer(call.shape, call.result_strides, gate.dtype), [gate, up]
@@ -65,7 +65,7 @@ def launch_record(
 
 
 def describe_backward(
-    grad: Tensor, gate: Tensor, up: Tensor, activation: str
+    grad: Tensor, gate: Tensor, up: Tensor, activation: Activation
 ) -> GatedCall | Decline:
     if isinstance(call := describe(gate, up, activation), Decline):
         return call
