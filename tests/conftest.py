@@ -27,7 +27,8 @@ def pytest_configure(config):
         if name.startswith(("DSL_KERNELS_", "TORCH_DISABLE_NATIVE_")) and name != SHARED_CACHE:
             del os.environ[name]
     os.environ["DSL_KERNELS_CACHE_DIR"] = os.environ[SHARED_CACHE]
-    os.environ["DSL_KERNELS_DISABLE_NATIVE_HOOK"] = "1"  # `as_users_have_it` undoes this.
+    os.environ["DSL_KERNELS_DISABLE_NATIVE_HOOK"] = "1"
+    os.environ["DSL_KERNELS_PROFILE"] = "none"  # `as_users_have_it` undoes both.
 
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(PATHS + [os.path.abspath(p) for p in inherited if p])
@@ -65,8 +66,8 @@ def runtime_at_rest():
 def as_users_have_it(request, monkeypatch):
     """The native hook and the shipped profiles, for each test that can have them."""
     marks = {mark.name for mark in request.node.iter_markers()}
-    if marks & {"gpu", "no_profile"}:  # A kernel's test must run it, even where stock is faster.
-        monkeypatch.setenv("DSL_KERNELS_PROFILE", "none")
+    if not marks & {"gpu", "no_profile"}:  # A kernel's test runs it even where stock is faster.
+        monkeypatch.delenv("DSL_KERNELS_PROFILE")
     # With a cold cache, each job would start a C++ compiler.
     if "python_hook" in marks or {"cold", "each_hook", "native"} & {*request.fixturenames}:
         yield

@@ -35,8 +35,8 @@ class Buffer:
     may_be: Sequence[Any] = ()
     """The inputs that `into` may be the very same view as, since the kernel can work in place."""
 
-    copy_on_overlap: bool = False
-    """Whether `into` gets a copy when it shares memory, for an op whose stock form allows that."""
+    may_overlap: Sequence[Any] = ()
+    """The inputs that `into` may share memory with in any way. It then gets a copy."""
 
     stands_for: Any = None
     """The input that a backward recovers from this buffer. A second derivative flows on to it."""

@@ -205,7 +205,7 @@ def test_out_is_resized_or_written_or_copied_to_and_left_to_stock_if_it_overlaps
 
 def test_an_out_that_overlaps_may_get_a_copy(shrink, each_hook):
     def launch_record(spec, call, device, x, threshold=0.5, *, out):
-        result = Buffer.dense(x.shape, x.dtype, into=out, copy_on_overlap=True)
+        result = Buffer.dense(x.shape, x.dtype, into=out, may_overlap=[x])
         return LaunchRecord(arguments=(x, result, call.n, threshold), results=[result])
 
     shrink(launch_record, transparent=True)

@@ -77,7 +77,7 @@ def record_of(
         (packed(call, spec) if may_pack else None) or call,
         device,
         given.operands,
-        Buffer(shape, strides, given.query.dtype, into=into, copy_on_overlap=True),
+        Buffer(shape, strides, given.query.dtype, into=into, may_overlap=given[:4]),
         given.scale,
         mask,
         causal=call.causal,

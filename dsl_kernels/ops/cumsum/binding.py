@@ -35,9 +35,7 @@ def launch_record(
     **__: Any,
 ) -> LaunchRecord:
     layout, plan = accepted(call.layout()), policy.plan(call, host.gpu(device))
-    result = Buffer.dense(
-        call.shape, getattr(torch, call.result_dtype), into=out, copy_on_overlap=True
-    )
+    result = Buffer.dense(call.shape, getattr(torch, call.result_dtype), into=out, may_overlap=[x])
     # No sum is wider than an int64.
     sums = Buffer.dense([plan.chunks * layout.rows], torch.int64) if plan.chunks > 1 else None
     arguments = x, result, sums, layout, plan, LaunchRecord.STREAM

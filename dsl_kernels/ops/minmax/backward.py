@@ -73,7 +73,9 @@ def launch_record(
     for strides, given, is_wanted in zip(call.layouts(), out or (None, None), wanted, strict=False):
         into = given if given is not None and given.shape == call.shape else None
         strides = strides or dense_strides(call.shape)
-        gradient = Buffer(call.shape, strides, grad.dtype, into=into, may_be=inputs)
+        gradient = Buffer(
+            call.shape, strides, grad.dtype, into=into, may_be=inputs, may_overlap=inputs
+        )
         gradients.append(gradient if is_wanted else None)
         results.append(
             gradients[-1] if given is into else Computed(_sum_into, spec.op, out, given, gradient)

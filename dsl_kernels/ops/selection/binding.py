@@ -58,8 +58,8 @@ def launch_record(
     plan = plans.plan(statistic, call.k, layout.rows, layout.n, KEY_SIZES[call.dtype], gpu)
     words = plans.scratch_words(layout.rows, plan)
     results = (
-        Buffer.dense(shape, x.dtype, into=values, copy_on_overlap=True),
-        Buffer.dense(shape, torch.int64, into=indices, copy_on_overlap=True),
+        Buffer.dense(shape, x.dtype, into=values, may_overlap=[x]),
+        Buffer.dense(shape, torch.int64, into=indices, may_overlap=[x]),
     )
     scratch = Buffer.dense([words], torch.int32) if words else None
     return LaunchRecord(

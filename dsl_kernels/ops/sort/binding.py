@@ -60,9 +60,7 @@ def launch_record(
             plan = plans.for_passes(layout.rows, layout.n, item_size, host.gpu(device), **options)
             scratch = Buffer.dense([layout.rows * plan.scratch_pitch], torch.uint8)
     strides, outs = call.result_strides(), ((x.dtype, values), (torch.int64, indices))
-    results = [
-        Buffer(call.shape, strides, dtype, into=out, copy_on_overlap=True) for dtype, out in outs
-    ]
+    results = [Buffer(call.shape, strides, dtype, into=out, may_overlap=[x]) for dtype, out in outs]
     arguments = x, *results, scratch, layout, plan, LaunchRecord.STREAM
     return LaunchRecord(arguments=arguments, results=results)
 

@@ -72,8 +72,8 @@ def launch_record(
     layout, family, shape = call.layout(), dict(spec.rung)["family"], _result_shape(call)
     assert layout is not None
     results = (
-        Buffer.dense(shape, x.dtype, into=values, copy_on_overlap=True),
-        Buffer.dense(shape, torch.int64, into=indices, copy_on_overlap=True),
+        Buffer.dense(shape, x.dtype, into=values, may_overlap=[x]),
+        Buffer.dense(shape, torch.int64, into=indices, may_overlap=[x]),
     )
     if family == "team":
         return LaunchRecord(arguments=(x, *results, layout, LaunchRecord.STREAM), results=results)

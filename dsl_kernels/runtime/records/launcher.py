@@ -222,13 +222,12 @@ class Launcher:
 
     def _write_into(self, slot: int, buffer: Buffer) -> None:
         out, layout, allocate = self._slot(buffer.into), _layout(buffer), self._allocate
-        apart = (x for x in self._tensors if x is not buffer.into and x not in buffer.may_be)
-        others, may_be = (getter([*map(self._slot, each)]) for each in (apart, buffer.may_be))
-
-        copies = buffer.copy_on_overlap
+        inputs = [x for x in self._tensors if x is not buffer.into]
+        others = getter([*map(self._slot, inputs)])
+        allowed = [[x in each for x in inputs] for each in (buffer.may_be, buffer.may_overlap)]
 
         def prepare(held: Held) -> None:
-            is_ready = writing.make_ready(held[out], layout, others(held), may_be(held), copies)
+            is_ready = writing.make_ready(held[out], layout, others(held), *allowed)
             held[slot] = held[out] if is_ready else allocate(*layout)
 
         def deliver(held: Held) -> None:

@@ -24,18 +24,22 @@ def make_ready(
     out: Tensor,
     layout: Layout,
     others: Sequence[Tensor],
-    may_be: Sequence[Tensor],
-    copy_on_overlap: bool,
+    may_be: Sequence[bool],
+    may_overlap: Sequence[bool],
 ) -> bool:
-    """Prepares `out` for a result, and returns whether the kernel can write there itself."""
+    """Prepares `out` for a result, and returns whether the kernel can write there itself.
+
+    The two lists of flags say what the buffer allows with each of the call's other tensors.
+    """
     shape, strides, _ = layout
     if not out.numel() and out.shape != shape:
         out.resize_(shape).as_strided_(shape, strides)
-    is_shared = any(overlaps(out, each) for each in others) or any(
-        overlaps(out, each) and not out.is_set_to(each) for each in may_be
-    )
-    if is_shared and not copy_on_overlap:
-        raise Overlap
+    is_shared = False
+    for other, can_be, can_overlap in zip(others, may_be, may_overlap, strict=True):
+        if overlaps(out, other) and not (can_be and out.is_set_to(other)):
+            if not can_overlap:
+                raise Overlap
+            is_shared = True
     if not compat.is_excluded(compat.DispatchKey.ADInplaceOrView):  # Or PyTorch's kernel does it.
         mark_written(out)
     return not is_shared and has_strides(shape, out.stride(), strides)

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from torch_launches import launch
 
-from dsl_kernels.ops.attention import dropout, formula, node
+from dsl_kernels import Computed, Gradient, Gradients, LaunchRecord, direct
+from dsl_kernels.ops.attention import backward, dropout, formula
 from dsl_kernels.ops.attention.accuracy import attend, gradients, masking
+from dsl_kernels.ops.attention.arguments import BackwardArguments
 from dsl_kernels.ops.attention.formula import Formula
 
 SEED = torch.tensor(0x1234_5678_9ABC_DEF0)
@@ -59,11 +62,17 @@ def test_the_node_takes_batched_gradients_and_has_a_second_derivative_only_if_to
     q, k, v = torch.randn(3, 1, 2, 5, 4, dtype=torch.float64, requires_grad=True)
     mask = torch.randn(5, 5, dtype=torch.float64, requires_grad=True)
 
+    def forward(which, *inputs):
+        return Formula(*inputs, 0.2, False, None).forward()[which]
+
+    def record(spec, call, device, q, k, v, mask, seed, is_last):
+        out, statistics = (Computed(forward, which, q, k, v, mask, seed) for which in (0, 1))
+        given = q, k, v, out, Gradient(out), statistics, mask, seed, 0.2, False, None, "qkvm"
+        later = BackwardArguments(*given, is_last=is_last)
+        return LaunchRecord(results=[out], gradients=Gradients(of=(q, k, v, mask), arguments=later))
+
     def attention(q, k, v, mask, twice=True):
-        with torch.no_grad():
-            results = Formula(q, k, v, mask, SEED, 0.2, False, None).forward()
-        options = node.Options(SEED, 0.2, False, None, "qkvm")
-        return node.record(q, k, v, mask, node.Forward(*results, None, options, twice))
+        return launch("attention", record, direct(backward.OP), q, k, v, mask, SEED, not twice)
 
     checks = {"fast_mode": True, "check_batched_grad": True}
     assert torch.autograd.gradcheck(attention, (q, k, v, mask), **checks)

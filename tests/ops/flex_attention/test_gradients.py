@@ -9,13 +9,14 @@ from torch.autograd.graph import save_on_cpu
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 from torch.nn.attention.flex_attention import flex_attention as pytorchs
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch_launches import launch
 from witness import served
 
 import dsl_kernels
-from dsl_kernels import cutedsl
-from dsl_kernels.ops.flex_attention import formula, node
+from dsl_kernels import Computed, Gradient, Gradients, LaunchRecord, cutedsl
+from dsl_kernels.ops.flex_attention import backward, formula
 from dsl_kernels.ops.flex_attention.backward import Scores
-from dsl_kernels.ops.flex_attention.trace import trace_score_mod
+from dsl_kernels.ops.flex_attention.trace import trace_mask_mod, trace_score_mod
 
 gpu = pytest.mark.gpu
 BATCH, HEADS, KV_LEN = 2, 4, 300
@@ -82,12 +83,21 @@ class Problem:
     def by_formula(self, q, k, v, *learned):
         """The autograd node with no kernel in either pass."""
         score = self.function and trace_score_mod(self.score_mod(learned), q.device)
-        scores = Scores.traced(self.score_mod(learned), self.mask, None, q.device)
-        with torch.no_grad():
-            out, statistics = formula.Formula(q, k, v, *scores).forward()
         learned = score.learned() if score else {}
-        done = node.Forward(out, statistics.sum(-1), statistics, scores, "qkv", tuple(learned))
-        return node.record(done, q, k, v, *learned.values())
+
+        def forward(which, q, k, v, scores):
+            return formula.Formula(q, k, v, *scores).forward()[which]
+
+        def record(spec, call, device, q, k, v, scores, tables):
+            out, statistics = (Computed(forward, which, q, k, v, scores) for which in (0, 1))
+            lse = Computed(torch.sum, statistics, -1)
+            inputs = q, k, v, out, Gradient(out)
+            later = inputs, statistics, Gradient(lse), scores, "qkv", tuple(learned)
+            gradients = Gradients(of=(q, k, v, *tables), arguments=later)
+            return LaunchRecord(results=[out, lse], gradients=gradients)
+
+        scores = Scores.of(score, self.mask and trace_mask_mod(window, q.device), self.mask, None)
+        return launch("flex_attention", record, backward.run, q, k, v, scores, [*learned.values()])
 
     def plain(self, q, k, v, *learned):
         """In the inputs' own dtype."""

@@ -9,11 +9,11 @@ from layouts import assert_same_bits
 from minmax_cases import operands, stock_gradients, through_autograd
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from torch_launches import launch
 from witness import served
 
-from dsl_kernels import Spec, cutedsl, direct, launcher, minimum_backward
+from dsl_kernels import cutedsl, direct, minimum_backward
 from dsl_kernels.ops.minmax import binding
-from dsl_kernels.runtime.op import CallerError
 
 BACKWARD = direct(binding.MINIMUM)
 
@@ -24,11 +24,7 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", 
 def minimum(a, b):
     """Our node, wherever the tensors are."""
     if a.is_cpu:
-        op, spec = binding.MINIMUM_FORWARD, Spec.of("minimum_forward", "float32", "host")
-        try:
-            return launcher(op.launch_record, None, spec, None, a.device, backward=BACKWARD)(a, b)
-        except CallerError as error:  # As the router does.
-            raise error.__cause__ from None
+        return launch("minimum_forward", binding.MINIMUM_FORWARD.launch_record, BACKWARD, a, b)
     with cutedsl.enabled(strict=True):
         result = torch.minimum(a, b)
     assert result.grad_fn is None or result.grad_fn.name() == "MinimumForwardBackward"
