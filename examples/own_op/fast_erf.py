@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import torch
 
 import dsl_kernels
-from dsl_kernels import Backward, Decline, Op, Spec
+from dsl_kernels import Backward, Buffer, Decline, Gradient, Gradients, LaunchRecord, Op, Spec
 
 WIDTHS = {"float32": 4, "bfloat16": 8}  # Elements in 16 bytes.
 
@@ -17,57 +17,50 @@ class Call:
 
 
 def describe(x, *others):
-    if any(not each.is_contiguous() or dsl_kernels.address(each) % 16 for each in (x, *others)):
+    if any(not each.is_contiguous() or dsl_kernels.misalignment(each) for each in (x, *others)):
         return Decline("tensors must be contiguous, and aligned to 16 bytes")
     needs_gradient = x.requires_grad and torch.is_grad_enabled()
     return Call(x.numel(), str(x.dtype).removeprefix("torch."), needs_gradient)
 
 
-def bind(kernel, spec, call, device):
-    width = WIDTHS[call.dtype]
-
-    def launch(*inputs):
-        out = torch.empty_like(inputs[0])
-        kernel(out.view(-1, width), tuple(each.detach().view(-1, width) for each in inputs))
-        return out
-
-    return (lambda x: Erf.apply(x, launch)) if call.needs_gradient else launch
-
-
-class Erf(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, launch):
-        ctx.save_for_backward(x)
-        return launch(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return erf_backward(*ctx.saved_tensors, grad.contiguous()), None
+def launch_record(spec, call, device, *inputs):
+    x = inputs[0]
+    out = Buffer.dense(x.shape, x.dtype)
+    gradients = Gradients(of=[x], arguments=(x, Gradient(out)))
+    return LaunchRecord(
+        arguments=(out, inputs, call.n // WIDTHS[call.dtype], LaunchRecord.STREAM),
+        results=[out],
+        gradients=gradients if call.needs_gradient else None,
+    )
 
 
 def elementwise_op(name, **fields):
-    def decide(call, arch):
+    def decide(call, card):
         if call.dtype not in WIDTHS or call.n % 8 or not 2**22 <= call.n <= 2**30:
             return Decline("needs float32 or bfloat16, and a multiple of 8 from 2**22 to 2**30")
-        return Spec.of(name, call.dtype, arch, width=WIDTHS[call.dtype])
+        return Spec.of(name, call.dtype, card, width=WIDTHS[call.dtype])
 
     return Op(
         name=name,
         call=Call,
         describe=describe,
         decide=decide,
-        grid=lambda arch: [decide(Call(2**22, dtype), arch) for dtype in WIDTHS],
+        grid=lambda card: [decide(Call(2**22, dtype), card) for dtype in WIDTHS],
         builder="fast_erf_kernel:build",
-        bind=bind,
+        launch_record=launch_record,
+        transparent=True,
         **fields,
     )
 
 
 BACKWARD = elementwise_op(
-    "erf_backward", stock=lambda x, grad: grad * torch.exp(-x * x) * (2 / math.sqrt(math.pi))
+    "erf_backward",
+    schema="(Tensor x, Tensor grad) -> Tensor",
+    stock=lambda x, grad: grad * torch.exp(-x * x) * (2 / math.sqrt(math.pi)),
 )
 OP = elementwise_op(
     "erf",
+    schema="(Tensor x) -> Tensor",
     stock=torch.erf,
     backward=Backward(op=BACKWARD, call=lambda c: Call(c.n, c.dtype) if c.needs_gradient else None),
     overrides=("aten::erf",),
@@ -75,4 +68,4 @@ OP = elementwise_op(
     benchmarks="fast_erf_benchmarks:cases",
 )
 dsl_kernels.register(OP)
-erf, erf_backward = dsl_kernels.direct(OP), dsl_kernels.direct(BACKWARD)
+erf = dsl_kernels.direct(OP, traced=dsl_kernels.custom_op(OP))

@@ -1,6 +1,6 @@
 import math
 
-from cutlass import BFloat16, Float32, cute
+from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 THREADS = 256
 
@@ -16,6 +16,12 @@ def erf_backward(x, grad):
 def build(spec):
     formula, input_count = (erf, 1) if spec.op == "erf" else (erf_backward, 2)
     dtype = {"float32": Float32, "bfloat16": BFloat16}[spec.dtype]
+    width = dict(spec.rung)["width"]
+
+    def rows_at(address, count):
+        """Each thread takes a row of 16 aligned bytes, and moves it with one instruction."""
+        start = cute.make_ptr(dtype, address, cute.AddressSpace.gmem, assumed_align=16)
+        return cute.make_tensor(start, cute.make_layout((count, width), stride=(width, 1)))
 
     @cute.kernel
     def elementwise(out: cute.Tensor, inputs: tuple):
@@ -25,14 +31,8 @@ def build(spec):
             out[row, None].store(formula(*vectors).to(dtype))
 
     @cute.jit
-    def launch(out: cute.Tensor, inputs: tuple, stream):
-        grid = cute.ceil_div(out.shape[0], THREADS), 1, 1
-        elementwise(out, inputs).launch(grid=grid, block=(THREADS, 1, 1), stream=stream)
+    def launch(out: Int64, inputs: tuple, rows: Int32, stream):
+        kernel = elementwise(rows_at(out, rows), tuple(rows_at(each, rows) for each in inputs))
+        kernel.launch(grid=cute.ceil_div(rows, THREADS), block=THREADS, stream=stream)
 
-    # Each thread takes one row of 16 aligned bytes, which it moves with one 128-bit instruction.
-    shape = cute.sym_int(), dict(spec.rung)["width"]
-    out, *inputs = (
-        cute.runtime.make_fake_compact_tensor(dtype, shape, stride_order=(1, 0), assumed_align=16)
-        for _ in range(1 + input_count)
-    )
-    return launch, (out, tuple(inputs), cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True))
+    return launch, (Int64(0), (Int64(0),) * input_count, Int32(0), cute.runtime.make_fake_stream())

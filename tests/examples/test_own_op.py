@@ -40,8 +40,9 @@ def test_the_fallback_of_the_backward_is_the_gradient():
         import fast_erf
 
         x = torch.randn(50, dtype=torch.float64, requires_grad=True)
-        assert torch.autograd.gradcheck(lambda x: fast_erf.Erf.apply(x, torch.erf), x)
-        assert torch.autograd.gradgradcheck(lambda x: fast_erf.Erf.apply(x, torch.erf), x)
+        grad = torch.randn_like(x)
+        (expected,) = torch.autograd.grad(torch.erf(x), x, grad)
+        torch.testing.assert_close(dsl_kernels.direct(fast_erf.BACKWARD)(x, grad), expected)
         report()
     """
     assert jobs.run(code).report["calls"]["erf_backward"]["stock"]
@@ -72,6 +73,21 @@ def test_our_kernels_serve_both_passes():
         "erf": {"aot": 0, "jit": 3, "stock": 0},
         "erf_backward": {"aot": 0, "jit": 2, "stock": 0},
     }
+
+
+@pytest.mark.gpu
+def test_compiled_code_keeps_both_kernels():
+    code = """
+        import fast_erf
+
+        x = torch.randn(2**22, device="cuda", requires_grad=True)
+        y = torch.compile(lambda x: fast_erf.erf(x) * 2, backend="aot_eager", fullgraph=True)(x)
+        found, expected = (torch.autograd.grad(out, x, x) for out in (y, torch.erf(x) * 2))
+        torch.testing.assert_close(found, expected)
+        report()
+    """
+    served = {"aot": 0, "jit": 1, "stock": 0}
+    assert jobs.run(code).report["calls"] == {"erf": served, "erf_backward": served}
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""A launch that was traced at one width is the launch for every other width of its rung."""
+"""A launch that was traced at one width is the launch for every other width of its bracket."""
 
 import itertools
 
@@ -65,7 +65,7 @@ def traced(name, n):
 
 
 def replayed(trace, moves, inputs):
-    """None if the inputs are not on the trace's rung."""
+    """None if the inputs are not on the trace's bracket."""
     registers = [each.value for each in inputs]
     for operation, left, right in trace.steps:
         if operation == Operation.CONSTANT:
@@ -85,7 +85,7 @@ def replayed(trace, moves, inputs):
         *("masked attention", "causal attention"),
     ],
 )
-def test_a_record_holds_for_its_whole_rung(name, monkeypatch):
+def test_a_record_holds_for_its_whole_bracket(name, monkeypatch):
     monkeypatch.setattr(host, "gpu", lambda device: Gpu(132, 227 << 10))
     traces = [traced(name, n) for n in (40, 48, 197, 199, 776, 800, 4104, 4200, 20_000, 20_008)]
     shared = 0

@@ -43,7 +43,7 @@ def test_new_sizes_get_the_kernel_without_python():
     with cutedsl.enabled(strict=True), python_calls() as entered:
         actual = [torch.cummax(*call) for call in calls]
     assert all(map(same, actual, expected))
-    assert len(entered) == 3  # The first call, and one for each dimension's rung.
+    assert len(entered) == 3  # The first call, and one for each dimension's bracket.
     assert cutedsl.stats()["calls"] == {"scan": {"aot": 0, "jit": len(calls), "stock": 0}}
 
 

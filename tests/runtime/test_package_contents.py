@@ -14,7 +14,7 @@ from dsl_kernels import Decline, Spec
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.compiling.compiler import CompileError
 from dsl_kernels.runtime.graphs.sites import UNKNOWN_SIZE
-from dsl_kernels.runtime.packages import calls, rungs
+from dsl_kernels.runtime.packages import brackets, calls
 
 
 class Function(torch.nn.Module):
@@ -90,7 +90,7 @@ def test_sizes_that_go_through_floats_are_followed():
 
 def test_a_policy_that_needs_exact_sizes_gets_a_bounded_chain():
     tree = tree_of(exported(length=Dim("length", max=1000)), lambda rows, length: int(length))
-    assert len(tree.rungs) == rungs.MOST_TRIES
+    assert len(tree.brackets) == brackets.MOST_TRIES
     assert 40 in kinds(tree)
 
 

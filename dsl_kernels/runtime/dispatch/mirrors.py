@@ -56,7 +56,7 @@ class Mirror(Table):
         if may_launch and question.is_first:
             return  # A launch record is worth making only if another call of this kind comes.
         answer = _Answer(self, question, route, is_stopgap)
-        device = op.transparent and (question.wants_rung or may_launch) and device_of(op, *given)
+        device = op.transparent and (question.wants_bracket or may_launch) and device_of(op, *given)
         if isinstance(device, torch.device):
             try:
                 return answer.give_from_stand_ins(device, args, kwargs)
@@ -120,11 +120,11 @@ class _Answer:
     def give_from_stand_ins(self, device: torch.device, args: Args, kwargs: Kwargs) -> None:
         """Run the policy again, and ask the op for its launch record.
 
-        If a rung is wanted, the sizes are traced, and the answer holds for all that share this
+        If a bracket is wanted, the sizes are traced, and the answer holds for all that share this
         route. Otherwise it holds for this signature alone.
         """
         mirror, route, question, trace = self.mirror, self.route, self.question, None
-        if question.wants_rung:
+        if question.wants_bracket:
             trace = Trace(question.numbers())
             stand_ins = traced_call(trace, question.places(), args, kwargs)
         else:

@@ -48,20 +48,20 @@ void* dsl_open_questions(Table* table) { return &table->open_questions; }
 void dsl_set_mode(Table* table, int mode) { table->mode = static_cast<Table::Mode>(mode); }
 void dsl_bypass_this_thread(bool on) { bypassed_threads += on - std::exchange(is_bypassed, on); }
 void dsl_forget(Table* table, bool only_stopgaps) { table->forget(only_stopgaps); }
-size_t dsl_size(const Table* table, bool in_rungs) { return table->size(in_rungs); }
+size_t dsl_size(const Table* table, bool in_brackets) { return table->size(in_brackets); }
 size_t dsl_lookups(const Table* table) { return table->lookups(); }
 
 struct QuestionForPython {  // as in `table.py`
   const Question* handle;
   const int64_t *numbers, *ends;
-  bool is_first, wants_rung;
+  bool is_first, wants_bracket;
 };
 
 bool dsl_take_question(const Table* table, QuestionForPython* result) {
   if (asking.table != table) return false;
   const Question* question = std::exchange(asking, {}).question;
-  const auto& [signature, epoch, is_first, wants_rung] = *question;
-  *result = {question, signature.numbers.data(), signature.ends.data(), is_first, wants_rung};
+  const auto& [signature, epoch, is_first, wants_bracket] = *question;
+  *result = {question, signature.numbers.data(), signature.ends.data(), is_first, wants_bracket};
   return true;
 }
 
@@ -88,10 +88,10 @@ void dsl_answer(Table* table, const Question* question, const AnswerFromPython* 
         given->moves.copy(), given->origins.copy(), given->recipe.copy()};
     if (!ffi().make_array) answer = {};
   }
-  auto rung = std::make_unique<Rung>();
-  rung->steps = given->steps.copy();
-  rung->answer = std::make_shared<const Answer>(std::move(answer));
-  table->learn(*question, std::move(rung));
+  auto bracket = std::make_unique<Bracket>();
+  bracket->steps = given->steps.copy();
+  bracket->answer = std::make_shared<const Answer>(std::move(answer));
+  table->learn(*question, std::move(bracket));
 }
 
 // Returns null if either overload is missing.

@@ -39,7 +39,7 @@ inline const Ffi& ffi() {
 // One instruction of a stack machine that builds the kernel's arguments.
 struct Move {
   enum Kind : int64_t {  // as in `launches.py`
-    kInteger,   // Push `operand`. In a rung, it is the register that holds the number.
+    kInteger,   // Push `operand`. In a bracket, it is the register that holds the number.
     kBool,      // Push `operand`.
     kFloat,     // Push the double that has `operand`'s bits.
     kInput,     // Push the address of the call's tensor number `operand`.
@@ -48,7 +48,7 @@ struct Move {
     kTuple,     // Pop `operand` items, and push them as one.
     kAllocate,  // Pop the rank, strides and sizes, and allocate a buffer of type `operand`.
     kNoBuffer,  // Add an empty buffer slot, for a result that is None.
-    kPassedFloat,  // In a rung, a kFloat whose bits are in register `operand`.
+    kPassedFloat,  // In a bracket, a kFloat whose bits are in register `operand`.
 
     // A node's recipe also has these. Its numbers and tuples are the backward's arguments.
     kNone,       // Push None.

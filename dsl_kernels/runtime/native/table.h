@@ -1,4 +1,4 @@
-// What Python has answered for one hook: for single signatures, and for rungs of sizes.
+// What Python has answered for one hook: for single signatures, and for brackets of sizes.
 #pragma once
 
 #include <array>
@@ -11,7 +11,7 @@
 
 #include "declined.h"
 #include "launch.h"
-#include "rungs.h"
+#include "brackets.h"
 #include "signature.h"
 
 namespace dsl_kernels {
@@ -20,7 +20,7 @@ namespace dsl_kernels {
 struct Answer {
   Counter* counter = nullptr;
   bool is_stopgap = false;  // valid only until the missing kernel may have become available
-  bool asks_again = false;  // Python may have a launch for a single signature of this rung.
+  bool asks_again = false;  // Python may have a launch for a single signature of this bracket.
   std::optional<Launch> launch;
 };
 
@@ -28,9 +28,9 @@ struct Answer {
 struct Question {
   Signature signature;
   uint64_t epoch = 0;
-  // Tracing costs more than deciding, so a rung is requested only for a kind of call
+  // Tracing costs more than deciding, so a bracket is requested only for a kind of call
   // (`Signature::kind`) that has been seen before.
-  bool is_first = false, wants_rung = false;
+  bool is_first = false, wants_bracket = false;
 };
 
 // One lock for all tables, so that the fork handlers can take it. Its holder never waits for the
@@ -73,29 +73,29 @@ class Table {
       if (is_repeated) note(signature, answer);
       return answer;
     }
-    question.wants_rung = rungs_ < kMostRungs && descent.depth < kDeepest;
+    question.wants_bracket = brackets_ < kMostBrackets && descent.depth < kDeepest;
     return nullptr;
   }
 
   // With no steps, the answer is for this signature alone, and its launch has plain integers.
-  void learn(const Question& question, std::unique_ptr<Rung> rung) {
+  void learn(const Question& question, std::unique_ptr<Bracket> bracket) {
     const Signature& signature = question.signature;
     std::lock_guard held(tables_lock);
     // The table was invalidated after the question was asked, so the answer may be stale.
     if (question.epoch != epoch_) return;
-    has_stopgaps_ |= rung->answer->is_stopgap;
-    if (rung->steps.empty()) return note(signature, rung->answer);
+    has_stopgaps_ |= bracket->answer->is_stopgap;
+    if (bracket->steps.empty()) return note(signature, bracket->answer);
     Kind* kind = find_kind(signature);
     if (!kind) return;
     const Descent descent(kind->root.get(), signature.numbers, registers_);
     if (descent.has_arrived()) return;  // Another thread was first.
-    ++rungs_;
-    ++kind->rungs;
-    kind->has_stopgaps |= rung->answer->is_stopgap;
+    ++brackets_;
+    ++kind->brackets;
+    kind->has_stopgaps |= bracket->answer->is_stopgap;
     if (!kind->root) {
-      kind->root = std::move(rung);
+      kind->root = std::move(bracket);
     } else {
-      descent.extend(std::move(rung));
+      descent.extend(std::move(bracket));
     }
   }
 
@@ -110,16 +110,16 @@ class Table {
       std::erase_if(known_, [](const auto& each) { return each.second.answer->is_stopgap; });
       for (auto& [key, kind] : kinds_) {
         if (!kind.has_stopgaps) continue;
-        rungs_ -= kind.rungs;
+        brackets_ -= kind.brackets;
         kind = {kind.words};
       }
     }
     has_stopgaps_ = false;
   }
 
-  size_t size(bool in_rungs) const {
+  size_t size(bool in_brackets) const {
     std::lock_guard held(tables_lock);
-    return in_rungs ? rungs_ : known_.size();
+    return in_brackets ? brackets_ : known_.size();
   }
 
   size_t lookups() const {
@@ -128,9 +128,9 @@ class Table {
   }
 
  private:
-  // A policy that puts an exact size into its answer needs one rung per size. At these limits we
-  // stop asking for rungs. Clearing them and starting again would trace such an op for ever.
-  static constexpr size_t kMostRungs = 1024, kDeepest = 48;
+  // A policy that puts an exact size into its answer needs one bracket per size. At these limits we
+  // stop asking for brackets. Clearing them and starting again would trace such an op for ever.
+  static constexpr size_t kMostBrackets = 1024, kDeepest = 48;
 
   struct Known {
     Words kind, numbers;
@@ -141,12 +141,12 @@ class Table {
 
   struct Kind {
     Words words;
-    std::unique_ptr<Rung> root;
-    size_t rungs = 0;
+    std::unique_ptr<Bracket> root;
+    size_t brackets = 0;
     bool has_stopgaps = false;
   };
 
-  // A rung's answer, with its launch's integers filled in from the latest descent's registers.
+  // A bracket's answer, with its launch's integers filled in from the latest descent's registers.
   std::shared_ptr<const Answer> filled_in(std::shared_ptr<const Answer> answer) const {
     if (!answer->launch) return answer;
     auto filled = std::make_shared<Answer>(*answer);
@@ -172,7 +172,7 @@ class Table {
 
   void forget_kinds() {
     kinds_.clear();
-    rungs_ = 0;
+    brackets_ = 0;
   }
 
   const size_t capacity_;
@@ -181,7 +181,7 @@ class Table {
   std::unordered_map<uint64_t, Kind> kinds_;
   std::array<uint64_t, 512> seen_once_{};
   std::vector<int64_t> registers_;
-  size_t rungs_ = 0, lookups_ = 0;
+  size_t brackets_ = 0, lookups_ = 0;
   uint64_t epoch_ = 0;
   bool has_stopgaps_ = false;
 };

@@ -46,7 +46,7 @@ class Question(ctypes.Structure):
         ("_numbers", ctypes.POINTER(ctypes.c_int64)),
         ("_ends", ctypes.POINTER(ctypes.c_int64)),
         ("is_first", ctypes.c_bool),  # first of the calls that differ only in their numbers
-        ("wants_rung", ctypes.c_bool),
+        ("wants_bracket", ctypes.c_bool),
     )
     parameters: Sequence[str]
 
@@ -96,8 +96,8 @@ class Table:
         """Nonzero while any thread is in the Python hook with a call that missed the table."""
         self._finalizers: list[Callable[[], object]] = []
 
-    def size(self, *, in_rungs: bool = False) -> int:
-        size: int = self._library.size(self._handle, in_rungs)
+    def size(self, *, in_brackets: bool = False) -> int:
+        size: int = self._library.size(self._handle, in_brackets)
         return size
 
     def lookups(self) -> int:

@@ -6,8 +6,8 @@ own library. That function repeats the policy's arithmetic on the sizes, as the 
     build.py      the whole job, from an exported program to a file
     calls.py      finds the calls in the program, and puts the C function in their place
     sizes.py      the sizes that a call may have when the package runs
-    rungs.py      traces the policy over those sizes
-    source.py     writes the rungs and the kernels as C++
+    brackets.py      traces the policy over those sizes
+    source.py     writes the brackets and the kernels as C++
     serve.h       the C function, with `tensors.h` for PyTorch's C interface
     libraries.h   loads the kernels, and the libraries that they need
 """

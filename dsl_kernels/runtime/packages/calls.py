@@ -22,7 +22,7 @@ from dsl_kernels.runtime.dispatch import custom_ops, tensors
 from dsl_kernels.runtime.graphs import sites
 from dsl_kernels.runtime.graphs.sites import Site, SiteNumber, SiteTensor
 from dsl_kernels.runtime.op import Op
-from dsl_kernels.runtime.packages import rungs
+from dsl_kernels.runtime.packages import brackets
 from dsl_kernels.runtime.packages.sizes import Sizes
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ SERVE = torch.ops.dsl_kernels_package.dsl_kernels_serve.default
 
 @dataclass(frozen=True)
 class Call:
-    """One distinct call. A model's repeated layers make equal calls, which share their rungs."""
+    """One distinct call. A model's repeated layers make equal calls, which share their brackets."""
 
     op: Op = field(compare=False)
     overload: str
@@ -70,7 +70,7 @@ class Served:
     """What the program passes to `SERVE`."""
     call: Call
     sizes: Sizes
-    tree: rungs.Tree
+    tree: brackets.Tree
     count: int = 0
 
 
@@ -127,7 +127,7 @@ def route(
             continue
         if call not in found:
             sizes = Sizes(call.site, program.range_constraints)
-            tree = rungs.explore(op, call.site, call.dim_orders, sizes)
+            tree = brackets.explore(op, call.site, call.dim_orders, sizes)
             found[call] = Served(_calls.setdefault(call, len(_calls)), call, sizes, tree)
         found[call].count += 1
         if found[call].tree.specs:

@@ -1,4 +1,4 @@
-// Serves a packaged call: by the launch record of the rung that its sizes are in, or else by stock.
+// Serves a packaged call: by the launch record of its sizes' bracket, or else by stock.
 // `source.py` writes the tables.
 #pragma once
 
@@ -23,8 +23,8 @@ struct Input {
   Code dtype;
 };
 
-struct Rung {
-  int32_t shared_steps;  // steps shared with the parent rung, which has filled their registers
+struct Bracket {
+  int32_t shared_steps;  // steps shared with the parent bracket, which has filled their registers
   int32_t steps_begin, steps_end, moves_begin, moves_end;
   Kernel* kernel;  // null for stock
 };
@@ -36,8 +36,8 @@ struct Call {
   Code device_type;
   std::vector<Form> results;
   std::vector<Code> buffer_types;
-  const Rung* rungs;
-  const int64_t* steps;  // per step: a `Step`, then the rung to try if it fails (0 for none)
+  const Bracket* brackets;
+  const int64_t* steps;  // per step: a `Step`, then the bracket to try if it fails (0 for none)
   const int64_t* moves;  // each a `Move`
 };
 
@@ -51,8 +51,8 @@ class Serving {
   std::vector<Owned> results() && {
     load_libraries();  // even for stock, so that a host which lacks them fails at its first run
     read_numbers();
-    const Rung* const rung = descend();
-    rung && rung->kernel ? launch(*rung) : call_stock();
+    const Bracket* const bracket = descend();
+    bracket && bracket->kernel ? launch(*bracket) : call_stock();
     buffers.resize(call_.results.size());
     for (size_t i = 0; i < buffers.size(); ++i) {
       buffers[i] = in_form(std::move(buffers[i]), call_.results[i]);
@@ -102,10 +102,10 @@ class Serving {
     registers_.insert(registers_.end(), integers_.begin(), integers_.end());
   }
 
-  const Rung* descend() {
+  const Bracket* descend() {
     const size_t number_count = registers_.size();
-    const Rung* rung = call_.rungs;
-    for (int32_t place = rung->steps_begin; place != rung->steps_end;) {
+    const Bracket* bracket = call_.brackets;
+    for (int32_t place = bracket->steps_begin; place != bracket->steps_end;) {
       const int64_t* const words = call_.steps + 4 * place++;
       int64_t result = 0;
       if (Step{Step::Operation(words[0]), words[1], words[2]}.run(registers_.data(), result)) {
@@ -113,19 +113,19 @@ class Serving {
         continue;
       }
       if (!words[3]) return nullptr;
-      rung = call_.rungs + words[3];
-      registers_.resize(number_count + rung->shared_steps);
-      place = rung->steps_begin;
+      bracket = call_.brackets + words[3];
+      registers_.resize(number_count + bracket->shared_steps);
+      place = bracket->steps_begin;
     }
-    return rung;
+    return bracket;
   }
 
-  void launch(const Rung& rung) {
-    std::vector<Move> moves(rung.moves_end - rung.moves_begin);
-    std::memcpy(moves.data(), call_.moves + 2 * rung.moves_begin, moves.size() * sizeof(Move));
+  void launch(const Bracket& bracket) {
+    std::vector<Move> moves(bracket.moves_end - bracket.moves_begin);
+    std::memcpy(moves.data(), call_.moves + 2 * bracket.moves_begin, moves.size() * sizeof(Move));
     const auto read = [&](int64_t place) { return registers_[place]; };
-    if (!Launching(*this).run(rung.kernel->function(), moves, read)) {
-      fail_for_want(std::string("cannot launch ") + rung.kernel->name + ": " + error_);
+    if (!Launching(*this).run(bracket.kernel->function(), moves, read)) {
+      fail_for_want(std::string("cannot launch ") + bracket.kernel->name + ": " + error_);
     }
   }
 

@@ -1,4 +1,4 @@
-"""Writes a package's calls, rungs and kernels as the tables that `serve.h` reads."""
+"""Writes a package's calls, brackets and kernels as the tables that `serve.h` reads."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from dsl_kernels.runtime.compiling import toolchain
 from dsl_kernels.runtime.graphs.sites import SiteNumber, SiteTensor
 from dsl_kernels.runtime.native.build import ffi_headers
 from dsl_kernels.runtime.native.launches import Move
+from dsl_kernels.runtime.packages.brackets import DTYPES, Launch
 from dsl_kernels.runtime.packages.calls import Call, Served
-from dsl_kernels.runtime.packages.rungs import DTYPES, Launch
 
 _PARAMETERS = (
     "int64_t call, const AtenTensorHandle* tensors, int64_t tensor_count, "
@@ -75,29 +75,31 @@ def _tables(served: Served, specs: list[Spec]) -> Iterator[str]:
     Long tables are arrays of plain integers, which compile much faster than arrays of structs.
     """
     call, tree, number = served.call, served.tree, served.number
-    places = {rung: place for place, rung in enumerate(tree.rungs)}
+    places = {bracket: place for place, bracket in enumerate(tree.brackets)}
     steps: list[int] = []
     moves: list[int] = []
     dtypes: dict[torch.dtype, int] = {}
-    rungs = []
-    for rung in tree.rungs:
+    brackets = []
+    for bracket in tree.brackets:
         start = len(steps) // 4, len(moves) // 2
-        for place in range(rung.first_own_step, len(rung.steps)):
-            otherwise = rung.otherwise.get(place)
-            steps += *rung.steps[place], places[otherwise] if otherwise else 0
+        for place in range(bracket.first_own_step, len(bracket.steps)):
+            otherwise = bracket.otherwise.get(place)
+            steps += *bracket.steps[place], places[otherwise] if otherwise else 0
         kernel = "nullptr"
-        if isinstance(rung.answer, Launch):
-            kernel = f"&kernel_{specs.index(rung.answer.spec)}"
-            for kind, operand in rung.answer.moves:
+        if isinstance(bracket.answer, Launch):
+            kernel = f"&kernel_{specs.index(bracket.answer.spec)}"
+            for kind, operand in bracket.answer.moves:
                 if kind == Move.ALLOCATE:
                     operand = dtypes.setdefault(DTYPES[operand], len(dtypes))
                 moves += kind, operand
         ends = len(steps) // 4, len(moves) // 2
-        rungs.append(_braces([rung.first_own_step, start[0], ends[0], start[1], ends[1], kernel]))
+        brackets.append(
+            _braces([bracket.first_own_step, start[0], ends[0], start[1], ends[1], kernel])
+        )
 
     yield f"const int64_t steps_{number}[]{_braces(map(_integer, steps))};"
     yield f"const int64_t moves_{number}[]{_braces(map(_integer, moves))};"
-    yield f"const Rung rungs_{number}[]{_braces(rungs)};"
+    yield f"const Bracket brackets_{number}[]{_braces(brackets)};"
     name, _, variant = call.overload.partition(".")
     inputs = (_braces([len(x.shape), _dtype(x.dtype)]) for x in served.sizes.tensors)
     results = zip(call.dim_orders, call.dtypes, strict=True)
@@ -109,7 +111,7 @@ def _tables(served: Served, specs: list[Spec]) -> Iterator[str]:
         "device_type": f"aoti_torch_device_type_{call.op.device}",
         "results": _braces(_braces([_braces(order), _dtype(dtype)]) for order, dtype in results),
         "buffer_types": _braces(map(_dtype, dtypes)),
-        "rungs": f"rungs_{number}",
+        "brackets": f"brackets_{number}",
         "steps": f"steps_{number}",
         "moves": f"moves_{number}",
     }

@@ -21,7 +21,7 @@ Path = tuple[int, ...]
 class TracedTensor:
     """A stand-in tensor with traced sizes and strides.
 
-    It exposes only what a native signature holds, so a rung cannot depend on anything else.
+    It exposes only what a native signature holds, so a bracket cannot depend on anything else.
     """
 
     real: Tensor | None = None

@@ -53,7 +53,7 @@ def test_new_sizes_do_not_reach_python_and_take_no_memory(change_op):
         for n in range(len(HALVES)):
             torch.hardshrink(HALVES[:n])
     assert len(entered) == 2
-    assert native_hook.table().size(in_rungs=True) == 1
+    assert native_hook.table().size(in_brackets=True) == 1
     assert native_hook.table().size() == 1
     assert cutedsl.stats()["calls"]["shrink"]["stock"] == len(HALVES)
 
@@ -88,7 +88,7 @@ def test_a_list_of_sizes_is_traced_like_any_other_size():
     assert cutedsl.stats()["reasons"] == {"cpu_layer_norm": {"it is only a test": 98}}
 
 
-def test_a_rung_ends_where_the_policy_says(shrink, change_op):
+def test_a_bracket_ends_where_the_policy_says(shrink, change_op):
     def decide(call, arch):
         return hostop.decide(call, arch) if 5 <= call.n <= 7 else Decline("not this size")
 
@@ -114,7 +114,7 @@ def test_a_missing_kernel_speaks_only_for_its_own_sizes(entries, cold, shrink, c
     assert entered == []
 
 
-def test_an_argument_that_was_left_at_its_default_is_part_of_the_rung():
+def test_an_argument_that_was_left_at_its_default_is_part_of_the_bracket():
     x = torch.zeros(4, 4)
     seen = []
 
@@ -184,7 +184,7 @@ def test_an_error_that_a_policy_catches_speaks_only_for_its_own_size(explaining)
     assert [reason(HALVES[:n]) for n in (0, 1, 2)] == ["even: True", "one", "even: True"]
 
 
-def test_a_policy_with_a_rung_for_each_size_is_traced_only_so_often(explaining):
+def test_a_policy_with_a_bracket_for_each_size_is_traced_only_so_often(explaining):
     traced = []
     reason = explaining(lambda x: traced.append(isinstance(x, TracedTensor)) or f"{x.shape[0]:,}")
     assert [reason(HALVES[:n]) for n in range(90)] == [str(n) for n in range(90)]
@@ -205,7 +205,7 @@ def test_a_policy_that_cannot_be_traced_is_remembered_size_by_size(explaining, w
     assert [reason(HALVES[:n]) for n in range(6)] == ["odd: 0", "odd: 1"] * 3
     with python_calls() as entered:
         reason(HALVES[:5])
-    assert (entered, warned(), native_hook.table().size(in_rungs=True)) == ([], [], 0)
+    assert (entered, warned(), native_hook.table().size(in_brackets=True)) == ([], [], 0)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 6)), max_size=3))
@@ -226,7 +226,7 @@ def test_a_traced_tensor_is_contiguous_when_the_real_one_is(dimensions):
         (minmax.MINIMUM_FORWARD, lambda n: [(n, 4), (n, 1)], []),
     ],
 )
-def test_the_built_in_policies_put_many_sizes_on_one_rung(op, shapes, rest):
+def test_the_built_in_policies_put_many_sizes_on_one_bracket(op, shapes, rest):
     def steps(n):
         tensors = [torch.empty(each).half().requires_grad_() for each in shapes(n)]
         trace, traced = native_hook.traced(tensors)

@@ -1,8 +1,8 @@
 """Traces an op's policy ahead of time, over the sizes that a packaged call may have.
 
-The native hook asks Python when it meets a size that is in none of its rungs. A package cannot, so
-its rungs are found at build time. A rung is correct for every size that passes its steps, including
-sizes that were never sampled.
+The native hook asks Python when it meets a size that is in none of its brackets. A package cannot,
+so its brackets are found at build time. A bracket is correct for every size that passes its steps,
+including sizes that were never sampled.
 """
 
 from __future__ import annotations
@@ -32,11 +32,11 @@ NO_RECORD = Decline("the op has no launch record for this call")
 NEEDS_COPY = Decline("an input's strides or alignment would need a copy")
 NEEDS_BACKWARD = Decline("the call needs a backward kernel, as with dropout in training")
 
-MOST_RUNGS = 4096
+MOST_BRACKETS = 4096
 MOST_TRIES = 128
-"""The most rungs that one call tries in turn.
+"""The most brackets that one call tries in turn.
 
-A policy that needs a size's exact value makes a chain of rungs, one per value.
+A policy that needs a size's exact value makes a chain of brackets, one per value.
 """
 
 DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
@@ -52,19 +52,19 @@ class Launch:
 
 
 @dataclass(eq=False)
-class Rung:
-    """One path through the policy. Paths form a tree, as in `native/rungs.h`."""
+class Bracket:
+    """One path through the policy. Paths form a tree, as in `native/brackets.h`."""
 
     steps: list[Step]
     answer: Launch | Decline
     first_own_step: int = 0
-    otherwise: dict[int, Rung] = field(default_factory=dict)
-    """The next rung to try, by the index of the step that failed."""
+    otherwise: dict[int, Bracket] = field(default_factory=dict)
+    """The next bracket to try, by the index of the step that failed."""
 
 
 class Tree:
-    def __init__(self, batches: Iterable[Tensor], trace: Callable[[list[int]], Rung]) -> None:
-        self.rungs: list[Rung] = []
+    def __init__(self, batches: Iterable[Tensor], trace: Callable[[list[int]], Bracket]) -> None:
+        self.brackets: list[Bracket] = []
         self._trace = trace
         for runs in batches:
             if runs.numel():
@@ -72,34 +72,34 @@ class Tree:
 
     @property
     def specs(self) -> list[Spec]:
-        answers = (rung.answer for rung in self.rungs)
+        answers = (bracket.answer for bracket in self.brackets)
         return list(dict.fromkeys(each.spec for each in answers if isinstance(each, Launch)))
 
     @property
     def reasons(self) -> list[str]:
-        answers = (rung.answer for rung in self.rungs)
+        answers = (bracket.answer for bracket in self.brackets)
         return list(dict.fromkeys(each.reason for each in answers if isinstance(each, Decline)))
 
     def _cover(self, runs: Tensor) -> None:
-        """Send the runs down the tree. Where some reach no rung, trace one to add a rung."""
-        waiting = deque([(self.rungs[0] if self.rungs else self._add(runs, []), runs, 1)])
+        """Send the runs down the tree. Where some reach no bracket, trace one to add a bracket."""
+        waiting = deque([(self.brackets[0] if self.brackets else self._add(runs, []), runs, 1)])
         while waiting:
-            rung, runs, tries = waiting.popleft()
-            for place, failed in _failures(rung.steps, runs):
-                if place < rung.first_own_step:  # only where 64 bits have overflowed
+            bracket, runs, tries = waiting.popleft()
+            for place, failed in _failures(bracket.steps, runs):
+                if place < bracket.first_own_step:  # only where 64 bits have overflowed
                     continue
-                has_room = len(self.rungs) < MOST_RUNGS and tries < MOST_TRIES
-                if has_room and place not in rung.otherwise:
-                    rung.otherwise[place] = self._add(failed, rung.steps[:place])
-                if place in rung.otherwise:
-                    waiting.append((rung.otherwise[place], failed, tries + 1))
+                has_room = len(self.brackets) < MOST_BRACKETS and tries < MOST_TRIES
+                if has_room and place not in bracket.otherwise:
+                    bracket.otherwise[place] = self._add(failed, bracket.steps[:place])
+                if place in bracket.otherwise:
+                    waiting.append((bracket.otherwise[place], failed, tries + 1))
 
-    def _add(self, runs: Tensor, passed: Sequence[Step]) -> Rung:
-        rung = self._trace(runs[:, 0].tolist())
-        pairs = zip(passed, rung.steps, strict=False)
-        rung.first_own_step = len(list(itertools.takewhile(lambda x: x[0] == x[1], pairs)))
-        self.rungs.append(rung)
-        return rung
+    def _add(self, runs: Tensor, passed: Sequence[Step]) -> Bracket:
+        bracket = self._trace(runs[:, 0].tolist())
+        pairs = zip(passed, bracket.steps, strict=False)
+        bracket.first_own_step = len(list(itertools.takewhile(lambda x: x[0] == x[1], pairs)))
+        self.brackets.append(bracket)
+        return bracket
 
 
 def _failures(steps: Sequence[Step], runs: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -167,17 +167,17 @@ def explore(op: Op, site: Site, dim_orders: Sequence[Sequence[int]], sizes: Size
             return NEEDS_COPY
         return Launch(spec, encoding.moves())
 
-    def rung(numbers: list[int]) -> Rung:
+    def bracket(numbers: list[int]) -> Bracket:
         trace = Trace(numbers)
         try:
             found = answer(trace)
         except Exception as error:
             signals.reraise_if_from_handler(error)
             found = Decline(f"the op raised {error!r} on traced sizes")
-        return Rung(list(trace.steps), found)
+        return Bracket(list(trace.steps), found)
 
     with torch.no_grad(), torch.autocast(op.device, enabled=False), torch.device("cpu"):
-        return Tree(sizes.runs(), rung)
+        return Tree(sizes.runs(), bracket)
 
 
 def _stand_ins(site: Site, sizes: Sizes, trace: Trace) -> Any:
