@@ -1,6 +1,7 @@
 """Scans a function's bytecode for the names and operators (*words*) that it uses.
 
-Words choose which functions are worth tracing and safe to trace. They never prove a match.
+Words choose which functions are worth tracing, and rule out the few statements that a sandbox
+cannot watch. They never prove a match.
 """
 
 from __future__ import annotations
@@ -8,37 +9,35 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 import sys
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, MethodType
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
-ASSIGNS_VARIABLE, ASKS_TYPE = "variable =", "type()"
-"""Markers, unlike any identifier, for code that assigns an outer variable or uses `type`."""
+from dsl_kernels.fusion.slots import original_of
+
+ASSIGNS_VARIABLE, COMPARES_IDENTITIES = "variable =", "a is b"
+HAS_TRY, HAS_MATCH, READS_ATTRIBUTE = "try:", "match:", "a.b"
+"""Markers for kinds of statement. They are unlike any identifier."""
 
 _DEPTH = 3
-_BLOCKS = {"PUSH_EXC_INFO", "SETUP_WITH", "SETUP_FINALLY"}
-_OPERATORS = {
+_MARKERS = {
     "BINARY_MULTIPLY": "*",
     "INPLACE_MULTIPLY": "*",
     "BINARY_SUBTRACT": "-",
     "INPLACE_SUBTRACT": "-",
     "UNARY_NEGATIVE": "-",
+    "STORE_GLOBAL": ASSIGNS_VARIABLE,
+    "DELETE_GLOBAL": ASSIGNS_VARIABLE,
+    "SETUP_FINALLY": HAS_TRY,
+    "MATCH_CLASS": HAS_MATCH,
+    "MATCH_MAPPING": HAS_MATCH,
+    "MATCH_SEQUENCE": HAS_MATCH,
+    "LOAD_ATTR": READS_ATTRIBUTE,
 }
-
-
-def assigns(name: str) -> str:
-    """The marker for code that assigns an attribute of this name."""
-    return f".{name} ="
-
-
-def function_of(value: Any) -> Any:
-    """The function behind a method or a partial. Any other value is returned as it is."""
-    if isinstance(value, functools.partial):
-        return function_of(value.func)
-    return value.__func__ if isinstance(value, MethodType) else value
 
 
 def is_users(function: Any) -> bool:
@@ -53,12 +52,12 @@ def is_library(module: str) -> bool:
 
 
 def has_users_forward(module: nn.Module) -> bool:
-    return is_users(inspect.getattr_static(type(module), "forward"))
+    return is_users(getattr(type(module), "forward", None))
 
 
 def own_words(function: Any) -> frozenset[str]:
     """The globals and attributes that `function` names, and the operators that it uses."""
-    return _words(getattr(inspect.unwrap(function), "__code__", None))
+    return words_in(getattr(inspect.unwrap(function), "__code__", None))
 
 
 def words(function: Any, owner: type | None = None) -> set[str]:
@@ -69,23 +68,15 @@ def words(function: Any, owner: type | None = None) -> set[str]:
 def reached(function: Any, owner: type | None = None) -> list[FunctionType]:
     """`function`, and the user functions and methods of `owner` that it may reach in two calls."""
     found: dict[FunctionType, None] = {}
-    frontier = [type(function).forward if isinstance(function, nn.Module) else function]
+    frontier = [function]
+    if isinstance(function, nn.Module):  # A decorator may have wrapped a function in a module.
+        frontier = [type(function).forward, *_callees(type(function).forward, None)]
     for _ in range(_DEPTH):
         new = [inspect.unwrap(each) for each in frontier if is_users(each)]
         new = [each for each in new if isinstance(each, FunctionType) and each not in found]
         found |= dict.fromkeys(new)
         frontier = [callee for each in new for callee in _callees(each, owner)]
     return list(found)
-
-
-def variables(function: FunctionType) -> Iterator[Callable[[], Any]]:
-    """Yields a getter for each global and each closure variable that `function` may read."""
-    words = own_words(function)
-    for name in sorted(words.intersection(function.__globals__)):
-        if _global(name) in words:  # It is not just an attribute's name.
-            yield functools.partial(function.__globals__.get, name)
-    for cell in function.__closure__ or ():
-        yield functools.partial(contents, cell)
 
 
 def required_arguments(function: Any) -> int:
@@ -96,17 +87,6 @@ def required_arguments(function: Any) -> int:
     )
 
 
-def _global(name: str) -> str:
-    return f"global {name}"
-
-
-def _callees(function: FunctionType, owner: type | None) -> Iterator[Any]:
-    yield from (read() for read in variables(function))
-    for base in owner.__mro__ if owner else ():
-        for name in own_words(function).intersection(vars(base)):
-            yield getattr(vars(base)[name], "__func__", vars(base)[name])
-
-
 def contents(cell: Any) -> Any:
     try:
         return cell.cell_contents
@@ -114,42 +94,35 @@ def contents(cell: Any) -> Any:
         return None
 
 
-def is_inside_a_block(outermost: CodeType) -> bool:
-    """Whether a function on the stack has a `with` or a `try`, which a tape does not record.
-
-    The search runs from the innermost frame that is not a library's, up to `outermost`.
-    """
-    has_begun, frame = False, inspect.currentframe()
-    while frame is not None and frame.f_code is not outermost:
-        module = str(frame.f_globals.get("__name__"))
-        if not module.startswith("dsl_kernels."):
-            has_begun = has_begun or not is_library(module)
-            if has_begun and _has_a_block(frame.f_code):
-                return True
-        frame = frame.f_back
-    return False
+@functools.lru_cache(maxsize=4096)
+def words_in(code: CodeType | None) -> frozenset[str]:
+    return frozenset(_words(code, code.co_freevars)) if code else frozenset()
 
 
-@functools.lru_cache(maxsize=1024)
-def _has_a_block(code: CodeType) -> bool:
-    return any(each.opname in _BLOCKS for each in dis.get_instructions(code))
-
-
-@functools.lru_cache(maxsize=1024)
-def _words(code: CodeType | None) -> frozenset[str]:
-    if code is None:
-        return frozenset()
-    found = {*code.co_names, *(name.rstrip("_") for name in code.co_names)}
-    for each in dis.get_instructions(code):
+def _words(code: CodeType, outer: tuple[str, ...]) -> Iterator[str]:
+    yield from (*code.co_names, *(name.rstrip("_") for name in code.co_names))
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for last, each in itertools.pairwise(instructions):
         is_binary = each.opname == "BINARY_OP"
-        found.add(each.argrepr.rstrip("=") if is_binary else _OPERATORS.get(each.opname, ""))
-        is_nonlocal = each.opname == "STORE_DEREF" and each.argval in code.co_freevars
-        if is_nonlocal or each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            found.add(ASSIGNS_VARIABLE)
-        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            found.add(_global(each.argval))
-        if each.opname == "STORE_ATTR":
-            found.add(assigns(each.argval))
-        if (each.opname, each.argval) == ("LOAD_GLOBAL", "type"):
-            found.add(ASKS_TYPE)
-    return frozenset(found).union(*(_words(c) for c in code.co_consts if isinstance(c, CodeType)))
+        yield each.argrepr.rstrip("=") if is_binary else _MARKERS.get(each.opname, "")
+        if each.opname in ("STORE_DEREF", "DELETE_DEREF") and each.argval in outer:
+            yield ASSIGNS_VARIABLE
+        if last.opname == "PUSH_EXC_INFO" and each.opname != "WITH_EXCEPT_START":
+            yield HAS_TRY
+        if each.opname == "IS_OP" and last.opname != "LOAD_CONST":
+            yield COMPARES_IDENTITIES
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _words(inner, tuple(set(outer).intersection(inner.co_freevars)))
+
+
+def _callees(function: Any, owner: type | None) -> Iterator[Any]:
+    names = sorted(own_words(function))
+    variables = [function.__globals__[name] for name in names if name in function.__globals__]
+    variables += map(contents, function.__closure__ or ())
+    spaces = [each for each in variables if type(each) is ModuleType or isinstance(each, type)]
+    yield from variables
+    for space in *(owner.__mro__ if owner else ()), *spaces:
+        for name in filter(vars(space).__contains__, names):
+            member = original_of(space, name) if isinstance(space, type) else vars(space)[name]
+            yield member.__func__ if type(member) in (staticmethod, classmethod) else member

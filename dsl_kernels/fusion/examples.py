@@ -1,51 +1,31 @@
-"""A call's arguments with their batch shrunk, so that one trace stands for calls of many sizes."""
+"""Tensors with their batch shrunk, so that one trace stands for calls of many sizes."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dsl_kernels.policy.order import memory_order
+from dsl_kernels.fusion.tape import Layout, Mismatch
 from dsl_kernels.policy.strided import dense_strides
 
 SMALL_SIZES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41)
 """Stand-in batch sizes. They are primes, so that different products of them never coincide."""
 
-_NEXT_SIZE = dict(itertools.pairwise((*SMALL_SIZES, 43)))
+MOST_ELEMENTS = 1 << 25
 
 
-@dataclass(frozen=True)
-class Example:
-    """A tensor, without its values."""
+class Example(NamedTuple):
+    """A tensor in a guessed call."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
-    order: tuple[int, ...] | None = None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     def make(self) -> Tensor:
-        strides = dense_strides(self.shape, self.order and self.order[::-1])
-        made = torch.empty_strided(self.shape, strides, dtype=self.dtype, device=self.device)
-        return made.zero_()
-
-
-def resized(example: Any) -> Any:
-    """`example`, with each of its stand-in sizes replaced by the next."""
-    if type(example) is not Example:
-        return example
-    rank = len(example.shape) - example.dtype.is_floating_point
-    batch = (_NEXT_SIZE.get(size, size) for size in example.shape[:rank])
-    return replace(example, shape=(*batch, *example.shape[rank:]))
+        return torch.empty(self.shape, dtype=self.dtype, device="cpu")
 
 
 def batch_rank(tensor: Tensor) -> int:
@@ -53,20 +33,19 @@ def batch_rank(tensor: Tensor) -> int:
     return tensor.ndim - 1 if tensor.is_floating_point() and tensor.ndim else tensor.ndim
 
 
-def shrunk(arguments: Iterable[Any]) -> tuple[Any, ...]:
-    """`arguments`, with each tensor replaced by an `Example` whose batch sizes are small primes.
+def zeros(layout: Layout, device: torch.device) -> Tensor:
+    if math.prod(layout.shape) > MOST_ELEMENTS:
+        raise Mismatch("its rows are too long to trace")
+    slow = iter(layout.order)
+    order = [next(slow) if size > 1 else dim for dim, size in enumerate(layout.shape)]
+    strides = dense_strides(layout.shape, tuple(order[::-1]))
+    return torch.empty_strided(layout.shape, strides, dtype=layout.dtype, device=device).zero_()
 
-    Sizes of 1 stay 1. The others keep their relative order, and equal sizes stay equal.
-    """
-    arguments = tuple(arguments)
-    tensors = [each for each in arguments if isinstance(each, Tensor)]
-    sizes = {size for each in tensors for size in each.shape[: batch_rank(each)] if size > 1}
-    small = dict(zip(sorted(sizes), SMALL_SIZES, strict=False))
 
-    def example(tensor: Tensor) -> Example:
-        rank = batch_rank(tensor)
-        shape = *(small.get(size, size) for size in tensor.shape[:rank]), *tensor.shape[rank:]
-        order = None if tensor.is_contiguous() else memory_order(tensor.stride())
-        return Example(shape, tensor.dtype, tensor.device, order)
+def blank(layout: Layout, device: torch.device) -> Tensor:
+    """Zeros that take no memory."""
+    return torch.zeros((), dtype=layout.dtype, device=device).expand(layout.shape)
 
-    return tuple(example(each) if isinstance(each, Tensor) else each for each in arguments)
+
+def with_sizes(layout: Layout, dims: Mapping[int, int]) -> Layout:
+    return layout._replace(shape=tuple(dims.get(*each) for each in enumerate(layout.shape)))

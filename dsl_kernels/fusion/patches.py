@@ -1,4 +1,4 @@
-"""The patches that fusion puts in a module's `__dict__`. The module's class is never changed.
+"""What a fused module has in place of a method or a function.
 
 Under `torch.compile` each patch calls the original, so Inductor sees the unfused graph.
 """
@@ -6,161 +6,167 @@ Under `torch.compile` each patch calls the original, so Inductor sees the unfuse
 from __future__ import annotations
 
 import functools
-import operator
 import re
-import weakref
 from collections.abc import Callable
-from types import CodeType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from dsl_kernels.fusion import slots, twins
+from dsl_kernels.fusion.guards import DECLINED, STALE, Guarded
 
-class _Patch:
-    added_as: str | None = None
-    """The `__dict__` key that this patch added, or None if the patch replaced an existing value."""
+Find = Callable[["Patch", Any, tuple[Any, ...], dict[str, Any]], Any]
+"""`find(patch, module, args, kwargs)` serves a call that `patch.run` found stale."""
 
-    @property
-    def original(self) -> Any:
-        raise NotImplementedError
+_METHOD = """
+def outer(patch_, original_, compiling_, id_, stale_, declined_, {closure}):
+    def method(module, /, *args, **kwargs):
+        if False:
+            [{closure}]
+        if not compiling_() and patch_.owner == id_(module):
+            result = patch_.run(module, args, kwargs)
+            if result is stale_:
+                result = patch_.find(patch_, module, args, kwargs)
+            if result is not declined_:
+                return result
+        return original_(module, *args, **kwargs)
+"""
+
+_methods = WeakKeyDictionary[Callable[..., Any], "Patch"]()
 
 
-class FunctionPatch(_Patch):
-    """Replaces a plain function, which still runs if `serve(None, args, kwargs)` returns None."""
+class Patch:
+    """One module's way to a site. It remembers the generated function that last served it."""
 
-    def __init__(self, function: Callable[..., Any], serve: Callable[..., Any]) -> None:
-        self.__wrapped__, self._serve = function, serve
+    def __init__(self, original: Callable[..., Any], find: Find) -> None:
+        self.__wrapped__, self.find = original, find
+        self.run: Guarded = lambda module, args, kwargs: STALE
+        self.last: Any = None
+        """The site's record of `run`."""
+        self.owner: int | None = None
+        """The module's `id`, while it is fused."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = None if is_dynamo_compiling() else self._serve(None, args, kwargs)
-        return self.__wrapped__(*args, **kwargs) if result is None else result
 
-    @property
-    def original(self) -> Any:
-        return self.__wrapped__
+class FunctionPatch(Patch):
+    """Takes the place of a plain function."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            result = self.run(None, args, kwargs)
+            if result is STALE:
+                result = self.find(self, None, args, kwargs)
+            if result is not DECLINED:
+                return result
+        return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name not in functools.WRAPPER_ASSIGNMENTS:
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return self.__wrapped__ == unpatched(other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reduced_to(self.__wrapped__)
+        return slots.reduced_to(self.__wrapped__)
 
 
-class _Handle(_Patch):
-    """A patched method's `self`. It holds the module weakly, so no cycle keeps a model alive."""
+def method_for(module: nn.Module, name: str, patch: Patch) -> Callable[..., Any]:
+    """A function that calls `patch` for this module, and the original for any other.
 
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.module, self.name = weakref.ref(module), name
-
-    @property
-    def original(self) -> Any:
-        return original_method(self.module(), self.name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _reduced_to(self.module())
-
-
-def method_patch(module: nn.Module, name: str, replacement: Callable[..., Any]) -> MethodType:
-    """Returns a bound method that runs `replacement` in place of the module's method `name`.
-
-    It is a real method, since Dynamo would recompile for each instance of any other callable.
-    `replacement` must be a plain function, since Dynamo cannot take a method from a closure.
+    It has the original's globals and closure, since TorchScript takes the source from the original
+    and looks its names up here.
     """
-    replaced = getattr(type(module), name)
-
-    def method(this: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # A wrapper may have bound this function to the module itself.
-        if (module := this.module() if type(this) is _Handle else this) is None:
-            raise ReferenceError(f"the fused module that had this {name} has been deleted")
-        function = getattr(type(module), name)
-        # A wrapper's closure may have kept this patch when `remove` took the module's others.
-        if is_dynamo_compiling() or function is not replaced or _MARK not in module.__dict__:
-            return function(module, *args, **kwargs)
-        return replacement(module, *args, **kwargs)
-
-    method.__code__ = _code_for(method.__code__, f"{type(module).__qualname__}.{name}")
-    functools.update_wrapper(method, replaced).__name__ = name  # Unpickling goes by the name.
-    return MethodType(method, _Handle(module, name))
+    original: Any = patch.__wrapped__
+    cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
+    code = _code_for(f"{type(module).__qualname__}.{name}", tuple(cells))
+    ours = patch, original, is_dynamo_compiling, id, STALE, DECLINED
+    names = "patch_", "original_", "compiling_", "id_", "stale_", "declined_"
+    cells |= zip(names, map(CellType, ours), strict=True)
+    closure = tuple(cells[each] for each in code.co_freevars)
+    method = FunctionType(code, original.__globals__, closure=closure)
+    functools.update_wrapper(method, original).__name__ = name  # Unpickling goes by the name.
+    patch.owner, _methods[method] = id(module), patch
+    return method
 
 
-def original_method(module: Any, name: str) -> MethodType:
-    return MethodType(getattr(type(module), name), module)
+def patch_method(module: nn.Module, name: str, patch: Patch) -> None:
+    """Patches the method in the class, and wherever a wrapper has bound it on the module."""
+    method = method_for(module, name, patch)
+    for key in keys_of(module, patch.__wrapped__):
+        vars(module)[key] = MethodType(method, module)
+    if slots.original_of(type(module), name) is patch.__wrapped__:
+        slots.assign(module, name, method.__get__)
 
 
-def unpatched(value: Any) -> Any:
-    patch = _patch_in(value)
-    return value if patch is None else patch.original
+def patch_static_method(module: nn.Module, name: str, patch: FunctionPatch) -> None:
+    slots.assign(module, name, lambda module: patch)
 
 
-def current_method(module: nn.Module, name: str) -> Any:
-    """The patch of that method, wherever a wrapper has put it, or else the original."""
-    method = original_method(module, name)
-    patches = (each for each in vars(module).values() if _patch_in(each))
-    return next((each for each in patches if unpatched(each) == method), method)
+def patch_property(module: nn.Module, name: str, patch: FunctionPatch) -> None:
+    """The getter still runs each time, so a module that is given another function gets that one."""
+    getter = slots.original_of(type(module), name).fget
+
+    def give(module: nn.Module) -> Any:
+        return patch if (found := getter(module)) is patch.__wrapped__ else found
+
+    slots.assign(module, name, give)
 
 
-def slot_for(module: nn.Module, name: str) -> str | None:
-    """The `__dict__` key for a patch of the method `name`, or None if other code replaced it.
-
-    A wrapper, such as accelerate's, may have moved the original method to another key.
-    """
-    if name not in vars(module):
-        return name
-    method = original_method(module, name)
-    slots = (k for k, v in vars(module).items() if type(v) is MethodType and v == method)
-    return next(slots, None)
+def keys_of(module: nn.Module, function: Any) -> list[str]:
+    """Where the module's `__dict__` has `function` bound to it, as accelerate's hooks leave it."""
+    methods = ((key, each) for key, each in vars(module).items() if type(each) is MethodType)
+    return [
+        k for k, each in methods if each.__self__ is module and unpatched(each.__func__) is function
+    ]
 
 
-def install(module: nn.Module, slot: str, value: Any) -> None:
-    if slot not in vars(module) and (patch := _patch_in(value)):
-        patch.added_as = slot
-    vars(module)[slot] = value
-    for name, replacement in _COPYING.items():
-        if name not in vars(module) and hasattr(type(module), name):
-            install(module, name, method_patch(module, name, replacement))
+def current(module: nn.Module, original: Any) -> Any:
+    """The function that the module has in place of the method `original`, or else that itself."""
+    methods = (getattr(give, "__self__", None) for give in slots.assigned(module))
+    return next((each for each in methods if each is not original is unpatched(each)), original)
 
 
-def remove(state: dict[str, Any]) -> None:
-    """Leaves a module's `__dict__`, or a copy of it, as it would be without patches."""
-    for slot, value in list(state.items()):
+def is_patched(module: nn.Module) -> bool:
+    return bool(slots.assigned(module) or any(map(_patch_in, vars(module).values())))
+
+
+def remove(module: nn.Module) -> None:
+    """Undoes every patch. One that a wrapper has kept calls the original from now on."""
+    methods = [getattr(give, "__self__", None) for give in slots.assigned(module)]
+    slots.release(module)
+    for key, value in vars(module).items():
         if patch := _patch_in(value):
-            if slot == patch.added_as:
-                del state[slot]
-            else:
-                state[slot] = patch.original
+            methods.append(getattr(value, "__func__", None))
+            is_method = type(value) is MethodType
+            vars(module)[key] = (
+                MethodType(patch.__wrapped__, value.__self__) if is_method else patch.__wrapped__
+            )
+    for patch in map(_patch_in, methods):
+        if patch and patch.owner == id(module):
+            patch.owner = None
 
 
-def _patch_in(value: Any) -> _Patch | None:
-    inner = value.__self__ if type(value) is MethodType else value
-    return inner if type(inner) in (FunctionPatch, _Handle) else None  # type: ignore[return-value]
+def unpatched(function: Any) -> Any:
+    patch = None if type(function) is MethodType else _patch_in(function)
+    return twins.original_of(function) if patch is None else patch.__wrapped__
 
 
-def _reduced_to(value: Any) -> tuple[Any, ...]:
-    """A `__reduce__` result with which a pickle or a copy holds `value`, and nothing of ours."""
-    return operator.itemgetter(0), ([value],)
+def _patch_in(value: Any) -> Patch | None:
+    function = value.__func__ if type(value) is MethodType else value
+    if type(function) is FunctionType:
+        return _methods.get(function)
+    return value if type(value) is FunctionPatch else None
 
 
 @functools.cache
-def _code_for(code: CodeType, method: str) -> CodeType:
+def _code_for(method: str, closure: tuple[str, ...]) -> CodeType:
     """A separate code object for each method, since Dynamo limits recompiles per code object."""
+    code = twins.inner_code(_METHOD.format(closure=", ".join(closure)))
     return code.replace(co_name="fused_" + re.sub(r"\W", "_", method))
-
-
-def _state(module: nn.Module) -> Any:
-    if isinstance(state := type(module).__getstate__(module), dict):
-        remove(state := state.copy())
-    return state
-
-
-def _replica(module: nn.Module) -> Any:
-    replica = getattr(type(module), _REPLICATE)(module)
-    remove(vars(replica))
-    return replica
-
-
-_REPLICATE = "_replicate_for_data_parallel"
-_MARK = "__getstate__"
-"""Every module that has a patch has one under this key."""
-_COPYING = {"__getstate__": _state, _REPLICATE: _replica}
-"""The methods that copy a module's `__dict__`.
-
-Their replacements drop the patches from the copy, since those would still serve the original.
-"""

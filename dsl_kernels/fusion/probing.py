@@ -1,92 +1,113 @@
-"""Tells whether some steps compute a formula, however they spell it.
+"""Tells whether some actions compute a formula, however they spell it.
 
-The steps may only move elements, cast them, and do arithmetic with no kinks or jumps. Two such
+The actions may only move elements, cast them, and do arithmetic with no kinks or jumps. Two such
 functions that agree in float64 at hundreds of random points, large and small, are the same
 function, and so have the same gradients.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels.fusion.batches import cuts_the_batch
-from dsl_kernels.fusion.tape import Kind, Mismatch, Step, Tape
+from dsl_kernels.fusion import code, vocabulary
+from dsl_kernels.fusion.examples import MOST_ELEMENTS
+from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape
 
 SERVED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SCALES = (1.0, 1e-3, 1e-7, 30.0, 1e5, 1e-45)
 """The last is float32's smallest number, beside which any eps shows, as on a row of zeros."""
+_TRIALS = (
+    *(("result", scale, 1.0) for scale in _SCALES),
+    ("result", 1.0, 1e4),
+    ("resized", 1.0, 1.0),
+)
+"""Which batch to try, the scale of the first input, and that of the others."""
 _TOLERANCE = 1e-7
 """Finer than float32, and coarse enough for a constant that is written to eight digits."""
+_ANY_STRIDES: dict[str, Any] = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}
+_SMOOTH = Kind.CAST, Kind.MOVE, Kind.ANALYTIC, Kind.MATMUL
 
 
 class Probe:
     """The values of `outputs`, for random values of `inputs`."""
 
-    def __init__(self, tape: Tape, inputs: Sequence[Step], outputs: Sequence[Step]) -> None:
-        self.steps = tape.between(inputs, outputs)
+    def __init__(self, tape: Tape, inputs: Sequence[Action], outputs: Sequence[Action]) -> None:
+        self.actions = tape.between(inputs, outputs)
         self._inputs, self._outputs = inputs, outputs
-        self._samples: dict[float, tuple[list[Tensor], list[Tensor]]] = {}
-        dtypes = {torch.float32, *(step.result.dtype for step in (*inputs, *outputs))}
-        for step in self.steps:
-            _check(step, dtypes)
+        self._samples: dict[tuple[str, float, float], tuple[list[Tensor], list[Tensor]]] = {}
+        dtypes = {torch.float32, *(each.result.dtype for each in (*inputs, *outputs))}
+        for action in self.actions:
+            _check(action, dtypes)
+            tape.assumed.update(each for each in action.inputs if each.kind is Kind.NUMBER)
         if unserved := dtypes.difference(SERVED_DTYPES):
             raise Mismatch(f"it computes in {unserved.pop()}")
+        if sum(math.prod(each.result.shape) for each in inputs) > MOST_ELEMENTS // 4:
+            raise Mismatch("its tensors are too large to probe")
 
     def constants(self) -> list[float]:
-        leaves = (leaf for step in self.steps if step.kind is Kind.ANALYTIC for leaf in step.leaves)
-        return list(dict.fromkeys(float(each) for each in leaves if isinstance(each, (int, float))))
+        """The numbers in the arithmetic, among which a formula's constants may be."""
+        arithmetic = (each for each in self.actions if each.kind is Kind.ANALYTIC)
+        leaves = (leaf for action in arithmetic for leaf in action.leaves)
+        values = (each.result if type(each) is Action else each for each in leaves)
+        return list(dict.fromkeys(float(each) for each in values if isinstance(each, (int, float))))
 
     def agrees_with(self, formula: Callable[..., Sequence[Tensor]]) -> bool:
-        for scale in _SCALES:
-            inputs, outputs = self._samples.get(scale) or self._sample(scale)
+        """Whether `formula(*inputs)` gives the outputs."""
+        for trial in _TRIALS:
+            inputs, outputs = self._samples.get(trial) or self._sample(*trial)
             for found, wanted in zip(outputs, formula(*inputs), strict=True):
                 if found.shape != wanted.shape:
                     return False
                 if not (found - wanted).abs().max() <= _TOLERANCE * wanted.abs().max():
                     return False
+        vocabulary.check_unreplaced(code.words(getattr(formula, "func", formula)))
         return True
 
-    def _sample(self, scale: float) -> tuple[list[Tensor], list[Tensor]]:
-        """Returns random inputs, and the outputs that the steps give for them.
+    def _sample(self, batch: str, scale: float, rest: float) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns random inputs, and the outputs that the actions give for them.
 
-        Only the first input is scaled, so that no term stays hidden behind a larger one.
+        The first input has a scale of its own, so that no term stays hidden behind a larger one.
         """
         options: Any = {"dtype": torch.float64, "device": "cpu"}
         generator = torch.Generator().manual_seed(len(self._samples))
-        inputs = [
-            torch.randn(step.result.shape, generator=generator, **options) for step in self._inputs
-        ]
-        inputs[0] *= scale
+        shapes = (getattr(each, batch).shape for each in self._inputs)
+        inputs = [torch.randn(shape, generator=generator, **options) for shape in shapes]
+        inputs = [each * (rest if place else scale) for place, each in enumerate(inputs)]
         values = dict(zip(self._inputs, inputs, strict=True))
 
         def look_up(leaf: Any) -> Any:
-            if type(leaf) is not Step:
+            if type(leaf) is not Action:
                 return torch.float64 if isinstance(leaf, torch.dtype) else leaf
-            if leaf.kind is Kind.SIZE:
-                return leaf.result
-            return values[leaf] if leaf in values else torch.empty(leaf.result.shape, **options)
+            if leaf.kind is Kind.NUMBER:
+                return getattr(leaf, batch)
+            if leaf in values:
+                return values[leaf]
+            return torch.empty((), **options).expand(getattr(leaf, batch).shape)
 
-        for step in self.steps:
-            if step.kind is Kind.CAST:
-                values[step] = values[step.sources[0]]
-            else:
-                function = Tensor.reshape if step.name == "view" else step.function
-                values[step] = Step(step.kind, "", function, step.args, step.kwargs).run(look_up)
-        return self._samples.setdefault(scale, (inputs, [values[step] for step in self._outputs]))
+        for action in self.actions:
+            if action.kind is Kind.CAST:
+                values[action] = values[action.operands[0]]
+                continue
+            (first, *others), kwargs = action.arguments(look_up)
+            function = _ANY_STRIDES.get(action.name, action.function)
+            values[action] = function(
+                first.clone() if action.is_in_place else first, *others, **kwargs
+            )
+        outputs = [values[each] for each in self._outputs]
+        return self._samples.setdefault((batch, scale, rest), (inputs, outputs))
 
 
-def _check(step: Step, dtypes: set[torch.dtype]) -> None:
-    if step.kind is Kind.ARGUMENT:
+def _check(action: Action, dtypes: set[torch.dtype]) -> None:
+    if action.kind in (Kind.ARGUMENT, Kind.HELD):
         raise Mismatch("it has another input")
-    if step.kind not in (Kind.CAST, Kind.MOVE, Kind.ANALYTIC):
-        raise Mismatch(f"it also uses {step.name}")
-    if step.result and step.result.dtype not in dtypes:
-        raise Mismatch(f"it computes in {step.result.dtype}")
-    if step.name == "view" and step.result.dtype != step.sources[0].result.dtype:
+    if action.kind not in _SMOOTH:
+        raise Mismatch(f"it also uses {action.name}")
+    if action.result and action.result.dtype not in dtypes:
+        raise Mismatch(f"it computes in {action.result.dtype}")
+    if action.name == "view" and action.result.dtype != action.operands[0].result.dtype:
         raise Mismatch("it reads one dtype's bits as another's")
-    if step.name != "chunk" and cuts_the_batch(step):
-        raise Mismatch("it treats a part of the batch differently")

@@ -1,45 +1,73 @@
-"""Copies a function with some of its globals patched, so that only one model sees the change."""
+"""Copies a method with some of its globals patched, so that only one module sees the change."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from types import CellType, FunctionType
 from typing import Any
 
 from dsl_kernels.fusion import code
-from dsl_kernels.fusion.patches import FunctionPatch
+from dsl_kernels.fusion.guards import DECLINED, Guarded, Guards
+from dsl_kernels.fusion.patches import FunctionPatch, Patch
 from dsl_kernels.fusion.tape import Mismatch
 
 
-class _Globals(dict[str, Any]):
-    """Every name is looked up afresh, so that a later change to the real globals is followed."""
+class Rebinder:
+    """Makes the copies of one method. A copy runs only while the method is what was copied."""
 
-    def __init__(self, real: dict[str, Any], patches: dict[str, FunctionPatch]) -> None:
-        super().__init__({name: value for name, value in real.items() if name.startswith("__")})
-        self._real, self._patches = real, patches
-
-    def __missing__(self, name: str) -> Any:
-        value, patch = self._real[name], self._patches.get(name)
-        return patch if patch is not None and patch.original is value else value
-
-
-def rebound(function: FunctionType, patches: dict[str, FunctionPatch]) -> FunctionType:
-    """Copies `function` with patched globals. A decorator's wrapper is copied to call the copy."""
-    cells = function.__closure__ or ()
-    if (inner := getattr(function, "__wrapped__", None)) is None:
-        if code.ASSIGNS_VARIABLE in code.own_words(function):
+    def __init__(self, method: FunctionType, functions: dict[str, Any]) -> None:
+        self._layers = list(_layers(method))
+        innermost = self._layers[-1][0]
+        if code.ASSIGNS_VARIABLE in code.own_words(innermost) or "globals" in code.own_words(
+            innermost
+        ):
             raise Mismatch("its caller assigns to a variable outside itself")
-        return _copy(function, _Globals(function.__globals__, patches), cells)
-    holds = [code.contents(cell) is inner for cell in cells]
-    if not (any(holds) and isinstance(inner, FunctionType)):
-        raise Mismatch("a decorator hides its caller")
-    new = CellType(rebound(inner, patches))
-    closure = tuple(new if is_held else cell for cell, is_held in zip(cells, holds, strict=True))
-    return _copy(function, function.__globals__, closure)
+        # Every other name is looked up afresh, so a later change to the real globals is followed.
+        space = innermost.__globals__
+        self._globals = type("Globals", (dict,), {"__missing__": staticmethod(space.__getitem__)})
+        guards = Guards()
+        for function, cell in self._layers:
+            for name in "__code__", "__defaults__", "__kwdefaults__":
+                guards.identical(f"{guards.constant(function)}.{name}", getattr(function, name))
+            if cell:
+                guards.identical(f"{guards.constant(cell)}.cell_contents", cell.cell_contents)
+        for name, function in functions.items():
+            guards.identical(f"{guards.constant(space)}[{name!r}]", function)
+        self._guards: Guarded = guards.compile(["return None"])
+
+    def patch(self, functions: dict[str, FunctionPatch]) -> Patch:
+        copy, guards = self._copy(functions), self._guards
+
+        def run(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return DECLINED if guards(module, args, kwargs) else copy(module, *args, **kwargs)
+
+        patch = Patch(self._layers[0][0], lambda *call: DECLINED)
+        patch.run = run
+        return patch
+
+    def _copy(self, functions: dict[str, FunctionPatch]) -> Any:
+        copy = None
+        for function, inner in reversed(self._layers):
+            space = function.__globals__
+            if inner is None:
+                space = self._globals({k: v for k, v in space.items() if k[:2] == "__"} | functions)
+            cells = tuple(CellType(copy) if c is inner else c for c in function.__closure__ or ())
+            # Copy the code too, since the interpreter specialises it for one set of globals.
+            copy = FunctionType(
+                function.__code__.replace(), space, None, function.__defaults__, cells
+            )
+            copy.__kwdefaults__ = function.__kwdefaults__
+            functools.update_wrapper(copy, function)
+        return copy
 
 
-def _copy(function: FunctionType, space: dict[str, Any], cells: tuple[CellType, ...]) -> Any:
-    # Copy the code object too, since the interpreter specialises code for one set of globals.
-    copy = FunctionType(function.__code__.replace(), space, None, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(copy, function)
+def _layers(function: FunctionType) -> Iterator[tuple[FunctionType, CellType | None]]:
+    """Each decorator's wrapper with the cell that holds what it wraps, and then the method."""
+    while (inner := getattr(function, "__wrapped__", None)) is not None:
+        cells = [each for each in function.__closure__ or () if code.contents(each) is inner]
+        if not (cells and isinstance(inner, FunctionType)):
+            raise Mismatch("a decorator hides its caller")
+        yield function, cells[0]
+        function = inner
+    yield function, None

@@ -1,10 +1,11 @@
-"""What a function did to its tensors, as steps that can be examined and run again."""
+"""What a function did to its tensors, as actions that can be examined and run again."""
 
 from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,19 +18,33 @@ class Mismatch(Exception):
 
 class Kind(enum.Enum):
     ARGUMENT = enum.auto()
-    ATTRIBUTE = enum.auto()
-    """A tensor that the module holds."""
-    SIZE = enum.auto()
-    """An integer that follows from the sizes of the batch."""
-    PROJECTION = enum.auto()
-    """A child module, or a product with a matrix. It was not run, and its result is a guess."""
+    """A tensor that the call passes."""
+    HELD = enum.auto()
+    """A tensor that the module holds, or that a variable outside the function does."""
+    NUMBER = enum.auto()
+    """A size of the batch, a number that the call passes, or arithmetic on those."""
+    CHILD = enum.auto()
+    """A call of a child that was not traced into. It was not run, and its result is a guess."""
+    MATMUL = enum.auto()
     LOSS = enum.auto()
+    RANDOM = enum.auto()
     CAST = enum.auto()
     MOVE = enum.auto()
     """Data movement, such as a view or `cat`: each output element is a copy of an input element."""
     ANALYTIC = enum.auto()
     """Arithmetic with no kinks or jumps, whose values near one point determine all the others."""
     OTHER = enum.auto()
+
+
+class Shape(tuple[Any, ...]):
+    """Poses as a `torch.Size`, which can hold only integers."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = tuple.__getitem__(self, index)
+        return Shape(found) if isinstance(index, slice) else found
+
+    def numel(self) -> Any:
+        return math.prod(self)
 
 
 class Layout(NamedTuple):
@@ -50,128 +65,116 @@ class Layout(NamedTuple):
 
 
 @dataclass(eq=False)
-class Step:
-    """`function(*args, **kwargs)`, where earlier steps stand for their results."""
+class Action:
+    """`function(*args, **kwargs)`, where earlier actions stand for their results."""
 
     kind: Kind
     name: str
     function: Any = None
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    source: str | None = None
+    """Where a real call finds this tensor, number or child."""
     result: Any = None
-    """A tensor's `Layout`, or a size's value. None where there are several results."""
+    """A tensor's `Layout`, or a number. None where there are several results."""
+    resized: Any = None
+    """The result for a batch of other sizes."""
+    varying: frozenset[int] = frozenset()
+    """The result's dimensions that may follow the batch. A number that may is given one, 0."""
+    is_in_place: bool = False
+    """Whether the function overwrites its first argument. It is then run on a copy."""
+    is_enclosed: bool = False
+    """Whether it ran in an autocast block of the function's own."""
 
     @functools.cached_property
     def leaves(self) -> list[Any]:
-        found: list[Any] = []
-        map_leaves(found.append, (self.args, *self.kwargs.values()))
-        return found
+        return leaves_of((self.args, *self.kwargs.values()))
 
     @property
-    def inputs(self) -> list[Step]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, Step)]
+    def inputs(self) -> list[Action]:
+        return [leaf for leaf in self.leaves if type(leaf) is Action]
 
     @property
-    def sources(self) -> list[Step]:
-        """The inputs whose elements this step reads, and not just their sizes or their dtype."""
-        if self.kind in (Kind.SIZE, Kind.ATTRIBUTE):
+    def operands(self) -> list[Action]:
+        """The inputs whose elements this action reads, and not just their sizes or their dtype."""
+        if self.kind is Kind.NUMBER:
             return []
         if self.kind is Kind.CAST or self.name.endswith("_as"):
             return self.inputs[:1]
-        return [each for each in self.inputs if each.kind is not Kind.SIZE and each is not MODULE]
+        return [each for each in self.inputs if each.kind is not Kind.NUMBER]
 
-    def run(self, look_up: Callable[[Any], Any]) -> Any:
+    @property
+    def has_effect(self) -> bool:
+        """Whether it must run exactly once, and in its turn."""
+        return self.kind in (Kind.CHILD, Kind.RANDOM)
+
+    def arguments(self, look_up: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         kwargs = {key: map_leaves(look_up, value) for key, value in self.kwargs.items()}
-        return self.function(*map_leaves(look_up, self.args), **kwargs)
-
-    @functools.cached_property
-    def repeat(self) -> Callable[[Values], Any]:
-        """A function that reruns this step on the values of earlier steps.
-
-        Most steps take those only as positional arguments, and skip `run`'s search of nested ones.
-        """
-        places = [(place, each) for place, each in enumerate(self.args) if type(each) is Step]
-        if len(places) < len(self.inputs):
-            return lambda values: self.run(lambda x: values[x] if type(x) is Step else x)
-        function, template, kwargs = self.function, list(self.args), self.kwargs
-
-        def repeat(values: Values) -> Any:
-            args = template.copy()
-            for place, step in places:
-                args[place] = values[step]
-            return function(*args, **kwargs)
-
-        return repeat
-
-
-Values = dict[Step, Any]
-
-MODULE = Step(Kind.ARGUMENT, "self")
+        return map_leaves(look_up, self.args), kwargs
 
 
 @dataclass
 class Tape:
-    arguments: list[Step] = field(default_factory=list)
-    """A step for each positional argument and then each keyword argument, tensor or not."""
-    steps: list[Step] = field(default_factory=list)
+    actions: list[Action] = field(default_factory=list)
     result: Any = None
-    """A step, or a tuple or list of steps."""
+    """An action, or a tuple or list of actions and constants."""
     refusal: str | None = None
     """Why the trace is incomplete or cannot be trusted, or None."""
-    inspected: set[Step] = field(default_factory=set)
-    """The steps whose dtype or width the function looked at."""
-    widths: list[tuple[int | None, ...]] = field(default_factory=list)
-    """Each shape that the function looked at, with None for a size that stayed symbolic."""
-    settings: list[Callable[[], Any]] = field(default_factory=list)
-    """A getter for each outer variable of the functions that were reached through the module."""
-    wrapped: set[Step] = field(default_factory=set)
-    """The calls of children that could have been traced into, but for a hook or a wrapper."""
-    is_enclosed: bool = False
-    """Whether a step may have run inside a `with` or a `try`, which a replay would leave out."""
+    words: Collection[str] = ()
+    """The names in the code, which hint at what an incomplete trace would have done."""
+    function: Any = None
+    """The function that was traced."""
+    arguments: list[Action] = field(default_factory=list)
+    """The tensors that the call passes, in order."""
+    inspected: set[Action] = field(default_factory=set)
+    """The actions whose dtype, shape or class the function looked at."""
+    wrapped: set[Action] = field(default_factory=set)
+    """The calls of children that would have been traced into, but for a hook or a wrapper."""
+    assumed: set[Action] = field(default_factory=set)
+    """The numbers that the call passes and whose values a pattern has relied on."""
+    has_substitutes: bool = False
+    """Whether some actions are those of code that a Hub kernel stands in for."""
 
     def names(self) -> set[str]:
-        return {step.name for step in self.steps}
+        return {action.name for action in self.actions}
+
+    def of_kind(self, *kinds: Kind) -> list[Action]:
+        return [action for action in self.actions if action.kind in kinds]
 
     def between(
-        self, starts: Collection[Step], ends: Iterable[Step], *, by: str = "sources"
-    ) -> list[Step]:
-        """In order, the steps that lead to `ends` and lie after `starts`."""
+        self, starts: Collection[Action], ends: Iterable[Action], *, by: str = "operands"
+    ) -> list[Action]:
+        """In order, the actions that lead to `ends` and lie after `starts`."""
         wanted = set(ends).difference(starts)
-        for step in reversed(self.steps):
-            if step in wanted:
-                wanted.update(each for each in getattr(step, by) if each not in starts)
-        return [step for step in self.steps if step in wanted]
+        for action in reversed(self.actions):
+            if action in wanted:
+                wanted.update(each for each in getattr(action, by) if each not in starts)
+        return [action for action in self.actions if action in wanted]
 
-    def after(self, starts: Iterable[Step]) -> set[Step]:
-        """`starts`, and every step that reads their elements, directly or indirectly."""
+    def after(self, starts: Iterable[Action]) -> set[Action]:
+        """`starts`, and every action that reads their elements, directly or indirectly."""
         found = set(starts)
-        for step in self.steps:
-            if not found.isdisjoint(step.sources):
-                found.add(step)
+        for action in self.actions:
+            if not found.isdisjoint(action.operands):
+                found.add(action)
         return found
-
-    def part(self, given: Collection[Step], ends: Iterable[Step]) -> list[Step]:
-        """The steps that must run to compute `ends` from the arguments and `given`."""
-        return self.between({*self.arguments, *given}, ends, by="inputs")
-
-    def start(self, module: Any, arguments: Sequence[Any]) -> Values:
-        """The values with which a real call begins."""
-        values = {MODULE: module}
-        for place, step in enumerate(self.arguments):
-            values[step] = arguments[place]
-        return values
-
-
-def replay(steps: Iterable[Step], values: Values) -> None:
-    """Adds each step's result to `values`."""
-    for step in steps:
-        values[step] = step.repeat(values)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, (tuple, list)):
-        mapped = [map_leaves(function, each) for each in value]
-        return mapped if isinstance(value, list) else tuple(mapped)
-    if isinstance(value, slice):
+    if type(value) is list:
+        return [map_leaves(function, each) for each in value]
+    if type(value) in (tuple, torch.Size, Shape):
+        return tuple(map_leaves(function, each) for each in value)
+    if type(value) is slice:
         return slice(*map(function, (value.start, value.stop, value.step)))
     return function(value)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, value)
+    return found
+
+
+def actions_in(value: Any) -> list[Action]:
+    return [leaf for leaf in leaves_of(value) if type(leaf) is Action]

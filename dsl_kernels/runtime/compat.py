@@ -390,28 +390,71 @@ def compiling_backward_at_once() -> Any:
     return _look_up("torch._functorch.config:patch")(force_non_lazy_backward_lowering=True)
 
 
-_has_global_hooks = _prefer("torch.nn.modules.module._has_any_global_hook", lambda: True)
+MODULE_STORES = "_parameters", "_buffers", "_modules"
+"""Where `module_getattr` looks."""
+MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+global_module_hooks = [
+    _prefer(f"torch.nn.modules.module._global{name}", True) for name in MODULE_HOOKS
+]
+MODULE_CALLS = {name: vars(torch.nn.Module)[name] for name in ("__call__", "_call_impl")}
+FORWARD_LEVEL = "_current_level"
+module_getattr = torch.nn.Module.__getattr__
+
+THREAD_WATCHERS = (
+    _prefer("torch._C._len_torch_dispatch_stack", lambda: 0),
+    _prefer("torch._C._is_tracing", lambda: False),
+    _are_transforms_active,
+)
+has_function_mode = _prefer("torch._C._is_torch_function_mode_enabled", lambda: True)
+_function_modes = _prefer("torch.overrides._get_current_function_mode_stack", lambda: [])
+is_any_autocast_enabled = _prefer("torch._C._is_any_autocast_enabled", lambda: True)
+_compile_context = _prefer("torch._guards:CompileContext.try_get", lambda: None)
+NATIVE_SPACES = torch, torch._C._nn
+"""Where the functions of `torch.nn.functional` find their native halves."""
+_TORCH_FOLDER = torch.__path__[0]
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling the module runs more than its `forward`."""
-    forward = module._forward_hooks or module._forward_pre_hooks
-    backward = module._backward_hooks or module._backward_pre_hooks
-    return bool(forward or backward or _has_global_hooks())
+def is_watched() -> bool:
+    """Whether a function mode is active, other than the one that sets the default device."""
+    return any(type(mode).__name__ != "DeviceContext" for mode in _function_modes())
 
 
-children_of = operator.attrgetter("_modules")
-_module_getattr = torch.nn.Module.__getattr__
+def is_compiling() -> bool:
+    """Whether this is code that Dynamo itself runs while it compiles."""
+    return _compile_context() is not None
 
 
-def attribute_of(owner: Any, name: str, default: Any = None) -> Any:
-    """A faster `getattr`: it skips the microsecond that `Module.__getattr__` takes."""
-    if getattr(type(owner), "__getattr__", None) is _module_getattr and name not in owner.__dict__:
-        if name in owner._modules:
-            return owner._modules[name]
-        if name in owner._parameters:
-            return owner._parameters[name]
-    return getattr(owner, name, default)
+def before_each_compile(callback: Callable[[], None]) -> bool:
+    """Has Dynamo call `callback` before it traces a frame. Returns whether this PyTorch can."""
+    try:
+        frames = importlib.import_module("torch._dynamo.convert_frame")
+        compile_frame = frames.compile_frame
+    except (ImportError, AttributeError):
+        return False
+
+    @functools.wraps(compile_frame)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        callback()
+        return compile_frame(*args, **kwargs)
+
+    vars(frames)["compile_frame"] = wrapper
+    return True
+
+
+def is_torchs(function: Any) -> bool:
+    """Whether this is one of PyTorch's own functions or tensor methods, with its own code."""
+    if inspect.isfunction(function):
+        codes = function.__code__, getattr(inspect.unwrap(function), "__code__", function.__code__)
+        is_decorator = function.__globals__.get("__name__") == "torch.utils._contextlib"
+        return not is_decorator and all(
+            c.co_filename.startswith(_TORCH_FOLDER + "/") for c in codes
+        )
+    if inspect.isbuiltin(function):
+        return function.__module__ == "torch" or str(function.__module__).startswith("torch._C")
+    return (
+        inspect.ismethoddescriptor(function)
+        and getattr(function, "__objclass__", None) is torch.Tensor.__base__
+    )
 
 
 is_deterministic = _prefer(

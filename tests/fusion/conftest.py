@@ -1,12 +1,12 @@
 """Each test runs on the GPU's kernels, and on the CPU with each kernel's formula in its place."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 
 import pytest
 import torch
 
 from dsl_kernels import cutedsl
-from dsl_kernels.fusion import sites
+from dsl_kernels.fusion import automatic, sites
 from dsl_kernels.fusion.patterns import gated, loss, norm, rotary
 from dsl_kernels.runtime.dispatch import switches
 
@@ -17,6 +17,16 @@ PATTERNS = {"norm": norm, "rotary": rotary, "gated": gated, "loss": loss}
 def device(request):
     torch.manual_seed(0)
     return request.param
+
+
+@pytest.fixture
+def every_model(monkeypatch):
+    """Does what `run --fuse` does, and gives the function that reports on it."""
+    for kind in "module", "parameter", "buffer":
+        monkeypatch.setattr(
+            torch.nn.modules.module, f"_global_{kind}_registration_hooks", OrderedDict()
+        )
+    return automatic.fuse_every_model()
 
 
 @pytest.fixture

@@ -120,6 +120,54 @@ def test_the_loss_takes_a_count_of_tokens(device, launches, text):
     assert launches()["loss"] == 1
 
 
+def test_the_loss_takes_any_integer_count(device, launches, text):
+    model, logits = build("llama", device), torch.randn(3, 24, 128, device=device).bfloat16()
+    original = model.loss_function
+    dsl_kernels.fuse(model)
+    for count in range(1, 201):
+        found, expected = (
+            each(logits, text, 128, count) for each in (model.loss_function, original)
+        )
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+    assert launches() == {"loss": 200}
+
+
+@pytest.mark.parametrize("way", ["loss_type", "mapping", "property", "helper"])
+def test_another_loss_is_the_one_that_runs(way, device, launches, text, monkeypatch):
+    from transformers.loss import loss_utils
+
+    model = build("llama", device)
+    dsl_kernels.fuse(model)
+    before = model(text, labels=text).loss
+    if way == "loss_type":
+        model.loss_type = "ForMaskedLM"
+    elif way == "mapping":
+        monkeypatch.setitem(loss_utils.LOSS_MAPPING, "ForCausalLM", loss_utils.ForMaskedLMLoss)
+    elif way == "property":
+        model.loss_function = loss_utils.ForMaskedLMLoss
+    else:
+        monkeypatch.setattr(loss_utils, "fixed_cross_entropy", lambda x, *args, **kwargs: x.mean())
+    found, expected = (each(text, labels=text).loss for each in (model, copy.deepcopy(model)))
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-3)
+    assert launches()["loss"] == 1 and found != before
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "t5"])
+def test_both_ways_fuse_the_same_layers(family, is_wrapped, device, launches, text, every_model):
+    hooks = pytest.importorskip("accelerate.hooks")
+    model = build(family, device)
+    other = copy.deepcopy(model)
+    for module in (*model.modules(), *other.modules()) if is_wrapped else ():
+        if list(module.parameters()):
+            hooks.add_hook_to_module(module, hooks.ModelHook())
+    report = dsl_kernels.fuse(other)
+    for each in model, other:
+        each(text, labels=text)
+        assert launches() == FAMILIES[family][1]
+    assert sorted(str(every_model()).splitlines()) == sorted(str(report).splitlines())
+
+
 def test_a_whole_model_compiles_as_one_graph(fresh_compiler):
     model, text = build("qwen3", "cpu", torch.float32), torch.randint(128, (1, 8))
     expected = model(text, labels=text).loss

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import fusion_cases
 import pytest
 import torch
-from fusion_cases import WIDTH, Block, Mlp, Norm, assert_like_original, passes, tokens
+from fusion_cases import WIDTH, Block, Mlp, Norm, assert_like_original, passes, tokens, widened_loss
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -172,10 +172,6 @@ def test_the_report_names_a_hooked_activation():
     model = Mlp()
     model.act.register_forward_hook(lambda *_: None)
     assert dsl_kernels.fuse(model).near_misses[0].detail == "its act has a hook or a wrapper"
-
-
-def widened_loss(logits, labels):
-    return nn.functional.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
 
 
 class Delegator(nn.Module):

@@ -139,6 +139,7 @@ NEAR_MLPS = [
     ("values", lambda self, x: self.down(torch.sigmoid(self.gate(x)) * self.up(x))),
     ("values", lambda self, x: self.down(F.silu(self.gate(x)) * (self.up(x) + 1))),
     ("values", lambda self, x: self.down(F.silu(self.gate(x) * self.up(x)))),
+    ("values", lambda self, x: F.silu(self.gate(x)) * (self.up(x) / 1e4).tanh() * 1e4),
     ("values", quick_gelu),
     ("exact type", lambda self, x: swiglu(self, x) if type(self.act) is not nn.SiLU else x),
     ("again", reuses_its_gate),

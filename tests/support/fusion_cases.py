@@ -91,3 +91,7 @@ def rms(x, eps=1e-6):
 
 def swiglu(self, x):
     return F.silu(self.gate(x)) * self.up(x)
+
+
+def widened_loss(logits, labels):
+    return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())

@@ -1,36 +1,68 @@
-"""The formulas that have kernels. Each module here states one as a `Pattern`."""
+"""What a pattern is, and which ones `fuse` looks for. Each module here states a built-in one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import enum
+import importlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dsl_kernels import Op, direct
-from dsl_kernels.fusion.tape import Mismatch, Step, Tape
+from dsl_kernels.fusion.examples import Example, batch_rank
+from dsl_kernels.fusion.probing import Probe
+from dsl_kernels.fusion.rewriting import Rewrite
+from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape
+
+__all__ = [
+    "Action",
+    "Example",
+    "Kind",
+    "Mismatch",
+    "Pattern",
+    "Probe",
+    "Rewrite",
+    "Tape",
+    "Where",
+    "dtype_of",
+    "is_stateless",
+    "kernel_of",
+    "only_result",
+    "register",
+    "unregister",
+]
 
 Examples = Iterable[tuple[Any, ...]]
-Run = Callable[[Any, Sequence[Any]], Any]
+
+_BUILT_IN = "norm", "gated", "rotary", "loss"
+_plug_ins: list[Pattern] = []
 
 
-class Plan(NamedTuple):
-    form: str
-    """Which variety of the formula it is, for the report."""
-    run: Run
-    """`run(module, arguments)` returns the result, or None or a `Resumed` module to fall back.
+class Where(enum.Flag):
+    """The functions of a module that a pattern is offered."""
 
-    On a fallback the original code computes the result. In `arguments`, the values of keyword
-    arguments follow the positional ones.
-    """
+    FORWARD = enum.auto()
+    METHOD = enum.auto()
+    """A method that `forward` calls."""
+    FUNCTION = enum.auto()
+    """A global function or a static method that `forward` or such a method calls."""
+    PROPERTY = enum.auto()
+    """A function that a settable property gives."""
 
 
-@dataclass(frozen=True, kw_only=True)
+def is_stateless(module: nn.Module) -> bool:
+    return not [*module.children(), *module.parameters(), *module.buffers()]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Pattern:
     title: str
     op: Op
+    """The op under which `stats()` counts the calls that ran their own code."""
+    where: Where
     is_hinted: Callable[[set[str]], bool]
     """Whether code with these words is worth tracing."""
     examples: Callable[[nn.Module | None, int, list[int]], Examples]
@@ -38,10 +70,43 @@ class Pattern:
 
     `sizes` are the integer attributes that the code has read, of which one may be a row's width.
     """
-    is_near: Callable[[Tape], bool]
+    match: Callable[[Tape], Rewrite]
+    """Returns the rewrite for a complete tape, or raises `Mismatch`."""
+    is_near: Callable[[Tape], bool] = lambda tape: True
     """Whether a tape that does not match is close enough to be reported as a near miss."""
-    match: Callable[[Tape], Plan]
-    """Returns the plan for a complete tape, or raises `Mismatch`."""
+    enters: Callable[[nn.Module], bool] = is_stateless
+    """Whether a child is traced into. Any other is one action, as is one with a hook."""
+    vocabulary: Mapping[str, Kind] = field(default_factory=dict)
+    """More of PyTorch's functions that the code may call, by name."""
+    batch_rank: Callable[[Tensor], int] = batch_rank
+    """How many of an argument's first dimensions may change with no new trace."""
+    unrolls: bool = False
+    """Whether the code may loop over the batch, so that a tape is true of one size only.
+
+    The pattern then vouches for every other size, and its kernel must replace the whole function.
+    """
+
+
+def register(pattern: Pattern) -> Pattern:
+    """Has every later `fuse` look for the pattern, and before those that it knew already."""
+    if not isinstance(pattern, Pattern):
+        raise TypeError(f"the pattern must be a Pattern, not {type(pattern).__name__}")
+    if any(each.title == pattern.title for each in registered()):
+        raise ValueError(f"a pattern named {pattern.title!r} is registered already")
+    _plug_ins.insert(0, pattern)
+    return pattern
+
+
+def unregister(pattern: Pattern) -> None:
+    """Undoes `register`. The models that are fused already stay so."""
+    if pattern not in _plug_ins:
+        raise ValueError(f"the pattern {pattern.title!r} is not registered")
+    _plug_ins.remove(pattern)
+
+
+def registered() -> list[Pattern]:
+    modules = (importlib.import_module(f"{__name__}.{name}") for name in _BUILT_IN)
+    return [*_plug_ins, *(each.PATTERN for each in modules)]
 
 
 def kernel_of(op: Op) -> Callable[..., Any]:
@@ -53,9 +118,9 @@ def kernel_of(op: Op) -> Callable[..., Any]:
     return direct(op, use_profile=False, fallback=lambda *args: None)
 
 
-def only_result(tape: Tape) -> Step:
-    if not isinstance(tape.result, Step):
-        raise Mismatch("it returns several tensors")
+def only_result(tape: Tape) -> Action:
+    if not isinstance(tape.result, Action):
+        raise Mismatch("it does not return one tensor")
     return tape.result
 
 

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from dsl_kernels.fusion import attributes
 from dsl_kernels.fusion.examples import Example
-from dsl_kernels.fusion.patterns import Examples, Pattern, Plan, dtype_of, kernel_of, only_result
+from dsl_kernels.fusion.patterns import (
+    Examples,
+    Pattern,
+    Rewrite,
+    Where,
+    dtype_of,
+    kernel_of,
+    only_result,
+)
 from dsl_kernels.fusion.probing import Probe
 from dsl_kernels.fusion.tape import Kind, Mismatch, Tape
 from dsl_kernels.ops.norm import formula
@@ -29,24 +35,26 @@ def is_hinted(words: set[str]) -> bool:
 def examples(module: nn.Module | None, arguments: int, sizes: list[int]) -> Examples:
     if module is not None and arguments == 1 and not any(True for _ in module.children()):
         held = [each.shape[-1] for each in module.parameters() if each.ndim]
-        for width, batch in itertools.product(held or [*sizes, 64], [(1, 3), (1, 3, 3)]):
+        for width, batch in itertools.product(held or [*sizes, 64], [(3, 5), (3, 3, 5)]):
             if width > 1:
                 yield (Example((*batch, width), dtype_of(module)),)
 
 
-def match(tape: Tape) -> Plan:
+def match(tape: Tape) -> Rewrite:
     result = only_result(tape)
-    if any(step.kind is Kind.PROJECTION for step in tape.steps):
+    if tape.of_kind(Kind.CHILD, Kind.MATMUL):
         raise Mismatch("it calls a child")
     used = tape.between((), [result])
-    given = [step for step in used if step.kind is Kind.ARGUMENT]
-    held = [step for step in used if step.kind is Kind.ATTRIBUTE]
+    given = [action for action in used if action.kind is Kind.ARGUMENT]
+    held = [action for action in used if action.kind is Kind.HELD]
     if len(given) != 1:
         raise Mismatch("it does not have one input")
     x, shape = given[0], given[0].result.shape[-1:]
     if len(held) > 1:
-        raise Mismatch(f"it uses {' and '.join(step.name for step in held)}, and not one weight")
-    if not shape or any(step.result.shape != shape for step in held):
+        raise Mismatch(
+            f"it uses {' and '.join(action.name for action in held)}, and not one weight"
+        )
+    if not shape or any(action.result.shape != shape for action in held):
         raise Mismatch("its weight does not have one value for each element of a row")
     eps, offset = _constants(Probe(tape, [x, *held], [result]), shape, bool(held))
     if result.result.order != x.result.order:
@@ -54,16 +62,16 @@ def match(tape: Tape) -> Plan:
 
     # The kernel rounds once, at the end, which is never further from the exact value.
     form = Form(offset, False, result.result.dtype)
-    place, path = tape.arguments.index(x), held[0].args[1] if held else None
 
-    def run(module: nn.Module, arguments: Sequence[Any]) -> Tensor | None:
-        return kernel(arguments[place], shape, path and attributes.read(module, path), eps, *form)
+    def launch(x: Tensor, weight: Tensor | None = None) -> Tensor | None:
+        return kernel(x, shape, weight, eps, *form)
 
-    return Plan(f"{offset:g} + weight" if offset else "weight" if held else "no weight", run)
+    variety = f"{offset:g} + weight" if offset else "weight" if held else "no weight"
+    return Rewrite(variety, launch, [x, *held], result)
 
 
 def _constants(probe: Probe, shape: tuple[int, ...], has_weight: bool) -> tuple[float, float]:
-    """Finds eps and the weight's offset, by trying zero and the constants in the traced steps."""
+    """Finds eps and the weight's offset, by trying zero and the constants in the traced actions."""
     numbers = [0.0, *probe.constants()]
     epsilons = sorted({each / n for each in numbers if each >= 0 for n in (1, shape[0])})
     for offset, eps in itertools.product(numbers if has_weight else [0.0], epsilons):
@@ -79,8 +87,8 @@ def _constants(probe: Probe, shape: tuple[int, ...], has_weight: bool) -> tuple[
 PATTERN = Pattern(
     title="RMS norm",
     op=OP,
+    where=Where.FORWARD,
     is_hinted=is_hinted,
     examples=examples,
-    is_near=lambda tape: True,
     match=match,
 )

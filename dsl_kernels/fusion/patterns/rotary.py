@@ -1,4 +1,4 @@
-"""Rotary embedding of one or two tensors. The steps that prepare cos and sin run unchanged."""
+"""Rotary embedding of one or two tensors. The actions that prepare cos and sin run unchanged."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from dsl_kernels.fusion.examples import Example
-from dsl_kernels.fusion.patterns import Examples, Pattern, Plan, kernel_of
+from dsl_kernels.fusion.patterns import Examples, Pattern, Rewrite, Where, kernel_of
 from dsl_kernels.fusion.probing import Probe
-from dsl_kernels.fusion.tape import Kind, Mismatch, Step, Tape, replay
+from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape
 from dsl_kernels.fusion.vocabulary import CUTS, JOINS, PRODUCTS
 from dsl_kernels.ops.rotary import formula
 from dsl_kernels.ops.rotary.binding import OP
@@ -46,55 +46,58 @@ def is_near(tape: Tape) -> bool:
     return "view_as_complex" in names or not any(map(names.isdisjoint, (CUTS, JOINS, PRODUCTS)))
 
 
-def match(tape: Tape) -> Plan:
-    results = [tape.result] if isinstance(tape.result, Step) else tape.result
+def match(tape: Tape) -> Rewrite:
+    results = [tape.result] if isinstance(tape.result, Action) else tape.result
     if "view_as_complex" in tape.names():
         raise Mismatch("it multiplies complex numbers")
-    if len(results) > 2 or any(step.kind is Kind.PROJECTION for step in tape.steps):
+    are_tensors = isinstance(results, (tuple, list)) and all(type(x) is Action for x in results)
+    if not are_tensors or len(results) > 2 or tape.of_kind(Kind.CHILD, Kind.MATMUL):
         raise Mismatch("it does more than rotate one tensor or two")
     mismatch = Mismatch("its results are not shaped like its inputs")
-    tensors = [step for step in tape.arguments if step.result]
+    tensors = tape.arguments
     for heads in itertools.permutations(tensors, len(results)):
         if all(a.result.shape == b.result.shape for a, b in zip(heads, results, strict=True)):
             try:
-                return _plan(tape, heads, results)
+                return _rewrite(tape, heads, results)
             except Mismatch as error:
                 mismatch = error if heads[0] is tensors[0] or len(tensors) == 1 else mismatch
     raise mismatch
 
 
-def _plan(tape: Tape, heads: Sequence[Step], results: Sequence[Step]) -> Plan:
+def _rewrite(tape: Tape, heads: Sequence[Action], results: Sequence[Action]) -> Rewrite:
     rotation = tape.after(heads).intersection(tape.between(heads, results))
-    read = (each for step in tape.steps if step in rotation for each in step.sources)
+    read = (each for action in tape.actions if action in rotation for each in action.operands)
     tables = list(dict.fromkeys(each for each in read if each not in (*rotation, *heads)))
     if len(tables) != 2:
         raise Mismatch("it does not multiply by one table of cosines and one of sines")
     cos, sin, form = _variety(Probe(tape, [*heads, *tables], results), tables)
 
-    layouts = [step.result for step in results]
+    layouts = [action.result for action in results]
     keeps_order = all(a.order == b.result.order for a, b in zip(layouts, heads, strict=True))
     if len({each.dtype for each in layouts}) > 1:
         raise Mismatch("its results differ in dtype")
     if not (keeps_order or all(each.is_contiguous for each in layouts)):
         raise Mismatch("it lays its results out differently from its inputs")
     form = form._replace(out_dtype=layouts[0].dtype, contiguous=not keeps_order)
-    preparation = tape.part((), tables)
-    if not rotation.isdisjoint(preparation):
+    if not rotation.isdisjoint(tape.between((), tables, by="inputs")):
         raise Mismatch("its tables depend on what it rotates")
-    q, k, container = heads[0], heads[1] if heads[1:] else None, type(tape.result)
 
-    def run(module: nn.Module | None, arguments: Sequence[Any]) -> Any:
-        values = tape.start(module, arguments)
-        replay(preparation, values)
-        pair = kernel(values[q], k and values[k], values[cos], values[sin], *form)
-        if pair is None:
-            return None
-        return pair[0] if container is Step else container(pair[: len(heads)])
+    def launch(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Any:
+        return kernel(q, k, cos, sin, *form)
 
-    return Plan("interleaved" if form.interleaved else "halves", run)
+    inputs = *[*heads, None][:2], _broadcast(cos), _broadcast(sin)
+    return Rewrite("interleaved" if form.interleaved else "halves", launch, inputs, results)
 
 
-def _variety(probe: Probe, tables: list[Step]) -> tuple[Step, Step, Form]:
+def _broadcast(table: Action) -> Action:
+    """The table, without a first dimension of 1 that the kernel would add by broadcasting."""
+    given = table.operands[0] if table.name == "unsqueeze" else table
+    if given.kind is Kind.ARGUMENT and table.result.shape == (1, *given.result.shape):
+        return given
+    return table
+
+
+def _variety(probe: Probe, tables: list[Action]) -> tuple[Action, Action, Form]:
     """Finds which table is cos and which is sin, and how the elements are paired."""
     for is_swapped, interleaved, per_pair in itertools.product((False, True), repeat=3):
         form, order = Form(interleaved, per_pair), slice(None, None, -1 if is_swapped else 1)
@@ -113,6 +116,7 @@ def _variety(probe: Probe, tables: list[Step]) -> tuple[Step, Step, Form]:
 PATTERN = Pattern(
     title="rotary embedding",
     op=OP,
+    where=Where.FORWARD | Where.METHOD | Where.FUNCTION,
     is_hinted=is_hinted,
     examples=examples,
     is_near=is_near,

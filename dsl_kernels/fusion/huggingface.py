@@ -1,0 +1,82 @@
+"""All that fusion knows of the names in transformers and in its `kernels` package.
+
+Neither is imported here. If one of these names goes, the layers that need it are left alone.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from dsl_kernels.fusion.patches import unpatched
+from dsl_kernels.fusion.slots import original_of
+
+_LAYER_MODULES = "kernels._internals.layer.layer", "kernels.layer.layer"
+_HUB_WRAPPERS = "transformers.integrations.hub_kernels"
+_UTILITIES = "transformers.utils.import_utils"
+_FLAGS = "is_torchdynamo_compiling", "is_torchdynamo_exporting"
+_KERNELIZES = "set_use_kernels"
+
+
+def takes_hub_kernels(module: nn.Module) -> bool:
+    return hasattr(type(module), "kernel_layer_name")
+
+
+def hub_forwards(module: nn.Module) -> Iterator[Callable[..., Any]]:
+    """The Hub kernels that are bound to the module, whether as its `forward` or under a wrapper."""
+    if takes_hub_kernels(module):
+        yield from filter(
+            _is_from_the_hub, (_bound(module, each) for each in vars(module).values())
+        )
+
+
+def standing_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """The function of the module's own `forward`, if it is the class's or stands in for that."""
+    function = _bound(module, vars(module).get("forward"))
+    return (
+        function
+        if function is original_of(type(module), "forward") or _is_from_the_hub(function)
+        else None
+    )
+
+
+def hub_forward(module: nn.Module) -> Callable[..., Any] | None:
+    function = standing_forward(module)
+    return None if function is original_of(type(module), "forward") else function
+
+
+def kernelizing_method(module: nn.Module) -> str | None:
+    """The method with which a model binds its Hub kernels anew. `train` and `eval` call it."""
+    method = original_of(type(module), _KERNELIZES)
+    return _KERNELIZES if "kernels" in sys.modules and type(method) is FunctionType else None
+
+
+def is_flag(function: Any) -> bool:
+    """Whether it is transformers' way to read one of PyTorch's modes."""
+    utilities = sys.modules.get(_UTILITIES)
+    return any(function is getattr(utilities, name, ...) for name in _FLAGS)
+
+
+def only_forwards(function: FunctionType) -> bool:
+    """Whether it is the `kernels` package's own routing, which does not look at its arguments."""
+    return function.__globals__.get("__name__") in _LAYER_MODULES
+
+
+def is_fallback_notice(name: str, callers: list[FunctionType]) -> bool:
+    """Whether this is transformers' warning that it runs its slow code, which a kernel replaces."""
+    is_wrapper = bool(callers) and callers[-1].__globals__.get("__name__") == _HUB_WRAPPERS
+    return is_wrapper and name == "warning_once"
+
+
+def _bound(module: nn.Module, value: Any) -> Any:
+    is_bound = type(value) is MethodType and value.__self__ is module
+    return unpatched(value.__func__) if is_bound else None
+
+
+def _is_from_the_hub(function: Any) -> bool:
+    loaded = (getattr(sys.modules.get(name), "_CACHED_LAYER", {}) for name in _LAYER_MODULES)
+    return any(layer.forward is function for layers in loaded for layer in layers.values())

@@ -1,0 +1,197 @@
+"""Patterns from outside the package. Plain torch ops stand for their kernels, and are counted."""
+
+from collections import Counter
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from dsl_kernels import registered_ops
+from dsl_kernels.fusion.patterns import (
+    Example,
+    Kind,
+    Mismatch,
+    Pattern,
+    Probe,
+    Rewrite,
+    Where,
+    dtype_of,
+    is_stateless,
+    only_result,
+)
+
+OP = registered_ops()["gated_activation"]
+LAUNCHES, DECLINING = Counter(), set()
+
+
+def counted(name, formula):
+    def launch(*inputs):
+        if name in DECLINING:
+            return None
+        LAUNCHES[name] += 1
+        return formula(*inputs)
+
+    return launch
+
+
+def rows(module, count, sizes):
+    widths = [each.in_features for each in module.modules() if isinstance(each, nn.Linear)]
+    if count == 1 and widths:
+        yield (Example((3, 5, widths[0]), dtype_of(module)),)
+
+
+def low_rank(scale):
+    def formula(base, x, a, b):
+        return (base + F.linear(F.linear(x.to(a.dtype), a), b) * scale).to(base.dtype)
+
+    return formula
+
+
+def match_lora(tape):
+    """`base(x) + scale * B(A(dropout(x)))`. The base layer and the dropout still run."""
+    result, children, products = (
+        only_result(tape),
+        tape.of_kind(Kind.CHILD),
+        tape.of_kind(Kind.MATMUL),
+    )
+    if (len(children), len(products)) != (1, 2):
+        raise Mismatch("it is not one layer and two factors")
+    inputs = [children[0], products[0].args[0], *(each.args[1] for each in products)]
+    probe = Probe(tape, inputs, [result])
+    for scale in 1.0, *probe.constants():
+        if probe.agrees_with(lambda *inputs, scale=scale: [low_rank(scale)(*inputs)]):
+            return Rewrite(f"scale {scale:g}", counted("lora", low_rank(scale)), inputs, result)
+    raise Mismatch("its values are not those of base + scale * B(A(x))")
+
+
+def is_a_factor(child):
+    return is_stateless(child) or (type(child) is nn.Linear and min(child.weight.shape) <= 8)
+
+
+LORA = Pattern(
+    title="LoRA",
+    op=OP,
+    where=Where.FORWARD,
+    is_hinted=lambda words: "lora_A" in words,
+    examples=rows,
+    enters=is_a_factor,
+    match=match_lora,
+)
+
+
+def match_projections(tape):
+    """A norm, and the three products that read it. The attention after them still runs."""
+    products = tape.of_kind(Kind.MATMUL)[:3]
+    if len(products) != 3 or len({each.args[0] for each in products}) != 1:
+        raise Mismatch("it has no three projections of one tensor")
+    inputs = [*tape.arguments, tape.of_kind(Kind.HELD)[0], *(each.args[1] for each in products)]
+    probe = Probe(tape, inputs, products)
+    for eps in probe.constants():
+
+        def formula(x, gain, *weights, eps=eps):
+            both = F.linear(F.rms_norm(x, gain.shape, gain, eps), torch.cat(weights))
+            return both.split([len(each) for each in weights], -1)
+
+        if probe.agrees_with(formula):
+            return Rewrite("q, k and v", counted("projections", formula), inputs, products)
+    raise Mismatch("its values are not those of a norm's projections")
+
+
+PROJECTIONS = Pattern(
+    title="normed projections",
+    op=OP,
+    where=Where.FORWARD,
+    is_hinted=lambda words: "scaled_dot_product_attention" in words,
+    examples=rows,
+    enters=lambda child: True,
+    vocabulary={"scaled_dot_product_attention": Kind.OTHER},
+    match=match_projections,
+)
+
+
+def experts(x, gate_up, down):
+    gate, up = (x @ gate_up.mT).chunk(2, -1)
+    return (F.silu(gate) * up) @ down.mT
+
+
+def match_experts(tape):
+    """Gated MLPs whose weights are stacked in two tensors, which a child holds."""
+    inputs, result = [*tape.arguments, *tape.of_kind(Kind.HELD)], only_result(tape)
+    if not Probe(tape, inputs, [result]).agrees_with(lambda *inputs: [experts(*inputs)]):
+        raise Mismatch("its values are not those of stacked experts")
+    return Rewrite("silu", counted("experts", experts), inputs, result)
+
+
+EXPERTS = Pattern(
+    title="stacked experts",
+    op=OP,
+    where=Where.FORWARD,
+    is_hinted=lambda words: "experts" in words,
+    examples=lambda module, count, sizes: [(Example((3, 1, 5, 64), torch.float32),)],
+    enters=lambda child: True,
+    match=match_experts,
+)
+
+
+def match_attention(tape):
+    result = tape.result[0]
+    probe = Probe(tape, tape.arguments, [result])
+    for scale in probe.constants():
+
+        def formula(q, k, v, scale=scale):
+            return F.scaled_dot_product_attention(q, k, v, scale=scale)
+
+        if probe.agrees_with(lambda *inputs, formula=formula: [formula(*inputs)]):
+            return Rewrite("no mask", counted("attention", formula), tape.arguments, result)
+    raise Mismatch("its values are not those of attention")
+
+
+ATTENTION = Pattern(
+    title="attention",
+    op=OP,
+    where=Where.FUNCTION,
+    is_hinted=lambda words: "softmax" in words,
+    examples=lambda module, count, sizes: [(Example((3, 5, 7, 16), torch.float32),) * count],
+    vocabulary={"softmax": Kind.ANALYTIC},
+    match=match_attention,
+)
+
+
+def delta_rule(q, k, v, g, beta):
+    q, k = (F.normalize(x, dim=-1).repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
+    state, rows = v.new_zeros(len(q), q.shape[2], q.shape[3], v.shape[3]), []
+    for at in range(q.shape[1]):
+        key, state = k[:, at, ..., None], state * g[:, at, :, None, None].exp()
+        error = beta[:, at, :, None] * (v[:, at] - (state * key).sum(-2))
+        state = state + key * error[..., None, :]
+        rows.append((state * q[:, at, ..., None]).sum(-2))
+    return torch.stack(rows, 1) / q.shape[-1] ** 0.5
+
+
+def match_delta_rule(tape):
+    """The code loops over the sequence, so it is tried on one of several chunks."""
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = torch.randn(3, 1, 70, 2, 16, generator=generator)
+    g, beta = torch.rand(2, 1, 70, 2, generator=generator)
+    found, _ = tape.function(q, k, v, g=-g, beta=beta, use_qk_l2norm_in_kernel=True)
+    normalises = "rsqrt" in tape.names() and len(tape.arguments) == 5
+    if not torch.allclose(found, delta_rule(q, k, v, -g, beta), atol=1e-4) or tape.result[1]:
+        raise Mismatch("its values are not those of the delta rule")
+    launch = counted("delta rule", delta_rule) if normalises else lambda *inputs: None
+    return Rewrite("chunked", launch, tape.arguments, tape.result[0])
+
+
+_HEADS, _GATES = Example((1, 3, 5, 16), torch.float32), Example((1, 3, 5), torch.float32)
+_LOOP = """setitem triu tril ones zeros zeros_like eye cumsum masked_fill
+    linalg_solve_triangular"""
+DELTA_RULE = Pattern(
+    title="delta rule",
+    op=OP,
+    where=Where.FUNCTION,
+    is_hinted=lambda words: {"cumsum", "tril"} <= words or {"cumsum", "triu"} <= words,
+    examples=lambda module, count, sizes: [(_HEADS,) * 3 + (_GATES,) * 2] * (count == 5),
+    vocabulary=dict.fromkeys(_LOOP.split(), Kind.OTHER),
+    batch_rank=lambda tensor: 2,
+    unrolls=True,
+    match=match_delta_rule,
+)
