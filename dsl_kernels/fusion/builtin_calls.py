@@ -14,6 +14,7 @@ from torch import Tensor
 from dsl_kernels.fusion.spies import Spy, StandIn, subject
 from dsl_kernels.fusion.symbols import concrete
 from dsl_kernels.fusion.tape import Mismatch, Shape
+from dsl_kernels.runtime import compat
 
 if TYPE_CHECKING:
     from dsl_kernels.fusion.sandbox import Sandbox
@@ -29,6 +30,11 @@ def handler_of(function: Any) -> Callable[..., Any] | None:
 def changes_gradients(function: Any) -> bool:
     is_node = isinstance(function, type) and issubclass(function, torch.autograd.Function)
     return is_node or any(function is each for each in _GRAD_MODES)
+
+
+def autocast_like(sandbox: Sandbox, spy: Spy) -> Any:
+    """A block with the settings of an existing `torch.autocast`, such as a decorator's."""
+    return _autocast(sandbox, *(getattr(spy, name) for name in compat.AUTOCAST_SETTINGS))
 
 
 def _class_of(sandbox: Sandbox, value: Any) -> type:
@@ -104,5 +110,5 @@ _HANDLERS: list[tuple[Any, Callable[..., Any]]] = [
             sandbox, "cuda", dtype, enabled
         ),
     ),
-    (torch._assert, _assert),
+    (compat.torch_assert, _assert),
 ]

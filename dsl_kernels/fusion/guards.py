@@ -6,6 +6,7 @@ A *source* is an expression that gives a value in a real call, such as `module.e
 from __future__ import annotations
 
 import inspect
+import numbers
 import re
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -34,7 +35,8 @@ def is_constant(value: Any) -> bool:
     """Whether the value cannot change, and leads to nothing that can."""
     if type(value) in (tuple, torch.Size):
         return all(map(is_constant, value))
-    return type(value) in _SCALARS
+    is_numpys = type(value).__module__ == "numpy" and isinstance(value, numbers.Real)
+    return type(value) in _SCALARS or is_numpys
 
 
 def is_same(a: Any, b: Any) -> bool:

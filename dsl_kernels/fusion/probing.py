@@ -8,6 +8,7 @@ function, and so have the same gradients.
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,7 +55,7 @@ class Probe:
         arithmetic = (each for each in self.actions if each.kind is Kind.ANALYTIC)
         leaves = (leaf for action in arithmetic for leaf in action.leaves)
         values = (each.result if type(each) is Action else each for each in leaves)
-        return list(dict.fromkeys(float(each) for each in values if isinstance(each, (int, float))))
+        return list(dict.fromkeys(float(each) for each in values if isinstance(each, numbers.Real)))
 
     def agrees_with(self, formula: Callable[..., Sequence[Tensor]]) -> bool:
         """Whether `formula(*inputs)` gives the outputs."""
@@ -93,11 +94,10 @@ class Probe:
             if action.kind is Kind.CAST:
                 values[action] = values[action.operands[0]]
                 continue
-            (first, *others), kwargs = action.arguments(look_up)
-            function = _ANY_STRIDES.get(action.name, action.function)
-            values[action] = function(
-                first.clone() if action.is_in_place else first, *others, **kwargs
-            )
+            args, kwargs = action.arguments(look_up)
+            if action.is_in_place:
+                args = args[0].clone(), *args[1:]
+            values[action] = _ANY_STRIDES.get(action.name, action.function)(*args, **kwargs)
         outputs = [values[each] for each in self._outputs]
         return self._samples.setdefault((batch, scale, rest), (inputs, outputs))
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from dsl_kernels.fusion.patches import unpatched
 from dsl_kernels.fusion.slots import original_of
+from dsl_kernels.runtime import compat
 
 Done = list[tuple[nn.Module, Any]]
 """Each child that has been called and its result, in order."""
@@ -35,7 +36,7 @@ class _Resumed:
         value = getattr(module, name)
         if type(value) is MethodType and value.__self__ is module:
             return MethodType(unpatched(value.__func__), self)
-        if name == "_modules":  # `ModuleList` and `ModuleDict` index it.
+        if name in compat.MODULE_STORES:  # `ModuleList` and `ModuleDict` index their children's.
             return {key: _within(child, done) for key, child in value.items()}
         return _within(value, done)
 

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dsl_kernels.fusion import builtin_calls, code, huggingface, patches, vocabulary
@@ -64,7 +65,7 @@ class Sandbox:
         named = {key: self._argument(kwargs[key], f"kwargs[{key!r}]", key) for key in kwargs}
         if module is not None and hub:
             self.recorder.note_hub_layer(module, hub, given[1:], named)
-        result = self.admit(function, guards.constant(function), "itself")(*given, **named)
+        result = self.admit(function, guards.constant(function), "decorator")(*given, **named)
         if self.compares_identities:
             self._guard_identities()
         return result
@@ -100,7 +101,8 @@ class Sandbox:
         if kind is tuple:
             items = zip(value, guards.unpack(source, len(value)), strict=True)
             return tuple(self.admit(*item, label, is_passed=is_passed) for item in items)
-        return self._proxy(Outer(value, source, label, is_passed, is_own))
+        proxy = self._proxy(Outer(value, source, label, is_passed, is_own))
+        return builtin_calls.autocast_like(self, proxy) if kind is torch.autocast else proxy
 
     def proxy_of(self, outer: Outer) -> Any:
         return self._proxies[id(outer)]

@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import functools
 import operator
+import typing
 from collections.abc import Collection
 from types import BuiltinFunctionType
 from typing import Any
@@ -54,6 +55,7 @@ _PURE = [
     functools.partial,
     functools.reduce,
     contextlib.nullcontext,
+    typing.cast,
 ]
 _OF_CONSTANTS = torch.finfo, torch.iinfo, torch.promote_types, torch.device
 _FLAGS = {

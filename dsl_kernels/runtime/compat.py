@@ -397,6 +397,7 @@ global_module_hooks = [
     _prefer(f"torch.nn.modules.module._global{name}", True) for name in MODULE_HOOKS
 ]
 MODULE_CALLS = {name: vars(torch.nn.Module)[name] for name in ("__call__", "_call_impl")}
+AUTOCAST_SETTINGS = "device", "fast_dtype", "_enabled"
 FORWARD_LEVEL = "_current_level"
 module_getattr = torch.nn.Module.__getattr__
 
@@ -409,7 +410,8 @@ has_function_mode = _prefer("torch._C._is_torch_function_mode_enabled", lambda: 
 _function_modes = _prefer("torch.overrides._get_current_function_mode_stack", lambda: [])
 is_any_autocast_enabled = _prefer("torch._C._is_any_autocast_enabled", lambda: True)
 _compile_context = _prefer("torch._guards:CompileContext.try_get", lambda: None)
-NATIVE_SPACES = torch, torch._C._nn
+torch_assert = _prefer("torch._assert", object())
+NATIVE_SPACES = torch, _prefer("torch._C._nn", torch)
 """Where the functions of `torch.nn.functional` find their native halves."""
 _TORCH_FOLDER = torch.__path__[0]
 

@@ -203,6 +203,16 @@ def test_an_mlp_that_cannot_be_guarded_is_reported():
     assert dsl_kernels.fuse(model).near_misses[0].detail == "it uses os.getenv"
 
 
+def test_a_rotation_that_cannot_be_guarded_is_reported():
+    def forward(self, x, cos, sin):
+        return x if EVENT.is_set() else fusion_cases.turn(x, cos, sin)
+
+    assert (
+        dsl_kernels.fuse(variant(nn.Module, forward)).near_misses[0].detail
+        == "it uses EVENT.is_set"
+    )
+
+
 def doubled(function):
     return functools.wraps(function)(lambda *args, **kwargs: 2 * function(*args, **kwargs))
 

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dsl_kernels
 
+NUMPY_EPS = np.float32(1e-6)
 KEPT, CALLS, SETTINGS = deque(), [], SimpleNamespace(eps=1e-6)
 
 
@@ -92,6 +94,9 @@ NORMS = {
         in_place,
         flattened,
         widens_without_autocast,
+        torch.autocast("cpu", enabled=False)(Norm.forward),
+        lambda self, x: rms(x, NUMPY_EPS) * self.weight,
+        lambda self, x: x * torch.rsqrt(input=(x * x).mean(-1, True) + self.eps) * self.weight,
         lambda self, x: self.weight * x / torch.sqrt((x * x).mean(-1, True) + self.eps),
         lambda self, x: x * ((x**2).sum(-1, True) / x.size(-1) + 1e-5) ** -0.5 * self.weight,
         lambda self, x: x / x.norm(dim=-1, keepdim=True) * math.sqrt(WIDTH) * self.weight,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
@@ -42,6 +43,9 @@ def examples(module: nn.Module | None, arguments: int, sizes: list[int]) -> Exam
 
 
 def is_near(tape: Tape) -> bool:
+    function = tape.function.forward if isinstance(tape.function, nn.Module) else tape.function
+    if tape.refusal and inspect.signature(function).parameters.keys() >= {"cos", "sin"}:
+        return True
     names = tape.names()
     return "view_as_complex" in names or not any(map(names.isdisjoint, (CUTS, JOINS, PRODUCTS)))
 
