@@ -15,6 +15,7 @@ def bundle(cli, tmp_path):
     return tmp_path / "bundle"
 
 
+@pytest.mark.python_hook
 def test_a_bundle_holds_the_common_kernels_and_no_database(cli, bundle):
     kernels = cli("aot list --json", bundle).json["kernels"]
     assert [each["kernel"] for each in kernels] == [

@@ -11,7 +11,7 @@ SHRINK = "--import hostop --op shrink --dtype fp32 -j 1"
 
 @pytest.fixture(autouse=True)
 def allowed(hook_entry, monkeypatch):
-    monkeypatch.delenv("DSL_KERNELS_DISABLE_NATIVE_HOOK")
+    monkeypatch.delenv("DSL_KERNELS_DISABLE_NATIVE_HOOK", raising=False)
     monkeypatch.setattr("dsl_kernels.cli.doctor._trial_compile", lambda *_: ())
 
 

@@ -112,6 +112,7 @@ def test_attention_with_many_queries_has_a_record_only_for_its_own_sizes(mask_dt
     assert op.launch_record(spec, call, DEVICE, *native_hook.traced(real)[1]) is None
 
 
+@pytest.mark.no_profile
 def test_the_native_hook_launches_both_passes_of_each_op_as_python_does(hook_bundle):
     code = """
         import native_hook, stub_kernels
@@ -129,7 +130,7 @@ def test_the_native_hook_launches_both_passes_of_each_op_as_python_does(hook_bun
     python, native = (
         jobs.run(code, **environment).report
         for environment in (
-            {},
+            {"DSL_KERNELS_DISABLE_NATIVE_HOOK": "1"},
             {"DSL_KERNELS_DISABLE_NATIVE_HOOK": "", "DSL_KERNELS_AOT_PATH": hook_bundle},
         )
     )

@@ -63,6 +63,7 @@ def test_each_call_takes_the_first_layer_that_is_on(
     assert warned() == []
 
 
+@pytest.mark.python_hook
 def test_serving_from_a_bundle_imports_no_compiler_and_writes_nothing(bundle, tmp_path):
     bundle()
     (home := tmp_path / "home").mkdir()

@@ -10,7 +10,6 @@ import hostbound
 import hostop
 import pytest
 import torch
-import torch.nn.functional as F
 from hostbound import bound
 from native_hook import python_calls
 from torch._dynamo import compiled_autograd
@@ -25,7 +24,7 @@ from dsl_kernels import Buffer, Computed, LaunchRecord, cutedsl
 pytestmark = pytest.mark.usefixtures("each_hook")
 
 REPEATS = 5  # By then the native hook has taken over.
-WAYS = {"direct": bound, "hook": lambda x: F.hardtanh(x, 0.0, 6.0)}
+WAYS = {"direct": bound, "hook": lambda x: torch.clip(x, 0.0, 6.0)}
 
 
 def leaf(*shape):
@@ -289,7 +288,7 @@ def test_a_flop_counter_may_watch_one_pass_of_a_checkpoint(way, watched):
 def test_a_selective_checkpoint_runs_our_kernel_and_saves_it_as_it_would_stocks(
     way, saves, monkeypatch
 ):
-    saved = [torch.ops.aten.hardtanh.default if saves else torch.ops.aten.sin.default]
+    saved = [torch.ops.aten.clamp.default if saves else torch.ops.aten.sin.default]
     contexts = functools.partial(create_selective_checkpoint_contexts, saved)
     copies = []
     copy = torch.Tensor.copy_

@@ -1,4 +1,4 @@
-"""`F.hardtanh(x, 0, 6)` on the CPU, as an op that is only a launch record. See `hostop`.
+"""`torch.clip(x, 0, 6)` on the CPU, as an op that is only a launch record. See `hostop`.
 
 A strided input is copied first. In training the backward gets a copy of the input, which it
 overwrites, unless `keeps_input` is set. Its node therefore saves other tensors than stock's.
@@ -50,7 +50,7 @@ def launch_record(spec, call, device, x, low, high, keeps_input=False):
         arguments=(source, source, out, call.n),
         results=[out],
         gradients=Gradients(of=[x], arguments=arguments) if call.needs_gradient else None,
-        replaces=(torch.ops.aten.hardtanh.default, x),
+        replaces=(torch.ops.aten.clamp.default, x),
     )
 
 
@@ -88,7 +88,7 @@ OP = op(
     schema="(Tensor x, float low, float high, bool keeps_input) -> Tensor",
     stock=lambda x, low, high, *_: x.clamp(low, high),
     backward=Backward(op=BACKWARD, call=lambda call: call if call.needs_gradient else None),
-    overrides=("aten::hardtanh",),
+    overrides=("aten::clip",),
     dispatch_keys=("AutogradCPU",),
 )
 in_graph = dsl_kernels.custom_op(OP)

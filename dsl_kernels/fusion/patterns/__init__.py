@@ -28,6 +28,7 @@ __all__ = [
     "Tape",
     "Where",
     "dtype_of",
+    "is_kept",
     "is_stateless",
     "kernel_of",
     "only_result",
@@ -38,6 +39,7 @@ __all__ = [
 Examples = Iterable[tuple[Any, ...]]
 
 _BUILT_IN = "norm", "gated", "rotary", "loss"
+_KEEP_INPUT = {"square", "silu", "gelu", "norm", "linalg_norm", "linalg_vector_norm", "pow"}
 _plug_ins: list[Pattern] = []
 
 
@@ -122,6 +124,27 @@ def only_result(tape: Tape) -> Action:
     if not isinstance(tape.result, Action):
         raise Mismatch("it does not return one tensor")
     return tape.result
+
+
+def is_kept(tape: Tape, tensor: Action, learned: Action) -> bool:
+    """Whether the code's own backward keeps this very tensor, given that `learned` needs gradients.
+
+    If it does not, the caller may change the tensor after the call, so a kernel must keep a copy.
+    """
+    same, tracked = {tensor}, tape.after([learned])
+    for action in tape.actions:
+        own = [each in same for each in action.operands]
+        if not any(own) or getattr(action.result, "dtype", None) != tensor.result.dtype:
+            continue
+        if action.kind is Kind.CAST and not any(each is True for each in action.leaves):
+            same.add(action)  # A cast to the same dtype copies only if it is told to.
+        # A factor is kept only for the gradient of the other factor.
+        is_product = action.name in ("mul", "multiply")
+        users = action.operands[::-1] if is_product and len(own) == 2 else ()
+        users = action.operands[:1] if action.name in _KEEP_INPUT else users
+        if any(is_own and user in tracked for is_own, user in zip(own, users, strict=False)):
+            return True
+    return False
 
 
 def dtype_of(module: nn.Module | None) -> torch.dtype:

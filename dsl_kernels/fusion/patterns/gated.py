@@ -18,6 +18,7 @@ from dsl_kernels.fusion.patterns import (
     Rewrite,
     Where,
     dtype_of,
+    is_kept,
     kernel_of,
     only_result,
 )
@@ -98,8 +99,10 @@ def _rewrite(tape: Tape, product: Action, gate: Action, up: Action, activation: 
     if not reused.isdisjoint(tape.between([product], [tape.result])):
         raise Mismatch("it uses a factor again after the product")
 
+    keeps_inputs = is_kept(tape, gate, gate) and is_kept(tape, up, gate)
+
     def launch(gate: Tensor, up: Tensor) -> Tensor | None:
-        return kernel(gate, up, activation, True)
+        return kernel(gate, up, activation, keeps_inputs)
 
     return Rewrite(activation, launch, [gate, up], product)
 

@@ -14,6 +14,7 @@ from dsl_kernels.fusion.patterns import (
     Rewrite,
     Where,
     dtype_of,
+    is_kept,
     kernel_of,
     only_result,
 )
@@ -61,7 +62,7 @@ def match(tape: Tape) -> Rewrite:
         raise Mismatch("it lays its result out differently from its input")
 
     # The kernel rounds once, at the end, which is never further from the exact value.
-    form = Form(offset, False, result.result.dtype)
+    form = Form(offset, False, result.result.dtype, is_kept(tape, x, x))
 
     def launch(x: Tensor, weight: Tensor | None = None) -> Tensor | None:
         return kernel(x, shape, weight, eps, *form)

@@ -119,7 +119,7 @@ struct Launch {
     return true;
   }
 
-  // Turns the launch of a size class into that of one call.
+  // Turns the launch of a bracket into that of one call.
   void fill_in(const std::vector<int64_t>& registers) {
     for (std::vector<Move>* each : {&moves, &recipe}) {
       for (Move& move : *each) {

@@ -14,7 +14,7 @@ from dsl_kernels.ops.attention import binding, function
 from dsl_kernels.runtime.dispatch import switches
 
 gpu = pytest.mark.gpu
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = [pytest.mark.usefixtures("fresh_compiler"), pytest.mark.no_profile]
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from dsl_kernels.ops.attention.accuracy import attend, gradients, masking, modif
 from dsl_kernels.ops.flex_attention import binding
 
 pytestmark = [
+    pytest.mark.no_profile,
     pytest.mark.usefixtures("fresh_compiler"),
     pytest.mark.filterwarnings("ignore:flex_attention called without"),
 ]

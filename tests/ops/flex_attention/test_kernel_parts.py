@@ -106,7 +106,8 @@ def test_a_block_masks_bits_in_every_layout(size, text):
     fake = placeholder(BlockLayout), Int64(0), Int64(0)
     compiled = cute.compile(run, *fake, options="--enable-tvm-ffi --gpu-arch sm_90a")
     words = torch.empty(7, dtype=torch.int64)
-    compiled(blocks.plan(described, length, length)[0], scratch.data_ptr(), words.data_ptr())
+    layout = blocks.masking(described, (), length, length).arguments[4]
+    compiled(layout, scratch.data_ptr(), words.data_ptr())
     in_run, transposed, state, *in_tile = words.tolist()
 
     def shown(q, kv):

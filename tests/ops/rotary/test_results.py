@@ -74,7 +74,7 @@ def test_the_fallback_gradients_are_those_of_autograd(interleaved, per_pair):
     q, k, cos, sin = next(layouts(16, 4, F32, F32, "cpu"))
     form, grads = formula.Form(interleaved, per_pair), (torch.randn_like(q), torch.randn_like(k))
     expected = torch.autograd.grad(formula.rotary_embedding(q, k, cos, sin, form), (q, k), grads)
-    torch.testing.assert_close(formula.gradients(*grads, cos, sin, form, None), expected)
+    torch.testing.assert_close(formula.gradients(*grads, cos, sin, *form), expected)
 
 
 def test_tables_wider_than_a_head_are_refused():

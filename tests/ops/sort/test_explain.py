@@ -20,6 +20,7 @@ from dsl_kernels.runtime.dispatch import devices
         (torch.cumsum, (), {"dim": 1}, "cumsum[float32,out=float32"),
     ],
 )
+@pytest.mark.no_profile
 def test_a_call_on_a_fake_gpu(function, args, kwargs, kernel, monkeypatch):
     monkeypatch.setattr(devices, "card", lambda device: Card("sm_90a"))
     with FakeTensorMode():
