@@ -24,46 +24,57 @@ class Frame:
         return len(self.blank) - 1
 
 
-class Nest:
-    """Rebuilds nested arguments from a frame. Only the tuples that hold a variable are rebuilt."""
+def nest(
+    frame: Frame,
+    arguments: Sequence[Any],
+    variable: Callable[[Any], int | None],
+    constant: Callable[[Any], Any] | None = None,
+) -> Callable[[Held], Sequence[Any]]:
+    """A function that rebuilds nested arguments from a frame, but for the tuples of constants.
 
+    `variable(value)` gives a leaf's slot, or None if the leaf is the same in every call.
+    `constant` converts each constant once. Without it, containers also keep their types.
+    """
+    nesting = _Nesting(frame, variable, constant)
+    outer, inner = nesting.getter(arguments, [*map(nesting.slot, arguments)]), nesting.inner
+    if not inner:
+        return outer
+
+    def rebuild(held: Held) -> Sequence[Any]:
+        for slot, items in inner:
+            held[slot] = items(held)
+        return outer(held)
+
+    return rebuild
+
+
+class _Nesting:
     def __init__(
         self,
         frame: Frame,
-        arguments: Sequence[Any],
         variable: Callable[[Any], int | None],
-        constant: Callable[[Any], Any] | None = None,
+        constant: Callable[[Any], Any] | None,
     ) -> None:
-        """`variable(value)` gives a leaf's slot, or None if the leaf is the same in every call.
-
-        `constant` converts each constant once. Without it, containers also keep their types.
-        """
         self._frame, self._variable, self._constant = frame, variable, constant
-        self._inner: list[tuple[int, Callable[[Held], Any]]] = []
-        self._outer = self._getter(arguments, [*map(self._slot, arguments)])
+        self.inner: list[tuple[int, Callable[[Held], Any]]] = []
 
-    def __call__(self, held: Held) -> Sequence[Any]:
-        for slot, items in self._inner:
-            held[slot] = items(held)
-        return self._outer(held)
-
-    def _slot(self, value: Any) -> int | None:
+    def slot(self, value: Any) -> int | None:
         if type(value) in _CONSTANTS:
             return None
         if not isinstance(value, (tuple, list)):
             return self._variable(value)
         if _CONSTANTS.issuperset(map(type, value)):
             return None
-        slots = [*map(self._slot, value)]
+        slots = [*map(self.slot, value)]
         if slots.count(None) == len(slots):
             return None
-        items = self._getter(value, slots)
+        items = self.getter(value, slots)
         make = getattr(value, "_make", type(value))
         rebuild = items if self._constant else lambda held: make(items(held))
-        self._inner.append((self._frame.add(), rebuild))
-        return self._inner[-1][0]
+        self.inner.append((self._frame.add(), rebuild))
+        return self.inner[-1][0]
 
-    def _getter(self, values: Sequence[Any], slots: list[int | None]) -> Callable[[Held], Any]:
+    def getter(self, values: Sequence[Any], slots: list[int | None]) -> Callable[[Held], Any]:
         add, convert = self._frame.add, self._constant or (lambda value: value)
         pairs = zip(values, slots, strict=True)
         return getter([add(convert(value)) if slot is None else slot for value, slot in pairs])

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.compat import current_stream
 from dsl_kernels.runtime.handles import address
 from dsl_kernels.runtime.launch_record import Buffer, Computed, LaunchRecord
 from dsl_kernels.runtime.op import Kernel, Launch
 from dsl_kernels.runtime.records import modes, writing
-from dsl_kernels.runtime.records.frames import Frame, Held, Nest, getter
+from dsl_kernels.runtime.records.frames import Frame, Held, getter, nest
 from dsl_kernels.runtime.records.node import Recipe
 from dsl_kernels.runtime.records.traced_calls import Passed, Path, TracedTensor, located_call
 from dsl_kernels.runtime.records.writing import Layout
@@ -82,12 +83,12 @@ class Launcher:
         self._after: list[Chore] = []
 
         self._computing = self._before
-        self._arguments = Nest(self._frame, record.arguments, self._argument, _packed)
+        self._arguments = nest(self._frame, record.arguments, self._argument, _packed)
         self._computing = self._after
         self._named: dict[Any, int] = {}  # the tensors that outlive the launch
         self._results = [*map(self._lasting, record.results)]
         self._recipe = record.gradients and Recipe(name, record.gradients, self._lasting, backward)
-        self._shown = getter([*map(self._slot, record.replaces[1:])])
+        self._shown = [*map(self._slot, record.replaces[1:])]
 
     @property
     def made(self) -> list[Buffer | Computed]:
@@ -95,45 +96,48 @@ class Launcher:
         return [each for each in self._named if isinstance(each, (Buffer, Computed))]
 
     def function(self) -> Launch:
-        """The launch. It runs on every call, so what it needs is in its closure."""
-        blank, picks, allocations = self._frame.blank, self._picks, self._allocations
-        before, addresses, after = self._before, self._addresses, self._after
-        kernel, arguments, allocate = self._kernel, self._arguments, self._allocate
-        index = self._device.index if self._device.type == "cuda" else None
-        stream, finish = compat.current_stream, self._finisher()
+        launch = self._runner(self._finisher())
+        if not self.record.replaces:
+            return launch
 
-        def run(*args: Any, **kwargs: Any) -> Held:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if not modes.hidden.get():
+                return launch(*args, **kwargs)
+            run = self._runner(getter([self._named[each] for each in self.made]))
+            tensors = getter(self._shown)(self._picked(args, kwargs))
+            made = modes.shown_as(self.record.replaces[0], tensors, lambda: [*run(*args, **kwargs)])
+            return self.finish_with(made, args, kwargs)
+
+        return watched
+
+    def _runner(self, finish: Callable[[Held], Any]) -> Launch:
+        """The launch. It runs on every call, so what it needs is in one tuple of its own."""
+        index = self._device.index if self._device.type == "cuda" else None
+        setup = self._frame.blank, self._picks, self._allocate, self._allocations, self._before
+        work = *setup, self._kernel, self._addresses, index, self._arguments, self._after, finish
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            blank, picks, allocate, new, before, kernel, addresses, index, pack, after, finish = (
+                work
+            )
             held = blank.copy()
             held[_GIVEN] = (*args, *kwargs.values()) if kwargs else args
             for slot, parent, place in picks:
                 held[slot] = held[parent][place]
-            for slot, layout in allocations:
+            for slot, layout in new:
                 held[slot] = allocate(*layout)
             for chore in before:
                 chore(held)
             if kernel is not None:
                 for slot, tensor, address_of in addresses:
                     held[slot] = address_of(held[tensor])
-                held[_STREAM] = 0 if index is None else stream(index)
-                kernel(*arguments(held))
+                held[_STREAM] = 0 if index is None else current_stream(index)
+                kernel(*pack(held))
             for chore in after:
                 chore(held)
-            return held
+            return finish(held)
 
-        if not self.record.replaces:
-            return lambda *args, **kwargs: finish(run(*args, **kwargs))
-
-        def launch(*args: Any, **kwargs: Any) -> Any:
-            if not modes.hidden.get():
-                return finish(run(*args, **kwargs))
-            made = getter([self._named[each] for each in self.made])
-            shown = self._shown(self._picked(args, kwargs))
-            tensors = modes.shown_as(
-                self.record.replaces[0], shown, lambda: list(made(run(*args, **kwargs)))
-            )
-            return self.finish_with(tensors, args, kwargs)
-
-        return launch
+        return run
 
     def finish_with(
         self, made: Sequence[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -212,7 +216,7 @@ class Launcher:
             is_named = isinstance(value, (TracedTensor, Passed, Buffer, Computed))
             return self._slot(value) if is_named else None
 
-        function, arguments = computed.function, Nest(self._frame, computed.arguments, variable)
+        function, arguments = computed.function, nest(self._frame, computed.arguments, variable)
 
         def compute(held: Held) -> None:
             with compat.BelowAutograd():

@@ -12,7 +12,7 @@ from torch import Tensor
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.launch_record import Buffer, Computed, Gradient, Gradients, Spare
 from dsl_kernels.runtime.op import CallerError
-from dsl_kernels.runtime.records.frames import Frame, Held, Nest, getter
+from dsl_kernels.runtime.records.frames import Frame, Held, getter, nest
 from dsl_kernels.runtime.records.traced_calls import Passed, TracedTensor
 
 
@@ -61,7 +61,7 @@ class Recipe:
         self._numbers: list[tuple[Passed, int]] = []
         self._gradients: list[tuple[int, int]] = []
         self._spares: list[tuple[int, int]] = []
-        self._arguments = Nest(self._frame, gradients.arguments, self._variable)
+        self._arguments = nest(self._frame, gradients.arguments, self._variable)
 
         self._output_slots = [*map(slot_of, edges.outputs)]
         self._inputs = getter([*map(slot_of, edges.inputs.values())])
