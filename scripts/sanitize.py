@@ -115,6 +115,7 @@ def rows() -> None:
         for function in torch.softmax, torch.logsumexp:
             step(functools.partial(function, dim=1), x[:, 1:])
         step(functools.partial(F.cross_entropy, weight=weight, label_smoothing=0.1), x, target)
+        step(functools.partial(F.cross_entropy, reduction="sum"), x, target)
         step(lambda x, w: F.layer_norm(x, w.shape, w, w), x, weight)
         step(lambda x, w: F.rms_norm(x, w.shape, w), x, weight.float())
 
