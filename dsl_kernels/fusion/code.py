@@ -103,7 +103,7 @@ def words_in(code: CodeType | None) -> frozenset[str]:
 def _words(code: CodeType, outer: tuple[str, ...]) -> Iterator[str]:
     yield from (*code.co_names, *(name.rstrip("_") for name in code.co_names))
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for last, each in itertools.pairwise(instructions):
+    for last, each in itertools.pairwise([instructions[-1], *instructions]):
         is_binary = each.opname == "BINARY_OP"
         yield each.argrepr.rstrip("=") if is_binary else _MARKERS.get(each.opname, "")
         if each.opname in ("STORE_DEREF", "DELETE_DEREF") and each.argval in outer:

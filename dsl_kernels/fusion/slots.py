@@ -106,12 +106,13 @@ def assign(module: nn.Module, name: str, give: Give) -> None:
             slot = (_PropertySlot if isinstance(vars(owner)[name], property) else _Slot)(
                 owner, name
             )
+        slot.chosen[id(module)] = give
+        if slot not in _slots:  # It is new, or a collection has just taken it out.
             _slots.append(slot)
-            setattr(owner, name, slot)
+            setattr(owner, name, slot.holder)
         if id(module) not in _held:
             _held[id(module)] = []
             weakref.finalize(module, _forget, id(module)).atexit = False
-        slot.chosen[id(module)] = give
         _held[id(module)].append(slot)
         if not is_watched or compat.is_compiling():
             _give_way()
@@ -122,7 +123,7 @@ def assigned(module: nn.Module) -> list[Give]:
 
 
 def release(module: nn.Module) -> None:
-    _release(id(module))
+    _release(id(module), may_be_compiling=compat.is_compiling())
 
 
 def reduced_to(value: Any) -> tuple[Any, ...]:
@@ -147,19 +148,21 @@ def _original(member: Any) -> Any:
     return member.original if type(member) is _TwinProperty else twins.original_of(member)
 
 
-def _release(key: int) -> None:
+def _release(key: int, *, may_be_compiling: bool) -> None:
+    """What Dynamo has seen in a class must stay there until it has written its guards."""
     with _lock:
         while _held.get(key):
-            slot = _held[key].pop()
-            slot.chosen.pop(key, None)
-            if not slot.chosen and slot in _slots:
+            _held[key].pop().chosen.pop(key, None)
+        for slot in list(_slots):
+            is_spare = not slot.chosen and (slot.holder is slot or not may_be_compiling)
+            if is_spare and slot in _slots:
                 _slots.remove(slot)
                 if slot.is_in_place():
                     setattr(slot.owner, slot.name, slot.original)
 
 
 def _forget(key: int) -> None:
-    _release(key)
+    _release(key, may_be_compiling=True)
     del _held[key]
 
 

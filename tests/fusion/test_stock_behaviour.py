@@ -199,6 +199,17 @@ def test_a_compiled_model_outlives_the_fusing_of_another(device, launches, fresh
         assert torch.equal(compiled(x), expected)
 
 
+def test_a_fused_model_may_be_freed_during_a_compile(device, fresh_compiler):
+    class Own(Norm):
+        def forward(self, x):
+            return rms(x)
+
+    fused, model, x = [Own()], nn.Sequential(Own()), tokens(device)
+    dsl_kernels.fuse(fused[0])
+    compiled = torch.compile(model, backend=lambda graph, inputs: fused.clear() or graph)
+    assert torch.equal(compiled(x), rms(x)) and not fused
+
+
 def test_unfusing_holds(build, device, launches):
     model = build(Block)
     dsl_kernels.unfuse(model)
