@@ -111,7 +111,7 @@ def test_a_norm_and_its_projections_are_one_launch(device, launches, counts):
     for length in 9, 20:
         assert_like_original(model, tokens(device, shape=(2, length, WIDTH)))
     assert (counts(), launches()) == ({"projections": 2}, {})
-    model.qkv[1] = nn.Linear(WIDTH, WIDTH).to(device)  # It has a bias.
+    model.qkv[2] = nn.Linear(WIDTH, WIDTH).to(device)  # It has a bias.
     assert_like_original(model, tokens(device))
     assert (counts(), launches()) == ({}, {"norm": 1})
 

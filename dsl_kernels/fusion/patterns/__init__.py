@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsl_kernels import Op, direct
+from dsl_kernels import Op
 from dsl_kernels.fusion.examples import Example, batch_rank
 from dsl_kernels.fusion.probing import Probe
 from dsl_kernels.fusion.rewriting import Rewrite
 from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape
+from dsl_kernels.runtime.dispatch.direct import for_plain_calls
 
 __all__ = [
     "Action",
@@ -117,7 +118,7 @@ def kernel_of(op: Op) -> Callable[..., Any]:
     It ignores the card's profile, whose rules compare a kernel with stock's best kernel, and not
     with a chain of small ops.
     """
-    return direct(op, use_profile=False, fallback=lambda *args: None)
+    return for_plain_calls(op, lambda *args: None)
 
 
 def only_result(tape: Tape) -> Action:

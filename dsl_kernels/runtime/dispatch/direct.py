@@ -52,6 +52,30 @@ def direct(
     return Direct(op, traced, use_profile, fallback or op.stock).function
 
 
+def for_plain_calls(op: Op, fallback: Function) -> Function:
+    """A quicker direct function, with no profile, for a caller that has checked its arguments.
+
+    They must be positional and have no subclass among them, and nothing may be tracing the call.
+    """
+    made = Direct(op, None, False, fallback)
+    function, count_modes = made.function, compat.count_modes
+
+    def quickly(*args: Any) -> Any:
+        if (overload := made.attempt) is None or count_modes():
+            return function(*args)
+        result = overload(*args)
+        return fallback(*args) if _is_nothing(result) else result
+
+    return quickly
+
+
+def _is_nothing(result: Any) -> bool:
+    """Whether a dispatcher op has declined its call."""
+    if type(result) is not tuple:
+        return result is None
+    return result[0] is None and all(each is None for each in result)
+
+
 @functools.cache
 def as_backward(op: Op) -> Direct:
     """What autograd nodes call."""
@@ -168,12 +192,7 @@ class Direct(OwnOp):
             if kwargs or not suit_dispatcher(args):
                 return python(*args, **kwargs)
             result = overload(*args)
-            if type(result) is not tuple:
-                return stock(*args) if result is None else result
-            for each in result:
-                if each is not None:
-                    return result
-            return stock(*args)
+            return stock(*args) if _is_nothing(result) else result
 
         return function
 
