@@ -198,7 +198,9 @@ def merged(report: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
     for row in run["results"]:
         if not row.get("correct", True) or row.get("route") == "stock":
             raise ValueError(f"{row['op']} {row['name']} was wrong, or was served by stock")
-    rows = {(row["op"], row["name"]): row for row in (*report["results"], *run["results"])}
+    rows: dict[tuple[str, str], dict[str, Any]] = {}
+    for row in *report["results"], *run["results"]:  # A run may leave out a peer's column.
+        rows.setdefault((row["op"], row["name"]), {}).update(row)
     return report | {"results": list(rows.values())}
 
 

@@ -95,9 +95,9 @@ def _fused_layers() -> Iterator[Case]:
 
 
 def _chained_attention() -> Iterator[Case]:
-    def chain(x: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def chain(x: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0) -> Tensor:
         for _ in range(CHAINED):
-            x = attention(x, key, value, mask)
+            x = attention(x, key, value, mask, dropout_p)
         return x
 
     def both_passes(function: Callable[..., Tensor]) -> None:
@@ -105,11 +105,10 @@ def _chained_attention() -> Iterator[Case]:
 
     frozen = torch.randn(3, 1, 8, 256, 64, **HALF).unbind()
     learned = [each.clone().requires_grad_() for each in frozen]
-    mask, compiled = (
-        torch.ones(256, 256, device="cuda", dtype=torch.bool).tril(),
-        torch.compile(chain),
-    )
+    mask = torch.ones(256, 256, device="cuda", dtype=torch.bool).tril()
+    compiled, dropping = torch.compile(chain), partial(chain, dropout_p=0.1)
     yield Case("masked attention, both passes", partial(both_passes, chain), count=CHAINED)
+    yield Case("the same with dropout", partial(both_passes, dropping), count=CHAINED)
     yield Case("compiled masked attention", partial(compiled, *frozen), count=CHAINED)
     yield Case(
         "compiled masked attention, both passes", partial(both_passes, compiled), count=CHAINED

@@ -160,9 +160,9 @@ def _trains(call: AttentionCall) -> bool:
 def _follows_inference(call: AttentionCall) -> bool:
     """Whether the call is routed in training as in inference, whatever its host time.
 
-    Our autograd node takes more host time than stock's, so most small training calls go to stock.
-    There are two exceptions. Calls with few queries are seldom trained. Boolean masks come with
-    lengths that keep changing, and stock makes a new plan for each length.
+    A training call that launches from Python, as with dropout, may take more host time than
+    stock's. Two kinds of call are routed all the same. Those with few queries are seldom trained.
+    Boolean masks come with lengths that keep changing, and stock makes a new plan for each length.
     """
     return call.mask_dtype == "bool" or call.q_len <= _FEW_QUERIES
 

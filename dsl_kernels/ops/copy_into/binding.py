@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dsl_kernels import Buffer, LaunchRecord, Op, Spec, address, register
 from dsl_kernels.ops import host
-from dsl_kernels.ops.copy_into import stock
+from dsl_kernels.ops.copy_into import formula
 from dsl_kernels.policy import copy_into as policy
 from dsl_kernels.policy.copy_into import CopyCall, Rows, Tiles
 from dsl_kernels.policy.copy_into import tiles as copy_tiles
@@ -27,7 +27,7 @@ def signature(dst: Tensor, src: Tensor) -> Hashable:
 
 
 def describe(dst: Tensor, src: Tensor) -> CopyCall:
-    stock.check(dst, src)
+    formula.check(dst, src)
     dst_strides, src_strides = (None if x.is_contiguous() else x.stride() for x in (dst, src))
     alignment = math.gcd(address(dst), address(src), VECTOR_BYTES)
     dtype = host.dtype_name(dst.dtype)
@@ -60,7 +60,7 @@ OP = register(
         signature=signature,
         describe=describe,
         launch_record=launch_record,
-        stock=stock.copy_into,
+        stock=formula.copy_into,
         benchmarks="dsl_kernels.ops.copy_into.benchmarks:cases",
     )
 )

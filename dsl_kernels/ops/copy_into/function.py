@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from dsl_kernels import custom_op, direct
-from dsl_kernels.ops.copy_into import stock
+from dsl_kernels.ops.copy_into import formula
 from dsl_kernels.ops.copy_into.binding import OP
 
-_custom_op = custom_op(OP, "copy_into(Tensor(a0!) dst, Tensor src) -> ()", fake=stock.check)
+_custom_op = custom_op(OP, "copy_into(Tensor(a0!) dst, Tensor src) -> ()", fake=formula.check)
 
 
 def _traced(dst: Tensor, src: Tensor) -> Tensor:
-    stock.check(dst, src)
+    formula.check(dst, src)
     # A custom op that mutates has no derivative, and cannot write through a lazy conjugate.
     needs_gradient = torch.is_grad_enabled() and (dst.requires_grad or src.requires_grad)
     if needs_gradient or _is_lazy(dst) or _is_lazy(src):
-        return stock.copy_into(dst, src)
+        return formula.copy_into(dst, src)
     _custom_op(dst, src)
     return dst
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dsl_kernels import Buffer, Computed, Decline, LaunchRecord, Spec, address
 from dsl_kernels.ops import host
-from dsl_kernels.ops.minmax import stock
-from dsl_kernels.ops.minmax.stock import BOTH, Pair, Wanted
+from dsl_kernels.ops.minmax import formula
+from dsl_kernels.ops.minmax.formula import BOTH, Pair, Wanted
 from dsl_kernels.policy import minmax as policy
 from dsl_kernels.policy.minmax import MinMaxCall
 from dsl_kernels.policy.strided import VECTOR_BYTES, Strides, dense_strides
@@ -27,7 +27,7 @@ def signature(
 def describe(
     name: str, grad: Tensor, a: Tensor, b: Tensor, out: Pair | None = None, wanted: Wanted = BOTH
 ) -> MinMaxCall | Decline:
-    stock.check(name, grad, a, b, out)
+    formula.check(name, grad, a, b, out)
     return mismatch(grad, a, b) or _describe_layouts((grad, a, b), out or (None, None))
 
 
@@ -85,8 +85,8 @@ def launch_record(
 
 
 def _sum_into(name: str, out: Pair, buffer: Tensor, gradient: Tensor) -> Tensor:
-    stock.check_buffers_apart(name, out)
-    return buffer.copy_(stock.fit(gradient, buffer))
+    formula.check_buffers_apart(name, out)
+    return buffer.copy_(formula.fit(gradient, buffer))
 
 
 def _expanded_strides(tensor: Tensor, shape: tuple[int, ...]) -> Strides:

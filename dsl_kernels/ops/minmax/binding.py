@@ -24,7 +24,7 @@ from dsl_kernels import (
     register,
 )
 from dsl_kernels.ops import host
-from dsl_kernels.ops.minmax import backward, stock
+from dsl_kernels.ops.minmax import backward, formula
 from dsl_kernels.policy import minmax as policy
 from dsl_kernels.policy.minmax import MinMaxCall
 
@@ -50,7 +50,7 @@ def describe(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> MinMaxCall |
         return Decline("no input needs a gradient, so there is no backward to serve")
     if mismatch := backward.mismatch(a, b):
         return mismatch
-    if (shape := stock.broadcast_shape(a, b)) is None:
+    if (shape := formula.broadcast_shape(a, b)) is None:
         return Decline("the shapes do not broadcast")
     return MinMaxCall(shape, host.dtype_name(a.dtype), awaited_gradients=awaited)
 
@@ -78,7 +78,7 @@ def _backward_op(extremum: str) -> Op:
         signature=backward.signature,
         describe=functools.partial(backward.describe, name),
         launch_record=backward.launch_record,
-        stock=functools.partial(stock.gradients, name),
+        stock=functools.partial(formula.gradients, name),
         benchmarks=f"dsl_kernels.ops.minmax.benchmarks:{extremum}_cases",
     )
 

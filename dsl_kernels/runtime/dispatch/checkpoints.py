@@ -117,15 +117,6 @@ def was_on(router: Router, is_on: bool) -> bool:
     return (router, position.saved) in _routed.get(position.frame, ())
 
 
-def awaits(router: Router) -> bool:
-    """Whether a checkpoint is recomputing a pass in which the op's kernels served a call."""
-    saving = router.has_pins and compat.saved_tensor_hooks(False)
-    position = saving and compat.checkpoint_position(saving[0])
-    if not (position and position.is_recomputing):
-        return False
-    return any(owner is router for owner, _ in _by_position.get(position.frame, ()))
-
-
 def _noting(
     router: Router,
     pin: _Pin,
