@@ -155,10 +155,10 @@ def _release(key: int, *, may_be_compiling: bool) -> None:
             _held[key].pop().chosen.pop(key, None)
         for slot in list(_slots):
             is_spare = not slot.chosen and (slot.holder is slot or not may_be_compiling)
-            if is_spare and slot in _slots:
+            # One that other code has displaced stays known, since that code may put it back.
+            if is_spare and slot in _slots and slot.is_in_place():
                 _slots.remove(slot)
-                if slot.is_in_place():
-                    setattr(slot.owner, slot.name, slot.original)
+                setattr(slot.owner, slot.name, slot.original)
 
 
 def _forget(key: int) -> None:

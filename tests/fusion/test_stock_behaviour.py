@@ -210,6 +210,21 @@ def test_a_fused_model_may_be_freed_during_a_compile(device, fresh_compiler):
     assert torch.equal(compiled(x), rms(x)) and not fused
 
 
+def test_a_class_that_was_patched_for_a_while_can_be_fused_again(monkeypatch):
+    class Own(Norm):
+        def forward(self, x):
+            return rms(x)
+
+    model, original = Own(), Own.forward
+    dsl_kernels.fuse(model)
+    with monkeypatch.context() as change:
+        change.setattr(Own, "forward", lambda self, x: x)
+        dsl_kernels.unfuse(model)
+    assert dsl_kernels.fuse(model).fused and dsl_kernels.fuse(model).fused
+    dsl_kernels.unfuse(model)
+    assert vars(Own)["forward"] is original
+
+
 def test_unfusing_holds(build, device, launches):
     model = build(Block)
     dsl_kernels.unfuse(model)
