@@ -28,7 +28,7 @@ class Buffer:
     into: Any = None
     """An input that takes the buffer's place, such as `out=`, a cache or a state.
 
-    An empty one is resized. One with other strides gets a copy of what the kernel wrote. If it
+    An empty one is resized. One with other strides is copied in and back out. If it
     shares memory with another input, stock serves the call.
     """
 
@@ -78,7 +78,7 @@ class Gradient:
 
 @dataclass(frozen=True)
 class Spare:
-    """Among a backward's arguments: a buffer to overwrite, or None while the graph is retained."""
+    """Among a backward's arguments: a buffer to overwrite, or None if it may be read again."""
 
     buffer: Buffer
 

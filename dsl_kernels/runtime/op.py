@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from dsl_kernels.policy import cards
 from dsl_kernels.policy.arch import HOST
@@ -29,6 +29,15 @@ class CallerError(Exception):
 
     After `raise CallerError from error`, the caller gets `error`, and stock is not tried.
     """
+
+    def raise_cause(self) -> NoReturn:
+        """Leaves no cycle, which would keep every tensor in the traceback's frames alive."""
+        cause = self.__cause__ or self
+        self.__cause__ = self.__context__ = self.__traceback__ = None
+        try:
+            raise cause from None
+        finally:
+            del cause
 
 
 @dataclass(frozen=True, kw_only=True)

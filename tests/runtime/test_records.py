@@ -11,6 +11,7 @@ import hostop
 import pytest
 import torch
 from hostbound import bound
+from jobs import run
 from native_hook import python_calls
 from torch._dynamo import compiled_autograd
 from torch.autograd.graph import saved_tensors_hooks
@@ -74,7 +75,7 @@ def test_an_input_that_is_kept_is_checked():
             out.sum().backward()
 
 
-def test_a_kept_buffer_is_overwritten_only_at_its_last_use():
+def test_a_kept_buffer_is_overwritten_only_at_its_last_use(each_hook):
     for _ in range(REPEATS):
         x = leaf(40)
         out = bound(x)
@@ -83,10 +84,65 @@ def test_a_kept_buffer_is_overwritten_only_at_its_last_use():
             for retains in (True, False)
         )
         assert first.equal(7 * slope(x)) and second.equal(first) and not second.requires_grad
-    kept = []
+    if each_hook == "python":  # Only a Python node shows what it keeps.
+        (kept,) = (out := bound(x)).grad_fn.saved_tensors
+        assert torch.autograd.grad(out.sum(), x)[0].data_ptr() == kept.data_ptr()
+
+
+def test_a_buffer_that_a_hook_holds_is_not_overwritten():
+    x, kept = leaf(40), []
     with saved_tensors_hooks(lambda x: kept.append(x.detach()) or kept[-1], lambda x: x):
         (grad,) = torch.autograd.grad(bound(x).sum(), x)
-    assert grad.data_ptr() == kept[0].data_ptr()
+    assert grad.equal(slope(x)) and kept[0].equal(x) and served("bound_backward") == 1
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_inference_mode_overrides_enable_grad(way):
+    x = leaf(40)
+    with cutedsl.enabled(strict=True), torch.inference_mode(), torch.enable_grad():
+        for _ in range(REPEATS):
+            out = WAYS[way](x)
+            assert out.equal(x.clamp(0, 6)) and not out.requires_grad
+
+
+def test_many_forwards_before_the_first_backward_still_get_a_native_node(each_hook):
+    done = run(
+        """
+        from hostbound import bound
+
+        x = torch.ones(8, requires_grad=True)
+        for step in range(2):
+            out = x
+            for layer in range(6):
+                out = bound(out)
+            out.sum().backward()
+        report(node=out.grad_fn.name())
+        """
+    )
+    assert ("KernelNode" in done.report["node"]) == (each_hook == "native")
+
+
+def test_a_checkpoint_that_stops_early_leaves_nothing_for_the_collector():
+    made = []
+
+    def block(x):
+        made.append(weakref.ref(inner := x.sin()))
+        return bound(inner)
+
+    gc.disable()
+    try:
+        checkpoint(block, leaf(40), use_reentrant=False).sum().backward()
+        assert len(made) == 2 and not any(each() is not None for each in made)
+    finally:
+        gc.enable()
+
+
+def test_fx_traces_a_direct_function_as_stock():
+    x = leaf(8).detach()
+    for _ in range(REPEATS):
+        bound(x)
+    traced = torch.fx.symbolic_trace(lambda x: bound(x))
+    assert traced(x).equal(x.clamp(0, 6)) and "dsl_kernels" not in traced.code
 
 
 def test_a_second_derivative_reaches_the_input_through_its_copy():
@@ -214,6 +270,48 @@ def test_an_out_that_overlaps_may_get_a_copy(shrink, each_hook):
         with cutedsl.enabled(strict=True):
             assert torch.hardshrink(memory[:16], out=memory[4:20]).equal(expected)
     assert cutedsl.stats()["calls"]["shrink"] == {"aot": 0, "jit": REPEATS, "stock": 0}
+
+
+def test_a_state_with_other_strides_keeps_what_the_kernel_does_not_write(shrink):
+    def launch_record(spec, call, device, x, threshold=0.5, *, out):
+        result = Buffer.dense(x.shape, x.dtype, into=out)
+        return LaunchRecord(arguments=(x, result, call.n // 2, threshold), results=[result])
+
+    shrink(launch_record, transparent=True)
+    with cutedsl.enabled(strict=True):
+        out = torch.hardshrink(torch.ones(32), out=torch.full((32, 2), 7.0)[:, 0])
+    assert out.tolist() == [1] * 16 + [7] * 16
+
+
+def test_a_copy_may_be_copied(shrink):
+    def launch_record(spec, call, device, x, threshold=0.5):
+        out = Buffer.dense(x.shape, x.dtype)
+        result = Buffer.copy_of(Buffer.copy_of(out, dtype=torch.float64), dtype=x.dtype)
+        return LaunchRecord(arguments=(x, out, call.n, threshold), results=[result])
+
+    shrink(launch_record, transparent=True)
+    for step in range(REPEATS):
+        x = torch.linspace(-2, 2 + step, 16)
+        with cutedsl.enabled(strict=True):
+            assert torch.hardshrink(x).equal(x * (x.abs() > 0.5))
+
+
+def test_an_op_with_no_result_runs_once(scratch_registry):
+    def launch_record(spec, call, device, x, out):
+        result = Buffer.dense(x.shape, x.dtype, into=out)
+        return LaunchRecord(arguments=(x, x, result, call.n), results=[])
+
+    op = hostbound.op(
+        "bound_into",
+        describe=lambda x, out: hostbound.describe(x, 0, 6),
+        launch_record=launch_record,
+        schema="(Tensor x, Tensor(a!) out) -> ()",
+        stock=lambda x, out: pytest.fail("stock ran too"),
+    )
+    function, x = dsl_kernels.direct(op), leaf(8).detach()
+    for _ in range(REPEATS):
+        function(x, out := torch.zeros(8))
+        assert out.any()
 
 
 def test_torch_ops_may_run_before_the_kernel_and_after_it(shrink):

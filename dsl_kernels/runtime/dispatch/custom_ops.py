@@ -187,9 +187,9 @@ class CustomOp(OwnOp):
         record = launcher.record
         if not record.gradients or launcher.made != list(record.results):
             return None
-        # An integer that the record worked out holds only for the sizes that were traced.
+        # A number that the record worked out holds only for the sizes that were traced.
         is_dynamic = any(type(n) is not int for x in tensors.among(args, {}) for n in x.shape)
-        has_sizes = any(type(each) is int for each in leaves(record.gradients.arguments))
+        has_sizes = any(type(each) in (int, float) for each in leaves(record.gradients.arguments))
         return None if is_dynamic and has_sizes else launcher
 
 

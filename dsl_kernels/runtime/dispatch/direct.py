@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.dispatch import serving, switches, tensors
+from dsl_kernels.runtime.dispatch import hooks, serving, switches, tensors
 from dsl_kernels.runtime.dispatch.mirrors import Mirror
 from dsl_kernels.runtime.dispatch.own_ops import OwnOp
 from dsl_kernels.runtime.dispatch.router import KernelUnavailable, Route, Router
@@ -59,6 +59,8 @@ def for_plain_calls(op: Op, fallback: Function) -> Function:
     """
     made = Direct(op, None, False, fallback)
     function, count_modes = made.function, compat.count_modes
+    if compat.CHECKPOINTS.missing:
+        return function
 
     def quickly(*args: Any) -> Any:
         if (overload := made.attempt) is None or count_modes():
@@ -79,7 +81,9 @@ def _is_nothing(result: Any) -> bool:
 @functools.cache
 def as_backward(op: Op) -> Direct:
     """What autograd nodes call."""
-    return Direct(op, None, True, op.stock)
+    made = Direct(op, None, True, op.stock)
+    hooks.go_native()  # A native node needs it, and a model runs many forwards before a backward.
+    return made
 
 
 def in_python(
@@ -141,7 +145,7 @@ class Direct(OwnOp):
         """The dispatcher op, once it is native. It returns nothing for a declined call."""
         self._nothing: Any = None
         self._in_cpp: int | None = None
-        if op.schema:
+        if op.schema and not op.schema.endswith("-> ()"):  # No result would read as a decline.
             super().__init__(router, self._serve)
             self.function = self._front()
         self.function.__name__ = self.function.__qualname__ = op.name

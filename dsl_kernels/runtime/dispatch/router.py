@@ -217,7 +217,7 @@ class Router:
         if isinstance(error, KernelUnavailable):
             raise error
         if isinstance(error, CallerError):
-            raise (error.__cause__ or error) from None
+            error.raise_cause()
         try:
             result = stock()
         except Exception as refusal:

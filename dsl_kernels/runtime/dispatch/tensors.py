@@ -81,8 +81,9 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
 
 def suit_dispatcher(args: Sequence[Any]) -> bool:
     """Whether an op of our own can take these arguments, unseen by any mode or subclass."""
-    if not _COMMON_TYPES.issuperset(map(type, args)) and any(
-        isinstance(each, Tensor) and type(each) not in _PLAIN_TYPES for each in args
+    if not _COMMON_TYPES.issuperset(map(type, args)) and (
+        torch.overrides.has_torch_function(args)
+        or any(isinstance(each, Tensor) and type(each) not in _PLAIN_TYPES for each in args)
     ):
         return False
     return not compat.thread_dispatch_keys().raw_repr() & _UNUSUAL_THREAD

@@ -6,6 +6,7 @@
 #include <ATen/core/stack.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/InferenceMode.h>
 
 #include <functional>
 #include <optional>
@@ -104,7 +105,9 @@ struct Launch {
     } catch (const c10::Error&) {  // such as running out of memory
       return false;
     }
-    if (!recipe.empty()) attach_node(recipe, inputs, call.buffers);
+    if (!recipe.empty() && !c10::InferenceMode::is_enabled()) {
+      attach_node(recipe, inputs, call.buffers);
+    }
     torch::jit::drop(stack, arity);
     call.buffers.resize(result_count);
     if (gives_list) {

@@ -127,6 +127,8 @@ class Encoding:
             return Origin.NEW, 0, 0
         if isinstance(buffer.source, TracedTensor):
             return Origin.COPY_OF_INPUT, buffer.source.position, 0
+        if not isinstance(buffer.source.source, TracedTensor | None):
+            raise TypeError("a launch record copies a buffer that is itself filled afterwards")
         return Origin.COPY_OF_BUFFER, self._buffers.index(buffer.source), 0
 
     def _argument(self, value: Any) -> Moves:

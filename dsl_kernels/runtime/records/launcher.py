@@ -232,7 +232,7 @@ class Launcher:
 
         def prepare(held: Held) -> None:
             is_ready = writing.make_ready(held[out], layout, others(held), *allowed)
-            held[slot] = held[out] if is_ready else allocate(*layout)
+            held[slot] = held[out] if is_ready else allocate(*layout).copy_(held[out])
 
         def deliver(held: Held) -> None:
             if held[slot] is not held[out]:

@@ -71,6 +71,8 @@ class Recipe:
 
     def attach(self, held: Held) -> None:
         """Replaces the results in `held` with tensors that autograd tracks."""
+        if torch.is_inference_mode_enabled():  # It overrides `enable_grad`.
+            return
         try:
             outputs = self._apply(self, held, *self._inputs(held))
         except Exception as error:
@@ -86,6 +88,7 @@ class Recipe:
         ctx.save_for_backward(*[each.clone() if each.is_inference() else each for each in kept])
         ctx.set_materialize_grads(False)
         ctx.recipe, ctx.numbers, ctx.dtypes = self, self._passed(held), [x.dtype for x in kept]
+        ctx.owns_kept = bool(self._spares) and not _hook_may_keep()
         return tuple(self._outputs(held))
 
     def backward(self, ctx: Any, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
@@ -110,7 +113,7 @@ class Recipe:
             held[slot] = number
         for slot, place in self._gradients:
             held[slot] = grads[place]
-        if self._spares and not (compat.is_graph_retained() or torch.is_grad_enabled()):
+        if ctx.owns_kept and not (compat.is_graph_retained() or torch.is_grad_enabled()):
             for slot, kept in self._spares:
                 held[slot] = held[kept].detach()
         return held
@@ -130,6 +133,12 @@ class Recipe:
         else:
             self._numbers.append((value, slot))
         return slot
+
+
+def _hook_may_keep() -> bool:
+    """Whether a saved-tensor hook may hold on to what it is given. A checkpoint's does not."""
+    saving = compat.saved_tensor_hooks(False)
+    return saving is not None and compat.checkpoint_position(saving[0]) is None
 
 
 class _Node(torch.autograd.Function):
