@@ -9,4 +9,5 @@ rewriting   turns the `guards` and the rewritten tape into one flat Python funct
 sites       keep those functions, and trace again when none of them fits a call
 patches     lead one module's calls to a site, and leave the module itself as it was
 automatic   fuses every model of a job, for `dsl-kernels run --fuse`
+decoding    replays the decoding step of `generate` as a CUDA graph, and has a map of its own
 """

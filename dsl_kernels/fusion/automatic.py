@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as registrations
 
 from dsl_kernels.fusion import code, patches, sites, slots
+from dsl_kernels.fusion.decoding import loop
 from dsl_kernels.fusion.models import Fuser
 from dsl_kernels.fusion.patches import Patch
 from dsl_kernels.fusion.report import Layer, Report
@@ -43,6 +44,7 @@ class _Watcher:
     def on_registration(self, parent: nn.Module, name: str, member: Any) -> None:
         if is_dynamo_compiling():
             return
+        loop.serve(parent)
         children = list(member.modules()) if isinstance(member, nn.Module) else []
         for module in *children, parent:
             if id(module) in self._seen or not code.has_users_forward(module):

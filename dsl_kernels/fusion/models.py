@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from dsl_kernels.fusion import code, huggingface, patches
+from dsl_kernels.fusion.decoding import loop
 from dsl_kernels.fusion.patches import Patch
 from dsl_kernels.fusion.places import Finder, Finding
 from dsl_kernels.fusion.report import Layer, Report
@@ -20,7 +21,8 @@ def fuse(model: nn.Module) -> Report:
     """Runs each of the model's RMS norms, rotary embeddings and gated activations as one kernel.
 
     Layers are known by what they compute. The model is changed in place, and no other is. The
-    report says what was fused, and why each near miss was not.
+    report says what was fused, and why each near miss was not. A model of transformers also gets a
+    `generate` that replays its decoding step as a CUDA graph.
     """
     return Report.of(Fuser().fuse(_checked(model)))
 
@@ -29,6 +31,7 @@ def unfuse(model: nn.Module) -> None:
     """Undoes `fuse`."""
     for module in _checked(model).modules():
         patches.remove(module)
+        loop.leave(module)
 
 
 def _checked(model: Any) -> nn.Module:
@@ -48,6 +51,7 @@ class Fuser:
             yield from (replace(layer, name=name) for layer in self.fuse_module(module))
         for module in model.modules():
             self.follow_the_hub(module)
+            loop.serve(module)
 
     def fuse_module(self, module: nn.Module) -> list[Layer]:
         """Fuses the module's own code, and not its children's."""

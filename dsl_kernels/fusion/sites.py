@@ -28,6 +28,7 @@ from dsl_kernels.fusion.tape import Mismatch, leaves_of, map_leaves
 from dsl_kernels.fusion.tracing import Recorder
 from dsl_kernels.runtime import compat, signals
 from dsl_kernels.runtime.dispatch import switches, tensors
+from dsl_kernels.runtime.records import modes
 
 DEVICE_TYPE = "cuda"
 _MOST_TRACES, _TRIED_WHEN_FULL = 128, 8
@@ -95,7 +96,9 @@ class Site:
             first = next(iter(choices), None)
             result = first.repeat(module, args, kwargs) if first else DECLINED
             return DECLINED if result is STALE else result
-        for outcome in self._candidates(patch, module, args, kwargs):
+        candidates = self._candidates(patch, module, args, kwargs)
+        listener = modes.listener.get()
+        for outcome in _unheard(candidates, listener) if listener else candidates:
             patch.run, patch.last = outcome.run, outcome
             if (result := outcome.run(module, args, kwargs, False)) is not STALE:
                 choices.add(outcome if outcome.is_match else None)
@@ -202,6 +205,16 @@ class Site:
 def is_ordinary_thread() -> bool:
     """Whether nothing is watching or transforming the calls of this thread."""
     return tensors.are_plain(()) and not (compat.under_transform() or compat.is_watched())
+
+
+def _unheard(outcomes: Iterator[_Outcome], listener: modes.Listener) -> Iterator[_Outcome]:
+    """Finding an outcome, by a trace if need be, is no part of the call that is listened to."""
+    while True:
+        with listener.paused():
+            outcome = next(outcomes, None)
+        if outcome is None:
+            return
+        yield outcome
 
 
 def is_served(tensor: Tensor) -> bool:

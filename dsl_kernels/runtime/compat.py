@@ -13,7 +13,8 @@ import importlib
 import inspect
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -95,6 +96,19 @@ def intercept(path: str, wrapper: Callable[..., Any]) -> None:
         setattr(_look_up(owner), name, replacement)
 
 
+@contextmanager
+def intercepted(path: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`intercept`, for one block."""
+    owner, _, name = path.rpartition(".")
+    function = _prefer(path, None)
+    intercept(path, wrapper)
+    try:
+        yield
+    finally:
+        if function is not None:
+            setattr(_look_up(owner), name, function)
+
+
 def _prefer(path: str, substitute: Any) -> Any:
     try:
         value = _look_up(path)
@@ -150,6 +164,11 @@ HOOKS.need("torch._ops.OpOverload.redispatch")
 _set_strategy = HOOKS.need("torch._C._dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = HOOKS.need("torch._C._dynamo.eval_frame._FrameExecStrategy")
 _SKIP = HOOKS.need("torch._C._dynamo.eval_frame._FrameAction.SKIP")
+
+
+def is_composite(overload: str, backend: str) -> bool:
+    """Whether PyTorch implements the overload on that backend by calling other ops."""
+    return has_kernel(overload, "CompositeImplicitAutograd") and not has_kernel(overload, backend)
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
@@ -328,6 +347,32 @@ push_function_mode = FUNCTION_MODES.need("torch._C._push_on_torch_function_stack
 pop_function_mode = FUNCTION_MODES.need("torch._C._pop_torch_function_stack")
 DisableTorchFunction = FUNCTION_MODES.need("torch._C.DisableTorchFunction")
 is_alias_of = FUNCTION_MODES.need("torch._C._is_alias_of")
+
+
+# Without any of these, stock runs the steps of `generate`.
+TorchDispatchMode: Any = _prefer("torch.utils._python_dispatch:TorchDispatchMode", object)
+begin_pool, end_pool, release_pool = (
+    _prefer(f"torch._C._cuda_{name}", None)
+    for name in ("beginAllocateCurrentThreadToPool", "endAllocateToPool", "releasePool")
+)
+DEVICE_WAITS = [
+    f"torch._C._{name}"
+    for name in ("cuda_synchronize", "cuda_emptyCache", "accelerator_synchronizeDevice")
+]
+
+
+def run_composite(overload: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the ops that a composite op is made of."""
+    return overload._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    is_wrapped = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    return is_wrapped or vars(module).get("_compiled_call_impl") is not None
 
 
 def schema_of(overload: str) -> Any:

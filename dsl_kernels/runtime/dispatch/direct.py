@@ -20,6 +20,7 @@ from dsl_kernels.runtime.native import supply
 from dsl_kernels.runtime.native.library import Library
 from dsl_kernels.runtime.native.table import Role
 from dsl_kernels.runtime.op import Op
+from dsl_kernels.runtime.records import modes
 from dsl_kernels.runtime.reporting import stats
 
 NOT_PLAIN = Decline("the call is traced or transformed, needs gradients, or has unusual tensors")
@@ -64,7 +65,8 @@ def for_plain_calls(op: Op, fallback: Function) -> Function:
 
     def quickly(*args: Any) -> Any:
         if (overload := made.attempt) is None or count_modes():
-            return function(*args)
+            listener = modes.listener.get()
+            return listener.launch(op, function, args) if listener else function(*args)
         result = overload(*args)
         return fallback(*args) if _is_nothing(result) else result
 

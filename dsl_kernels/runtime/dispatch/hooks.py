@@ -92,7 +92,7 @@ def go_native() -> None:
 class Hook:
     def __init__(self, router: Router, overload: str, key: str) -> None:
         self._backend = router.op.device.upper()
-        if key == self._backend and _is_composite(overload, key):
+        if key == self._backend and compat.is_composite(overload, key):
             # Registering a backend kernel for a composite op would lose its gradient, and stop
             # tracers from decomposing it. `BackendSelect` is the next key up, and calls reach it in
             # inference mode too.
@@ -232,12 +232,6 @@ class Hook:
         if self._key == _ABOVE_BACKENDS and not compat.has_kernel(self._overload, self._key):
             return None
         return torch.library.get_kernel(self._overload, self._key)
-
-
-def _is_composite(overload: str, backend: str) -> bool:
-    """Whether PyTorch implements the overload on that backend by calling other ops."""
-    has_kernel = functools.partial(compat.has_kernel, overload)
-    return has_kernel("CompositeImplicitAutograd") and not has_kernel(backend)
 
 
 def _to_backend(overload: str) -> Callable[..., Any]:

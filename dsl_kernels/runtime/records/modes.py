@@ -8,14 +8,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.op import Op
 
 hidden: ContextVar[Sequence[Any]] = ContextVar("hidden modes", default=())
 """The modes that this thread has hidden, outermost first."""
+
+
+class Listener(Protocol):
+    """A mode of our own, under which fused layers run their kernels, and tell it of each."""
+
+    def paused(self) -> AbstractContextManager[None]: ...
+    def launch(self, op: Op, function: Callable[..., Any], args: Sequence[Any]) -> Any: ...
+
+
+listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 def watching() -> list[Any]:

@@ -1,0 +1,127 @@
+"""CUDA graphs that other threads do not notice.
+
+While `torch.cuda.CUDAGraph` captures, every other thread's random numbers raise, and a capture that
+fails can leave them so. A step draws none, so these graphs are made with the driver's own calls.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from dsl_kernels.fusion.decoding.program import Refusal
+from dsl_kernels.runtime import compat
+
+DEVICE_TYPE = "cuda"
+
+_lock = threading.RLock()  # held during a capture
+_pools = weakref.WeakValueDictionary[torch.device, "Pool"]()
+
+
+class Pool:
+    """Memory for what graphs compute on the way. They run in turn, so they all share it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._place = device.index, torch.cuda.graph_pool_handle()
+        compat.begin_pool(*self._place)
+        compat.end_pool(*self._place)
+        weakref.finalize(self, compat.release_pool, *self._place).atexit = False
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        compat.begin_pool(*self._place)
+        try:
+            yield
+        finally:
+            compat.end_pool(*self._place)
+            compat.release_pool(*self._place)
+
+
+class Graph:
+    """Repeats the kernels of `run`, which must leave its results in memory from before the call.
+
+    It runs on a stream of its own, so the host can wait for earlier work while it runs.
+    """
+
+    def __init__(self, run: Callable[[], None], device: torch.device) -> None:
+        if torch.cuda.get_allocator_backend() != "native":
+            raise Refusal("PyTorch's own allocator is not in use")
+        driver, self._device = _driver(), device
+        with _lock, torch.cuda.device(device):
+            capturing, self._stream = _streams(device)
+            self.pool = _pools.get(device) or _pools.setdefault(device, Pool(device))
+            with _others_wait(), self.pool.in_use(), torch.cuda.stream(capturing):
+                mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+                _checked(driver.cuStreamBeginCapture(capturing.cuda_stream, mode))
+                try:
+                    run()
+                finally:
+                    ended = driver.cuStreamEndCapture(capturing.cuda_stream)
+                    drafts = ExitStack()
+                    if not ended[0]:
+                        drafts.callback(driver.cuGraphDestroy, ended[1])
+            with drafts:
+                self._executable = _checked(driver.cuGraphInstantiate(_checked(ended), 0))
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+        self._ready, self._done = torch.cuda.Event(), torch.cuda.Event()
+
+    def launch(self) -> None:
+        """Starts it after the work that the current stream has now."""
+        self._ready.record(torch.cuda.current_stream(self._device))
+        self._ready.wait(self._stream)
+        _checked(_driver().cuGraphLaunch(self._executable, self._stream.cuda_stream))
+        self._done.record(self._stream)
+
+    def join(self) -> None:
+        """Has the current stream wait for the last launch."""
+        self._done.wait(torch.cuda.current_stream(self._device))
+
+
+@functools.cache
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+@functools.cache
+def _streams(device: torch.device) -> list[Any]:
+    """One to capture on and one to run on. PyTorch's own are shared with whoever else asks."""
+    driver = _driver()
+    made = (driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING) for _ in range(2))
+    return [torch.cuda.ExternalStream(int(_checked(each)), device) for each in made]
+
+
+def _checked(outcome: tuple[Any, ...]) -> Any:
+    if outcome[0]:
+        raise Refusal(f"the step cannot be captured ({outcome[0].name})")
+    return outcome[-1]
+
+
+@contextmanager
+def _others_wait() -> Iterator[None]:
+    """A call that waits for the whole device would raise during a capture, so it comes after."""
+
+    def after(function: Callable[..., Any], *args: Any) -> Any:
+        with _lock:
+            return function(*args)
+
+    with ExitStack() as stack:
+        for path in compat.DEVICE_WAITS:
+            stack.enter_context(compat.intercepted(path, after))
+        yield
+
+
+def _unlock_after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_after_fork)

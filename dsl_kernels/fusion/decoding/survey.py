@@ -1,0 +1,196 @@
+"""Sums up the Python state that a decoding step depends on, and finds its tensors.
+
+A program holds only while that state is what it was when the program was written. A survey starts
+from the model, and follows every name that the step's code has: to attributes, classes, functions,
+and their globals and closures. Its facts hold nothing of the model, so they keep nothing alive.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import sys
+import threading
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
+
+from dsl_kernels.fusion import code, patches, slots
+from dsl_kernels.runtime import compat
+
+_PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
+_SEQUENCES = list, tuple, set, frozenset
+_OUTSIDE = {"print", "write", "random", "getrandbits", "time", "perf_counter", "monotonic"}
+_ALWAYS = {"forward", "__call__", *compat.MODULE_STORES}
+
+
+class Sources:
+    """The code that a model's steps have been seen to run."""
+
+    def __init__(self) -> None:
+        self.codes: frozenset[CodeType] = frozenset()
+        """All but that of PyTorch, Python and this package, whose globals do not matter."""
+        self.names = frozenset(_ALWAYS)
+
+    @contextmanager
+    def observing(self) -> Iterator[set[str]]:
+        """Adds what runs in this block. It gives the calls there that reach outside the process."""
+        ran, outside = dict[CodeType, Any](), set[str]()
+
+        def is_own(frame: FrameType) -> bool:
+            return _is_own(frame.f_globals.get("__name__"))
+
+        def note(frame: FrameType, event: str, function: Any) -> None:
+            if event == "call":
+                ran[frame.f_code] = frame.f_globals.get("__name__")
+            elif event == "c_call" and function.__name__ in _OUTSIDE and is_own(frame):
+                outside.add(function.__name__)
+
+        with BaseTorchFunctionMode():  # Under any mode, fused layers run their own code.
+            sys.setprofile(note)
+            try:
+                yield outside
+            finally:
+                sys.setprofile(None)
+        own = [each for each, module in ran.items() if _is_own(module)]
+        layers = [each for each, module in ran.items() if str(module).startswith("torch.nn.mod")]
+        self.codes |= frozenset(own)
+        self.names |= {name for each in (*own, *layers) for name in _names_in(each)}
+
+
+class Survey:
+    """With no `sources`, it follows every attribute of `root`, and no class or function."""
+
+    def __init__(self, root: Any, sources: Sources | None = None) -> None:
+        self.tensors: list[Tensor] = []
+        self._sources, self._facts = sources, list[Hashable]()
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._visit(root)
+        self.facts = tuple(self._facts)
+        self._seen.clear()
+
+    def is_same(self, other: Survey) -> bool:
+        return self.facts == other.facts and [*map(id, self.tensors)] == [*map(id, other.tensors)]
+
+    def _visit(self, value: Any) -> None:
+        kind, add = type(value), self._facts.append
+        if kind in _PLAIN:
+            return add(value)
+        if self._is_repeated(value):
+            return
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            layout = value.shape, value.stride(), value.storage_offset()
+            add((kind, value.dtype, value.device, layout))
+            self._is_repeated(value.untyped_storage())
+        elif isinstance(value, nn.Module):
+            self._visit_object(value)
+        elif isinstance(value, dict):
+            self._visit_items(value.items())
+        elif isinstance(value, _SEQUENCES):
+            self._visit_items(enumerate(value))
+        elif isinstance(value, type):
+            self._visit_class(value)
+        elif isinstance(value, ModuleType):
+            self._visit_module(value)
+        elif (parts := self._parts(value)) is not None:
+            self._visit_items(enumerate(parts))
+        elif hasattr(value, "__dict__") and (not self._sources or _is_own(kind.__module__)):
+            self._visit_object(value)
+        else:
+            add(value if kind is CodeType or isinstance(value, enum.Enum) else id(value))
+
+    def _is_repeated(self, value: Any) -> bool:
+        """Numbers each object as it is first met, so the facts show which places share one."""
+        number = len(self._seen)
+        first, _ = self._seen.setdefault(id(value), (number, value))
+        self._facts.append(first)
+        return first != number
+
+    def _visit_items(self, items: Iterable[tuple[Any, Any]]) -> None:
+        add = self._facts.append
+        for key, value in list(items):  # Another thread may be adding to them.
+            add(key if type(key) in _PLAIN else id(key))
+            self._visit(value)
+        add(...)
+
+    def _visit_object(self, value: Any) -> None:
+        """A name may be computed, so numbers and tensors count even if no code names them."""
+        add, names = self._facts.append, self._sources and self._sources.names
+        self._visit(type(value))
+        for key, each in list(vars(value).items()):
+            if type(each) in _PLAIN:
+                add(key)
+                add(each)
+            elif names is None or key in names or isinstance(each, Tensor):
+                add(key)
+                if not isinstance(each, dict) or each:
+                    self._visit(each)
+
+    def _visit_class(self, kind: type) -> None:
+        self._facts.append(id(kind))
+        is_layer = issubclass(kind, nn.Module)
+        if self._sources and (is_layer or _is_own(kind.__module__)):
+            names = sorted(self._sources.names.intersection(vars(kind)))
+            self._visit_items((name, slots.original_of(kind, name)) for name in names)
+            self._visit_items(enumerate(kind.__bases__))
+
+    def _visit_module(self, module: ModuleType) -> None:
+        members, is_own = vars(module), _is_own(module.__name__)
+        if module is os:
+            self._visit_items(os.environ.items())
+        elif self._sources and (is_own or module.__name__.partition(".")[0] == "torch"):
+            named = ((name, members[name]) for name in sorted(self._sources.names & members.keys()))
+            if not is_own:  # Only a function of PyTorch's that is replaced changes a step.
+                named = ((name, x) for name, x in named if callable(x) or type(x) is ModuleType)
+            self._visit_items(named)
+
+    def _parts(self, value: Any) -> list[Any] | None:
+        """What one of Python's own wrappers holds."""
+        match value:
+            case FunctionType():
+                return self._function_parts(patches.unpatched(value))
+            case patches.FunctionPatch():
+                return [patches.unpatched(value)]
+            case MethodType():
+                return [value.__func__, value.__self__]
+            case staticmethod() | classmethod():
+                return [value.__func__]
+            case property():
+                return [value.fget]
+            case functools.partial():
+                return [value.func, value.args, value.keywords]
+            case ContextVar():
+                return [value.get(None)]
+            case threading.local():
+                return [vars(value)]
+            case slice() | range():
+                return [value.start, value.stop, value.step]
+        return None
+
+    def _function_parts(self, function: Any) -> list[Any]:
+        own = getattr(function, "__code__", None)
+        if not (self._sources and own in self._sources.codes):
+            return [own]
+        named = [*map(function.__globals__.get, own.co_names)]
+        cells = [*map(code.contents, function.__closure__ or ())]
+        return [own, function.__defaults__, function.__kwdefaults__, *named, *cells]
+
+
+def _is_own(module: str | None) -> bool:
+    """Whether a module of this name has a model's code, or that of a library other than PyTorch."""
+    package = str(module).partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in ("torch", "dsl_kernels")
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield code.co_name
+    yield from code.co_names
+    yield from (each for each in code.co_consts if type(each) is str and each.isidentifier())

@@ -1,0 +1,151 @@
+"""Writes the program for a step, and accepts it only if it gives what stock's step gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsl_kernels.fusion import huggingface
+from dsl_kernels.fusion.decoding import rewrites
+from dsl_kernels.fusion.decoding.fixed import FixedInputs, Floorplan
+from dsl_kernels.fusion.decoding.program import Program, Refusal
+from dsl_kernels.fusion.decoding.scribe import Scribe
+from dsl_kernels.fusion.decoding.survey import Survey
+
+# Rounding moves a deep model's logits by a few percent in 16 bits. A fault moves them wholly.
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 0.01, 0.15
+
+
+@dataclass(frozen=True)
+class Script:
+    """All that a later call needs to capture a step."""
+
+    facts: Hashable
+    """Those of the fixed inputs."""
+    output_class: type
+    fields: Sequence[str]
+    """The tensors among the outputs, in the order of the program's results."""
+    results: Sequence[Tensor]
+    """One like each of those, on the meta device."""
+    cache_fields: Sequence[str]
+    program: Program | None
+    """None if the step launches kernels past the dispatcher, so that its Python is captured."""
+
+    def runner(
+        self, model: nn.Module, weights: Sequence[Tensor], fixed: FixedInputs
+    ) -> Callable[[], list[Tensor]]:
+        inputs, program = Survey(fixed.inputs), self.program
+        if inputs.facts != self.facts:
+            raise Refusal("its cache is not like the one that its step was written for")
+        if program is None:
+            return lambda: [*map(_run_python(model, fixed).get, self.fields)]
+        with _as_written():
+            prepared = program.prepare([*weights, *inputs.tensors])
+
+        def run() -> list[Tensor]:
+            with _as_written():
+                return program.run(prepared)
+
+        return run
+
+
+class Trial:
+    """Runs the step on fixed inputs. It leaves the caller's cache as it was, for stock's step."""
+
+    def __init__(
+        self, model: nn.Module, weights: Sequence[Tensor], plan: Floorplan, device: torch.device
+    ) -> None:
+        self._plan = plan
+        fixed = FixedInputs(plan, device, is_trial=True)
+        try:
+            fixed.load(plan.inputs)
+            self._write(model, weights, fixed, device)
+        finally:
+            fixed.release()
+
+    def accepted(self, outputs: Any) -> Script:
+        """The script, given what stock's step has since returned."""
+        newest = [x[..., -1:, :] for each in self._plan.growing for x in (each.keys, each.values)]
+        expected = [outputs.get(name) for name in self._script.fields]
+        is_narrow = any(each.dtype.itemsize == 2 for each in (outputs.logits, *newest))
+        tolerance = _TOLERANCE_IN_16_BITS if is_narrow else _TOLERANCE
+        pairs = zip(self._found, [*expected, *newest], strict=True)
+        if not torch.stack([_is_close(*pair, tolerance) for pair in pairs]).all():
+            raise Refusal("with a cache of fixed size, its step gives other results")
+        return self._script
+
+    def _write(
+        self, model: nn.Module, weights: Sequence[Tensor], fixed: FixedInputs, device: torch.device
+    ) -> None:
+        inputs, states = Survey(fixed.inputs), [each.clone() for each in fixed.states]
+        given = [*weights, *inputs.tensors]
+        scribe = Scribe(given)
+        with scribe.listening():
+            outputs = _run_python(model, fixed)
+        if any(layer.updates != 1 for layer in fixed.layers):
+            raise Refusal("the step does not add one token to each layer of its cache")
+        fixed.rewind()
+        if not inputs.is_same(Survey(fixed.inputs)):
+            raise Refusal("the step keeps state in its cache that is not a tensor's values")
+        _check_writes(scribe, fixed)
+
+        cache = fixed.inputs[self._plan.cache_name]
+        fields = [name for name, each in outputs.items() if each is not cache]
+        if odd := [name for name in fields if not isinstance(outputs[name], Tensor)]:
+            raise Refusal(f"the step returns {odd[0]}")
+        program = Program(scribe.instructions, [scribe.operand(outputs[name]) for name in fields])
+        program.check_stays_on(device)
+
+        def with_cache(results: Sequence[Tensor]) -> list[Tensor]:
+            return [*results, *(each for layer in fixed.layers for each in layer.newest())]
+
+        def rerun(program: Program) -> list[Tensor]:
+            for state, before in zip(fixed.states, states, strict=True):
+                state.copy_(before)
+            with _as_written():
+                return with_cache(program.run(program.prepare(given), spoils_blanks=True))
+
+        self._found = with_cache([outputs[name] for name in fields])
+        is_whole = all(map(torch.equal, self._found, rerun(program)))
+        if is_whole:
+            self._found = rerun(program := rewrites.rewritten(program))
+        cache_fields = [name for name in outputs if name not in fields]
+        results = [torch.empty_like(outputs[name], device="meta") for name in fields]
+        facts = inputs.facts, type(outputs), fields, results, cache_fields
+        self._script = Script(*facts, program if is_whole else None)
+
+
+def _run_python(model: nn.Module, fixed: FixedInputs) -> Any:
+    fixed.rewind()
+    with huggingface.told_of_capture():
+        return model(**fixed.inputs, return_dict=True)
+
+
+@contextmanager
+def _as_written() -> Iterator[None]:
+    """A program already holds the casts that autocast added."""
+    with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+        yield
+
+
+def _check_writes(scribe: Scribe, fixed: FixedInputs) -> None:
+    cache = [*fixed.states, *(x for layer in fixed.layers for x in (layer.keys, layer.values))]
+    allowed = {each.memory for each in scribe.operand(cache)}
+    for instruction in scribe.instructions:
+        if any(x.given is not None and x not in allowed for x in instruction.writes):
+            raise Refusal("the step changes a tensor that is not in its cache")
+
+
+def _is_close(found: Tensor, expected: Any, tolerance: float) -> Tensor:
+    if not isinstance(expected, Tensor) or found.shape != expected.shape:
+        # An encoder's text comes back padded, and `generate` does not read it.
+        return torch.ones((), dtype=torch.bool, device=found.device)
+    found, expected = found.float(), expected.float()
+    is_masked = expected < -1e4  # Some models rule tokens out so.
+    error = torch.where(found == expected, 0, found - expected).norm()
+    return error <= tolerance * expected.masked_fill(is_masked, 0).norm()
