@@ -25,6 +25,7 @@ from dsl_kernels.fusion.decoding.decoder import LEARNING
 
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 TOKENS = 2 * tiny_models.WINDOW
+GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}
 OPTIONS = {"max_new_tokens": TOKENS, "output_logits": True, "return_dict_in_generate": True}
 
 
@@ -36,7 +37,7 @@ def outcome(name: str) -> tuple[str, str, str]:
         eager_graphs.install()
     try:
         model = tiny_models.build(name, DEVICE)
-        options = tiny_models.prompt(model) | OPTIONS | {"do_sample": False, "use_cache": True}
+        options = tiny_models.prompt(model) | OPTIONS | GREEDY
         stock = model.generate(**options)
         expected = torch.stack(stock.logits).clamp(min=-1e4)
     except Exception as error:

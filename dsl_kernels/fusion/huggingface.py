@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -43,7 +44,8 @@ DECODING_METHODS = {
     "_assisted_decoding": "it is assisted decoding",
 }
 """The loops of `generate`, each with the reason if it is not served."""
-SOURCE_INPUTS = "attention_mask", "encoder_outputs"
+SOURCE_MASK = "attention_mask"
+SOURCE_INPUTS = SOURCE_MASK, "encoder_outputs"
 """The inputs of an encoder-decoder that are as long as the encoder's text."""
 
 _is_capturing = ContextVar("is_capturing", default=False)
@@ -130,8 +132,15 @@ def position_limits(model: Any) -> list[int]:
     return [limit for name in names if type(limit := getattr(config, name, None)) is int]
 
 
-def mask_name(is_encoder_decoder: bool) -> str:
-    return "decoder_attention_mask" if is_encoder_decoder else "attention_mask"
+def mask_name(model: Any) -> str | None:
+    """The input that masks the decoder's own text, if the model has one."""
+    name = "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
+    return name if name in _parameters(original_of(type(model), "forward")) else None
+
+
+def may_be_read(output: str) -> bool:
+    """Whether a loop that collects no hidden states may read this field of a step's outputs."""
+    return "hidden_state" not in output and not output.startswith("encoder_")
 
 
 def cache_among(inputs: Mapping[str, Any]) -> tuple[str, Any]:
@@ -214,6 +223,11 @@ def _during_captures(function: Any, answer: Callable[..., Any]) -> Callable[...,
         return (answer if is_ours else function)(*args, **kwargs)
 
     return either
+
+
+@functools.lru_cache(maxsize=64)
+def _parameters(function: Any) -> set[str]:
+    return set(inspect.signature(function).parameters)
 
 
 def _parts_of(cache: Any) -> list[Any]:

@@ -23,7 +23,7 @@ SIZES = {
     "decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "linear_num_value_heads num_hidden_layers n_layer n_layers num_layers",
     2: "num_key_value_heads num_experts_per_tok encoder_layers decoder_layers num_decoder_layers "
-    "linear_num_key_heads depth moe_topk moe_k top_k_experts num_global_key_value_heads",
+    "num_experts_per_token linear_num_key_heads depth moe_topk moe_k top_k_experts num_global_key_value_heads",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers num_nextn_predict_layers",
     16: "head_dim d_kv kv_channels v_head_dim qk_nope_head_dim qk_rope_head_dim kv_lora_rank "
@@ -36,6 +36,13 @@ SIZES = {
     VOCABULARY: "vocab_size decoder_vocab_size vocab_size_per_layer_input",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
+UNSET = "head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts"
+LAYOUTS = {"attn_layer_period": 2, "attn_layer_offset": 1, "attn_layer_indices": [1, 3]}
+SPECIAL = {
+    "mamba2": {"num_heads": 8},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": WINDOW},
+}
 
 
 def architectures():
@@ -50,7 +57,10 @@ def architectures():
 def build(name, device="cpu", dtype=torch.float32, **changes):
     kind, auto = architectures()[name]
     default = transformers.AutoConfig.for_model(kind)
-    config = type(default).from_dict(shrunk(default.to_dict()) | changes)
+    config = type(default).from_dict(shrunk(default.to_dict()) | SPECIAL.get(kind, {}) | changes)
+    rope = getattr(config.get_text_config(), "rope_parameters", None)
+    if rope and kind.startswith(("qwen2_vl", "qwen2_5_vl", "paddleocr")):
+        rope["mrope_section"] = [2, 3, 3]
     if auto is transformers.AutoModelForCausalLM and hasattr(config, "is_decoder"):
         config.is_decoder = True
     with torch.device("meta"):
@@ -78,10 +88,15 @@ def shrunk(fields):
             value = min(value, 1 if name.startswith("pad") else VOCABULARY - 1)
         elif name == "mrope_section" and value:
             value = [2, 3, 3]
+        elif name == "per_layer_config" and value:
+            value = {}
+        elif value is None and name in UNSET:
+            value = SMALL[name]
         elif isinstance(value, list) and len(value) == layers:
             kinds = [each for place, each in enumerate(value) if each not in value[:place]]
             value = ((kinds * 4)[: 4 - 1] + value[-1:]) if len(kinds) < 4 else kinds[:4]
         small[name] = value
+    small |= {name: value for name, value in LAYOUTS.items() if name in small}
     if "kv_lora_rank" in small:
         small["num_key_value_heads"] = small.get("num_attention_heads")
         small.pop("qk_head_dim", None)

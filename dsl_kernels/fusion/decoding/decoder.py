@@ -89,7 +89,7 @@ class Decoder:
         is_first = not lessons.has_tried
         if steps_left < _FEWEST_TO_CAPTURE and not is_first:
             raise Refusal(_SHORT)
-        plan = Floorplan(inputs, model.config.is_encoder_decoder)
+        plan = Floorplan(inputs, huggingface.mask_name(model))
         if self._survey is None:
             self._look()
         state, shape = self._state, self._state.shapes[plan.key]

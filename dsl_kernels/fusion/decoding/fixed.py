@@ -47,13 +47,13 @@ class _Frame:
 class Floorplan:
     """The sizes that fixed inputs would have for this step. Making it copies nothing."""
 
-    def __init__(self, inputs: Inputs, is_encoder_decoder: bool) -> None:
+    def __init__(self, inputs: Inputs, mask_name: str | None) -> None:
         self.inputs = inputs
         self.cache_name, self.cache = huggingface.cache_among(inputs)
         if reason := huggingface.cache_obstacle(self.cache):
             raise Refusal(reason)
         self.own, self.cross = huggingface.cache_layers(self.cache)
-        self.mask_name = huggingface.mask_name(is_encoder_decoder)
+        self.mask_name = mask_name or ""
         mask = inputs.get(self.mask_name)
         with_keys = [each for each in self.own if _has_keys(each)]
         if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
@@ -68,7 +68,7 @@ class Floorplan:
         self.frames = {window: self._frame(window) for window in map(_window, self.growing)}
         windows = [each.capacity for each in self.frames.values() if each.slides]
         self.mask_length = self.capacity + max(windows, default=0)
-        self.source = _source_length(inputs.get(huggingface.mask_name(False)), self.cross)
+        self.source = _source_length(inputs.get(huggingface.SOURCE_MASK), self.cross)
         self.source_capacity = self.source and policy.source_capacity(self.source)
 
     @functools.cached_property
@@ -145,6 +145,10 @@ class FixedInputs:
                 name: cache if value is plan.cache else _map(value, self._target, name)
                 for name, value in plan.inputs.items()
             }
+            # A model that gets no mask may make one, as long as its cache's length on the host.
+            if plan.mask_name and plan.growing and self.inputs.get(plan.mask_name) is None:
+                shape = len(plan.growing[0].keys), plan.mask_length
+                self.inputs[plan.mask_name] = torch.ones(shape, dtype=torch.int64, device=device)
         except BaseException:
             self.release()
             raise

@@ -192,6 +192,8 @@ class _Kind:
 
     def waits(self, named: dict[str, Any]) -> bool:
         if self._bare in _INDEXES:
-            masks = (x for x in among(named["indices"], Tensor) if x.dtype.itemsize == 1)
-            return bool([*masks])
+            indices, value = [*among(named["indices"], Tensor)], named.get("values")
+            is_number = value is not None and value.is_cpu and not value.ndim
+            is_fill = is_number and len(indices) == 1 and not named.get("accumulate")
+            return not is_fill and any(each.dtype.itemsize == 1 for each in indices)
         return self._reads_values or (self._has_dynamic_shape and not named.get("output_size"))

@@ -19,6 +19,7 @@ from dsl_kernels.fusion.decoding.survey import Survey
 
 # Rounding moves a deep model's logits by a few percent in 16 bits. A fault moves them wholly.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 0.01, 0.15
+_DIFFERS = "with a cache of fixed size, its step gives other results"
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Trial:
         tolerance = _TOLERANCE_IN_16_BITS if is_narrow else _TOLERANCE
         pairs = zip(self._found, [*expected, *newest], strict=True)
         if not torch.stack([_is_close(*pair, tolerance) for pair in pairs]).all():
-            raise Refusal("with a cache of fixed size, its step gives other results")
+            raise Refusal(_DIFFERS)
         return self._script
 
     def _write(
@@ -95,7 +96,8 @@ class Trial:
         _check_writes(scribe, fixed)
 
         cache = fixed.inputs[self._plan.cache_name]
-        fields = [name for name, each in outputs.items() if each is not cache]
+        cache_fields = [name for name, each in outputs.items() if each is cache]
+        fields = [x for x in outputs if x not in cache_fields and huggingface.may_be_read(x)]
         if odd := [name for name in fields if not isinstance(outputs[name], Tensor)]:
             raise Refusal(f"the step returns {odd[0]}")
         program = Program(scribe.instructions, [scribe.operand(outputs[name]) for name in fields])
@@ -114,7 +116,6 @@ class Trial:
         is_whole = all(map(torch.equal, self._found, rerun(program)))
         if is_whole:
             self._found = rerun(program := rewrites.rewritten(program))
-        cache_fields = [name for name in outputs if name not in fields]
         results = [torch.empty_like(outputs[name], device="meta") for name in fields]
         facts = inputs.facts, type(outputs), fields, results, cache_fields
         self._script = Script(*facts, program if is_whole else None)
@@ -143,8 +144,7 @@ def _check_writes(scribe: Scribe, fixed: FixedInputs) -> None:
 
 def _is_close(found: Tensor, expected: Any, tolerance: float) -> Tensor:
     if not isinstance(expected, Tensor) or found.shape != expected.shape:
-        # An encoder's text comes back padded, and `generate` does not read it.
-        return torch.ones((), dtype=torch.bool, device=found.device)
+        raise Refusal(_DIFFERS)
     found, expected = found.float(), expected.float()
     is_masked = expected < -1e4  # Some models rule tokens out so.
     error = torch.where(found == expected, 0, found - expected).norm()
