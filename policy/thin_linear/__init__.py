@@ -1,0 +1,162 @@
+"""Which kernel serves the products of a few rows with linear layers' weights, and on what grid."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dsl_kernels.policy.cards import Card
+from dsl_kernels.policy.rows.arguments import has_clusters
+from dsl_kernels.policy.sizes import ceil_div
+from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.thin_linear.arguments import (
+    ACTIVATIONS,
+    VECTOR,
+    Activation,
+    Norm,
+    Tiling,
+)
+
+NAME = "thin_linear"
+DTYPES = ("bfloat16", "float16")
+MOST_ROWS = 64
+MOST_SIZE = 2**28
+"""Up to this n and k, a kernel's 32-bit counts and offsets within a row cannot overflow."""
+
+# Each has the most splits that it may use.
+TILINGS = (
+    Tiling(
+        rows=8,
+        columns=16,
+        depth=512,
+        stages=4,
+        column_warps=1,
+        depth_warps=8,
+        residents=3,
+        splits=1,
+    ),
+    Tiling(
+        rows=16,
+        columns=32,
+        depth=256,
+        stages=3,
+        column_warps=2,
+        depth_warps=4,
+        residents=3,
+        splits=2,
+    ),
+    Tiling(
+        rows=32,
+        columns=64,
+        depth=128,
+        stages=3,
+        column_warps=2,
+        depth_warps=2,
+        residents=3,
+        splits=4,
+    ),
+    Tiling(
+        rows=64,
+        columns=64,
+        depth=128,
+        stages=3,
+        column_warps=2,
+        depth_warps=2,
+        residents=2,
+        splits=4,
+    ),
+)
+
+
+@dataclass(frozen=True)
+class ThinCall:
+    rows: int
+    k: int
+    widths: tuple[int, ...]
+    """The n of each weight."""
+    dtype: str = "bfloat16"
+    activation: Activation = "none"
+    norm: bool = False
+    bias: bool = False
+    residual: bool = False
+
+    @property
+    def is_gated(self) -> bool:
+        return len(self.widths) == 2 and self.activation != "none"
+
+    @property
+    def result_widths(self) -> tuple[int, ...]:
+        return self.widths[:1] if self.is_gated else self.widths
+
+    def tiles(self, tiling: Tiling) -> int:
+        """A gated tile has half of its columns from each weight. Any other has one weight's."""
+        width = tiling.columns // 2 if self.is_gated else tiling.columns
+        return sum(ceil_div(n, width) for n in self.result_widths)
+
+
+def decide(call: ThinCall, card: Card) -> Spec | Decline:
+    if problem := malformed(call):
+        return Decline(problem)
+    if call.dtype not in DTYPES:
+        return Decline(f"{NAME} serves {' and '.join(DTYPES)}, not {call.dtype}")
+    if min(call.rows, call.k, *call.widths) < 1:
+        return Decline("the tensors are empty")
+    if call.rows > MOST_ROWS:
+        return Decline(f"x must have at most {MOST_ROWS} rows")
+    if call.k % VECTOR:
+        return Decline(f"the last dimension of x must be a multiple of {VECTOR}")
+    if max(call.k, *call.widths) > MOST_SIZE:
+        return Decline(f"no dimension of a weight may exceed {MOST_SIZE}")
+    tiling = next(each for each in TILINGS if call.rows <= each.rows)
+    tiling = tiling._replace(splits=_splits(call, tiling, card))
+    return spec_of(call.dtype, card, tiling, _norm(call.dtype, tiling) if call.norm else "none")
+
+
+def malformed(call: ThinCall) -> str | None:
+    """What is wrong with a call that has no meaning."""
+    if call.activation not in ACTIVATIONS:
+        return f"the activation must be one of {', '.join(ACTIVATIONS)}, not {call.activation!r}"
+    if not 1 <= len(call.widths) <= (3 if call.activation == "none" else 2):
+        return "a call takes one to three weights, and at most two with an activation"
+    if call.is_gated and call.widths[0] != call.widths[1]:
+        return "with an activation, the two weights must have one shape"
+    if call.residual and len(call.result_widths) > 1:
+        return "a residual needs a call with a single result"
+    return None
+
+
+def grid(card: Card) -> Iterator[Spec]:
+    for dtype, tiling in itertools.product(DTYPES, TILINGS):
+        for splits in _possible_splits(tiling, card):
+            yield spec_of(dtype, card, tiling._replace(splits=splits), "none")
+            yield spec_of(dtype, card, tiling._replace(splits=splits), _norm(dtype, tiling))
+
+
+def spec_of(dtype: str, arch: str, tiling: Tiling, norm: Norm) -> Spec:
+    return Spec.of(NAME, dtype, arch, norm=norm, **tiling._asdict())
+
+
+def shared_bytes(call: ThinCall, tiling: Tiling, norm: Norm) -> int:
+    """The sums take the stages' place after the last step."""
+    stages = min(tiling.stages, ceil_div(call.k, tiling.depth * tiling.splits))
+    return max(stages * tiling.stage_bytes(call.rows, norm), tiling.sums_bytes)
+
+
+def _norm(dtype: str, tiling: Tiling) -> Norm:
+    """Inside, x is weighted before it is normalised, and float16 lacks the range for that."""
+    return "inside" if dtype == "bfloat16" else "before"
+
+
+def _splits(call: ThinCall, tiling: Tiling, card: Card) -> int:
+    """The fewest that give most multiprocessors a block, or else as many as k can keep busy."""
+    for splits in _possible_splits(tiling, card):
+        is_spread = 4 * call.tiles(tiling) * splits >= 3 * card.gpu.multiprocessors
+        if is_spread or call.k <= splits * tiling.stages * tiling.depth:
+            break
+    return splits
+
+
+def _possible_splits(tiling: Tiling, arch: str) -> list[int]:
+    most = tiling.splits if has_clusters(arch) else 1
+    return [1 << bits for bits in range(most.bit_length())]
