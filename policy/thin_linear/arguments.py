@@ -86,7 +86,8 @@ class Problem(NamedTuple):
     """An index into `ACTIVATIONS`."""
     is_gated: int
     residual: Wide
-    are_weights_constant: int
+    early_blocks: int
+    """How many blocks load weights before they wait for the previous kernel."""
     blocks: int
     shared_bytes: int
     releases_late: int

@@ -28,7 +28,7 @@ class Variant:
     @cute.jit
     def await_weights(self, problem: Problem) -> None:
         """Waits until the parameters may be read, and then lets the next kernel start."""
-        if problem.are_weights_constant == 0:
+        if cute.arch.block_idx()[0] >= problem.early_blocks:
             await_previous_kernel(self.starts_early)
         if problem.releases_late == 0:
             release_next_kernel(self.starts_early)
