@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from dsl_kernels import cutedsl
 from dsl_kernels.ops.step_attention import formula
 from dsl_kernels.ops.step_attention.benchmarks import in_float64, random_step
 from dsl_kernels.ops.step_attention.binding import step_attention
@@ -111,7 +112,9 @@ class Outcome(NamedTuple):
 
 def outcome(step, run=step_attention):
     exact, stock = in_float64(*step), with_own_caches(step)
-    results = [run(*step), formula.step_attention(*stock), formula.step_attention(*exact)]
+    results = [run(*step)]
+    with cutedsl.disabled():
+        results += [formula.step_attention(*each) for each in (stock, exact)]
     new_keys = [each.keys.index_select(2, step.slot) for each in (step, stock, exact)]
     stock.keys.index_copy_(2, step.slot, new_keys[0])
     is_rest_exact = torch.equal(step.keys, stock.keys) and torch.equal(step.values, stock.values)

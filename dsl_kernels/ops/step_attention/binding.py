@@ -49,7 +49,7 @@ def _token_problem(given: Arguments) -> str | None:
         return "k and v must have one shape, with q's batch and head size"
     if any(x.dtype != q.dtype for x in (k, v, given.keys, given.values)):
         return "q, k, v and the caches must have one dtype"
-    if any(x.device != q.device for x in given if hasattr(x, "device")):
+    if any(getattr(x, "device", q.device) != q.device for x in given):
         return "the tensors must all be on one device, and that includes slot"
     return None
 

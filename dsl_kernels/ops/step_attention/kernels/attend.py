@@ -57,14 +57,14 @@ class Attend:
         if call.cache.is_settled == 0:
             await_previous_kernel()
         release_next_kernel()
-        weights = token.load_weights()
+        early = token.anticipate()
         tiles = Tiles(share, _read_slot(call.cache))
         started = tiles.start_newest()
         cluster.await_inboxes()
 
         await_previous_kernel()
         mask = tiles.load_mask(tiles.newest)
-        token.prepare(weights)
+        token.prepare(early)
         cute.arch.sync_threads()
 
         if share.has_new_key & (share.warp == 0):

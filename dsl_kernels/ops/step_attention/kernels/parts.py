@@ -24,7 +24,7 @@ from dsl_kernels.policy.step_attention.arguments import Call
 
 RUN = 4
 """The columns that one thread merges."""
-_AT_ONCE = 4
+_AT_ONCE = 8
 """How many parts a thread loads before it waits for any."""
 
 

@@ -57,7 +57,8 @@ class Tiles:
             if (key >= 0) & (self.share.lane == 0):
                 for which in cutlass.range_constexpr(2):
                     cute.arch.inline_ptx(
-                        f"cp.async.bulk.prefetch.L2.global [{{$r0}}], {KEYS * self.share.variant.size * 2};",
+                        "cp.async.bulk.prefetch.L2.global [{$r0}], "
+                        f"{KEYS * self.share.variant.size * ITEM_SIZE};",
                         read_only_args=[self._row_in(cache[which], key)],
                     )
 

@@ -16,7 +16,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from dsl_kernels.ops.device import warp
-from dsl_kernels.ops.device.bits import choose
+from dsl_kernels.ops.device.bits import choose, opaque
 from dsl_kernels.ops.device.memory import as_array
 from dsl_kernels.ops.device.rows.vectors import Dtype, Values, to_values
 from dsl_kernels.ops.device.tensor_cores.fragment import ITEM_SIZE
@@ -26,38 +26,55 @@ from dsl_kernels.ops.step_attention.kernels.share import NEW_ROWS, Share
 from dsl_kernels.policy.step_attention.arguments import PerSequence, Source
 
 
-class Weights(NamedTuple):
-    q: Words
-    k: Words
+Places = list[Int64]
+"""The address of each of a lane's elements, or 0 for one that is absent."""
+
+
+class Early(NamedTuple):
+    """All that a lane can know before the previous kernel has ended."""
+
+    q_weight: Words
+    k_weight: Words
+    first_head: Places
+    cos: Places
+    sin: Places
 
 
 @dataclass(frozen=True)
 class Token:
     share: Share
 
-    def load_weights(self) -> Weights:
-        norm, dtype, columns = self.share.call.norm, self.share.variant.dtype, self._columns()
-        q, k = (
-            [_load_if(start != 0, start, column, dtype) for column in columns]
-            for start in (norm.q_weight, norm.k_weight)
+    def anticipate(self) -> Early:
+        call, dtype = self.share.call, self.share.variant.dtype
+        q_weight, k_weight = (
+            _load([_place(start != 0, start, each, dtype) for each in self._columns()], dtype)
+            for start in (call.norm.q_weight, call.norm.k_weight)
         )
-        return Weights(q, k)
+        later = (
+            self._head(self.share.warp),
+            *map(self._table, (call.rotation.cos, call.rotation.sin)),
+        )
+        # The compiler would otherwise compute these after the wait, where they are used.
+        return Early(q_weight, k_weight, *([*map(opaque, places)] for places in later))
 
     @cute.jit
-    def prepare(self, weights: Weights) -> None:
+    def prepare(self, early: Early) -> None:
         """Fills the block's `heads`. Each warp loads its next head while it works on one."""
-        share, rotation = self.share, self.share.call.rotation
-        rows, warps = (
-            share.rows + choose(share.has_new_key, Int32(NEW_ROWS), 0),
-            share.call.plan.warps,
-        )
-        cos, sin = self._load_table(rotation.cos), self._load_table(rotation.sin)
-        following = self._load_head(share.warp, rows)
-        for row in cutlass.range(share.warp, rows, warps, unroll=1):
-            head, following = following, self._load_head(row + warps, rows)
-            raw = _values(head, share.variant.dtype)
-            done = self._rotated(self._normed(raw, weights, row < share.rows), cos, sin)
+        share, variant, warps = self.share, self.share.variant, self.share.call.plan.warps
+        following = _load(early.first_head, variant.dtype)
+        cos, sin = _load(early.cos, variant.table), _load(early.sin, variant.table)
+        row = share.warp
+        while row < self._rows:
+            raw = _values(following, variant.dtype)
+            if row + warps < self._rows:
+                following = _load(self._head(row + warps), variant.dtype)
+            done = self._rotated(self._normed(raw, early, row < share.rows), cos, sin)
             self._store(row, _either(row > share.rows, raw, done))
+            row += warps
+
+    @property
+    def _rows(self) -> Int32:
+        return self.share.rows + choose(self.share.has_new_key, Int32(NEW_ROWS), 0)
 
     def _pairs(self) -> list[Int32]:
         """This lane's pairs. A lane that has none left repeats the head's last."""
@@ -73,27 +90,29 @@ class Token:
             columns += [first, first + choose(is_apart, rotation.pairs, 1)]
         return columns
 
-    def _load_table(self, table: PerSequence) -> Words:
+    def _table(self, table: PerSequence) -> Places:
         rotation, dtype = self.share.call.rotation, self.share.variant.table
         start = table.address + Int64(self.share.batch) * table.batch_stride * (dtype.width // 8)
         pairs = [pair for pair in self._pairs() for _ in "ab"]
         return [
-            _load_if(pair < rotation.pairs, start, choose(rotation.per_pair != 0, pair, own), dtype)
+            _place(pair < rotation.pairs, start, choose(rotation.per_pair != 0, pair, own), dtype)
             for pair, own in zip(pairs, self._columns(), strict=True)
         ]
 
-    def _load_head(self, row: Int32, rows: Int32) -> Words:
+    def _head(self, row: Int32) -> Places:
         share, call = self.share, self.share.call
         q = self._start_of(call.q, share.first_head + row)
         k, v = (self._start_of(each, share.key_head) for each in (call.k, call.v))
         start = choose(row < share.rows, q, choose(row == share.rows, k, v))
-        return [_load_if(row < rows, start, each, share.variant.dtype) for each in self._columns()]
+        return [
+            _place(row < self._rows, start, each, share.variant.dtype) for each in self._columns()
+        ]
 
     def _start_of(self, source: Source, head: Int32) -> Int64:
         offset = Int64(self.share.batch) * source.batch_stride + Int64(head) * source.head_stride
         return source.address + offset * ITEM_SIZE
 
-    def _normed(self, x: Values, weights: Weights, is_query: Boolean) -> Values:
+    def _normed(self, x: Values, early: Early, is_query: Boolean) -> Values:
         norm, variant, total = self.share.call.norm, self.share.variant, Float32(0)
         for i, (a, b) in enumerate(zip(x[::2], x[1::2], strict=True)):
             total += choose(i * WARP + self.share.lane < variant.size // 2, a * a + b * b, 0)
@@ -104,7 +123,7 @@ class Token:
         # An absent weight was loaded as zeros.
         has_weight = choose(is_query, norm.q_weight, norm.k_weight) != 0
         offset = choose(has_weight, norm.weight_offset, 1)
-        own = _values(_either(is_query, weights.q, weights.k), variant.dtype)
+        own = _values(_either(is_query, early.q_weight, early.k_weight), variant.dtype)
         return [value * rstd * (weight + offset) for value, weight in zip(x, own, strict=True)]
 
     def _rotated(self, x: Values, cos_bits: Words, sin_bits: Words) -> Values:
@@ -123,14 +142,20 @@ class Token:
             head[column] = dtype(value)
 
 
-def _load_if(condition: Boolean, start: Int64, index: Int32, dtype: Dtype) -> Uint32:
-    """An element's bits, or else 0. It has no branch, so that many loads can be in flight."""
-    return cute.arch.inline_ptx(
-        "{ .reg .pred wanted; setp.ne.s32 wanted, {$r1}, 0; mov.u32 {$w0}, 0;"
-        f"@wanted ld.global.u{dtype.width} {{$w0}}, [{{$r0}}]; }}",
-        write_only_types=[Uint32],
-        read_only_args=[start + Int64(Uint32(index * (dtype.width // 8))), Int32(condition)],
+def _place(exists: Boolean, start: Int64, index: Int32, dtype: Dtype) -> Int64:
+    return choose(exists, start + Int64(Uint32(index * (dtype.width // 8))), 0)
+
+
+def _load(places: Places, dtype: Dtype) -> Words:
+    """Each element's bits, or else 0. It has no branch, so all the loads are in flight at once."""
+    load = (
+        "{ .reg .pred exists; setp.ne.s64 exists, {$r0}, 0; mov.u32 {$w0}, 0;"
+        f"@exists ld.global.u{dtype.width} {{$w0}}, [{{$r0}}]; }}"
     )
+    return [
+        cute.arch.inline_ptx(load, write_only_types=[Uint32], read_only_args=[place])
+        for place in places
+    ]
 
 
 def _values(bits: Words, dtype: Dtype) -> Values:
