@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Writes the benchmark tables of the README and the manual from docs/results.json.
 
-Each file that is named holds a new run, as the benchmarks print it. Its rows first take the place
-of those with the same op and name. A table goes between `<!-- table: NAME -->` and `<!-- end -->`.
+Each file that is named holds a new run, as the benchmarks print it. Its figures first take the
+place of those with the same op, name and field. A table goes between `<!-- table: NAME -->` and
+`<!-- end -->`.
 """
 
 import argparse

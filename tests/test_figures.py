@@ -36,13 +36,13 @@ def test_the_pages_are_up_to_date(update):
     assert update() == ("", {})
 
 
-def test_a_new_run_replaces_its_row_and_moves_the_mean(update):
+def test_a_new_run_replaces_its_figures_and_moves_the_mean(update):
     errors, changed = update({"results": [CASE]})
     assert not errors and "README.md" in changed
     (row,) = [
         line for line in changed["docs/benchmarks.md"].splitlines() if "| transpose |" in line
     ]
-    assert row == "| transpose | 8 x 8 |  | 2.0 | 2,468.0 |  | 1234.0x |"
+    assert row == "| transpose | 8 x 8 | float32 | 2.0 | 2,468.0 | 179.0 | 1234.0x |"
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,8 @@ DECODING_METHODS = {
     "_assisted_decoding": "it is assisted decoding",
 }
 """The loops of `generate`, each with the reason if it is not served."""
+REGISTRIES = {"_registered_model_output_types", "_CAN_RECORD_REGISTRY"}
+"""Globals that grow as other models are used, and that change no step."""
 SOURCE_MASK = "attention_mask"
 SOURCE_INPUTS = SOURCE_MASK, "encoder_outputs"
 """The inputs of an encoder-decoder that are as long as the encoder's text."""
@@ -158,9 +160,10 @@ def cache_obstacle(cache: Any) -> str | None:
         return "it has no cache"
     for part in _parts_of(cache):
         layers = getattr(part, "layers", ())
-        odd = [each for each in layers if _stock_name(each) not in _CACHE_LAYERS]
-        if _stock_name(part) != "DynamicCache" or odd:
-            return f"its cache has a {type(odd[0] if odd else part).__name__}"
+        if _stock_name(part) != "DynamicCache":
+            return f"its cache is a {type(part).__name__}"
+        if odd := [each for each in layers if _stock_name(each) not in _CACHE_LAYERS]:
+            return f"its cache has a {type(odd[0]).__name__}"
         if part.offloading or any(getattr(each, "record_past", False) for each in layers):
             return "its cache is offloaded, or records its past"
     return None
@@ -193,7 +196,6 @@ def is_state(name: str) -> bool:
 @contextmanager
 def told_of_capture() -> Iterator[None]:
     """In this thread, transformers then builds its masks without reading any tensor's values."""
-    _listen_for_captures()
     token = _is_capturing.set(True)
     try:
         yield
@@ -202,7 +204,9 @@ def told_of_capture() -> Iterator[None]:
 
 
 @functools.cache
-def _listen_for_captures() -> None:
+def listen_for_captures() -> None:
+    """Makes `told_of_capture` work, and changes nothing outside it."""
+
     # A fixed mask is long enough for any window, but a window's offset is a tensor.
     def padding_mask(mask: Any, length: int, offset: Any) -> Any:
         return mask

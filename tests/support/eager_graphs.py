@@ -1,8 +1,14 @@
-"""Lets `generate` replay its programs on the CPU, where nothing can be captured."""
+"""Lets `generate` replay its programs on the CPU, with each kernel's formula in its place."""
 
-import functools
+import dataclasses
 
+from dsl_kernels import Decline
+from dsl_kernels.fusion import sites
 from dsl_kernels.fusion.decoding import graphs
+from dsl_kernels.fusion.decoding.rewrites import flow
+from dsl_kernels.fusion.patterns import gated, norm, rotary
+from dsl_kernels.policy.cards import Card
+from dsl_kernels.runtime.records import modes
 
 
 class EagerGraph:
@@ -17,7 +23,29 @@ class EagerGraph:
         pass
 
 
+def formula_of(op):
+    def kernel(*args):
+        listener = modes.listener.get()
+        return listener.launch(op, op.stock, args) if listener else op.stock(*args)
+
+    return kernel
+
+
+def is_served(op, call, device):
+    """As on an H100, and in float32 too, where a wrong rewrite cannot hide behind rounding."""
+    if isinstance(call, Decline):
+        return False
+    changes = {name: "bfloat16" for name, value in vars(call).items() if value == "float32"}
+    changes |= {"size": 64} if getattr(call, "size", 64) < 64 else {}
+    kernels = op.kernels(dataclasses.replace(call, **changes), Card("sm_90a"))
+    return not isinstance(kernels, Decline)
+
+
 def install(setattr=setattr):
-    replace = functools.partial(setattr, graphs)
-    replace("DEVICE_TYPE", "cpu")
-    replace("Graph", EagerGraph)
+    for module in graphs, sites:
+        setattr(module, "DEVICE_TYPE", "cpu")
+    for module in gated, norm, rotary:
+        setattr(module, "kernel", formula_of(module.PATTERN.op))
+    setattr(sites, "is_served", lambda tensor: True)
+    setattr(flow, "is_served", is_served)
+    setattr(graphs, "Graph", EagerGraph)

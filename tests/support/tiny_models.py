@@ -23,7 +23,8 @@ SIZES = {
     "decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "linear_num_value_heads num_hidden_layers n_layer n_layers num_layers",
     2: "num_key_value_heads num_experts_per_tok encoder_layers decoder_layers num_decoder_layers "
-    "num_experts_per_token linear_num_key_heads depth moe_topk moe_k top_k_experts num_global_key_value_heads",
+    "num_experts_per_token linear_num_key_heads depth moe_topk moe_k top_k_experts "
+    "num_global_key_value_heads",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers num_nextn_predict_layers",
     16: "head_dim d_kv kv_channels v_head_dim qk_nope_head_dim qk_rope_head_dim kv_lora_rank "
@@ -116,3 +117,15 @@ def prompt(model, batch=2, length=9):
     if batch > 1:
         mask[0, slice(-3, None) if model.config.is_encoder_decoder else slice(3)] = 0
     return {"input_ids": text * mask, "attention_mask": mask}
+
+
+def generate(model, tokens=12, *, batch=2, length=9, **options):
+    defaults = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    given = prompt(model, batch, length) | defaults | options
+    return model.generate(**given, max_new_tokens=tokens)
+
+
+def assert_same(found, expected):
+    assert found.sequences.equal(expected.sequences)
+    logits = torch.stack(found.logits), torch.stack(expected.logits)
+    torch.testing.assert_close(*logits, atol=2e-3, rtol=2e-3)

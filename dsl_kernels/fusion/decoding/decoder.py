@@ -45,7 +45,7 @@ class Decoder:
     def __init__(self, model: Any, lessons: Lessons, device: torch.device) -> None:
         self._model, self._lessons, self._device = model, lessons, device
         self._replay: Replay | None = None
-        self._has_replayed = False
+        self._is_committed = False
         self._survey: Survey | None = None
         self._state = StateLesson()
         self.refusal: str | None = None
@@ -97,12 +97,14 @@ class Decoder:
             raise Refusal(reason)
         plan.check_room(self._device)
         if shape.script:
-            return self._capture(plan, shape)
+            self._capture(plan, shape)
+            return None
         shape.stock_steps += 1
-        is_due = shape.stock_steps > _PATIENCE or self._has_replayed
+        is_due = shape.stock_steps > _PATIENCE or self._is_committed
         is_repaid = steps_left >= _FEWEST_TO_LEARN or shape.stock_steps > _OFTEN
         if not (is_first or (is_due and is_repaid)):
             return self._stock
+        self._is_committed = True
         if not state.is_observed:
             if sys.getprofile():
                 raise Refusal("a profiler was running")
@@ -113,6 +115,7 @@ class Decoder:
         if self._lessons.side_effects >= _MOST_SIDE_EFFECTS:
             raise Refusal(_SIDE_EFFECTS)
         _check_modules(self._model)
+        huggingface.listen_for_captures()  # It replaces functions, which a survey would notice.
         self._survey = survey = Survey(self._model, self._lessons.sources)
         if any(each.device not in (self._device, torch.device("cpu")) for each in survey.tensors):
             raise Refusal("the model is offloaded, or on several devices")
@@ -162,7 +165,7 @@ class Decoder:
         weights = self._survey.tensors
         with _blaming(shape):
             self._replay = Replay(self._model, weights, plan, shape.script, self._device)
-        self._lessons.pool, self._has_replayed = self._replay.graph.pool, True
+        self._lessons.pool, self._is_committed = self._replay.graph.pool, True
         if not self._replay.start(plan.inputs):
             raise Refusal("its cache is full")
 

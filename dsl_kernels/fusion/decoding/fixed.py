@@ -97,10 +97,9 @@ class Floorplan:
 
     def check_room(self, device: torch.device) -> None:
         """Stock's cache grows only as it must, so the room to spare must be ample."""
-        spare = [self.frames[_window(x)].capacity - x.keys.shape[-2] for x in self.growing]
-        spare += [self.source_capacity - self.source] * len(self.cross)
-        layers = filter(_has_keys, (*self.growing, *self.cross))
-        needed = sum(count * _token_bytes(each) for count, each in zip(spare, layers, strict=False))
+        sizes = [(each, self.frames[_window(each)].capacity) for each in self.growing]
+        sizes += [(each, self.source_capacity) for each in self.cross if _has_keys(each)]
+        needed = sum(max(0, size - x.keys.shape[-2]) * _token_bytes(x) for x, size in sizes)
         if needed > _SMALL_BYTES and device.type == "cuda":
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             if 2 * needed > torch.cuda.mem_get_info(device)[0] + cached:
@@ -220,7 +219,7 @@ class FixedInputs:
 
     def _source_layer(self, layer: Any) -> Any:
         twin, plan = copy.copy(layer), self._plan
-        if plan.source:
+        if plan.source and _has_keys(layer):
             slots = range(plan.source)
             lease = _Lease(layer, plan.source_capacity, lambda length: slots, self._filler)
             self._leases.append(lease)
@@ -242,7 +241,8 @@ class _Lease:
     def __init__(
         self, layer: Any, capacity: int, held: Callable[[int], range], filler: float
     ) -> None:
-        self._layer, self._held, self._shown = layer, held, (None, None)
+        self._layer, self._held = layer, held
+        self._shown: Any = None, None
         self.buffers = [
             each.new_full((*each.shape[:-2], capacity, each.shape[-1]), filler)
             for each in (layer.keys, layer.values)
@@ -287,7 +287,7 @@ class _Growing:
 
     @staticmethod
     def made_of(stock: Any, buffers: list[Tensor], counters: Tensor, slides: bool) -> Any:
-        layer: Any = object.__new__(_growing_class(type(stock)))
+        layer: Any = object.__new__(_growing_class(stock.__class__))
         vars(layer).update(vars(stock), counters=counters, slides=slides, updates=0)
         vars(layer).pop("cumulative_length", None)
         layer.keys, layer.values = buffers
@@ -324,7 +324,8 @@ def _source_length(mask: Any, cross: list[Any]) -> int:
     """The length of an encoder's text if it has a mask, and so can be padded. Otherwise 0."""
     if not (isinstance(mask, Tensor) and mask.ndim == 2):
         return 0
-    return mask.shape[1] if {each.get_seq_length() for each in cross} == {mask.shape[1]} else 0
+    lengths = {each.get_seq_length() for each in filter(_has_keys, cross)}
+    return mask.shape[1] if lengths == {mask.shape[1]} else 0
 
 
 def _window(layer: Any) -> int | None:

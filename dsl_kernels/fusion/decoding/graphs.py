@@ -29,7 +29,7 @@ class Pool:
     """Memory for what graphs compute on the way. They run in turn, so they all share it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._place = device.index, torch.cuda.graph_pool_handle()
+        self._place: Any = device.index, torch.cuda.graph_pool_handle()
         compat.begin_pool(*self._place)
         compat.end_pool(*self._place)
         weakref.finalize(self, compat.release_pool, *self._place).atexit = False

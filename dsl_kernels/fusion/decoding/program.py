@@ -51,7 +51,7 @@ class Operand:
     def describes(self, tensor: Tensor) -> bool:
         is_like = tensor.shape == self.shape and tensor.dtype is self.dtype
         is_placed = is_like and tensor.storage_offset() == self.offset
-        return is_placed and has_strides(self.shape, tensor.stride(), self.strides)
+        return bool(is_placed) and has_strides(self.shape, tensor.stride(), self.strides)
 
 
 @dataclass(eq=False)
@@ -72,6 +72,10 @@ class Instruction:
     @functools.cached_property
     def makes(self) -> list[Memory]:
         return [each.memory for each in self.results if each]
+
+    def first_args(self, count: int) -> tuple[Any, ...]:
+        """The dispatcher leaves out trailing defaults, which here are None."""
+        return (*self.args, *[None] * count)[:count]
 
     @property
     def is_blank(self) -> bool:
@@ -125,7 +129,8 @@ class Program:
         for each, spent in self._spent.items():
             _execute(each, held)
             if spoils_blanks and each.is_blank:
-                held[each.makes[0]].untyped_storage().fill_(0xFF)
+                blank = held[each.makes[0]]
+                blank.new_empty(0, dtype=torch.uint8).set_(blank.untyped_storage()).fill_(0xFF)
             for memory in spent:
                 del held[memory]
         return [each.within(held[each.memory]) for each in self.results]

@@ -34,9 +34,12 @@ def function_of(op: Op) -> Callable[..., Any]:
 
 
 class Scribe(compat.TorchDispatchMode):
-    """`given` are all the tensors that the step may read, but for those that it makes."""
+    """`given` are all the tensors that the step may read, but for those that it makes.
 
-    def __init__(self, given: Sequence[Tensor]) -> None:
+    Of those, it may change only the `writable` ones.
+    """
+
+    def __init__(self, given: Sequence[Tensor], writable: Sequence[Tensor]) -> None:
         super().__init__()
         self.instructions: list[Instruction] = []
         self._memories = WeakKeyDictionary[torch.UntypedStorage, Memory]()
@@ -45,6 +48,7 @@ class Scribe(compat.TorchDispatchMode):
         self._constants = set[Memory]()
         self._refusal: str | None = None
         self._lookout = _Lookout(self._refuse)
+        self._writable = {each.memory for each in self.operand(writable)}
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -112,10 +116,12 @@ class Scribe(compat.TorchDispatchMode):
         is_constant = self._constants.issuperset(read)
         if not is_constant and kind.waits(named):
             self._refuse(_WAITS)
+        written = among(self.operand([named.get(name) for name in kind.written]), Operand)
+        writes = [each.memory for each in written]
+        if any(each.given is not None and each not in self._writable for each in writes):
+            self._refuse("the step changes a tensor that is not in its cache")
         result = func(*args, **kwargs)
         if not isinstance(result, (int, float, complex)):
-            written = among(self.operand([named.get(name) for name in kind.written]), Operand)
-            writes = [each.memory for each in written]
             self._note(kind.name, compat.unwrapped(func), args, kwargs, result, writes)
         return result
 
@@ -131,6 +137,8 @@ class Scribe(compat.TorchDispatchMode):
         operands = tuple(map(self.operand, args))
         named = {key: self.operand(each) for key, each in kwargs.items()}
         results = [*map(self._result, among(result, Tensor))]
+        if results and not (any(results) or writes):
+            return  # It is a view, though its schema does not say so.
         new = Instruction(name, function, operands, results, named, writes)
         self.instructions.append(new)
         for memory in writes:

@@ -12,7 +12,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
@@ -22,12 +22,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
-from dsl_kernels.fusion import code, patches, slots
+from dsl_kernels.fusion import code, huggingface, patches, slots
 from dsl_kernels.runtime import compat
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
 _SEQUENCES = list, tuple, set, frozenset
 _OUTSIDE = {"print", "write", "random", "getrandbits", "time", "perf_counter", "monotonic"}
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training", *compat.MODULE_STORES}
 _ALWAYS = {"forward", "__call__", *compat.MODULE_STORES}
 
 
@@ -72,6 +73,7 @@ class Survey:
         self.tensors: list[Tensor] = []
         self._sources, self._facts = sources, list[Hashable]()
         self._seen: dict[int, tuple[int, Any]] = {}
+        self._visitor: Any = functools.cache(functools.partial(_visitor, sources is None))
         self._visit(root)
         self.facts = tuple(self._facts)
         self._seen.clear()
@@ -80,32 +82,22 @@ class Survey:
         return self.facts == other.facts and [*map(id, self.tensors)] == [*map(id, other.tensors)]
 
     def _visit(self, value: Any) -> None:
-        kind, add = type(value), self._facts.append
-        if kind in _PLAIN:
-            return add(value)
-        if self._is_repeated(value):
-            return
-        if isinstance(value, Tensor):
-            self.tensors.append(value)
-            layout = value.shape, value.stride(), value.storage_offset()
-            add((kind, value.dtype, value.device, layout))
-            self._is_repeated(value.untyped_storage())
-        elif isinstance(value, nn.Module):
-            self._visit_object(value)
-        elif isinstance(value, dict):
-            self._visit_items(value.items())
-        elif isinstance(value, _SEQUENCES):
-            self._visit_items(enumerate(value))
-        elif isinstance(value, type):
-            self._visit_class(value)
-        elif isinstance(value, ModuleType):
-            self._visit_module(value)
-        elif (parts := self._parts(value)) is not None:
+        if type(value) in _PLAIN:
+            self._facts.append(value)
+        elif not self._is_repeated(value):
+            self._visitor(type(value))(self, value)
+
+    def _visit_tensor(self, tensor: Tensor) -> None:
+        self.tensors.append(tensor)
+        self._facts += type(tensor), tensor.dtype, tensor.device
+        self._facts += tensor.shape, tensor.stride(), tensor.storage_offset()
+        self._is_repeated(tensor.untyped_storage())
+
+    def _visit_other(self, value: Any) -> None:
+        if (parts := self._parts(value)) is not None:
             self._visit_items(enumerate(parts))
-        elif hasattr(value, "__dict__") and (not self._sources or _is_own(kind.__module__)):
-            self._visit_object(value)
         else:
-            add(value if kind is CodeType or isinstance(value, enum.Enum) else id(value))
+            self._facts.append(value if isinstance(value, (CodeType, enum.Enum)) else id(value))
 
     def _is_repeated(self, value: Any) -> bool:
         """Numbers each object as it is first met, so the facts show which places share one."""
@@ -123,16 +115,16 @@ class Survey:
 
     def _visit_object(self, value: Any) -> None:
         """A name may be computed, so numbers and tensors count even if no code names them."""
-        add, names = self._facts.append, self._sources and self._sources.names
+        facts, names = self._facts, self._sources.names if self._sources else None
         self._visit(type(value))
-        for key, each in list(vars(value).items()):
+        for key, each in [item for item in vars(value).items() if item[0] not in _BOOKKEEPING]:
             if type(each) in _PLAIN:
-                add(key)
-                add(each)
+                facts += key, each
+            elif type(each) is dict and not each:
+                continue
             elif names is None or key in names or isinstance(each, Tensor):
-                add(key)
-                if not isinstance(each, dict) or each:
-                    self._visit(each)
+                facts.append(key)
+                self._visit(each)
 
     def _visit_class(self, kind: type) -> None:
         self._facts.append(id(kind))
@@ -143,13 +135,13 @@ class Survey:
             self._visit_items(enumerate(kind.__bases__))
 
     def _visit_module(self, module: ModuleType) -> None:
-        members, is_own = vars(module), _is_own(module.__name__)
-        if module is os:
-            self._visit_items(os.environ.items())
-        elif self._sources and (is_own or module.__name__.partition(".")[0] == "torch"):
-            named = ((name, members[name]) for name in sorted(self._sources.names & members.keys()))
-            if not is_own:  # Only a function of PyTorch's that is replaced changes a step.
-                named = ((name, x) for name, x in named if callable(x) or type(x) is ModuleType)
+        names = self._sources.names if self._sources else frozenset[str]()
+        is_own = _is_own(module.__name__)
+        members: Any = os.environ if module is os else vars(module)
+        if is_own or module is os or module.__name__.partition(".")[0] == "torch":
+            named = [(name, members[name]) for name in sorted(names.intersection(members))]
+            if not (is_own or module is os):  # Of PyTorch, only a replaced function matters.
+                named = [(name, x) for name, x in named if callable(x) or type(x) is ModuleType]
             self._visit_items(named)
 
     def _parts(self, value: Any) -> list[Any] | None:
@@ -179,9 +171,25 @@ class Survey:
         own = getattr(function, "__code__", None)
         if not (self._sources and own in self._sources.codes):
             return [own]
-        named = [*map(function.__globals__.get, own.co_names)]
+        names = (each for each in own.co_names if each not in huggingface.REGISTRIES)
+        named = [*map(function.__globals__.get, names)]
         cells = [*map(code.contents, function.__closure__ or ())]
         return [own, function.__defaults__, function.__kwdefaults__, *named, *cells]
+
+
+def _visitor(follows_all: bool, kind: type) -> Callable[[Survey, Any], None]:
+    visitors: dict[Any, Callable[[Survey, Any], None]] = {
+        Tensor: Survey._visit_tensor,
+        nn.Module: Survey._visit_object,
+        dict: lambda survey, value: survey._visit_items(value.items()),
+        _SEQUENCES: lambda survey, value: survey._visit_items(enumerate(value)),
+        type: Survey._visit_class,
+        ModuleType: Survey._visit_module,
+        (enum.Enum, threading.local, functools.partial, property): Survey._visit_other,
+    }
+    is_followed = kind.__dictoffset__ and (follows_all or _is_own(kind.__module__))
+    default = Survey._visit_object if is_followed else Survey._visit_other
+    return next((each for base, each in visitors.items() if issubclass(kind, base)), default)
 
 
 def _is_own(module: str | None) -> bool:

@@ -85,7 +85,8 @@ class Trial:
     ) -> None:
         inputs, states = Survey(fixed.inputs), [each.clone() for each in fixed.states]
         given = [*weights, *inputs.tensors]
-        scribe = Scribe(given)
+        buffers = (each for layer in fixed.layers for each in (layer.keys, layer.values))
+        scribe = Scribe(given, [*fixed.states, *buffers])
         with scribe.listening():
             outputs = _run_python(model, fixed)
         if any(layer.updates != 1 for layer in fixed.layers):
@@ -93,7 +94,6 @@ class Trial:
         fixed.rewind()
         if not inputs.is_same(Survey(fixed.inputs)):
             raise Refusal("the step keeps state in its cache that is not a tensor's values")
-        _check_writes(scribe, fixed)
 
         cache = fixed.inputs[self._plan.cache_name]
         cache_fields = [name for name, each in outputs.items() if each is cache]
@@ -115,7 +115,7 @@ class Trial:
         self._found = with_cache([outputs[name] for name in fields])
         is_whole = all(map(torch.equal, self._found, rerun(program)))
         if is_whole:
-            self._found = rerun(program := rewrites.rewritten(program))
+            self._found = rerun(program := rewrites.rewritten(program, device))
         results = [torch.empty_like(outputs[name], device="meta") for name in fields]
         facts = inputs.facts, type(outputs), fields, results, cache_fields
         self._script = Script(*facts, program if is_whole else None)
@@ -132,14 +132,6 @@ def _as_written() -> Iterator[None]:
     """A program already holds the casts that autocast added."""
     with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
         yield
-
-
-def _check_writes(scribe: Scribe, fixed: FixedInputs) -> None:
-    cache = [*fixed.states, *(x for layer in fixed.layers for x in (layer.keys, layer.values))]
-    allowed = {each.memory for each in scribe.operand(cache)}
-    for instruction in scribe.instructions:
-        if any(x.given is not None and x not in allowed for x in instruction.writes):
-            raise Refusal("the step changes a tensor that is not in its cache")
 
 
 def _is_close(found: Tensor, expected: Any, tolerance: float) -> Tensor:

@@ -1,0 +1,192 @@
+"""A program is used only while the model is what it was, and only if a graph can repeat it."""
+
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny_models import assert_same, generate
+from torch import nn
+
+import dsl_kernels
+from dsl_kernels.fusion.decoding import fixed, graphs
+
+SETTINGS = {"gain": 1.0}
+
+
+class Layer(nn.Module):
+    """Takes the place of a model's last norm."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def in_place(model, monkeypatch):
+    model.lm_head.weight.data.neg_()
+
+
+def new_data(model, monkeypatch):
+    weight = model.model.layers[0].mlp.up_proj.weight
+    weight.data = weight.data.flip(0)
+
+
+def new_parameter(model, monkeypatch):
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.flip(0))
+
+
+def attribute(model, monkeypatch):
+    model.model.layers[1].self_attn.scaling = 3.0
+
+
+def config(model, monkeypatch):
+    model.config.num_hidden_layers = 2
+
+
+def child(model, monkeypatch):
+    model.model.layers[0].mlp.act_fn = nn.Tanh()
+
+
+def dtype(model, monkeypatch):
+    model.double()
+
+
+def method(model, monkeypatch):
+    monkeypatch.setattr(nn.Embedding, "forward", lambda self, x: -F.embedding(x, self.weight))
+
+
+def helper(model, monkeypatch):
+    monkeypatch.setattr(sys.modules[type(model).__module__], "rotate_half", lambda x: x.flip(-1))
+
+
+def function(model, monkeypatch):
+    monkeypatch.setattr(F, "silu", lambda x, inplace=False: x.sin())
+
+
+def variable(model, monkeypatch):
+    monkeypatch.setitem(SETTINGS, "gain", -1.0)
+
+
+CHANGES = in_place, new_data, new_parameter, attribute, config, child, dtype
+CHANGES += method, helper, function, variable
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_followed_on_the_next_call(change, twins, steps, monkeypatch):
+    fused, stock = twins()
+    for model in fused, stock:
+        model.model.norm = Layer(lambda x: F.normalize(x, dim=-1) * 8 * SETTINGS["gain"])
+    before = generate(fused, 20)
+    for model in fused, stock:
+        change(model, monkeypatch)
+    steps()
+    assert_same(after := generate(fused, 20), generate(stock, 20))
+    assert change is dtype or not after.logits[-1].allclose(before.logits[-1], atol=0.01)
+    assert steps() == (19 if change in CHANGES[:3] else 12, [])
+
+
+def test_a_hook_runs_at_every_step_until_it_is_removed(twins, steps):
+    fused, _ = twins()
+    generate(fused, output_hidden_states=True)  # It leaves hooks of transformers' own.
+    generate(fused)
+    steps()
+    calls = []
+    with fused.model.layers[0].register_forward_hook(lambda *_: calls.append(1)):
+        generate(fused)
+    assert len(calls) == 12 and steps() == (0, ["a Qwen3DecoderLayer has a hook"])
+    generate(fused)
+    assert steps() == (11, [])
+
+
+def test_a_side_effect_happens_once_for_each_step(twins, steps):
+    fused, _ = twins()
+    kept = []
+    fused.model.norm = Layer(lambda x: kept.append(x) or x)
+    for count in range(1, 6):
+        generate(fused, 20)
+        assert len(kept) == 20 * count
+    assert steps() == (0, ["the step changes Python state"])
+
+
+UNREPEATABLE = {
+    "the step waits for a tensor's values": [
+        lambda x: x if x.sum() > 0 else -x,
+        lambda x: x * torch.tensor([x.abs().max()], device=x.device),
+        lambda x: x * x.flatten().tolist()[0],
+        lambda x: x + x[x > 0].mean(),
+    ],
+    "the step draws random numbers": [lambda x: x + 0 * torch.rand_like(x)],
+    "the step calls print": [lambda x: print(end="") or x],
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"), [(f, why) for why, each in UNREPEATABLE.items() for f in each]
+)
+def test_a_step_that_a_graph_cannot_repeat_stays_with_stock(function, reason, twins, steps, device):
+    outs = []
+    for model in twins():
+        model.model.norm = Layer(function)
+        torch.manual_seed(0)
+        outs.append((generate(model), torch.rand(4, device=device)))
+    assert_same(outs[0][0], outs[1][0])
+    assert outs[0][1].equal(outs[1][1]) and steps() == (0, [reason])
+
+
+def test_a_step_that_writes_to_its_model_stays_with_stock_and_writes_once(twins, steps, device):
+    fused, _ = twins()
+    count = torch.zeros((), device=device)
+    fused.model.norm = Layer(lambda x: x + 0 * count.add_(1))
+    generate(fused)
+    assert count == 12 and steps() == (0, ["the step changes a tensor that is not in its cache"])
+
+
+def test_a_model_that_ignores_its_mask_is_found_out(twins, steps):
+    fused, stock = twins()
+    for model in fused, stock:
+        attention = model.model.layers[0].self_attn
+        attention.forward = lambda *a, own=attention.forward, **k: own(
+            *a, **k | {"attention_mask": None}
+        )
+    assert_same(generate(fused, batch=1), generate(stock, batch=1))
+    assert steps() == (0, ["with a cache of fixed size, its step gives other results"])
+
+
+@pytest.mark.parametrize("owner", [fixed._Lease, graphs])
+def test_with_no_memory_stock_goes_on_and_a_later_call_is_served(owner, twins, steps, monkeypatch):
+    fused, stock = twins()
+    generate(fused)
+    steps()
+    name = "Graph" if owner is graphs else "move_in"
+    real, failures = getattr(owner, name), iter([owner is graphs, False, True])
+
+    def scarce(*args):
+        if next(failures):
+            raise torch.OutOfMemoryError
+        return real(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, scarce)
+        assert_same(generate(fused), generate(stock))
+    assert steps() == (0, ["there is no room for the cache to grow ahead"])
+    assert_same(generate(fused), generate(stock))
+    assert steps() == (11, [])
+
+
+def test_nothing_keeps_a_model_alive_and_unfuse_ends_the_replays(twins, steps):
+    fused, other = twins()
+    dsl_kernels.fuse(other)
+    generate(fused), generate(other)
+    weight = weakref.ref(fused.lm_head.weight)
+    del fused
+    gc.collect()
+    assert weight() is None
+    dsl_kernels.unfuse(other)
+    steps()
+    generate(other)
+    assert steps() == (0, [])
