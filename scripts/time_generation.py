@@ -2,7 +2,7 @@
 """Times a token of greedy `generate`, for one side. Run each side in a process of its own.
 
 A token's time is that of a whole call, less that of a call for one token, over the other tokens. So
-it includes what each call spends on its graph. Weights are random, and a batch is padded on the left.
+it includes what a call spends on its graph. Weights are random, and a batch is padded on the left.
 """
 
 import argparse

@@ -29,10 +29,10 @@ class Pool:
     """Memory for what graphs compute on the way. They run in turn, so they all share it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._place: Any = device.index, torch.cuda.graph_pool_handle()
+        self._place = place = device.index, torch.cuda.graph_pool_handle()
         compat.begin_pool(*self._place)
         compat.end_pool(*self._place)
-        weakref.finalize(self, compat.release_pool, *self._place).atexit = False
+        weakref.finalize(self, functools.partial(compat.release_pool, *place)).atexit = False
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -58,17 +58,10 @@ class Graph:
             capturing, self._stream = _streams(device)
             self.pool = _pools.get(device) or _pools.setdefault(device, Pool(device))
             with _others_wait(), self.pool.in_use(), torch.cuda.stream(capturing):
-                mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-                _checked(driver.cuStreamBeginCapture(capturing.cuda_stream, mode))
-                try:
-                    run()
-                finally:
-                    ended = driver.cuStreamEndCapture(capturing.cuda_stream)
-                    drafts = ExitStack()
-                    if not ended[0]:
-                        drafts.callback(driver.cuGraphDestroy, ended[1])
-            with drafts:
-                self._executable = _checked(driver.cuGraphInstantiate(_checked(ended), 0))
+                draft = _capture(run, capturing.cuda_stream)
+            instantiated = driver.cuGraphInstantiate(draft, 0)
+            driver.cuGraphDestroy(draft)
+        self._executable = _checked(instantiated)
         weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
         self._ready, self._done = torch.cuda.Event(), torch.cuda.Event()
 
@@ -82,6 +75,20 @@ class Graph:
     def join(self) -> None:
         """Has the current stream wait for the last launch."""
         self._done.wait(torch.cuda.current_stream(self._device))
+
+
+def _capture(run: Callable[[], None], stream: int) -> Any:
+    driver = _driver()
+    mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    _checked(driver.cuStreamBeginCapture(stream, mode))
+    try:
+        run()
+    except BaseException:
+        failure, draft = driver.cuStreamEndCapture(stream)
+        if not failure:
+            driver.cuGraphDestroy(draft)
+        raise
+    return _checked(driver.cuStreamEndCapture(stream))
 
 
 @functools.cache
