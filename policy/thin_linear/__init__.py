@@ -108,7 +108,7 @@ def decide(call: ThinCall, card: Card) -> Spec | Decline:
         return Decline(f"the last dimension of x must be a multiple of {VECTOR}")
     if max(call.k, *call.widths) > MOST_SIZE:
         return Decline(f"no dimension of a weight may exceed {MOST_SIZE}")
-    tiling = next(each for each in TILINGS if call.rows <= each.rows)
+    tiling = _fitted(next(each for each in TILINGS if call.rows <= each.rows), card)
     tiling = tiling._replace(splits=_splits(call, tiling, card))
     return spec_of(call.dtype, card, tiling, _norm(call.dtype, tiling) if call.norm else "none")
 
@@ -127,8 +127,8 @@ def malformed(call: ThinCall) -> str | None:
 
 
 def grid(card: Card) -> Iterator[Spec]:
-    for dtype, tiling in itertools.product(DTYPES, TILINGS):
-        for splits in _possible_splits(tiling, card):
+    for dtype, tiling in itertools.product(DTYPES, (_fitted(each, card) for each in TILINGS)):
+        for splits in _possible_splits(tiling):
             yield spec_of(dtype, card, tiling._replace(splits=splits), "none")
             yield spec_of(dtype, card, tiling._replace(splits=splits), _norm(dtype, tiling))
 
@@ -143,6 +143,12 @@ def shared_bytes(call: ThinCall, tiling: Tiling, norm: Norm) -> int:
     return max(stages * tiling.stage_bytes(call.rows, norm), tiling.sums_bytes)
 
 
+def _fitted(tiling: Tiling, card: Card) -> Tiling:
+    room = card.gpu.shared_bytes // tiling.stage_bytes(tiling.rows, "inside")
+    splits = tiling.splits if has_clusters(card) else 1
+    return tiling._replace(stages=min(tiling.stages, room), splits=splits)
+
+
 def _norm(dtype: str, tiling: Tiling) -> Norm:
     """Inside, x is weighted before it is normalised, and float16 lacks the range for that."""
     return "inside" if dtype == "bfloat16" else "before"
@@ -150,13 +156,12 @@ def _norm(dtype: str, tiling: Tiling) -> Norm:
 
 def _splits(call: ThinCall, tiling: Tiling, card: Card) -> int:
     """The fewest that give most multiprocessors a block, or else as many as k can keep busy."""
-    for splits in _possible_splits(tiling, card):
+    for splits in _possible_splits(tiling):
         is_spread = 4 * call.tiles(tiling) * splits >= 3 * card.gpu.multiprocessors
         if is_spread or call.k <= splits * tiling.stages * tiling.depth:
             break
     return splits
 
 
-def _possible_splits(tiling: Tiling, arch: str) -> list[int]:
-    most = tiling.splits if has_clusters(arch) else 1
-    return [1 << bits for bits in range(most.bit_length())]
+def _possible_splits(tiling: Tiling) -> list[int]:
+    return [1 << bits for bits in range(tiling.splits.bit_length())]
