@@ -25,7 +25,6 @@ from dsl_kernels.ops.device.warp import WARP
 from dsl_kernels.ops.step_attention.kernels.share import NEW_ROWS, Share
 from dsl_kernels.policy.step_attention.arguments import PerSequence, Source
 
-
 Places = list[Int64]
 """The address of each of a lane's elements, or 0 for one that is absent."""
 
