@@ -1,6 +1,5 @@
 """Every kind of decoder gives stock's text. `scripts/sweep_decoding.py` tries all the others."""
 
-import peft
 import pytest
 import tiny_models
 import torch
@@ -91,6 +90,8 @@ def test_a_dense_layer_is_five_launches_and_no_less_accurate(name, twins, device
 
 
 def test_adapters_are_replayed_and_switched(device, steps):
+    peft = pytest.importorskip("peft")
+
     def adapted():
         config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
         model = peft.get_peft_model(tiny_models.build("Qwen3ForCausalLM", device), config)
