@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from dsl_kernels.ops.minmax.function import maximum_backward, minimum_backward
     from dsl_kernels.ops.norm.function import rms_norm
     from dsl_kernels.ops.rotary.function import rotary_embedding
+    from dsl_kernels.ops.step_attention.binding import step_attention
+    from dsl_kernels.ops.thin_linear.binding import thin_linear
     from dsl_kernels.ops.topk.function import topk
     from dsl_kernels.packaging import package
     from dsl_kernels.runtime.dispatch.custom_ops import custom_op
@@ -76,7 +78,9 @@ __all__ = [
     "registered_ops",
     "rms_norm",
     "rotary_embedding",
+    "step_attention",
     "stream",
+    "thin_linear",
     "topk",
     "unfuse",
 ]
@@ -101,7 +105,9 @@ _LAZY_NAMES = {
     "package": "dsl_kernels.packaging",
     "rms_norm": "dsl_kernels.ops.norm.function",
     "rotary_embedding": "dsl_kernels.ops.rotary.function",
+    "step_attention": "dsl_kernels.ops.step_attention.binding",
     "stream": "dsl_kernels.runtime.handles",
+    "thin_linear": "dsl_kernels.ops.thin_linear.binding",
     "topk": "dsl_kernels.ops.topk.function",
     "unfuse": "dsl_kernels.fusion.models",
 }

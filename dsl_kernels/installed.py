@@ -37,6 +37,8 @@ _DIRECT_ONLY_OPS = {
     "copy_into": "dsl_kernels.ops.copy_into.binding:OP",
     "gated_activation": "dsl_kernels.ops.gated.binding:OP",
     "rotary_embedding": "dsl_kernels.ops.rotary.binding:OP",
+    "step_attention": "dsl_kernels.ops.step_attention.binding:OP",
+    "thin_linear": "dsl_kernels.ops.thin_linear.binding:OP",
 }
 
 

@@ -69,7 +69,8 @@ def measure(model: transformers.PreTrainedModel, inputs: dict, tokens: int, runs
         torch.cuda.synchronize()
         return 1000 * (time.perf_counter() - start)
 
-    first = milliseconds(tokens)
+    first = milliseconds(8)
+    milliseconds(tokens)
     whole, one, three = (
         statistics.median(milliseconds(count) for _ in range(runs)) for count in (tokens, 1, 3)
     )

@@ -30,7 +30,11 @@ LIBRARIES = {
     "cases": {"torch"},
 }
 # An op shares code through `device` and the modules beside it, but for these.
-BUILT_ON = {"flex_attention": {"attention"}}
+BUILT_ON = {
+    "flex_attention": {"attention"},
+    "step_attention": {"attention", "norm", "rotary"},
+    "thin_linear": {"gated", "norm"},
+}
 
 
 def parts_of(folder):

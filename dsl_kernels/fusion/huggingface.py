@@ -128,10 +128,16 @@ def is_idle_hook(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
-def position_limits(model: Any) -> list[int]:
+def is_library(module: str | None) -> bool:
+    return str(module).startswith("transformers.")
+
+
+def position_limit(model: Any) -> int:
+    """The length at which the model may run out of a table of positions."""
     config = model.config.get_text_config(decoder=True)
     names = "max_position_embeddings", "max_target_positions", "max_seq_len"
-    return [limit for name in names if type(limit := getattr(config, name, None)) is int]
+    limits = (getattr(config, name, None) for name in names)
+    return min((each for each in limits if type(each) is int and each > 0), default=sys.maxsize)
 
 
 def mask_name(model: Any) -> str | None:

@@ -34,6 +34,7 @@ _SIDE_EFFECTS = "the step changes Python state"
 # Writing a program costs about three steps, which a short call would not win back.
 _PATIENCE, _FEWEST_TO_LEARN, _FEWEST_TO_CAPTURE = 4, 8, 2
 _OFTEN = 32  # Short calls that have taken this many steps in all will come again.
+_MARGIN = 2  # Some models count their positions from 2.
 _MOST_SIDE_EFFECTS = 3  # Another thread may have been to blame.
 
 
@@ -45,6 +46,7 @@ class Decoder:
     def __init__(self, model: Any, lessons: Lessons, device: torch.device) -> None:
         self._model, self._lessons, self._device = model, lessons, device
         self._replay: Replay | None = None
+        self._position_limit = huggingface.position_limit(model)
         self._is_committed = False
         self._survey: Survey | None = None
         self._state = StateLesson()
@@ -52,9 +54,16 @@ class Decoder:
         """Why stock serves the rest of the call."""
 
     def may_start_early(self, is_cache_seen: bool) -> bool:
-        """A recurrent state cannot take back a step that turns out to be one too many."""
-        replay = self._replay
-        return replay is not None and not (is_cache_seen and replay.fixed.states)
+        """Whether a step that turns out to be one too many would do no harm.
+
+        A recurrent state cannot take it back, and past a table of positions it would be a fault.
+        """
+        if self._replay is None:
+            return False
+        fixed = self._replay.fixed
+        return fixed.length + _MARGIN < self._position_limit and not (
+            is_cache_seen and fixed.states
+        )
 
     def start(self, inputs: Inputs) -> None:
         with self._declining():
@@ -105,7 +114,7 @@ class Decoder:
         if not (is_first or (is_due and is_repaid)):
             return self._stock
         self._is_committed = True
-        if not state.is_observed:
+        if state.native_calls is None:
             if sys.getprofile():
                 raise Refusal("a profiler was running")
             return self._observe
@@ -128,12 +137,12 @@ class Decoder:
         return self._model(**inputs, return_dict=True)
 
     def _observe(self, inputs: Inputs) -> Any:
-        with self._lessons.sources.observing() as outside:
+        with self._lessons.sources.observing() as calls:
             outputs = self._stock(inputs)
         with self._declining():
             self._look()
-            self._state.is_observed = True
-            self._state.refusal = f"the step calls {min(outside)}" if outside else None
+            self._state.native_calls = calls
+            self._state.refusal = calls.effect and f"the step calls {calls.effect}"
         return outputs
 
     def _check_purity(self, inputs: Inputs) -> Any:
@@ -147,10 +156,11 @@ class Decoder:
         return outputs
 
     def _try(self, plan: Floorplan, shape: ShapeLesson) -> Callable[[Inputs], Any]:
-        assert self._survey
+        assert self._survey and self._state.native_calls
         self._lessons.has_tried = True
+        weights, may_launch = self._survey.tensors, self._state.native_calls.may_launch
         with _blaming(shape):
-            trial = Trial(self._model, self._survey.tensors, plan, self._device)
+            trial = Trial(self._model, weights, plan, self._device, is_strict=may_launch)
 
         def judge(inputs: Inputs) -> Any:
             outputs = self._stock(inputs)

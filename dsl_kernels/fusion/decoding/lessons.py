@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from dsl_kernels.fusion.decoding.survey import Sources
+from dsl_kernels.fusion.decoding.survey import NativeCalls, Sources
 from dsl_kernels.fusion.decoding.trial import Script
 
 T = TypeVar("T")
@@ -40,7 +40,8 @@ class ShapeLesson:
 class StateLesson:
     """For one state of the model, as a survey tells them apart."""
 
-    is_observed: bool = False
+    native_calls: NativeCalls | None = None
+    """None until a step has been observed."""
     is_pure: bool = False
     """Whether a step has been seen to leave the state as it was."""
     refusal: str | None = None

@@ -20,6 +20,7 @@ from dsl_kernels.fusion import huggingface
 from dsl_kernels.fusion.decoding import decoder
 from dsl_kernels.fusion.decoding.decoder import Decoder
 from dsl_kernels.fusion.decoding.lessons import Lessons
+from dsl_kernels.runtime import signals
 from dsl_kernels.runtime.dispatch import switches
 
 _lessons = WeakIdKeyDictionary()
@@ -76,7 +77,6 @@ class _Loop:
         self._model, self._steps = model, steps
         self._most = config.max_length or sys.maxsize
         self._is_cache_seen = huggingface.is_cache_seen(config, kwargs)
-        self._table_ends = huggingface.position_limits(model)
         self._kwargs: dict[str, Any] = {}
         self._options: dict[str, Any] = {}
         self._prepared: tuple[Tensor, Any] | None = None
@@ -106,13 +106,14 @@ class _Loop:
         return self._model.prepare_inputs_for_generation(text, **kwargs)
 
     def start_early(self, text: Tensor) -> None:
-        """A step past the end of a table of positions would be a fault that stock never has."""
-        length = text.shape[-1]
-        is_safe = length < self._most and all(abs(length - end) > 2 for end in self._table_ends)
-        if is_safe and self._steps.may_start_early(self._is_cache_seen):
+        if text.shape[-1] >= self._most or not self._steps.may_start_early(self._is_cache_seen):
+            return
+        try:
             inputs = self.prepare_inputs_for_generation(text, **self._options, **self._kwargs)
-            self._prepared = text, inputs
-            self._steps.start(inputs)
+        except Exception as error:  # If the loop goes on, it gets this error for itself.
+            return signals.reraise_if_from_handler(error)
+        self._prepared = text, inputs
+        self._steps.start(inputs)
 
 
 class _Criteria(list[Any]):

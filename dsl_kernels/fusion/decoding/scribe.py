@@ -190,7 +190,9 @@ class _Kind:
         self.is_composite = self._bare not in _WHOLE and compat.is_composite(self.name, "CUDA")
         self.is_view = func.is_view or torch.Tag.inplace_view in tags
         self.is_random = torch.Tag.nondeterministic_seeded in tags
+        gives_more = any("Tensor" not in str(each.type) for each in schema.returns)
         self._reads_values = torch.Tag.data_dependent_output in tags
+        self._reads_values |= gives_more and func.namespace != "aten"
         self._has_dynamic_shape = torch.Tag.dynamic_output_shape in tags
 
     @staticmethod

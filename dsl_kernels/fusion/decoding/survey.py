@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -32,6 +33,23 @@ _BOOKKEEPING = vars(nn.Module()).keys() - {"training", *compat.MODULE_STORES}
 _ALWAYS = {"forward", "__call__", *compat.MODULE_STORES}
 
 
+@dataclass
+class NativeCalls:
+    """What a step's calls of native code show."""
+
+    effect: str | None = None
+    """The name of one that reaches outside the process."""
+    may_launch: bool = False
+    """Whether one may launch a kernel that the dispatcher does not see."""
+
+    def note(self, function: Any, caller: str | None) -> None:
+        if _is_own(caller):
+            name = function.__name__
+            self.effect = name if name in _OUTSIDE else self.effect
+            is_address = name == "data_ptr" and not huggingface.is_library(caller)
+            self.may_launch |= is_address or _is_own(function.__module__ or "builtins")
+
+
 class Sources:
     """The code that a model's steps have been seen to run."""
 
@@ -41,23 +59,20 @@ class Sources:
         self.names = frozenset(_ALWAYS)
 
     @contextmanager
-    def observing(self) -> Iterator[set[str]]:
-        """Adds what runs in this block. It gives the calls there that reach outside the process."""
-        ran, outside = dict[CodeType, Any](), set[str]()
-
-        def is_own(frame: FrameType) -> bool:
-            return _is_own(frame.f_globals.get("__name__"))
+    def observing(self) -> Iterator[NativeCalls]:
+        """Adds the code that runs in this block."""
+        ran, native = dict[CodeType, Any](), NativeCalls()
 
         def note(frame: FrameType, event: str, function: Any) -> None:
             if event == "call":
                 ran[frame.f_code] = frame.f_globals.get("__name__")
-            elif event == "c_call" and function.__name__ in _OUTSIDE and is_own(frame):
-                outside.add(function.__name__)
+            elif event == "c_call":
+                native.note(function, frame.f_globals.get("__name__"))
 
         with BaseTorchFunctionMode():  # Under any mode, fused layers run their own code.
             sys.setprofile(note)
             try:
-                yield outside
+                yield native
             finally:
                 sys.setprofile(None)
         own = [each for each, module in ran.items() if _is_own(module)]
@@ -92,6 +107,8 @@ class Survey:
         self._facts += type(tensor), tensor.dtype, tensor.device
         self._facts += tensor.shape, tensor.stride(), tensor.storage_offset()
         self._is_repeated(tensor.untyped_storage())
+        if type(tensor) not in (Tensor, nn.Parameter):  # A quantized one holds its scales.
+            self._visit_object(tensor)
 
     def _visit_other(self, value: Any) -> None:
         if (parts := self._parts(value)) is not None:
@@ -192,6 +209,7 @@ def _visitor(follows_all: bool, kind: type) -> Callable[[Survey, Any], None]:
     return next((each for base, each in visitors.items() if issubclass(kind, base)), default)
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_own(module: str | None) -> bool:
     """Whether a module of this name has a model's code, or that of a library other than PyTorch."""
     package = str(module).partition(".")[0]

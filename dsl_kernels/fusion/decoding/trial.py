@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from dsl_kernels.fusion.decoding.survey import Survey
 
 # Rounding moves a deep model's logits by a few percent in 16 bits. A fault moves them wholly.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 0.01, 0.15
-_DIFFERS = "with a cache of fixed size, its step gives other results"
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Script:
     results: Sequence[Tensor]
     """One like each of those, on the meta device."""
     cache_fields: Sequence[str]
-    program: Program | None
+    program: Program | None = None
     """None if the step launches kernels past the dispatcher, so that its Python is captured."""
 
     def runner(
@@ -56,37 +55,54 @@ class Script:
 
 
 class Trial:
-    """Runs the step on fixed inputs. It leaves the caller's cache as it was, for stock's step."""
+    """Runs the step on fixed inputs. It leaves the caller's cache as it was, for stock's step.
+
+    A program lacks any kernel that the dispatcher did not see, so it must first repeat the step's
+    own results. With `is_strict`, where there may be such a kernel, it must repeat every bit.
+    """
 
     def __init__(
-        self, model: nn.Module, weights: Sequence[Tensor], plan: Floorplan, device: torch.device
+        self,
+        model: nn.Module,
+        weights: Sequence[Tensor],
+        plan: Floorplan,
+        device: torch.device,
+        *,
+        is_strict: bool,
     ) -> None:
-        self._plan = plan
-        fixed = FixedInputs(plan, device, is_trial=True)
+        self._plan, self._fixed = plan, FixedInputs(plan, device, is_trial=True)
+        self._found: list[Tensor] = []
         try:
-            fixed.load(plan.inputs)
-            self._write(model, weights, fixed, device)
+            self._fixed.load(plan.inputs)
+            inputs = Survey(self._fixed.inputs)
+            self._given = [*weights, *inputs.tensors]
+            self._states = [each.clone() for each in self._fixed.states]
+            self._script, program = self._write(model, inputs, device)
+            again = self._rerun(program)
+            if (
+                all(map(torch.equal, again, self._found))
+                if is_strict
+                else _agree(again, self._found)
+            ):
+                self._script = replace(self._script, program=rewrites.rewritten(program, device))
+                self._found = self._rerun(self._script.program)
         finally:
-            fixed.release()
+            self._given = self._states = []
+            self._fixed.release()
 
     def accepted(self, outputs: Any) -> Script:
         """The script, given what stock's step has since returned."""
         newest = [x[..., -1:, :] for each in self._plan.growing for x in (each.keys, each.values)]
-        expected = [outputs.get(name) for name in self._script.fields]
-        is_narrow = any(each.dtype.itemsize == 2 for each in (outputs.logits, *newest))
-        tolerance = _TOLERANCE_IN_16_BITS if is_narrow else _TOLERANCE
-        pairs = zip(self._found, [*expected, *newest], strict=True)
-        if not torch.stack([_is_close(*pair, tolerance) for pair in pairs]).all():
-            raise Refusal(_DIFFERS)
+        if not _agree(self._found, [*map(outputs.get, self._script.fields), *newest]):
+            raise Refusal("with a cache of fixed size, its step gives other results")
         return self._script
 
     def _write(
-        self, model: nn.Module, weights: Sequence[Tensor], fixed: FixedInputs, device: torch.device
-    ) -> None:
-        inputs, states = Survey(fixed.inputs), [each.clone() for each in fixed.states]
-        given = [*weights, *inputs.tensors]
+        self, model: nn.Module, inputs: Survey, device: torch.device
+    ) -> tuple[Script, Program]:
+        fixed = self._fixed
         buffers = (each for layer in fixed.layers for each in (layer.keys, layer.values))
-        scribe = Scribe(given, [*fixed.states, *buffers])
+        scribe = Scribe(self._given, [*fixed.states, *buffers])
         with scribe.listening():
             outputs = _run_python(model, fixed)
         if any(layer.updates != 1 for layer in fixed.layers):
@@ -100,25 +116,21 @@ class Trial:
         fields = [x for x in outputs if x not in cache_fields and huggingface.may_be_read(x)]
         if odd := [name for name in fields if not isinstance(outputs[name], Tensor)]:
             raise Refusal(f"the step returns {odd[0]}")
-        program = Program(scribe.instructions, [scribe.operand(outputs[name]) for name in fields])
+        results = [outputs[name] for name in fields]
+        program = Program(scribe.instructions, scribe.operand(results))
         program.check_stays_on(device)
+        self._found = self._with_cache(results)
+        like = [torch.empty_like(each, device="meta") for each in results]
+        return Script(inputs.facts, type(outputs), fields, like, cache_fields), program
 
-        def with_cache(results: Sequence[Tensor]) -> list[Tensor]:
-            return [*results, *(each for layer in fixed.layers for each in layer.newest())]
+    def _rerun(self, program: Any) -> list[Tensor]:
+        for state, before in zip(self._fixed.states, self._states, strict=True):
+            state.copy_(before)
+        with _as_written():
+            return self._with_cache(program.run(program.prepare(self._given), spoils_blanks=True))
 
-        def rerun(program: Program) -> list[Tensor]:
-            for state, before in zip(fixed.states, states, strict=True):
-                state.copy_(before)
-            with _as_written():
-                return with_cache(program.run(program.prepare(given), spoils_blanks=True))
-
-        self._found = with_cache([outputs[name] for name in fields])
-        is_whole = all(map(torch.equal, self._found, rerun(program)))
-        if is_whole:
-            self._found = rerun(program := rewrites.rewritten(program, device))
-        results = [torch.empty_like(outputs[name], device="meta") for name in fields]
-        facts = inputs.facts, type(outputs), fields, results, cache_fields
-        self._script = Script(*facts, program if is_whole else None)
+    def _with_cache(self, results: Sequence[Tensor]) -> list[Tensor]:
+        return [*results, *(each for layer in self._fixed.layers for each in layer.newest())]
 
 
 def _run_python(model: nn.Module, fixed: FixedInputs) -> Any:
@@ -134,9 +146,16 @@ def _as_written() -> Iterator[None]:
         yield
 
 
-def _is_close(found: Tensor, expected: Any, tolerance: float) -> Tensor:
-    if not isinstance(expected, Tensor) or found.shape != expected.shape:
-        raise Refusal(_DIFFERS)
+def _agree(found: Sequence[Tensor], expected: Sequence[Any]) -> bool:
+    pairs = [*zip(found, expected, strict=True)]
+    if not all(isinstance(theirs, Tensor) and ours.shape == theirs.shape for ours, theirs in pairs):
+        return False
+    is_narrow = any(each.dtype.itemsize == 2 for each in expected)
+    tolerance = _TOLERANCE_IN_16_BITS if is_narrow else _TOLERANCE
+    return bool(torch.stack([_is_close(*pair, tolerance) for pair in pairs]).all())
+
+
+def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
     found, expected = found.float(), expected.float()
     is_masked = expected < -1e4  # Some models rule tokens out so.
     error = torch.where(found == expected, 0, found - expected).norm()

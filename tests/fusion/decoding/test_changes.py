@@ -1,5 +1,6 @@
 """A program is used only while the model is what it was, and only if a graph can repeat it."""
 
+import functools
 import gc
 import sys
 import weakref
@@ -113,6 +114,11 @@ def test_a_side_effect_happens_once_for_each_step(twins, steps):
     assert steps() == (0, ["the step changes Python state"])
 
 
+@functools.cache
+def hidden(device):
+    return torch.ones(1, device=device)
+
+
 UNREPEATABLE = {
     "the step waits for a tensor's values": [
         lambda x: x if x.sum() > 0 else -x,
@@ -120,6 +126,7 @@ UNREPEATABLE = {
         lambda x: x * x.flatten().tolist()[0],
         lambda x: x + x[x > 0].mean(),
     ],
+    "the step reads a tensor that the model does not hold": [lambda x: x * hidden(x.device)],
     "the step draws random numbers": [lambda x: x + 0 * torch.rand_like(x)],
     "the step calls print": [lambda x: print(end="") or x],
 }

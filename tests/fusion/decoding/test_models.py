@@ -1,5 +1,7 @@
 """Every kind of decoder gives stock's text. `scripts/sweep_decoding.py` tries all the others."""
 
+import json
+
 import pytest
 import tiny_models
 import torch
@@ -69,11 +71,12 @@ def test_an_image_in_the_prompt_is_followed(twins, steps):
     assert steps() == (8, [])
 
 
+@pytest.mark.parametrize("batch", [1, 32])
 @pytest.mark.parametrize("name", ["Qwen3ForCausalLM", "LlamaForCausalLM", "Phi3ForCausalLM"])
-def test_a_dense_layer_is_five_launches_and_no_less_accurate(name, twins, device):
+def test_a_dense_layer_is_five_launches_and_no_less_accurate(name, batch, twins, device):
     sizes = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 512}
     fused, stock = twins(name, torch.bfloat16, **sizes)
-    found = generate(fused, 20, batch=1)
+    found = generate(fused, 20, batch=batch)
     calls = cutedsl.stats()["calls"]
     (state,) = (each for each in loop._lessons[fused].states._items.values() if each.is_pure)
     (shape,) = state.shapes._items.values()
@@ -84,9 +87,20 @@ def test_a_dense_layer_is_five_launches_and_no_less_accurate(name, twins, device
         assert not calls["thin_linear"]["stock"] and not calls["step_attention"]["stock"]
 
     with torch.no_grad():  # Two runs part ways by rounding, so the judge is one plain pass.
-        theirs = stock(found.sequences).logits[0, 8:-1]
-        exact = stock.double()(found.sequences).logits[0, 8:-1]
-    assert (torch.cat(found.logits) - exact).norm() < 1.25 * (theirs - exact).norm()
+        theirs = stock(found.sequences).logits[-1, 8:-1]
+        exact = stock.double()(found.sequences).logits[-1, 8:-1]
+    assert (torch.stack(found.logits)[:, -1] - exact).norm() < 1.25 * (theirs - exact).norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_a_recording_has_the_decoding_kernels(twins, tmp_path):
+    fused, _ = twins("LlamaForCausalLM", torch.bfloat16, hidden_size=256, head_dim=64)
+    generate(fused)
+    with cutedsl.record(tmp_path / "calls.json"):
+        generate(fused)
+    calls = json.loads((tmp_path / "calls.json").read_text())["calls"]
+    assert {each["op"] for each in calls} >= {"thin_linear", "step_attention"}
 
 
 def test_adapters_are_replayed_and_switched(device, steps):
