@@ -63,7 +63,8 @@ class Plan(NamedTuple):
     warps: int
     stages: int
     """How many tiles each warp holds in shared memory."""
-    ahead: int = 0
+    release: int = 2
+    """After how many of its phases a block lets the next kernel start."""
 
 
 class Call(NamedTuple):

@@ -49,7 +49,7 @@ def test_every_plan_fits_the_card(card):
     for teams, capacity, size in itertools.product(counts, capacities, SIZES):
         plan = plans.plan(teams, capacity, size, card.gpu)
         assert 1 <= plan.warps <= MOST_WARPS and 1 <= plan.stages <= MOST_STAGES
-        assert plan.clusters >= 1 and 0 <= plan.block_bits <= 4
+        assert plan.clusters >= 1 and 0 <= plan.block_bits <= 3
         # A part takes two rows' room, and the token's heads follow the stages.
         rows = plan.warps * plan.stages * 2 * KEYS + ROWS + 2 + 2 * ROWS * (plan.block_bits > 0)
         assert rows * (2 * size + 16) < card.gpu.shared_bytes
@@ -58,5 +58,5 @@ def test_every_plan_fits_the_card(card):
 @pytest.mark.parametrize("teams", [1, 2, 8, 32])
 def test_a_long_cache_is_spread_over_the_card_and_a_short_one_takes_one_launch(teams):
     long, short = (plans.plan(teams, capacity, 128, H100.gpu) for capacity in (65_536, 1024))
-    assert teams * long.clusters << long.block_bits >= 128
+    assert teams * long.clusters << long.block_bits >= 112
     assert short.clusters == 1

@@ -56,16 +56,18 @@ class Attend:
         cluster.open_inbox()
         if call.cache.is_settled == 0:
             await_previous_kernel()
-        release_next_kernel()
+        _release_after(0, call)
         early = token.anticipate()
         tiles = Tiles(share, _read_slot(call.cache))
         started = tiles.start_newest()
         cluster.await_inboxes()
 
         await_previous_kernel()
+        _release_after(1, call)
         mask = tiles.load_mask(tiles.newest)
         token.prepare(early)
         cute.arch.sync_threads()
+        _release_after(2, call)
 
         if share.has_new_key & (share.warp == 0):
             tiles.insert_new()
@@ -73,7 +75,14 @@ class Attend:
         tiles.attend(started, mask, acc_o, softmax)
         cluster.post(acc_o, softmax)
         cute.arch.sync_threads()
+        _release_after(3, call)
         cluster.merge()
+
+
+@cute.jit
+def _release_after(phases: int, call: Call) -> None:
+    if call.plan.release == phases:
+        release_next_kernel()
 
 
 @cute.jit

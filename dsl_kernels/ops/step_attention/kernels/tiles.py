@@ -46,21 +46,7 @@ class Tiles:
         started = Uint32(cute.arch.vote_ballot_sync(exists))
         started &= first_bits(self.share.call.plan.stages)
         self._fill_stages(self.newest, started)
-        self._ahead()
         return started
-
-    @cute.jit
-    def _ahead(self) -> None:
-        plan, cache = self.share.call.plan, self.share.call.cache
-        for tile in cutlass.range(plan.stages, plan.stages + plan.ahead, unroll=1):
-            key = self.key_of(self.newest, tile)
-            if (key >= 0) & (self.share.lane == 0):
-                for which in cutlass.range_constexpr(2):
-                    cute.arch.inline_ptx(
-                        "cp.async.bulk.prefetch.L2.global [{$r0}], "
-                        f"{KEYS * self.share.variant.size * ITEM_SIZE};",
-                        read_only_args=[self._row_in(cache[which], key)],
-                    )
 
     @cute.jit
     def load_mask(self, first: Int32) -> Words:
