@@ -95,6 +95,15 @@ JOB = {
     "By hand, Liger's loss": job_time("by_hand_liger"),
     **GAINS,
 }
+GENERATION = {
+    "Model": lambda row: row["name"].split(",")[0],
+    "Batch": lambda row: row["name"].split(",")[1],
+    "Prompt": lambda row: f"{int(row['name'].split(',')[2]):,}",
+    "Stock": number("stock_ms"),
+    "Static cache, compiled": number("compiled_ms", 2),
+    "With `fuse`": number("fused_ms", 2),
+    "Speed-up": speed_up("fused_ms", "stock_ms"),
+}
 TRAINING = {
     "Ours, deterministic": number("deterministic_us"),
     "FlexAttention": number("flex_us"),
@@ -112,6 +121,8 @@ TABLES = {
     "jobs": Table(
         tuple(KINDS), {"Kind": lambda row: KINDS[row["op"]], "Job": text("title")} | GAINS
     ),
+    "generation": Table(("generation",), GENERATION),
+    "headline-generation": Table(("generation",), GENERATION, names=r".*,512"),
     "fine-tuning": Table(("fine-tuning",), JOB),
     "compiled": Table(("compiled",), JOB),
     "eager": Table(EAGER_GROUPS, JOB),

@@ -5,9 +5,9 @@
         --kernel-name kns=dsl_kernels python scripts/sanitize.py
 
 Without PyTorch's cache each tensor has an allocation of its own, so a read past its end is seen.
-Arguments choose among topk, attention, backward, biases, elementwise, rows, layers, ordering and
-products. Under racecheck, run products without `--kernel-name`: with that filter the tool crashes
-in cuBLAS, as it does for stock PyTorch's products.
+Arguments choose among topk, attention, backward, biases, elementwise, rows, layers, ordering,
+products and decoding. Under racecheck, run products without `--kernel-name`: with that filter the
+tool crashes in cuBLAS, as it does for stock PyTorch's products.
 """
 
 import functools
@@ -25,7 +25,11 @@ import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.ops import host
 from dsl_kernels.ops.attention.accuracy import gradients
+from dsl_kernels.ops.step_attention.benchmarks import random_step
+from dsl_kernels.ops.thin_linear.benchmarks import on_tensors, random_inputs
 from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.step_attention import StepCall
+from dsl_kernels.policy.thin_linear import ThinCall
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from attention_cases import LONG, SHORT, additive, deterministic, operands, patchy
@@ -178,9 +182,27 @@ def products() -> None:
             torch.addmm(bias, first, second)
 
 
+def decoding() -> None:
+    for rows in 1, 13, 29, 61:
+        for call in (
+            ThinCall(rows, 1032, (75, 16, 9), norm=True, bias=True),
+            ThinCall(rows, 264, (75, 75), activation="silu", norm=True),
+            ThinCall(rows, 4104, (40,), residual=True),
+        ):
+            on_tensors(dsl_kernels.thin_linear, call)(*random_inputs(call))
+    for call in (
+        StepCall(2, 6, 2, 64, 320),
+        StepCall(1, 2, 1, 128, 16384),
+        StepCall(70, 2, 2, 80, 64),
+    ):
+        for slot in 0, call.capacity - 1:
+            mask = torch.rand(call.batch, 1, 1, call.capacity, device="cuda") < 0.5
+            dsl_kernels.step_attention(*random_step(call, slot)._replace(mask=mask))
+
+
 if __name__ == "__main__":
     every = topk, attention, backward, biases, elementwise, rows, layers, ordering, products
-    parts = {part.__name__: part for part in every}
+    parts = {part.__name__: part for part in (*every, decoding)}
     os.environ["DSL_KERNELS_PROFILE"] = "none"
     with cutedsl.enabled(ops=list(dsl_kernels.registered_ops()), strict=True):
         for name in sys.argv[1:] or parts:

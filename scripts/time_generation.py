@@ -3,6 +3,7 @@
 
 A token's time is that of a whole call, less that of a call for one token, over the other tokens. So
 it includes what a call spends on its graph. Weights are random, and a batch is padded on the left.
+A model's name may end in +LoRA, for PEFT's adapters of rank 16.
 """
 
 import argparse
@@ -27,6 +28,12 @@ MODELS = {
         {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
         | {"sliding_window": 1024},
     ),
+    "Qwen3.5-2B": (
+        "qwen3_5_text",
+        QWEN3
+        | {"num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2}
+        | {"linear_num_value_heads": 16},
+    ),
     "T5-base": ("t5", {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}),
     "Whisper-small": (
         "whisper",
@@ -38,12 +45,18 @@ AUTO = {"t5": "AutoModelForSeq2SeqLM", "whisper": "AutoModelForSpeechSeq2Seq"}
 
 
 def build(name: str, side: str) -> transformers.PreTrainedModel:
-    kind, fields = MODELS[name]
+    kind, fields = MODELS[name.removesuffix("+LoRA")]
     config = transformers.AutoConfig.for_model(kind, **fields, decoder_start_token_id=0)
     auto = getattr(transformers, AUTO.get(kind, "AutoModelForCausalLM"))
     with torch.device("cuda"):
         model = auto.from_config(config, dtype=torch.bfloat16).eval()
     model.generation_config.update(eos_token_id=None, pad_token_id=0, do_sample=False)
+    if name.endswith("+LoRA"):
+        import peft
+
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=16, target_modules="all-linear")
+        ).eval()
     if side == "compiled":
         model.generation_config.cache_implementation = "static"
     if side == "fused":

@@ -25,6 +25,8 @@ from dsl_kernels.policy.scatter import ScatterCall
 from dsl_kernels.policy.selection import SelectCall
 from dsl_kernels.policy.softmax import SoftmaxCall
 from dsl_kernels.policy.sort import SortCall
+from dsl_kernels.policy.step_attention import StepCall
+from dsl_kernels.policy.thin_linear import ThinCall
 from dsl_kernels.policy.topk import TopKCall
 from dsl_kernels.policy.workload import read_calls
 from dsl_kernels.runtime.explaining.explain import explain_call
@@ -111,6 +113,12 @@ CALLS |= {
 CALLS["multi_head_attention"] = st.builds(
     MultiHeadCall, heads=heads["heads"], length=sizes, head_dim=heads["head_dim"]
 )
+CALLS["thin_linear"] = st.builds(
+    ThinCall, st.integers(1, 80), sizes, st.tuples(sizes), dtype=heads["dtype"], norm=st.booleans()
+)
+CALLS["step_attention"] = st.builds(
+    StepCall, st.integers(1, 80), st.just(8), heads["heads"], heads["head_dim"], st.just(1024)
+)
 CALLS = {name: each for name, each in CALLS.items() if name in registered_ops()}
 # A default bundle holds all of some ops' kernels, and none of one whose kernels are the user's.
 ROUTES = dict.fromkeys(CALLS, frozenset({"aot", "stock"})) | {
@@ -118,6 +126,7 @@ ROUTES = dict.fromkeys(CALLS, frozenset({"aot", "stock"})) | {
     "attention": {"aot", "jit", "stock"},
     "attention_backward": {"aot", "jit", "stock"},
     "multi_head_attention": {"aot", "jit", "stock"},
+    "step_attention": {"aot", "jit", "stock"},
     "flex_attention": {"jit", "stock"},
     "flex_attention_backward": {"jit", "stock"},
 }
