@@ -15,13 +15,15 @@ import torch
 import transformers
 
 QWEN3 = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}
+QWEN3 |= {"max_position_embeddings": 40960}
 QWEN3 |= {"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": True}
 MODELS = {
     "Qwen3-1.7B": ("qwen3", QWEN3),
     "Qwen3-0.6B": ("qwen3", QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072}),
     "Llama-3-8B": (
         "llama",
-        {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8},
+        {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+        | {"max_position_embeddings": 8192},
     ),
     "Gemma-3-4B": (
         "gemma3_text",
