@@ -24,49 +24,14 @@ MOST_ROWS = 64
 MOST_SIZE = 2**28
 """Up to this n and k, a kernel's 32-bit counts and offsets within a row cannot overflow."""
 
-# Each has the most splits that it may use.
+# Each has the most splits that it may use. They were chosen by timing chains of layers on an H100.
 TILINGS = (
-    Tiling(
-        rows=8,
-        columns=16,
-        depth=512,
-        stages=4,
-        column_warps=1,
-        depth_warps=8,
-        residents=3,
-        splits=1,
-    ),
-    Tiling(
-        rows=16,
-        columns=32,
-        depth=256,
-        stages=3,
-        column_warps=2,
-        depth_warps=4,
-        residents=3,
-        splits=2,
-    ),
-    Tiling(
-        rows=32,
-        columns=64,
-        depth=128,
-        stages=3,
-        column_warps=2,
-        depth_warps=2,
-        residents=3,
-        splits=4,
-    ),
-    Tiling(
-        rows=64,
-        columns=64,
-        depth=128,
-        stages=3,
-        column_warps=2,
-        depth_warps=2,
-        residents=2,
-        splits=4,
-    ),
+    Tiling(8, 16, 512, stages=3, column_warps=1, depth_warps=4, residents=4, splits=2),
+    Tiling(16, 32, 256, stages=3, column_warps=1, depth_warps=4, residents=3, splits=4),
+    Tiling(32, 64, 128, stages=3, column_warps=2, depth_warps=2, residents=3, splits=8),
+    Tiling(64, 64, 128, stages=3, column_warps=2, depth_warps=2, residents=2, splits=8),
 )
+_MOST_ROWS_WITH_NORM_INSIDE = 32
 
 
 @dataclass(frozen=True)
@@ -150,17 +115,28 @@ def _fitted(tiling: Tiling, card: Card) -> Tiling:
 
 
 def _norm(dtype: str, tiling: Tiling) -> Norm:
-    """Inside, x is weighted before it is normalised, and float16 lacks the range for that."""
-    return "inside" if dtype == "bfloat16" else "before"
+    """Inside, x is weighted before it is normalised, and float16 lacks the range for that.
+
+    Every tile also repeats the work, which for many rows costs more than another kernel does.
+    """
+    is_inside = dtype == "bfloat16" and tiling.rows <= _MOST_ROWS_WITH_NORM_INSIDE
+    return "inside" if is_inside else "before"
 
 
 def _splits(call: ThinCall, tiling: Tiling, card: Card) -> int:
-    """The fewest that give most multiprocessors a block, or else as many as k can keep busy."""
-    for splits in _possible_splits(tiling):
-        is_spread = 4 * call.tiles(tiling) * splits >= 3 * card.gpu.multiprocessors
-        if is_spread or call.k <= splits * tiling.stages * tiling.depth:
-            break
-    return splits
+    """The most for which every block can fill its stages, and all can run at once.
+
+    Where the tiles alone would leave a second wave under half full, two splits shorten that wave.
+    """
+    tiles, room = call.tiles(tiling), card.gpu.multiprocessors * tiling.residents
+    for splits in reversed(_possible_splits(tiling)[1:]):
+        if call.k < splits * tiling.stages * tiling.depth:
+            continue
+        # A cluster lies within one group of multiprocessors, so large ones waste a tenth of them.
+        fits = tiles * splits <= (room if splits == 2 else room * 9 // 10)
+        if fits or (splits == 2 and room < tiles < room * 3 // 2):
+            return splits
+    return 1
 
 
 def _possible_splits(tiling: Tiling) -> list[int]:

@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
     column_warps: int
     depth_warps: int
     residents: int
-    """The blocks that a multiprocessor's registers must have room for."""
+    """The blocks that a multiprocessor should have room for."""
     splits: int = 1
     """The blocks of a cluster, which share their columns and divide the steps."""
 
@@ -86,9 +86,6 @@ class Problem(NamedTuple):
     """An index into `ACTIVATIONS`."""
     is_gated: int
     residual: Wide
-    early_blocks: int
-    """How many blocks load weights before they wait for the previous kernel."""
+    are_weights_constant: int
     blocks: int
     shared_bytes: int
-    releases_late: int
-    prefetched: int

@@ -104,7 +104,6 @@ def launch_record(spec: Spec, call: ThinCall, device: torch.device, *args: Any) 
     results = [Buffer.dense((*x.shape[:-1], n), x.dtype) for n in call.result_widths]
     layers: list[Any] = [*itertools.zip_longest(given.weights, given.biases, results, call.widths)]
     first, second, third = (Layer(*each) for each in _three(layers, (None, None, None, 0)))
-    first_wave = host.gpu(device).multiprocessors * tiling.residents
     fields: dict[str, Any] = {
         "x": Buffer.copy_of(x) if misalignment(x) else host.contiguous(x),
         "normalized": Buffer.dense(x.shape, x.dtype) if norm == "before" else None,
@@ -123,11 +122,9 @@ def launch_record(spec: Spec, call: ThinCall, device: torch.device, *args: Any) 
         activation=ACTIVATIONS.index(call.activation),
         is_gated=int(call.is_gated),
         residual=host.contiguous(given.residual),
-        early_blocks=first_wave if given.are_weights_constant else 0,
+        are_weights_constant=int(given.are_weights_constant),
         blocks=call.tiles(tiling) * tiling.splits,
         shared_bytes=policy.shared_bytes(call, tiling, norm),
-        releases_late=0,
-        prefetched=0,
     )
     return LaunchRecord(arguments=(problem, LaunchRecord.STREAM), results=_three(results, None))
 

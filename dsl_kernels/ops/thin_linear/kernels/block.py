@@ -28,10 +28,9 @@ class Variant:
     @cute.jit
     def await_weights(self, problem: Problem) -> None:
         """Waits until the parameters may be read, and then lets the next kernel start."""
-        if cute.arch.block_idx()[0] >= problem.early_blocks:
+        if problem.are_weights_constant == 0:
             await_previous_kernel(self.starts_early)
-        if problem.releases_late == 0:
-            release_next_kernel(self.starts_early)
+        release_next_kernel(self.starts_early)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from dsl_kernels.ops.device import warp
-from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
+from dsl_kernels.ops.device.launch import await_previous_kernel
 from dsl_kernels.ops.device.memory import (
     as_array,
     global_pointer,
@@ -99,7 +99,6 @@ class Normalize:
             for column in cutlass.range(first, problem.k, stride, unroll=1):
                 prefetch(_in_global(problem.norm_weight, column))
         await_previous_kernel(self.variant.starts_early)
-        release_next_kernel(self.variant.starts_early)
 
         squares = Float32(0)
         for column in cutlass.range(first, problem.k, stride, unroll=1):

@@ -6,7 +6,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 
-from dsl_kernels.ops.device.launch import await_previous_kernel, release_next_kernel
+from dsl_kernels.ops.device.launch import await_previous_kernel
 from dsl_kernels.ops.thin_linear.kernels.block import Block, Variant
 from dsl_kernels.ops.thin_linear.kernels.norm import Weighting
 from dsl_kernels.ops.thin_linear.kernels.results import Results
@@ -39,19 +39,12 @@ class Product:
         stages, sums, results = Stages(block), Sums(block), Results(block)
 
         variant.await_weights(problem)
-        is_early = cute.arch.block_idx()[0] < problem.early_blocks
-        if is_early:
-            for step in cutlass.range(cutlass.min(block.steps, ahead), unroll=1):
-                stages.load_weights(step)
-            if cutlass.const_expr(variant.starts_early):
-                stages.prefetch_weights()
+        for step in cutlass.range(cutlass.min(block.steps, ahead), unroll=1):
+            stages.load_weights(step)
 
         await_previous_kernel(variant.starts_early)
-        release_next_kernel(variant.starts_early)
         for step in cutlass.range(ahead, unroll=1):
             if step < block.steps:
-                if not is_early:
-                    stages.load_weights(step)
                 stages.load_x(step)
             cute.arch.cp_async_commit_group()
         biases, residuals = results.load_biases(), results.load_residuals(results.first_row)

@@ -85,20 +85,6 @@ class Stages:
                 self._load_norm_weight(step)
 
     @cute.jit
-    def prefetch_weights(self) -> None:
-        """Asks L2 for some of the weights that the stages have no room for yet."""
-        block, tiling = self.block, self.tiling
-        first = block.first_depth + tiling.stages * tiling.depth
-        end = cutlass.min(block.first_depth + block.steps * tiling.depth, block.k)
-        count = cutlass.min(end - first, block.problem.prefetched)
-        if (block.thread < tiling.columns) & (count > 0):
-            start = block.weight_row(block.thread) + Int64(first * ITEM_SIZE)
-            cute.arch.inline_ptx(
-                "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};",
-                read_only_args=[start, count * ITEM_SIZE],
-            )
-
-    @cute.jit
     def load_x(self, step: Int32) -> None:
         for row in self.own_rows(self.tiling.rows):
             if self.block.has_row(row):
