@@ -32,6 +32,8 @@ TILINGS = (
     Tiling(64, 64, 128, stages=3, column_warps=2, depth_warps=2, residents=2, splits=8),
 )
 _MOST_ROWS_WITH_NORM_INSIDE = 32
+_MOST_ROWS_OF_A_BARE_PRODUCT = 32
+_LONG_K = 4096
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,12 @@ class ThinCall:
     def result_widths(self) -> tuple[int, ...]:
         return self.widths[:1] if self.is_gated else self.widths
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether stock needs only one product, of a shape that cuBLAS's fast kernels take."""
+        takes_in_more = self.norm or self.residual or self.activation != "none"
+        return not takes_in_more and len(self.widths) == 1 and self.widths[0] % VECTOR == 0
+
     def tiles(self, tiling: Tiling) -> int:
         """A gated tile has half of its columns from each weight. Any other has one weight's."""
         width = tiling.columns // 2 if self.is_gated else tiling.columns
@@ -73,6 +81,9 @@ def decide(call: ThinCall, card: Card) -> Spec | Decline:
         return Decline(f"the last dimension of x must be a multiple of {VECTOR}")
     if max(call.k, *call.widths) > MOST_SIZE:
         return Decline(f"no dimension of a weight may exceed {MOST_SIZE}")
+    if call.is_bare and call.rows > _MOST_ROWS_OF_A_BARE_PRODUCT:
+        most = _MOST_ROWS_OF_A_BARE_PRODUCT
+        return Decline(f"cuBLAS is faster for over {most} rows, where there is nothing to fuse")
     tiling = _fitted(next(each for each in TILINGS if call.rows <= each.rows), card)
     tiling = tiling._replace(splits=_splits(call, tiling, card))
     return spec_of(call.dtype, card, tiling, _norm(call.dtype, tiling) if call.norm else "none")
@@ -126,15 +137,17 @@ def _norm(dtype: str, tiling: Tiling) -> Norm:
 def _splits(call: ThinCall, tiling: Tiling, card: Card) -> int:
     """The most for which every block can fill its stages, and all can run at once.
 
-    Where the tiles alone would leave a second wave under half full, two splits shorten that wave.
+    Where the tiles alone take several waves, two splits shorten the last one. That pays if it is
+    the second and is under half full, or if the waves are few and their blocks long.
     """
     tiles, room = call.tiles(tiling), card.gpu.multiprocessors * tiling.residents
+    has_long_tail = room < tiles < (8 * room if call.k > _LONG_K else room * 3 // 2)
     for splits in reversed(_possible_splits(tiling)[1:]):
         if call.k < splits * tiling.stages * tiling.depth:
             continue
         # A cluster lies within one group of multiprocessors, so large ones waste a tenth of them.
         fits = tiles * splits <= (room if splits == 2 else room * 9 // 10)
-        if fits or (splits == 2 and room < tiles < room * 3 // 2):
+        if fits or (splits == 2 and has_long_tail):
             return splits
     return 1
 

@@ -41,6 +41,7 @@ def record(**given):
     [
         ({"dtype": "float32"}, "bfloat16 and float16"),
         ({"rows": 65}, "at most 64 rows"),
+        ({"rows": 33}, "nothing to fuse"),
         ({"rows": 0}, "empty"),
         ({"widths": (8, 0)}, "empty"),
         ({"k": 2044}, "multiple of 8"),
@@ -81,7 +82,8 @@ def test_the_grid_has_every_kernel_that_a_call_may_need(arch):
     for card in cards.known(arch):
         grid = set(OP.grid(card))
         for rows, k, n, dtype, norm in itertools.product(*sizes, DTYPES, (False, True)):
-            assert OP.decide(ThinCall(rows, k, (n,), dtype, norm=norm), card) in grid
+            call = ThinCall(rows, k, (n,), dtype, norm=norm, residual=True)
+            assert OP.decide(call, card) in grid
 
 
 @pytest.mark.parametrize("arch", TARGETS)
@@ -103,6 +105,22 @@ def test_a_model_needs_few_kernels(rows, hidden, inner):
         ThinCall(rows, hidden, (151936,), norm=True),
     ]
     assert len({OP.decide(call, H100) for call in calls}) <= (4 if rows == 1 else 5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "k", "n", "splits"),
+    [
+        (1, 2048, 2048, 1),  # Half of k would not fill the stages.
+        (32, 6144, 2048, 8),  # 256 blocks fit at once.
+        (64, 6144, 2048, 4),  # 256 of these do not, in clusters of eight.
+        (32, 4096, 28672, 2),  # The second wave would be nearly empty.
+        (32, 8192, 57344, 2),  # The third wave would be long.
+        (32, 2048, 151936, 1),
+    ],
+)
+def test_splits_fill_the_card(rows, k, n, splits):
+    tiling, _ = read_rung(OP.decide(ThinCall(rows, k, (n,), residual=True), H100))
+    assert tiling.splits == splits
 
 
 def test_each_weight_has_a_result_unless_it_gates_another():

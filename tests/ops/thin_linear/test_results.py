@@ -128,7 +128,7 @@ def test_a_captured_chain_gives_what_separate_launches_give(rows, dtype):
 
 @pytest.mark.gpu
 def test_the_previous_kernel_may_write_weights_that_are_not_constant():
-    seed, maker = random_inputs(ThinCall(64, 8192, (4096,)))
+    seed, maker = random_inputs(ThinCall(32, 8192, (4096,)))
     x, _ = random_inputs(ThinCall(1, 4096, (1,)))
     with served(NAME):
         thin_linear(x, thin_linear(seed, maker)[0])
