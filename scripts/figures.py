@@ -140,6 +140,7 @@ TABLES = {
         has_mean=True,
     ),
     "fused": op_table("gated_activation", "rotary_embedding"),
+    "decoding": op_table("thin_linear", "step_attention", shows_op=True),
     "ordering": op_table(*ORDERING, shows_op=True),
     "usual-ordering": op_table(*ORDERING, names="(?!two-columns|all-the-same).*"),
     "statistics": op_table("kthvalue", "median", shows_op=True),
