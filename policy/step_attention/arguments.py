@@ -63,8 +63,6 @@ class Plan(NamedTuple):
     warps: int
     stages: int
     """How many tiles each warp holds in shared memory."""
-    release: int = 2
-    """After how many of its phases a block lets the next kernel start."""
 
 
 class Call(NamedTuple):

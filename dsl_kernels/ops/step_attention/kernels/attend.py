@@ -2,7 +2,7 @@
 
     while the previous kernel runs   read `slot`, copy the newest tiles, read the norm's weights
     once it has ended                read the mask, and prepare the token's heads
-    after a barrier                  insert the new key and value, and attend to each tile
+    after a barrier                  let the next kernel start, insert the new key, and attend
     after a barrier                  merge the parts
 
 Otherwise the block waits for the previous kernel before it does any of that.
@@ -56,18 +56,17 @@ class Attend:
         cluster.open_inbox()
         if call.cache.is_settled == 0:
             await_previous_kernel()
-        _release_after(0, call)
         early = token.anticipate()
         tiles = Tiles(share, _read_slot(call.cache))
         started = tiles.start_newest()
         cluster.await_inboxes()
 
         await_previous_kernel()
-        _release_after(1, call)
         mask = tiles.load_mask(tiles.newest)
         token.prepare(early)
         cute.arch.sync_threads()
-        _release_after(2, call)
+        # Any sooner, the next kernel's early loads would compete with those of the token.
+        release_next_kernel()
 
         if share.has_new_key & (share.warp == 0):
             tiles.insert_new()
@@ -75,14 +74,7 @@ class Attend:
         tiles.attend(started, mask, acc_o, softmax)
         cluster.post(acc_o, softmax)
         cute.arch.sync_threads()
-        _release_after(3, call)
         cluster.merge()
-
-
-@cute.jit
-def _release_after(phases: int, call: Call) -> None:
-    if call.plan.release == phases:
-        release_next_kernel()
 
 
 @cute.jit
