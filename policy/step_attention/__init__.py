@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.rows.arguments import has_clusters
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, Spec
@@ -62,6 +63,11 @@ def decide(call: StepCall, arch: str) -> Spec | Decline:
     if max(call.batch, call.heads) > _MOST_IN_GRID:
         return Decline(f"there are over {_MOST_IN_GRID:,} sequences or heads")
     return Spec.of(OP, call.dtype, arch, size=call.size, table=call.table_dtype or call.dtype)
+
+
+def features(call: StepCall) -> Features:
+    slots = call.batch * call.key_heads * call.capacity
+    return {"slots": slots, "size": call.size, "group": call.group}
 
 
 def grid(arch: str) -> Iterator[Spec]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsl_kernels.policy.cards import Card
+from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.rows.arguments import has_clusters
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, Spec
@@ -100,6 +101,10 @@ def malformed(call: ThinCall) -> str | None:
     if call.residual and len(call.result_widths) > 1:
         return "a residual needs a call with a single result"
     return None
+
+
+def features(call: ThinCall) -> Features:
+    return {"rows": call.rows, "weights": sum(call.widths) * call.k, "bare": call.is_bare}
 
 
 def grid(card: Card) -> Iterator[Spec]:

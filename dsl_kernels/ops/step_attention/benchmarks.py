@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels.cases import Case
+from dsl_kernels.cases import Case, Trials, log_uniform
 from dsl_kernels.ops.step_attention import formula
 from dsl_kernels.ops.step_attention.binding import step_attention
 from dsl_kernels.ops.step_attention.formula import Arguments
@@ -77,3 +78,12 @@ def _is_accurate(result: Tensor, *args: Any) -> bool:
     exact, stock = (formula.step_attention(*each) for each in (in_float64(*args), args))
     rounding = torch.finfo(result.dtype).eps * exact.norm()
     return bool((result - exact).norm() <= (stock - exact).norm() + rounding)
+
+
+def draw(rng: Random) -> StepCall:
+    batch, key_heads = log_uniform(rng, 1, 64), rng.choice([1, 2, 4, 8])
+    heads, size = key_heads * rng.choice([1, 2, 4, 7, 16]), rng.choice([64, 128, 256])
+    return StepCall(batch, heads, key_heads, size, 64 * log_uniform(rng, 1, 512 // batch))
+
+
+TRIALS = Trials(draw=draw, case=lambda call, rng: case("trial", call, call.capacity), calls=100)

@@ -162,6 +162,8 @@ OP = register(
         "bool is_cache_settled) -> Tensor",
         stock=formula.step_attention,
         benchmarks="dsl_kernels.ops.step_attention.benchmarks:cases",
+        features=policy.features,
+        trials="dsl_kernels.ops.step_attention.benchmarks:TRIALS",
     )
 )
 _run = direct(OP)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from random import Random
 from typing import Any
 
 from torch import Tensor
 
-from dsl_kernels.cases import Case
+from dsl_kernels.cases import Case, Trials, log_uniform
 from dsl_kernels.cases.passes import as_accurate, random_tensor
 from dsl_kernels.ops.thin_linear import formula
 from dsl_kernels.ops.thin_linear.binding import thin_linear
@@ -66,3 +67,13 @@ def on_tensors(
         return [each for each in results if each is not None]
 
     return run
+
+
+def draw(rng: Random) -> ThinCall:
+    rows, k, n = log_uniform(rng, 1, 64), 8 * log_uniform(rng, 8, 2048), log_uniform(rng, 64, 16384)
+    count = rng.choice([1, 1, 2, 3])
+    form: Any = {"activation": "silu" if count == 2 else "none", "norm": rng.random() < 0.5}
+    return ThinCall(rows, k, (n,) * count, residual=count == 1 and rng.random() < 0.5, **form)
+
+
+TRIALS = Trials(draw=draw, case=lambda call, rng: case("trial", call), calls=100)

@@ -151,6 +151,8 @@ OP = Op(
     stock=formula.thin_linear,
     transparent=True,
     benchmarks="dsl_kernels.ops.thin_linear.benchmarks:cases",
+    features=policy.features,
+    trials="dsl_kernels.ops.thin_linear.benchmarks:TRIALS",
 )
 _run = direct(OP)
 
