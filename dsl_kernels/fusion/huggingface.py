@@ -124,8 +124,10 @@ def decoding_obstacle(model: Any) -> str | None:
 
 
 def is_idle_hook(hook: Any) -> bool:
-    """Whether it is the hook that collects hidden states, and does nothing if none are wanted."""
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+    """Whether it only collects hidden states that are asked for, or asks for gradients."""
+    module, name = (str(getattr(hook, each, "")) for each in ("__module__", "__name__"))
+    is_theirs = module.startswith(("transformers.", "peft."))
+    return is_theirs and name.startswith(("output_capturing_hook", "make_inputs_require_grad"))
 
 
 def is_library(module: str | None) -> bool:
@@ -186,7 +188,7 @@ def cache_with(cache: Any, own: list[Any], cross: list[Any]) -> Any:
     twin = copy.copy(cache)
     vars(twin).pop("_is_user_defined", None)
     if len(parts := _parts_of(cache)) == 1:
-        twin.layers = own
+        twin.layers, twin.layer_class_to_replicate = own, None
     else:
         twin.self_attention_cache = cache_with(parts[0], own, [])
         twin.cross_attention_cache = cache_with(parts[1], cross, [])

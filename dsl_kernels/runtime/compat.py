@@ -366,6 +366,19 @@ def run_composite(overload: Any, /, *args: Any, **kwargs: Any) -> Any:
     return overload._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def mode_depths() -> tuple[int, int]:
+    """How many dispatch modes and function modes this thread has."""
+    return count_modes(), len(_function_modes())
+
+
+def drop_modes_above(depths: tuple[int, int]) -> None:
+    """Unlike a pop for each push, this is right wherever an interrupt has struck."""
+    while mode_depths()[0] > depths[0]:
+        pop_mode(None)
+    while mode_depths()[1] > depths[1]:
+        pop_function_mode()
+
+
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
 

@@ -42,7 +42,7 @@ LAYOUTS = {"attn_layer_period": 2, "attn_layer_offset": 1, "attn_layer_indices":
 SPECIAL = {
     "mamba2": {"num_heads": 8},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
-    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": WINDOW},
+    "gpt_neo": {"attention_layers": ["global", "local"] * 2, "window_size": 256},
 }
 
 

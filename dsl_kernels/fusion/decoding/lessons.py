@@ -11,7 +11,7 @@ from dsl_kernels.fusion.decoding.trial import Script
 
 T = TypeVar("T")
 
-_MOST_STATES, _MOST_SHAPES = 8, 32
+_MOST_STATES, _MOST_SHAPES = 16, 32
 
 
 class _Recent(Generic[T]):
@@ -53,6 +53,10 @@ class Lessons:
         self.sources = Sources()
         self.states = _Recent(StateLesson, _MOST_STATES)
         self.has_tried = False
+        self.debt = 0
+        """The steps that learning has cost, and that replays have not yet won back."""
+        self.last_refusal: str | None = None
+        """What the last survey led to, if that was a refusal."""
         self.side_effects = 0
         """How many calls in a row have had a step that changed the state."""
         self.pool: object = None

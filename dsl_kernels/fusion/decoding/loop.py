@@ -59,8 +59,9 @@ def _wrapper(method: Callable[..., Any], unserved: str | None) -> Callable[..., 
         if reason := reason or decoder.obstacle(model, model.device):
             decoder.count_stock(reason)
             return method(model, *args, **kwargs)
-        steps = Decoder(model, lessons, model.device)
-        given["self"] = loop = _Loop(model, steps, given["generation_config"], kwargs)
+        config = given["generation_config"]
+        steps = Decoder(model, lessons, is_cache_seen=huggingface.is_cache_seen(config, kwargs))
+        given["self"] = loop = _Loop(model, steps, config.max_length or sys.maxsize)
         given["stopping_criteria"] = _Criteria(given["stopping_criteria"], loop)
         try:
             return method(*call.args, **call.kwargs)
@@ -73,12 +74,11 @@ def _wrapper(method: Callable[..., Any], unserved: str | None) -> Callable[..., 
 class _Loop:
     """What the loop takes for the model."""
 
-    def __init__(self, model: Any, steps: Decoder, config: Any, kwargs: dict[str, Any]) -> None:
-        self._model, self._steps = model, steps
-        self._most = config.max_length or sys.maxsize
-        self._is_cache_seen = huggingface.is_cache_seen(config, kwargs)
+    def __init__(self, model: Any, steps: Decoder, most: int) -> None:
+        self._model, self._steps, self._most = model, steps, most
         self._kwargs: dict[str, Any] = {}
         self._options: dict[str, Any] = {}
+        """What else the loop passes when it prepares a step, for an early one to pass too."""
         self._prepared: tuple[Tensor, Any] | None = None
         self._length = 0
 
@@ -106,7 +106,7 @@ class _Loop:
         return self._model.prepare_inputs_for_generation(text, **kwargs)
 
     def start_early(self, text: Tensor) -> None:
-        if text.shape[-1] >= self._most or not self._steps.may_start_early(self._is_cache_seen):
+        if text.shape[-1] >= self._most or not self._steps.may_start_early():
             return
         try:
             inputs = self.prepare_inputs_for_generation(text, **self._options, **self._kwargs)

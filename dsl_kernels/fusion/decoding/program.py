@@ -17,6 +17,10 @@ class Refusal(Exception):
     """Why a step is not replayed. The message is the reason that `stats()` gives."""
 
 
+class Passing(Refusal):
+    """One that holds for this call only."""
+
+
 @dataclass(eq=False, slots=True)
 class Memory:
     """One allocation. A view is no instruction: it is another `Operand` in the same memory."""

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from dsl_kernels.fusion.decoding import graphs
-from dsl_kernels.fusion.decoding.fixed import FixedInputs, Floorplan, Inputs
+from dsl_kernels.fusion.decoding.fixed import FixedInputs
+from dsl_kernels.fusion.decoding.floorplan import Floorplan, Inputs
 from dsl_kernels.fusion.decoding.trial import Script
 
 
@@ -23,25 +24,19 @@ class Replay:
         device: torch.device,
     ) -> None:
         self.fixed = fixed = FixedInputs(plan, device)
-        self.is_running = False
-        try:
-            run = script.runner(model, weights, fixed)
-            results = [torch.empty_like(each, device=device) for each in script.results]
+        self.script, self.is_running = script, False
+        self._cache_fields = dict.fromkeys(script.cache_fields, plan.cache)
+        run = script.runner(model, weights, fixed)
+        self._results = results = [torch.empty_like(each, device=device) for each in script.results]
 
-            def step() -> None:
-                for target, result in zip(results, run(), strict=True):
-                    target.copy_(result)
-                fixed.count()
+        def step() -> None:
+            for target, result in zip(results, run(), strict=True):
+                target.copy_(result)
+            fixed.count()
 
-            self.graph = graphs.Graph(step, device)
-        except BaseException:
-            fixed.release()
-            raise
+        self.graph = graphs.Graph(step, device)
         # The graph has only addresses, and a callback could free what they point to.
         self._held = run, [each.untyped_storage() for each in weights]
-        fields = dict(zip(script.fields, results, strict=True))
-        fields |= dict.fromkeys(script.cache_fields, plan.cache)
-        self._outputs = script.output_class(**fields)
 
     def start(self, inputs: Inputs) -> bool:
         """Launches a step, and returns whether these inputs allowed that."""
@@ -51,14 +46,16 @@ class Replay:
         return self.is_running
 
     def finish(self) -> Any:
-        """The outputs of the step that was started. The next one overwrites them."""
+        """The outputs of the step that was started. The next one overwrites its logits."""
         self.graph.join()
         self.is_running = False
         self.fixed.advance()
-        return self._outputs
+        pairs = zip(self.script.fields, self._results, strict=True)
+        fields = {name: each if name == "logits" else each.clone() for name, each in pairs}
+        return self.script.output_class(**fields, **self._cache_fields)
 
-    def close(self) -> None:
+    def close(self, *, compacts: bool) -> None:
         """A step that was started and not finished leaves no trace in keys and values."""
         self.graph.join()
         del self._held
-        self.fixed.release()
+        self.fixed.release(compacts=compacts)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -36,15 +37,18 @@ def function_of(op: Op) -> Callable[..., Any]:
 class Scribe(compat.TorchDispatchMode):
     """`given` are all the tensors that the step may read, but for those that it makes.
 
-    Of those, it may change only the `writable` ones.
+    Of those, it may change the `writable` ones. The first `weights` are the model's own, and it may
+    overwrite one of them that it has not read.
     """
 
-    def __init__(self, given: Sequence[Tensor], writable: Sequence[Tensor]) -> None:
+    def __init__(self, given: Sequence[Tensor], writable: Sequence[Tensor], weights: int) -> None:
         super().__init__()
         self.instructions: list[Instruction] = []
         self._memories = WeakKeyDictionary[torch.UntypedStorage, Memory]()
         for place, each in enumerate(given):
             self._memories.setdefault(each.untyped_storage(), Memory(each.device, place))
+        self._unread = {x for x in self._memories.values() if x.given in range(weights)}
+        self.has_overwritten = False
         self._constants = set[Memory]()
         self._refusal: str | None = None
         self._lookout = _Lookout(self._refuse)
@@ -52,16 +56,15 @@ class Scribe(compat.TorchDispatchMode):
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        token, caches_casts = modes.listener.set(self), torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
-        compat.push_mode(self)
-        try:
-            with compat.BelowAutograd(), self._lookout:  # Composite ops then arrive whole.
-                yield
-        finally:
-            compat.pop_mode(None)
-            torch.set_autocast_cache_enabled(caches_casts)
-            modes.listener.reset(token)
+        with ExitStack() as stack:
+            stack.callback(modes.listener.reset, modes.listener.set(self))
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            stack.callback(compat.drop_modes_above, compat.mode_depths())
+            stack.enter_context(compat.BelowAutograd())  # Composite ops then arrive whole.
+            torch.set_autocast_cache_enabled(False)
+            compat.push_mode(self)
+            compat.push_function_mode(self._lookout)
+            yield
         if self._refusal:  # The step has caught it.
             raise Refusal(self._refusal)
 
@@ -82,6 +85,18 @@ class Scribe(compat.TorchDispatchMode):
             if (result := function(*args)) is not None:
                 self._note(op.name, function_of(op), args, {}, result)
         return result
+
+    def check_nothing_is_kept(self, but: Sequence[Tensor]) -> None:
+        """A tensor that outlives the step has gone to someone who expects one at every step."""
+        results = {each.memory for each in self.operand(but)}
+
+        def is_any_kept() -> bool:
+            return any(x.given is None and x not in results for x in self._memories.values())
+
+        if is_any_kept():
+            gc.collect()
+        if is_any_kept():
+            raise Refusal("the step keeps a tensor")
 
     def operand(self, value: Any) -> Any:
         """`value`, with an operand in the place of each tensor."""
@@ -118,7 +133,9 @@ class Scribe(compat.TorchDispatchMode):
             self._refuse(_WAITS)
         written = among(self.operand([named.get(name) for name in kind.written]), Operand)
         writes = [each.memory for each in written]
-        if any(each.given is not None and each not in self._writable for each in writes):
+        if kind.name == "aten::copy_" and writes[0] in self._unread - {*read[1:]}:
+            self.has_overwritten = True
+        elif any(each.given is not None and each not in self._writable for each in writes):
             self._refuse("the step changes a tensor that is not in its cache")
         result = func(*args, **kwargs)
         if not isinstance(result, (int, float, complex)):
@@ -141,6 +158,7 @@ class Scribe(compat.TorchDispatchMode):
             return  # It is a view, though its schema does not say so.
         new = Instruction(name, function, operands, results, named, writes)
         self.instructions.append(new)
+        self._unread.difference_update(new.reads)
         for memory in writes:
             memory.is_written = True
         if self._constants.issuperset(new.reads) and not new.is_blank:

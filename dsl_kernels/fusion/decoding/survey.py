@@ -7,16 +7,20 @@ and their globals and closures. Its facts hold nothing of the model, so they kee
 
 from __future__ import annotations
 
+import argparse
 import enum
 import functools
 import os
 import sys
 import threading
+import weakref
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from queue import Queue
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,7 +31,7 @@ from dsl_kernels.fusion import code, huggingface, patches, slots
 from dsl_kernels.runtime import compat
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
-_SEQUENCES = list, tuple, set, frozenset
+_SEQUENCES = list, tuple, set, frozenset, deque
 _OUTSIDE = {"print", "write", "random", "getrandbits", "time", "perf_counter", "monotonic"}
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training", *compat.MODULE_STORES}
 _ALWAYS = {"forward", "__call__", *compat.MODULE_STORES}
@@ -59,9 +63,9 @@ class Sources:
         self.names = frozenset(_ALWAYS)
 
     @contextmanager
-    def observing(self) -> Iterator[NativeCalls]:
+    def observing(self, native: NativeCalls) -> Iterator[None]:
         """Adds the code that runs in this block."""
-        ran, native = dict[CodeType, Any](), NativeCalls()
+        ran = dict[CodeType, Any]()
 
         def note(frame: FrameType, event: str, function: Any) -> None:
             if event == "call":
@@ -72,7 +76,7 @@ class Sources:
         with BaseTorchFunctionMode():  # Under any mode, fused layers run their own code.
             sys.setprofile(note)
             try:
-                yield native
+                yield
             finally:
                 sys.setprofile(None)
         own = [each for each, module in ran.items() if _is_own(module)]
@@ -104,7 +108,7 @@ class Survey:
 
     def _visit_tensor(self, tensor: Tensor) -> None:
         self.tensors.append(tensor)
-        self._facts += type(tensor), tensor.dtype, tensor.device
+        self._facts += tensor.dtype, tensor.device
         self._facts += tensor.shape, tensor.stride(), tensor.storage_offset()
         self._is_repeated(tensor.untyped_storage())
         if type(tensor) not in (Tensor, nn.Parameter):  # A quantized one holds its scales.
@@ -114,7 +118,7 @@ class Survey:
         if (parts := self._parts(value)) is not None:
             self._visit_items(enumerate(parts))
         else:
-            self._facts.append(value if isinstance(value, (CodeType, enum.Enum)) else id(value))
+            self._facts.append(value if type(value) is CodeType else _Identity(value))
 
     def _is_repeated(self, value: Any) -> bool:
         """Numbers each object as it is first met, so the facts show which places share one."""
@@ -124,17 +128,16 @@ class Survey:
         return first != number
 
     def _visit_items(self, items: Iterable[tuple[Any, Any]]) -> None:
-        add = self._facts.append
         for key, value in list(items):  # Another thread may be adding to them.
-            add(key if type(key) in _PLAIN else id(key))
+            self._visit(key)
             self._visit(value)
-        add(...)
+        self._facts.append(...)
 
     def _visit_object(self, value: Any) -> None:
         """A name may be computed, so numbers and tensors count even if no code names them."""
         facts, names = self._facts, self._sources.names if self._sources else None
         self._visit(type(value))
-        for key, each in [item for item in vars(value).items() if item[0] not in _BOOKKEEPING]:
+        for key, each in [item for item in _attributes(value) if item[0] not in _BOOKKEEPING]:
             if type(each) in _PLAIN:
                 facts += key, each
             elif type(each) is dict and not each:
@@ -144,7 +147,7 @@ class Survey:
                 self._visit(each)
 
     def _visit_class(self, kind: type) -> None:
-        self._facts.append(id(kind))
+        self._facts.append(_Identity(kind))
         is_layer = issubclass(kind, nn.Module)
         if self._sources and (is_layer or _is_own(kind.__module__)):
             names = sorted(self._sources.names.intersection(vars(kind)))
@@ -178,17 +181,21 @@ class Survey:
                 return [value.func, value.args, value.keywords]
             case ContextVar():
                 return [value.get(None)]
-            case threading.local():
+            case threading.local() | SimpleNamespace() | argparse.Namespace() | Queue():
                 return [vars(value)]
+            case UserDict() | UserList():
+                return [value.data]
             case slice() | range():
                 return [value.start, value.stop, value.step]
+        if type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
+            return [value.dtype.str, value.shape, hash(value.tobytes())]
         return None
 
     def _function_parts(self, function: Any) -> list[Any]:
         own = getattr(function, "__code__", None)
         if not (self._sources and own in self._sources.codes):
-            return [own]
-        names = (each for each in own.co_names if each not in huggingface.REGISTRIES)
+            return [own, getattr(function, "__wrapped__", None)]  # as under `torch.no_grad()`
+        names = (each for each in _globals_in(own) if each not in huggingface.REGISTRIES)
         named = [*map(function.__globals__.get, names)]
         cells = [*map(code.contents, function.__closure__ or ())]
         return [own, function.__defaults__, function.__kwdefaults__, *named, *cells]
@@ -204,7 +211,8 @@ def _visitor(follows_all: bool, kind: type) -> Callable[[Survey, Any], None]:
         ModuleType: Survey._visit_module,
         (enum.Enum, threading.local, functools.partial, property): Survey._visit_other,
     }
-    is_followed = kind.__dictoffset__ and (follows_all or _is_own(kind.__module__))
+    has_attributes = kind.__dictoffset__ or hasattr(kind, "__slots__")
+    is_followed = has_attributes and (follows_all or _is_own(kind.__module__))
     default = Survey._visit_object if is_followed else Survey._visit_other
     return next((each for base, each in visitors.items() if issubclass(kind, base)), default)
 
@@ -214,6 +222,33 @@ def _is_own(module: str | None) -> bool:
     """Whether a module of this name has a model's code, or that of a library other than PyTorch."""
     package = str(module).partition(".")[0]
     return package not in sys.stdlib_module_names and package not in ("torch", "dsl_kernels")
+
+
+def _attributes(value: Any) -> Iterable[tuple[str, Any]]:
+    if hasattr(type(value), "__slots__") and not hasattr(value, "__dict__"):
+        names = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
+        return [(name, getattr(value, name, None)) for name in names]
+    return vars(value).items()
+
+
+class _Identity:
+    """Stands for one object. Its `id` alone could pass to another."""
+
+    def __init__(self, value: Any) -> None:
+        self._id = id(value)
+        self._get: Any = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._get() is self._get() is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def _globals_in(code: CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if type(each) is CodeType)
+    return [*code.co_names, *(name for each in inner for name in _globals_in(each))]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from dsl_kernels.fusion import huggingface
 from dsl_kernels.fusion.decoding import rewrites
-from dsl_kernels.fusion.decoding.fixed import FixedInputs, Floorplan
-from dsl_kernels.fusion.decoding.program import Program, Refusal
+from dsl_kernels.fusion.decoding.fixed import FixedInputs
+from dsl_kernels.fusion.decoding.floorplan import Floorplan
+from dsl_kernels.fusion.decoding.program import Passing, Program, Refusal
 from dsl_kernels.fusion.decoding.scribe import Scribe
 from dsl_kernels.fusion.decoding.survey import Survey
 
@@ -33,6 +34,8 @@ class Script:
     results: Sequence[Tensor]
     """One like each of those, on the meta device."""
     cache_fields: Sequence[str]
+    writes_to_model: bool
+    """Whether the step overwrites one of the model's buffers."""
     program: Program | None = None
     """None if the step launches kernels past the dispatcher, so that its Python is captured."""
 
@@ -41,7 +44,7 @@ class Script:
     ) -> Callable[[], list[Tensor]]:
         inputs, program = Survey(fixed.inputs), self.program
         if inputs.facts != self.facts:
-            raise Refusal("its cache is not like the one that its step was written for")
+            raise Passing("its cache is not like the one that its step was written for")
         if program is None:
             return lambda: [*map(_run_python(model, fixed).get, self.fields)]
         with _as_written():
@@ -78,31 +81,48 @@ class Trial:
             self._given = [*weights, *inputs.tensors]
             self._states = [each.clone() for each in self._fixed.states]
             self._script, program = self._write(model, inputs, device)
-            again = self._rerun(program)
+            again = self._rerun(model, program)
             if (
                 all(map(torch.equal, again, self._found))
                 if is_strict
                 else _agree(again, self._found)
             ):
                 self._script = replace(self._script, program=rewrites.rewritten(program, device))
-                self._found = self._rerun(self._script.program)
+                self._found = self._rerun(model, self._script.program)
+            if plan.growing and not any(each.slides for each in plan.frames.values()):
+                self._check_short_text(model)
         finally:
             self._given = self._states = []
-            self._fixed.release()
+            self._fixed.release(compacts=False)
 
     def accepted(self, outputs: Any) -> Script:
         """The script, given what stock's step has since returned."""
-        newest = [x[..., -1:, :] for each in self._plan.growing for x in (each.keys, each.values)]
-        if not _agree(self._found, [*map(outputs.get, self._script.fields), *newest]):
-            raise Refusal("with a cache of fixed size, its step gives other results")
+        self._compare(self._found, outputs, self._plan.cache)
         return self._script
+
+    def _check_short_text(self, model: nn.Module) -> None:
+        """A step that takes its cache's capacity for its length errs most when that is emptiest."""
+        with self._fixed.cut_short() as inputs:
+            outputs = model(**inputs, return_dict=True)
+            self._compare(
+                self._rerun(model, self._script.program), outputs, inputs[self._plan.cache_name]
+            )
+
+    def _compare(self, found: list[Tensor], outputs: Any, cache: Any) -> None:
+        pairs = zip(huggingface.cache_layers(cache)[0], self._plan.own, strict=True)
+        layers = [layer for layer, own in pairs if own in self._plan.growing]
+        newest = [x[..., -1:, :] for each in layers for x in (each.keys, each.values)]
+        if not _agree(found, [*map(outputs.get, self._script.fields), *newest]):
+            raise Refusal("with a cache of fixed size, its step gives other results")
 
     def _write(
         self, model: nn.Module, inputs: Survey, device: torch.device
     ) -> tuple[Script, Program]:
         fixed = self._fixed
         buffers = (each for layer in fixed.layers for each in (layer.keys, layer.values))
-        scribe = Scribe(self._given, [*fixed.states, *buffers])
+        scribe = Scribe(
+            self._given, [*fixed.states, *buffers], len(self._given) - len(inputs.tensors)
+        )
         with scribe.listening():
             outputs = _run_python(model, fixed)
         if any(layer.updates != 1 for layer in fixed.layers):
@@ -121,11 +141,20 @@ class Trial:
         program.check_stays_on(device)
         self._found = self._with_cache(results)
         like = [torch.empty_like(each, device="meta") for each in results]
-        return Script(inputs.facts, type(outputs), fields, like, cache_fields), program
+        script = Script(
+            inputs.facts, type(outputs), fields, like, cache_fields, scribe.has_overwritten
+        )
+        del outputs
+        scribe.check_nothing_is_kept(but=results)
+        return script, program
 
-    def _rerun(self, program: Any) -> list[Tensor]:
+    def _rerun(self, model: nn.Module, program: Program | None) -> list[Tensor]:
         for state, before in zip(self._fixed.states, self._states, strict=True):
             state.copy_(before)
+        if program is None:
+            return self._with_cache(
+                [*map(_run_python(model, self._fixed).get, self._script.fields)]
+            )
         with _as_written():
             return self._with_cache(program.run(program.prepare(self._given), spoils_blanks=True))
 

@@ -1,10 +1,16 @@
 """A program is used only while the model is what it was, and only if a graph can repeat it."""
 
+import argparse
+import dataclasses
 import functools
 import gc
+import itertools
+import queue
 import sys
+import types
 import weakref
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +18,8 @@ from tiny_models import assert_same, generate
 from torch import nn
 
 import dsl_kernels
-from dsl_kernels.fusion.decoding import fixed, graphs
+from dsl_kernels.fusion.decoding import graphs, layers, learner
+from dsl_kernels.runtime import compat
 
 SETTINGS = {"gain": 1.0}
 
@@ -91,6 +98,96 @@ def test_a_change_is_followed_on_the_next_call(change, twins, steps, monkeypatch
     assert steps() == (19 if change in CHANGES[:3] else 12, [])
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: float = 1.0
+
+
+HOLDERS = {
+    "namespace": lambda: argparse.Namespace(gain=1.0),
+    "simple": lambda: types.SimpleNamespace(gain=1.0),
+    "slots": Slotted,
+}
+
+
+@pytest.mark.parametrize("number", [float, numpy.float32])
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_setting_is_followed_wherever_it_is_kept(holder, number, twins, steps):
+    settings = HOLDERS[holder]()
+
+    @torch.no_grad()
+    def scaled(x):
+        return x * sum(float(settings.gain) * SETTINGS["gain"] for _ in range(1))
+
+    fused, stock = twins()
+    fused.model.norm, stock.model.norm = Layer(scaled), Layer(scaled)
+    for gain in 1, 2, 3:
+        settings.gain = None
+        settings.gain = number(gain)
+        assert_same(generate(fused, 24), generate(stock, 24))
+        assert steps()[0] > 12
+
+
+def test_a_state_that_never_comes_again_is_soon_not_learned(twins, monkeypatch):
+    fused, _ = twins()
+    trials, real = [], learner.Trial
+    monkeypatch.setattr(learner, "Trial", lambda *a, **k: trials.append(1) or real(*a, **k))
+    for request in range(12):
+        fused.requests = request
+        generate(fused, 99, stopping_criteria=[lambda text, _: text[:, 0] * 0 + text.shape[1] > 17])
+    assert len(trials) <= 4
+
+
+def test_a_model_that_has_trained_with_checkpoints_is_served(twins, steps):
+    fused, _ = twins()
+    fused.gradient_checkpointing_enable()
+    fused.enable_input_require_grads()
+    generate(fused)
+    assert steps() == (8, [])
+
+
+def test_a_tensor_that_the_step_hands_out_keeps_it_with_stock(twins, steps):
+    fused, _ = twins()
+    kept = queue.SimpleQueue()
+    fused.model.norm = Layer(lambda x: kept.put(x) or x)
+    generate(fused)
+    assert steps() == (0, ["the step keeps a tensor"])
+
+
+def test_a_buffer_that_each_step_overwrites_ends_as_in_stock(twins, steps, device):
+    outs, last = [], torch.zeros(2, 2, 1, 64, device=device)
+    for model, buffer in zip(twins(), last.clone(), strict=True):
+        model.model.norm = Layer(lambda x, own=buffer: own.copy_(x[:, -1:]) * 1)
+        stop = [lambda text, _: text[:, 0] * 0 + text.shape[1] > 20]
+        outs.append((generate(model, 99, stopping_criteria=stop), buffer))
+    assert_same(outs[0][0], outs[1][0])
+    torch.testing.assert_close(outs[0][1], outs[1][1], atol=1e-3, rtol=1e-3)
+    assert steps() == (8, [])
+
+
+def test_a_model_that_takes_its_capacity_for_its_length_is_found_out(twins, steps):
+    fused, stock = twins("GPTNeoForCausalLM")
+    for length in 1017, 9:
+        assert_same(*(generate(x, 6, batch=1, length=length) for x in (fused, stock)))
+    assert steps()[0] == 0
+
+
+def test_an_interrupt_while_learning_is_not_swallowed(twins, monkeypatch):
+    fused, stock = twins()
+    pop, calls = compat.pop_mode, itertools.count()
+
+    def interrupted(key):
+        pop(key)
+        if next(calls) == 20:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(compat, "pop_mode", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        generate(fused)
+    assert compat.mode_depths() == (0, 0) and torch.is_autocast_cache_enabled()
+    assert_same(generate(fused), generate(stock))
+
+
 def test_a_hook_runs_at_every_step_until_it_is_removed(twins, steps):
     fused, _ = twins()
     generate(fused, output_hidden_states=True)  # It leaves hooks of transformers' own.
@@ -164,7 +261,7 @@ def test_a_model_that_ignores_its_mask_is_found_out(twins, steps):
     assert steps() == (0, ["with a cache of fixed size, its step gives other results"])
 
 
-@pytest.mark.parametrize("owner", [fixed._Lease, graphs])
+@pytest.mark.parametrize("owner", [layers.Lease, graphs])
 def test_with_no_memory_stock_goes_on_and_a_later_call_is_served(owner, twins, steps, monkeypatch):
     fused, stock = twins()
     generate(fused)

@@ -78,13 +78,14 @@ def test_a_cache_that_stopped_early_is_stocks_and_can_be_continued(name, twins, 
     assert steps() == (11, [])
 
 
-def test_a_callback_may_read_the_cache_and_change_it(twins, steps):
+@pytest.mark.parametrize("name", ["Qwen3ForCausalLM", "Qwen3_5ForCausalLM"])
+def test_a_callback_may_read_the_cache_and_change_it(name, twins, steps):
     outs, lengths = [], []
-    for model in twins():
+    for model in twins(name):
         cache = transformers.DynamicCache(config=model.config)
 
         def meddle(text, scores, cache=cache):
-            lengths.append(cache.get_seq_length())
+            lengths.append(cache.get_seq_length(3))
             if text.shape[1] == 16:
                 cache.reorder_cache(torch.tensor([1, 0]))
             return scores
@@ -92,6 +93,30 @@ def test_a_callback_may_read_the_cache_and_change_it(twins, steps):
         outs.append(generate(model, past_key_values=cache, logits_processor=[meddle]))
     assert_same(*outs)
     assert lengths[:12] == lengths[12:] and steps() == (8, [])
+
+
+def test_an_empty_cache_of_the_callers_shares_the_program(twins, steps):
+    fused, stock = twins()
+    generate(fused)
+    assert_same(generate(fused, past_key_values=transformers.DynamicCache()), generate(stock))
+    assert steps() == (8 + 11, [])
+
+
+def test_an_input_that_a_callback_changes_in_place_is_read_again(twins, steps, device):
+    outs = []
+    for model in twins():
+        gain, forward = torch.ones((), device=device), model.forward
+
+        def with_gain(*, gain, forward=forward, **inputs):
+            out = forward(**inputs)
+            out.logits = out.logits * gain
+            return out
+
+        model.forward, model._validate_model_kwargs = with_gain, lambda kwargs: None
+        grow = [lambda text, scores, gain=gain: scores + 0 * gain.add_(1)]
+        outs.append(generate(model, batch=1, gain=gain, logits_processor=grow))
+    assert_same(*outs)
+    assert steps() == (8, [])
 
 
 def test_an_error_in_a_callback_leaves_the_cache_and_the_model_whole(twins):
