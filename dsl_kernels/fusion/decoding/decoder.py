@@ -20,7 +20,8 @@ from dsl_kernels.runtime.reporting import stats
 
 NAME = "generate"
 LEARNING = "the step was being learned"
-_FEWEST_TO_CAPTURE = 2
+_SHORT = "too few steps were likely to be left to repay a graph"
+_FEWEST_TO_CAPTURE = 4  # A survey and a capture cost up to three steps of a small model.
 _LULL = 16  # A model that was refused is surveyed again only after this many steps of a call.
 _MARGIN = 2  # Some models count their positions from 2.
 
@@ -47,6 +48,9 @@ class Decoder:
         self._refusal = lessons.last_refusal
         """Why stock serves the rest of the call, or of the lull."""
         self._lull = _LULL if self._refusal else 0
+        if not self._refusal and lessons.stopped_early:
+            self._refusal, self._lull = _SHORT, _FEWEST_TO_CAPTURE
+        self._steps = 0
 
     def may_start_early(self) -> bool:
         """Whether a step that turns out to be one too many would do no harm.
@@ -67,6 +71,8 @@ class Decoder:
 
     def step(self, inputs: Inputs, steps_left: int) -> Any:
         """The step's outputs. `start` may have had these inputs already."""
+        self._steps += 1
+        self._lessons.stopped_early = self._steps < _FEWEST_TO_CAPTURE and steps_left > 1
         self.start(inputs)
         if self._replay and not (self._replay.is_running and self._replay.fixed.is_intact()):
             self.close()
@@ -97,7 +103,7 @@ class Decoder:
     def _prepare(self, inputs: Inputs, steps_left: int) -> Stage:
         """Starts a replay if there is a program, and otherwise says what to learn from stock."""
         if steps_left < _FEWEST_TO_CAPTURE:
-            raise Refusal("too few steps were left to repay a graph")
+            raise Refusal(_SHORT)
         learner, plan = self._learner, Floorplan(inputs, huggingface.mask_name(self._model))
         shape = learner.recall(plan)
         plan.check_room(self._device)

@@ -57,6 +57,8 @@ class Lessons:
         """The steps that learning has cost, and that replays have not yet won back."""
         self.last_refusal: str | None = None
         """What the last survey led to, if that was a refusal."""
+        self.stopped_early = False
+        """Whether the last call ended after a few steps, before its limit. The next may too."""
         self.side_effects = 0
         """How many calls in a row have had a step that changed the state."""
         self.pool: object = None

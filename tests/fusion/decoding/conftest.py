@@ -14,6 +14,10 @@ from dsl_kernels.fusion.decoding.decoder import LEARNING
 def replays(device, monkeypatch):
     if device == "cpu":
         eager_graphs.install(monkeypatch.setattr)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # On a busy machine, threads make these tiny ops ten times slower.
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

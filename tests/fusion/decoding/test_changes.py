@@ -167,8 +167,8 @@ def test_a_buffer_that_each_step_overwrites_ends_as_in_stock(twins, steps, devic
 
 def test_a_model_that_takes_its_capacity_for_its_length_is_found_out(twins, steps):
     fused, stock = twins("GPTNeoForCausalLM")
-    for length in 1017, 9:
-        assert_same(*(generate(x, 6, batch=1, length=length) for x in (fused, stock)))
+    for length in 1015, 9:
+        assert_same(*(generate(x, 8, batch=1, length=length) for x in (fused, stock)))
     assert steps()[0] == 0
 
 

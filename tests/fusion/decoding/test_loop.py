@@ -202,6 +202,19 @@ def test_a_new_size_is_learned_only_when_that_is_likely_to_repay(twins, steps):
     generate(fused, 6, batch=3)
     assert steps()[0] == 0
     generate(fused, 20, batch=3)
-    assert steps() == (18, [])
-    generate(fused, 3, batch=3, length=tiny_models.WINDOW)
-    assert steps() == (2, [])
+    assert steps() == (16, [])
+    generate(fused, 5, batch=3, length=tiny_models.WINDOW)
+    assert steps() == (4, [])
+
+
+def test_calls_that_end_at_once_pay_for_no_graph(twins, steps):
+    fused, _ = twins()
+    generate(fused)
+    steps()
+    generate(fused, 4)
+    assert steps()[0] == 0
+    for _ in range(3):
+        generate(fused, 99, stopping_criteria=[Witness(stop_at=12).stop])
+    assert steps()[0] == 2  # Only the first came as a surprise.
+    generate(fused, 20), generate(fused, 20)
+    assert steps()[0] == 15 + 19

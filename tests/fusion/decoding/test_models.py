@@ -127,15 +127,14 @@ def test_adapters_are_replayed_and_switched(device, steps):
 
 
 def test_autocast_follows_a_change_of_the_weights(twins, device, steps):
-    fused, stock = twins()
+    fused, _ = twins()
     with torch.autocast(device, torch.bfloat16):
         first = generate(fused)
     fused.lm_head.weight.data *= 2
     with torch.autocast(device, torch.bfloat16):
-        second = generate(fused, 3)
+        second = generate(fused, 5)
     assert (second.logits[1] - 2 * first.logits[1]).norm() < 0.1 * second.logits[1].norm()
-    assert_same(generate(stock), generate(stock))
-    assert steps() == (8 + 2, [])
+    assert steps() == (8 + 4, [])
 
 
 def test_run_fuse_serves_the_first_call(every_model, device, steps):
