@@ -14,9 +14,7 @@ from dsl_kernels.runtime.records import modes
 class EagerGraph:
     """Runs the program anew at each launch. The model's Python stays out, as with a real graph."""
 
-    pool = None
-
-    def __init__(self, run, device):
+    def __init__(self, run, device, owner):
         self.launch = run
 
     def join(self):

@@ -110,8 +110,9 @@ class Decoder:
         if shape.script is None:
             return learner.stage(plan, shape, steps_left)
         with blaming(shape):
-            self._replay = Replay(self._model, learner.weights, plan, shape.script, self._device)
-        self._lessons.pool, learner.is_committed = self._replay.graph.pool, True
+            given = self._model, learner.weights, plan, shape.script
+            self._replay = Replay(*given, self._device, self._lessons)
+        learner.is_committed = True
         if not self._replay.start(inputs):
             raise Refusal("its cache is full")
         return Stage()

@@ -23,6 +23,8 @@ DEVICE_TYPE = "cuda"
 
 _lock = threading.RLock()  # held during a capture
 _pools = weakref.WeakValueDictionary[torch.device, "Pool"]()
+_kept = weakref.WeakKeyDictionary[object, "Pool"]()
+_MOST_KEPT_BYTES = 256 << 20
 
 
 class Pool:
@@ -30,34 +32,39 @@ class Pool:
 
     def __init__(self, device: torch.device) -> None:
         self._place = place = device.index, torch.cuda.graph_pool_handle()
+        self.bytes = 0
         compat.begin_pool(*self._place)
         compat.end_pool(*self._place)
         weakref.finalize(self, functools.partial(compat.release_pool, *place)).atexit = False
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        before = torch.cuda.memory_reserved(self._place[0])
         compat.begin_pool(*self._place)
         try:
             yield
         finally:
             compat.end_pool(*self._place)
             compat.release_pool(*self._place)
+            self.bytes += max(0, torch.cuda.memory_reserved(self._place[0]) - before)
 
 
 class Graph:
     """Repeats the kernels of `run`, which must leave its results in memory from before the call.
 
-    It runs on a stream of its own, so the host can wait for earlier work while it runs.
+    It runs on a stream of its own, so the host can wait for earlier work while it runs. Its pool
+    lasts as long as `owner`, for the next graph to use, unless `trim` finds it large.
     """
 
-    def __init__(self, run: Callable[[], None], device: torch.device) -> None:
+    def __init__(self, run: Callable[[], None], device: torch.device, owner: object) -> None:
         if torch.cuda.get_allocator_backend() != "native":
             raise Refusal("PyTorch's own allocator is not in use")
         driver, self._device = _driver(), device
         with _lock, torch.cuda.device(device):
             capturing, self._stream = _streams(device)
-            self.pool = _pools.get(device) or _pools.setdefault(device, Pool(device))
-            with _others_wait(), self.pool.in_use(), torch.cuda.stream(capturing):
+            self._pool = _pools.get(device) or _pools.setdefault(device, Pool(device))
+            _kept[owner] = self._pool
+            with _others_wait(), self._pool.in_use(), torch.cuda.stream(capturing):
                 draft = _capture(run, capturing.cuda_stream)
             instantiated = driver.cuGraphInstantiate(draft, 0)
             driver.cuGraphDestroy(draft)
@@ -75,6 +82,16 @@ class Graph:
     def join(self) -> None:
         """Has the current stream wait for the last launch."""
         self._done.wait(torch.cuda.current_stream(self._device))
+
+
+def trim() -> None:
+    """Gives back a large pool, which nothing else in the job could use."""
+    with _lock:
+        owners = [owner for owner, pool in _kept.items() if pool.bytes > _MOST_KEPT_BYTES]
+        for owner in owners:
+            del _kept[owner]
+        if owners:
+            torch.cuda.empty_cache()
 
 
 def _capture(run: Callable[[], None], stream: int) -> Any:

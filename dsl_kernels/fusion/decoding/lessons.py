@@ -61,5 +61,3 @@ class Lessons:
         """Whether the last call ended after a few steps, before its limit. The next may too."""
         self.side_effects = 0
         """How many calls in a row have had a step that changed the state."""
-        self.pool: object = None
-        """The graphs' memory, which would otherwise be allocated again for each call."""

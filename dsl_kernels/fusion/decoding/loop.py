@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dsl_kernels.fusion import huggingface
-from dsl_kernels.fusion.decoding import decoder
+from dsl_kernels.fusion.decoding import decoder, graphs
 from dsl_kernels.fusion.decoding.decoder import Decoder
 from dsl_kernels.fusion.decoding.lessons import Lessons
 from dsl_kernels.runtime import signals
@@ -67,6 +67,7 @@ def _wrapper(method: Callable[..., Any], unserved: str | None) -> Callable[..., 
             return method(*call.args, **call.kwargs)
         finally:
             steps.close()
+            graphs.trim()
 
     return wrapper
 

@@ -22,6 +22,7 @@ class Replay:
         plan: Floorplan,
         script: Script,
         device: torch.device,
+        owner: object,
     ) -> None:
         self.fixed = fixed = FixedInputs(plan, device)
         self.script, self.is_running = script, False
@@ -34,7 +35,7 @@ class Replay:
                 target.copy_(result)
             fixed.count()
 
-        self.graph = graphs.Graph(step, device)
+        self.graph = graphs.Graph(step, device, owner)
         # The graph has only addresses, and a callback could free what they point to.
         self._held = run, [each.untyped_storage() for each in weights]
 

@@ -69,10 +69,21 @@ def test_other_threads_draw_numbers_and_wait_for_the_device_during_a_capture():
             waits.append(pool.submit(torch.cuda.synchronize))
             x.mul_(2)
 
-        graph = Graph(run, x.device)
+        graph = Graph(run, x.device, pool)
         waits[0].result()
     graph.launch(), graph.launch(), graph.join()
     assert x.tolist() == [4] * 8
+
+
+def test_a_step_that_computes_in_much_memory_gives_it_back(twins, steps):
+    fused, stock = ending_in(lambda x: x + x.new_zeros(1 << 27).add_(x.sum() * 0)[0], twins())
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for _ in range(2):
+        found = generate(fused)
+        assert torch.cuda.memory_reserved() < before + (1 << 28)
+    assert_same(found, generate(stock))
+    assert steps() == (8 + 11, [])
 
 
 def test_no_memory_is_kept_between_calls(twins):
