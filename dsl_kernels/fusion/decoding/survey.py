@@ -10,13 +10,14 @@ from __future__ import annotations
 import argparse
 import enum
 import functools
+import gc
 import os
 import sys
 import threading
 import weakref
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from queue import Queue
@@ -73,12 +74,14 @@ class Sources:
             elif event == "c_call":
                 native.note(function, frame.f_globals.get("__name__"))
 
-        with BaseTorchFunctionMode():  # Under any mode, fused layers run their own code.
+        with ExitStack() as stack:
+            stack.enter_context(BaseTorchFunctionMode())  # Fused layers then run their own code.
+            if gc.isenabled():  # A collection would run code that is no part of the step.
+                stack.callback(gc.enable)
+                gc.disable()
+            stack.callback(sys.setprofile, None)
             sys.setprofile(note)
-            try:
-                yield
-            finally:
-                sys.setprofile(None)
+            yield
         own = [each for each, module in ran.items() if _is_own(module)]
         layers = [each for each, module in ran.items() if str(module).startswith("torch.nn.mod")]
         self.codes |= frozenset(own)

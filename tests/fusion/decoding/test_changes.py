@@ -7,6 +7,7 @@ import gc
 import itertools
 import queue
 import sys
+import time
 import types
 import weakref
 
@@ -186,6 +187,16 @@ def test_an_interrupt_while_learning_is_not_swallowed(twins, monkeypatch):
         generate(fused)
     assert compat.mode_depths() == (0, 0) and torch.is_autocast_cache_enabled()
     assert_same(generate(fused), generate(stock))
+
+
+def test_what_a_collection_runs_is_not_taken_for_the_steps(twins, steps):
+    fused, _ = twins()
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    try:
+        generate(fused)
+    finally:
+        gc.callbacks.pop()
+    assert steps() == (8, []) and gc.isenabled()
 
 
 def test_a_hook_runs_at_every_step_until_it_is_removed(twins, steps):
