@@ -1,0 +1,1 @@
+"""The gated delta rule, a linear attention. Only compile workers import `kernels`."""

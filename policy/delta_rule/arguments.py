@@ -1,0 +1,91 @@
+"""What the gated delta rule's kernels take. Strides count elements."""
+
+from typing import NamedTuple
+
+from dsl_kernels.policy.sizes import Wide
+
+CHUNK = 64
+"""The tokens that one turn of a scan takes."""
+STRIP = 64
+"""The value columns whose state one warpgroup holds."""
+MOST_STRIPS = 2
+"""How many warpgroups can share a block's keys and queries."""
+STEP_COLUMNS = 32
+"""The value columns that one block of a decoding step takes."""
+FACTORS = 3 * CHUNK + 4
+"""The floats that describe a chunk's gates: three for each token, its decay, and padding."""
+
+
+class Rows(NamedTuple):
+    """A tensor of [batch, length, heads, size], whose last dimension is contiguous."""
+
+    address: Wide
+    batch_stride: Wide
+    token_stride: Wide
+    head_stride: Wide
+
+
+class Problem(NamedTuple):
+    batch: int
+    length: int
+    key_heads: int
+    heads: int
+    key_size: int
+    value_size: int
+    sequences: int
+    slots: int
+    """How many chunks the scratch memory has room for, for each head."""
+    offsets: Wide
+    """`cu_seqlens`, or 0 if each row of the batch is one sequence."""
+    offset_words: int
+    """The 32-bit words from one offset to the next."""
+
+
+class Inputs(NamedTuple):
+    q: Rows
+    k: Rows
+    v: Rows
+    g: Wide
+    beta: Wide
+    is_beta_float32: int
+    normalises: int
+    scale: float
+
+
+class States(NamedTuple):
+    """Where a scan's state comes from and goes to. An absent one's address is 0."""
+
+    first: Wide
+    last: Wide
+
+
+class Prepared(NamedTuple):
+    """Scratch memory, for each slot and head."""
+
+    matrices: Wide
+    """T and P side by side, as [CHUNK, 2 * CHUNK]."""
+    factors: Wide
+
+
+class Call(NamedTuple):
+    problem: Problem
+    inputs: Inputs
+    states: States
+    out: Rows
+    prepared: Prepared
+    strips: int
+    """How many strips a block of the scan takes."""
+    snapshots: Wide = 0
+    """For a backward: the state that each chunk is given, transposed and in 16 bits."""
+
+
+class BackwardCall(NamedTuple):
+    replay: Call
+    """The forward's call, whose `out` gets Z."""
+    reverse: Call
+    """The same, with the gradients of o and v as `v` and `out`, and those of the states."""
+    grad_q: Wide
+    """Like `grad_k`, it has a row for each value head."""
+    grad_k: Wide
+    grad_g: Wide
+    grad_beta: Wide

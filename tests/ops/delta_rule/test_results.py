@@ -1,0 +1,96 @@
+"""The kernels, against the token-by-token recurrence in float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from delta_cases import CASES, CHUNKED, STEP, USUAL, errors, leaves, make, packed, passes
+from torch.utils.checkpoint import checkpoint
+from witness import served
+
+from dsl_kernels.ops.delta_rule import formula
+from dsl_kernels.ops.delta_rule.benchmarks import ours
+from dsl_kernels.policy.delta_rule import BACKWARD, FORWARD
+
+pytestmark = pytest.mark.gpu
+
+
+def assert_accurate(found, given, roundings=1.5):
+    allowed = roundings * torch.finfo(given.v.dtype).eps
+    assert not {name: x for name, x in errors(found, given).items() if not x <= allowed}
+
+
+def tokens(given, start, end, state):
+    parts = {name: x[:, start:end] for name, x in leaves(given)[:5]}
+    return given._replace(**parts, initial_state=state)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in CHUNKED])
+def test_a_step_rounds_only_its_output(name):
+    given = make(*CASES[name])
+    with served(FORWARD):
+        found = errors(passes(ours, given), given)
+    assert found["out"] < torch.finfo(given.v.dtype).eps / 2 and found.get("state", 0) < 1e-5
+
+
+@pytest.mark.parametrize("name", [*CHUNKED, "step"])
+def test_results_and_gradients_are_accurate_and_repeat(name):
+    given = make(*CASES[name], gradients=True)
+    with served(BACKWARD):
+        found, again = passes(ours, given), passes(ours, given)
+    assert all(torch.equal(x, again[name]) for name, x in found.items())
+    assert_accurate(
+        found,
+        given,
+        roundings=16 if name.endswith("ing-keys") else 4 if "repeated" in name else 1.5,
+    )
+
+
+def test_a_prompt_and_then_steps_agree_with_one_pass():
+    given = make(replace(USUAL, length=100))
+    outs, state = [], given.initial_state
+    with served(FORWARD):
+        for start, end in (0, 97), (97, 98), (98, 99), (99, 100):
+            out, state = ours(*tokens(given, start, end, state))
+            outs.append(out)
+    assert_accurate({"out": torch.cat(outs, 1), "state": state}, given)
+
+
+def test_a_packed_sequence_sees_nothing_of_its_neighbours():
+    clean, dirty = (make(*packed(0, 30, 100, 300), gradients=True) for _ in range(2))
+    for _, x in leaves(dirty)[:5]:
+        x.detach()[:, :30] = x.detach()[:, 100:] = torch.nan
+    with served(BACKWARD):
+        expected, found = passes(ours, clean), passes(ours, dirty)
+    for name, x in found.items():
+        own = 1 if "state" in name else (0, slice(30, 100))
+        assert torch.equal(x[own], expected[name][own])
+        assert "state" in name or not x[:, 300:].any()
+
+
+def test_only_the_final_state_needs_a_gradient():
+    given = make(USUAL, gradients=True)
+    with served(BACKWARD):
+        (found,) = torch.autograd.grad(ours(*given)[1].sum(), given.k)
+    (expected,) = torch.autograd.grad(formula.gated_delta_rule(*given)[1].sum(), given.k)
+    assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+def test_a_checkpoint_gives_the_same_gradients():
+    given = make(USUAL, gradients=True)
+    with served(BACKWARD):
+        expected = passes(ours, given)
+        found = passes(lambda *args: checkpoint(ours, *args, use_reentrant=False), given)
+    assert all(torch.equal(x, expected[name]) for name, x in found.items())
+
+
+@pytest.mark.parametrize("call", [STEP, USUAL])
+def test_a_call_can_be_captured(call):
+    given, graph = make(call), torch.cuda.CUDAGraph()
+    with served(FORWARD):
+        ours(*given)
+        with torch.cuda.graph(graph):
+            found = ours(*given)
+        given.v.neg_()
+        graph.replay()
+        assert all(map(torch.equal, found, ours(*given)))
