@@ -41,10 +41,13 @@ class Problem(NamedTuple):
     """The 32-bit words from one offset to the next."""
 
 
-class Inputs(NamedTuple):
+class Vectors(NamedTuple):
     q: Rows
     k: Rows
     v: Rows
+
+
+class Gating(NamedTuple):
     g: Wide
     beta: Wide
     is_beta_float32: int
@@ -69,12 +72,16 @@ class Prepared(NamedTuple):
 
 class Call(NamedTuple):
     problem: Problem
-    inputs: Inputs
+    vectors: Vectors
+    gating: Gating
     states: States
     out: Rows
     prepared: Prepared
     strips: int
     """How many strips a block of the scan takes."""
+    copies: Vectors
+    makes_copies: int = 0
+    """Whether the forward writes q, k and v to `copies`, for its backward."""
     snapshots: Wide = 0
     """For a backward: the state that each chunk is given, transposed and in 16 bits."""
 

@@ -47,7 +47,8 @@ def case(name: str, call: DeltaCall) -> Case:
 
 def ours(*args: Any) -> tuple[Tensor, Tensor | None]:
     """The direct function, with the op's arguments."""
-    return gated_delta_rule(*args[:-1], cu_seqlens=args[-1])
+    given = Arguments(*args)
+    return gated_delta_rule(*given[:9], cu_seqlens=given.cu_seqlens)
 
 
 def both_passes(function: Callable[..., Any], given: Arguments) -> list[Tensor]:

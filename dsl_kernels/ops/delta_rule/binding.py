@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -19,37 +18,26 @@ from dsl_kernels import (
     LaunchRecord,
     Op,
     Spec,
-    misalignment,
     register,
 )
 from dsl_kernels.ops import host
-from dsl_kernels.ops.delta_rule import formula
+from dsl_kernels.ops.delta_rule import formula, operands
 from dsl_kernels.ops.delta_rule.formula import Arguments
 from dsl_kernels.policy import delta_rule as policy
 from dsl_kernels.policy.delta_rule import DeltaCall
 from dsl_kernels.policy.delta_rule.arguments import (
-    CHUNK,
-    FACTORS,
     STRIP,
     BackwardCall,
-    Call,
-    Inputs,
-    Prepared,
-    Problem,
-    Rows,
     States,
 )
 from dsl_kernels.policy.sizes import round_up
-from dsl_kernels.policy.strided import VECTOR_BYTES, dense_strides
 
 
 def shape_problem(given: Arguments) -> str | None:
     """Why these shapes mean nothing, if they do not."""
     q, k, v, offsets = *given[:3], given.cu_seqlens
     if not (q.ndim == v.ndim == 4 and q.shape == k.shape and q.shape[:2] == v.shape[:2]):
-        return (
-            "q and k must be [batch, length, key heads, size], and v [batch, length, heads, size]"
-        )
+        return "q, k and v must be [batch, length, heads, size], and q and k must have one shape"
     if not given.g.shape == given.beta.shape == v.shape[:3]:
         return "g and beta must be [batch, length, heads]"
     if q.shape[2] < 1 or v.shape[2] % q.shape[2]:
@@ -87,21 +75,25 @@ def launch_record(spec: Spec, call: DeltaCall, device: torch.device, *args: Any)
     given: Any = Arguments(*args)
     out = Buffer.dense(given.v.shape, given.v.dtype)
     last: Any = Buffer.dense(given.state_shape, torch.float32) if given.output_final_state else None
-    states = States(_state(given.initial_state), last)
-    arguments = _call(call, device, given, states, _rows(out, out.shape))
+    states = States(operands.state_of(given.initial_state), last)
+    arguments = operands.scan_call(call, device, given, states, operands.rows_of(out, out.shape))
+    gradients = None
+    if call.gradients:
+        kept = _kept(given)
+        arguments = arguments._replace(copies=operands.vectors_of(kept), makes_copies=1)
+        incoming = Gradient(out), last and Gradient(last)
+        gradients = Gradients(of=_differentiable(given), arguments=(*incoming, *kept))
     return LaunchRecord(
-        arguments=(arguments, LaunchRecord.STREAM),
-        results=[out, last],
-        gradients=_gradients(given, out, last) if call.gradients else None,
+        arguments=(arguments, LaunchRecord.STREAM), results=[out, last], gradients=gradients
     )
 
 
-def _gradients(given: Any, out: Buffer, last: Buffer | None) -> Gradients:
-    """The formula keeps none of its inputs, so the backward gets copies."""
-    tensors = *formula.DIFFERENTIABLE, "cu_seqlens"
-    kept = {name: Buffer.copy_of(x) for name in tensors if (x := getattr(given, name)) is not None}
-    arguments = Gradient(out), last and Gradient(last), *given._replace(**kept)
-    return Gradients(of=_differentiable(given), arguments=arguments)
+def _kept(given: Any) -> Arguments:
+    """The formula keeps none of its inputs, so we keep copies. The kernel fills the large ones."""
+    small = "g", "beta", "initial_state", "cu_seqlens"
+    kept = {name: Buffer.copy_of(x) for name in small if (x := getattr(given, name)) is not None}
+    q, k, v = (Buffer.dense(x.shape, x.dtype, stands_for=x) for x in given[:3])
+    return cast(Arguments, given._replace(q=q, k=k, v=v, **kept))
 
 
 def describe_backward(grad_out: Any, grad_state: Any, *args: Any) -> DeltaCall | Decline:
@@ -128,14 +120,15 @@ def backward_record(
     if grad_out is None:
         grad_out = Computed(lambda x: x.new_zeros(x.shape), v)
 
-    replay = _call(call, device, given, States(_state(first), 0), _rows(z, v.shape))
+    states = States(operands.state_of(first), 0)
+    replay = operands.scan_call(call, device, given, states, operands.rows_of(z, v.shape))
     reverse = replay._replace(
-        inputs=replay.inputs._replace(v=_rows(grad_out, v.shape)),
-        states=States(_state(grad_state), grad_first),
-        out=_rows(grad_v, v.shape),
+        vectors=replay.vectors._replace(v=operands.rows_of(grad_out, v.shape)),
+        states=States(operands.state_of(grad_state), grad_first),
+        out=operands.rows_of(grad_v, v.shape),
     )
-    scans = (each._replace(snapshots=dense(snapshots, v.dtype)) for each in (replay, reverse))
-    arguments = BackwardCall(next(scans), next(scans), grad_q, grad_k, grad_g, grad_beta)
+    replay, reverse = (x._replace(snapshots=dense(snapshots, v.dtype)) for x in (replay, reverse))
+    arguments = BackwardCall(replay, reverse, grad_q, grad_k, grad_g, grad_beta)
     results = [
         *(_by_key_head(call, each) for each in (grad_q, grad_k)),
         grad_v,
@@ -153,50 +146,6 @@ def _by_key_head(call: DeltaCall, grad: Buffer) -> Buffer | Computed:
 def _like(grad: Any, x: Any) -> Any:
     is_ready = x is None or x.dtype == grad.dtype
     return grad if is_ready else Buffer.dense(x.shape, x.dtype, source=grad)
-
-
-def _call(call: DeltaCall, device: torch.device, given: Any, states: States, out: Rows) -> Call:
-    offsets = given.cu_seqlens
-    problem = Problem(
-        *(call.batch, call.length, call.key_heads, call.heads, call.key_size, call.value_size),
-        sequences=call.sequences,
-        slots=call.slots,
-        offsets=host.contiguous(offsets),
-        offset_words=0 if offsets is None else offsets.element_size() // 4,
-    )
-    is_narrow = given.beta.dtype == given.q.dtype
-    inputs = Inputs(
-        *(_rows(x, x.shape) for x in given[:3]),
-        g=host.contiguous(given.g, torch.float32),
-        beta=host.contiguous(given.beta, None if is_narrow else torch.float32),
-        is_beta_float32=int(not is_narrow),
-        normalises=int(given.normalises),
-        scale=given.scale,
-    )
-    records = call.slots * call.heads
-    matrices: Any = (
-        None if call.is_step else Buffer.dense((records, CHUNK, 2 * CHUNK), given.q.dtype)
-    )
-    factors: Any = None if call.is_step else Buffer.dense((records, FACTORS), torch.float32)
-    strips = policy.strips(call, host.gpu(device))
-    return Call(problem, inputs, states, out, Prepared(matrices, factors), strips)
-
-
-def _rows(x: Any, shape: Sequence[int]) -> Rows:
-    """`x` in place if its rows are contiguous and aligned, and otherwise a copy."""
-    if isinstance(x, (Buffer, Computed)):
-        return Rows(cast(Any, x), *dense_strides(shape)[:3])
-    strides = [x.stride(i) if x.shape[i] > 1 else x.shape[3] for i in range(3)]
-    multiple = VECTOR_BYTES // x.element_size()
-    if x.stride(3) != 1 or misalignment(x) or any(each == 0 or each % multiple for each in strides):
-        return _rows(Buffer.copy_of(x), shape)
-    return Rows(x, *strides)
-
-
-def _state(x: Any) -> Any:
-    if x is not None and misalignment(x):
-        return Buffer.copy_of(x, dtype=torch.float32)
-    return host.contiguous(x, torch.float32)
 
 
 def _op(name: str, **fields: Any) -> Op:

@@ -57,7 +57,7 @@ def gradients(
             for name in DIFFERENTIABLE
             if (x := getattr(given, name)) is not None
         }
-        results = gated_delta_rule(*given._replace(output_final_state=True)._replace(**leaves))
+        results: Any = gated_delta_rule(*given._replace(output_final_state=True)._replace(**leaves))
         pairs = zip(results, (grad_out, grad_state), strict=True)
         total: Any = sum((x * grad).sum() for x, grad in pairs if grad is not None)
         found = torch.autograd.grad(
@@ -66,19 +66,21 @@ def gradients(
     return (*found, None)[: len(DIFFERENTIABLE)]
 
 
-def _over_sequences(scan: Any, given: Arguments) -> tuple[Tensor, Tensor | None]:
-    dtype = torch.promote_types(given.v.dtype, torch.float32)
-    q, k, v, g, beta = (x.to(dtype).transpose(1, 2) for x in given[:5])
-    if given.normalises:
-        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _EPSILON) for x in (q, k))
-    q, k = (x.repeat_interleave(v.shape[1] // k.shape[1], 1) for x in (q * given.scale, k))
-    first = given.initial_state
-    state = v.new_zeros(given.state_shape) if first is None else first.to(dtype, copy=True)
-    with torch.autocast(v.device.type, enabled=False):
+def _over_sequences(by_parts: Any, given: Arguments) -> tuple[Tensor, Tensor | None]:
+    def scan(state: Tensor, q: Tensor, k: Tensor, v: Tensor, *gates: Tensor) -> Any:
+        if given.normalises:
+            q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _EPSILON) for x in (q, k))
+        q, k = (x.repeat_interleave(v.shape[1] // k.shape[1], 1) for x in (q * given.scale, k))
+        return by_parts(state, q, k, v, *gates)
+
+    dtype, first = torch.promote_types(given.v.dtype, torch.float32), given.initial_state
+    inputs = [x.to(dtype).transpose(1, 2) for x in given[:5]]
+    state = inputs[0].new_zeros(given.state_shape) if first is None else first.to(dtype, copy=True)
+    with torch.autocast(state.device.type, enabled=False):
         if given.cu_seqlens is None:
-            out, state = scan(state, q, k, v, g, beta)
+            out, state = scan(state, *inputs)
         else:
-            out, state = _packed(scan, given.cu_seqlens.tolist(), state, q, k, v, g, beta)
+            out, state = _packed(scan, given.cu_seqlens.tolist(), state, *inputs)
     out = out.transpose(1, 2).to(given.v.dtype).contiguous()
     return out, state if given.output_final_state else None
 

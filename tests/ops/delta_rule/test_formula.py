@@ -46,6 +46,13 @@ def test_the_backwards_fallback_gives_autograds_gradients(name):
     assert len(found) == 6 and found[0].requires_grad
 
 
+def test_nan_in_padding_reaches_no_gradient():
+    given = small("packed-with-padding", gradients=True)
+    for _, x in leaves(given)[:5]:
+        x.detach()[:, 190:] = torch.nan
+    assert all(x.isfinite().all() for x in passes(ours, given).values())
+
+
 def test_autocast_does_not_change_the_fallback():
     given = make(SMALL, device="cpu")
     with torch.autocast("cpu", torch.bfloat16):

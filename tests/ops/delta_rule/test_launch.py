@@ -100,8 +100,8 @@ def test_strips_share_a_block_only_when_multiprocessors_run_out():
 
 @pytest.mark.parametrize(("name", "copied"), [("grouped", ""), ("awkward", "kv")])
 def test_only_rows_that_tma_cannot_read_are_copied(record_of, name, copied):
-    inputs = record_of(make(*CASES[name], device="cpu")).arguments[0].inputs
-    assert "".join(x for x in "qkv" if isinstance(getattr(inputs, x).address, Buffer)) == copied
+    vectors = record_of(make(*CASES[name], device="cpu")).arguments[0].vectors
+    assert "".join(x for x in "qkv" if isinstance(getattr(vectors, x).address, Buffer)) == copied
 
 
 def test_the_backward_keeps_no_tensor_of_the_callers(record_of):

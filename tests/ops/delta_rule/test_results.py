@@ -16,8 +16,10 @@ pytestmark = pytest.mark.gpu
 
 
 def assert_accurate(found, given, roundings=1.5):
-    allowed = roundings * torch.finfo(given.v.dtype).eps
-    assert not {name: x for name, x in errors(found, given).items() if not x <= allowed}
+    """In a short call, g's gradient is mostly a few dot products of states, which may be near 0."""
+    allowed = dict.fromkeys(found, roundings) | {"g": max(roundings, 4)}
+    eps = torch.finfo(given.v.dtype).eps
+    assert not {name: x for name, x in errors(found, given).items() if not x <= allowed[name] * eps}
 
 
 def tokens(given, start, end, state):
@@ -39,11 +41,7 @@ def test_results_and_gradients_are_accurate_and_repeat(name):
     with served(BACKWARD):
         found, again = passes(ours, given), passes(ours, given)
     assert all(torch.equal(x, again[name]) for name, x in found.items())
-    assert_accurate(
-        found,
-        given,
-        roundings=16 if name.endswith("ing-keys") else 4 if "repeated" in name else 1.5,
-    )
+    assert_accurate(found, given, roundings=16 if name == "reflecting-keys" else 1.5)
 
 
 def test_a_prompt_and_then_steps_agree_with_one_pass():
@@ -73,6 +71,32 @@ def test_only_the_final_state_needs_a_gradient():
     with served(BACKWARD):
         (found,) = torch.autograd.grad(ours(*given)[1].sum(), given.k)
     (expected,) = torch.autograd.grad(formula.gated_delta_rule(*given)[1].sum(), given.k)
+    assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["grouped", "odd-strips", "packed-with-padding"])
+def test_the_inputs_may_change_before_the_backward(name):
+    def then_spoiled(*args):
+        results = ours(*args)
+        for _, x in leaves(formula.Arguments(*args)):
+            x.data.fill_(torch.nan)
+        return results
+
+    given = make(*CASES[name], gradients=True)
+    with served(BACKWARD):
+        expected, found = passes(ours, given), passes(then_spoiled, given)
+    assert all(torch.equal(x, expected[name]) for name, x in found.items())
+
+
+def test_a_second_derivative_flows_through_the_copies():
+    given = make(replace(USUAL, length=70), gradients=True)
+
+    def second(function):
+        out, _ = function(*given)
+        (first,) = torch.autograd.grad(out.sum(), given.v, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), given.k)[0].float()
+
+    found, expected = second(ours), second(formula.gated_delta_rule)
     assert (found - expected).norm() < 0.01 * expected.norm()
 
 

@@ -24,6 +24,7 @@ Mamba-2's scan is the case in which `read` is 0 and T is I.
 
     chunks       where sequences and chunks lie
     tiles        their rows in shared memory
+    pair         Q and K, where a block takes one chunk
     gates        y, rq, rk and w
     prepare      the first kernel, with `inverse`
     scan         the second kernel, with `pipeline` and `state`

@@ -15,7 +15,7 @@ from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
 from dsl_kernels.ops.device.tensor_cores import fragment
 from dsl_kernels.ops.device.warp import WARP
-from dsl_kernels.policy.delta_rule.arguments import CHUNK, FACTORS, Inputs, Problem
+from dsl_kernels.policy.delta_rule.arguments import CHUNK, FACTORS, Gating, Problem
 
 READ, QUERY, WRITE, DECAY = range(0, 4 * CHUNK, CHUNK)
 """Where each kind of factor starts among a chunk's."""
@@ -36,7 +36,7 @@ class Gate(NamedTuple):
     beta: Float32
 
     @classmethod
-    def load(cls, dtype: Any, problem: Problem, inputs: Inputs, chunk: Span, head: Int32) -> "Gate":
+    def load(cls, dtype: Any, problem: Problem, gating: Gating, chunk: Span, head: Int32) -> "Gate":
         """A token past the chunk's end changes nothing: it has no decay, and a beta of 0."""
         thread = cute.arch.thread_idx()[0]
         lane, own = thread & (WARP - 1), thread & (CHUNK - 1)
@@ -44,9 +44,9 @@ class Gate(NamedTuple):
         def place(token: Int32) -> Int64:
             return chunk.place(problem, choose(token < chunk.length, token, 0), head)
 
-        beta = choose(own < chunk.length, load_beta(inputs, place(own), dtype), 0.0)
+        beta = choose(own < chunk.length, load_beta(gating, place(own), dtype), 0.0)
         halves = [
-            choose(token < chunk.length, load_log_decay(inputs, place(token)), 0.0)
+            choose(token < chunk.length, load_log_decay(gating, place(token)), 0.0)
             for token in (lane, lane + WARP)
         ]
         early, late = (running_sum(half, lane) for half in halves)
@@ -83,19 +83,19 @@ class Table:
         return [exp2(rows[fragment.row_of(i)] - columns[i]) for i in range(CHUNK // 2)]
 
 
-def load_log_decay(inputs: Inputs, place: Int64) -> Float32:
+def load_log_decay(gating: Gating, place: Int64) -> Float32:
     """g, as a power of 2."""
-    g = Float32(as_array(global_pointer(Float32, inputs.g))[place])
+    g = Float32(as_array(global_pointer(Float32, gating.g))[place])
     return choose(g < _STEEPEST, Float32(_STEEPEST), g) * math.log2(math.e)
 
 
 @cute.jit
-def load_beta(inputs: Inputs, place: Int64, dtype: Any) -> Float32:
+def load_beta(gating: Gating, place: Int64, dtype: Any) -> Float32:
     beta = Float32(0.0)
-    if inputs.is_beta_float32 != 0:
-        beta = Float32(as_array(global_pointer(Float32, inputs.beta))[place])
+    if gating.is_beta_float32 != 0:
+        beta = Float32(as_array(global_pointer(Float32, gating.beta))[place])
     else:
-        beta = Float32(as_array(global_pointer(dtype, inputs.beta))[place])
+        beta = Float32(as_array(global_pointer(dtype, gating.beta))[place])
     return beta
 
 
@@ -109,8 +109,8 @@ def exp2(exponent: Float32) -> Float32:
     return cute.math.exp2(exponent, fastmath=True)
 
 
-def inverse_norm(inputs: Inputs, squares: Float32) -> Float32:
-    return choose(inputs.normalises != 0, cute.math.rsqrt(squares + _EPSILON, fastmath=True), 1.0)
+def inverse_norm(gating: Gating, squares: Float32) -> Float32:
+    return choose(gating.normalises != 0, cute.math.rsqrt(squares + _EPSILON, fastmath=True), 1.0)
 
 
 def factors_of(address: Int64, record: Int32) -> cute.Pointer:

@@ -80,7 +80,7 @@ class Gradients:
 
     def _maps(self, call: BackwardCall) -> Maps:
         variant, replay, reverse = self.variant, call.replay, call.reverse
-        values = reverse.inputs.v, reverse.out, replay.out
+        values = reverse.vectors.v, reverse.out, replay.out
         return Maps(
             PairMaps.of(variant, replay),
             tuple(tiles.value_map(variant, replay.problem, each) for each in values),
@@ -175,10 +175,10 @@ class _Block:
 
     def _fill_table(self) -> None:
         shares, call = self.shares, self.shares.call.replay
-        gate = Gate.load(self.variant.dtype, call.problem, call.inputs, shares.chunk, shares.head)
+        gate = Gate.load(self.variant.dtype, call.problem, call.gating, shares.chunk, shares.head)
         shares.pair.wait()
         squares = shares.pair.sum_of_squares(shares.thread)
-        shares.table.post(gate, gates.inverse_norm(call.inputs, squares))
+        shares.table.post(gate, gates.inverse_norm(call.gating, squares))
 
     @cute.jit
     def _read(self, which: Int32) -> None:

@@ -24,7 +24,7 @@ class PairMaps(NamedTuple):
 
     @classmethod
     def of(cls, variant: Variant, call: Call) -> "PairMaps":
-        rows = call.inputs.q, call.inputs.k
+        rows = call.vectors.q, call.vectors.k
         return cls(*(tiles.key_map(variant, call.problem, each) for each in rows))
 
 

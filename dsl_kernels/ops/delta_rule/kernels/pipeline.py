@@ -75,9 +75,9 @@ class Pipeline:
     p: Any = None
     snapshots: Any = None
 
-    def initialise(self, strips: Int32) -> None:
+    def initialise(self, strips: Int32, other_readers: Int32) -> None:
         loads = strips + (4 if self.queries else 2)
-        self.keys.initialise(strips * (WARPGROUP // WARP), writers=loads)
+        self.keys.initialise(strips * (WARPGROUP // WARP) + other_readers, writers=loads)
         for own in map(self.of_strip, range(MOST_STRIPS)):
             for ring in filter(None, (own.results, own.snapshots)):
                 ring.initialise(1, writers=WARPGROUP)

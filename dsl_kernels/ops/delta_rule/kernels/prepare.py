@@ -23,6 +23,7 @@ from dsl_kernels.ops.device.tensor_cores.storage import array_field, shared_stru
 from dsl_kernels.policy.delta_rule.arguments import CHUNK, FACTORS, Call
 
 _ALL_SHARED = 100
+"""Four blocks with heads of 128 need all of a multiprocessor's shared memory."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ class Prepare:
     @cute.kernel
     def kernel(self, call: Call, maps: PairMaps) -> None:
         problem, shared = call.problem, SmemAllocator().allocate(self.storage)
-        head, slot = split_index(cute.arch.block_idx()[0], problem.heads)
+        head, row, from_end = split_index(cute.arch.block_idx()[0], problem.heads, problem.batch)
+        # Last chunks come first, so that L2 still holds the first ones when the scan starts.
+        slot = (row + 1) * (problem.slots // problem.batch) - 1 - from_end
         pair = Pair.at(self.variant, shared.pair, shared.barriers)
         table = Table(shared.table.data_ptr(), cute.arch.thread_idx()[0])
         inverter = Inverter(Int32(shared.inverter.data_ptr().toint()), table.thread)
@@ -84,12 +87,12 @@ class _Block:
 
     def run(self) -> None:
         thread, call = self.table.thread, self.call
-        gate = Gate.load(self.variant.dtype, call.problem, call.inputs, self.chunk, self.head)
+        gate = Gate.load(self.variant.dtype, call.problem, call.gating, self.chunk, self.head)
         q, k = (wgmma.plain(self.pair.tile(each)) for each in (QUERIES, KEYS))
         n, p = fragment.empty(CHUNK), fragment.empty(CHUNK)
         self.pair.wait()
         squares = self.pair.sum_of_squares(thread)
-        norm = gates.inverse_norm(call.inputs, squares)
+        norm = gates.inverse_norm(call.gating, squares)
         self.table.post(gate, norm)
         # A row of zeros needs no factor, and a large one could overflow float16.
         self._write_factors(gate, choose(squares == 0.0, Float32(0.0), norm), thread)
@@ -107,7 +110,7 @@ class _Block:
         call, record = self.call, self.chunk.record(self.call.problem, self.head)
         own = as_array(gates.factors_of(call.prepared.factors, record) + (thread & (CHUNK - 1)))
         if thread < CHUNK:
-            own[gates.QUERY] = exp2(gate.through) * norm * call.inputs.scale
+            own[gates.QUERY] = exp2(gate.through) * norm * call.gating.scale
         else:
             own[gates.READ] = -exp2(gate.through) * norm
             own[gates.WRITE] = exp2(gate.total - gate.through) * norm * gate.beta
@@ -116,7 +119,7 @@ class _Block:
 
     def _weigh(self, n: cute.Tensor, p: cute.Tensor, thread: Int32) -> None:
         """Turns K @ K.T into the N for which T inverts I - N, and Q @ K.T into P."""
-        rq = [each * self.call.inputs.scale for each in self.table.by_row(gates.QUERY_NORM)]
+        rq = [each * self.call.gating.scale for each in self.table.by_row(gates.QUERY_NORM)]
         rk, w = self.table.by_row(gates.KEY_NORM), self.table.by_column(gates.WEIGHT)
         for i, decay in enumerate(self.table.decays()):
             row, below = fragment.row_of(i), gates.below_diagonal(i, thread)

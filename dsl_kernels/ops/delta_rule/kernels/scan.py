@@ -7,6 +7,8 @@ block has one or two strips of a head, one warp that loads for them, and a warp 
     warpgroup   the products of chunk n  | the products of chunk n + 1
     storer      the result of n - 1      | the result of n
 
+If a backward will follow, one more warp stores each chunk's q, k and v again, as its own copies.
+
 The backward's two scans need nothing from each other, so they run side by side. The replay lets the
 reverse scan start once the kernel before them has ended. The reverse scan waits for the replay only
 before it ends, for the sake of the next kernel.
@@ -19,7 +21,7 @@ from typing import Any, Literal, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from dsl_kernels.ops.delta_rule.kernels import chunks, gates, recurrences, tiles
 from dsl_kernels.ops.delta_rule.kernels.chunks import Span
@@ -33,16 +35,35 @@ from dsl_kernels.ops.device.tensor_cores import fragment
 from dsl_kernels.ops.device.tensor_cores.ring import Ring
 from dsl_kernels.ops.device.tensor_cores.tma import TensorMap
 from dsl_kernels.ops.device.tensor_cores.wgmma import WARPGROUP
-from dsl_kernels.policy.delta_rule.arguments import CHUNK, FACTORS, MOST_STRIPS, STRIP, Call
+from dsl_kernels.policy.delta_rule.arguments import (
+    CHUNK,
+    FACTORS,
+    MOST_STRIPS,
+    STRIP,
+    Call,
+    Problem,
+    Vectors,
+)
 
 # Registers per thread. The warps that copy give most of theirs to those that multiply.
 _COPYING_REGISTERS, _MULTIPLYING_REGISTERS = 24, 240
+_COPIER = 1 + MOST_STRIPS
+
+
+class VectorMaps(NamedTuple):
+    queries: Any
+    keys: Any
+    values: Any
+
+    @classmethod
+    def of(cls, kind: Any, variant: Variant, problem: Problem, rows: Vectors) -> "VectorMaps":
+        q, k = (tiles.key_map(variant, problem, each, kind) for each in (rows.q, rows.k))
+        return cls(q, k, tiles.value_map(variant, problem, rows.v, kind))
 
 
 class Maps(NamedTuple):
-    queries: TensorMap
-    keys: TensorMap
-    values: TensorMap
+    sources: VectorMaps
+    copies: Any
     matrices: TensorMap
     results: TensorSink
     snapshots: Any
@@ -71,16 +92,15 @@ class Scan:
         )
 
     def _maps(self, call: Call) -> Maps:
-        variant, problem = self.variant, call.problem
+        variant, problem, is_forward = self.variant, call.problem, self.kind == "forward"
         shape = Int32(CHUNK), Int32(2 * CHUNK), problem.slots * problem.heads
         strides = Int64(2 * CHUNK), Int64(2 * CHUNK * CHUNK)
         return Maps(
-            tiles.key_map(variant, problem, call.inputs.q),
-            tiles.key_map(variant, problem, call.inputs.k),
-            tiles.value_map(variant, problem, call.inputs.v),
+            VectorMaps.of(TensorMap, variant, problem, call.vectors),
+            VectorMaps.of(TensorSink, variant, problem, call.copies) if is_forward else None,
             TensorMap.of(variant.strips(), call.prepared.matrices, shape, strides),
             tiles.value_map(variant, problem, call.out, TensorSink),
-            tiles.snapshot_map(TensorSink, variant, call) if self.layout.has_snapshots else None,
+            None if is_forward else tiles.snapshot_map(TensorSink, variant, call),
         )
 
     @cute.kernel
@@ -93,7 +113,7 @@ class Scan:
         strips = cutlass.min(call.strips, tile_count(problem.value_size, STRIP) - first)
         if warp == 0:
             with cute.arch.elect_one():
-                pipeline.initialise(strips)
+                pipeline.initialise(strips, call.makes_copies)
         cute.arch.sync_threads()
         await_previous_kernel(self.kind != "reverse")
         release_next_kernel(self.kind == "replay")
@@ -107,6 +127,9 @@ class Scan:
                 await_previous_kernel(self.kind == "reverse")
             elif warp <= strips:
                 block.store(maps, warp - 1)
+            elif cutlass.const_expr(self.kind == "forward"):  # noqa: SIM102 (one is compile-time)
+                if (warp == _COPIER) & (call.makes_copies != 0):
+                    block.copy(maps.copies)
         else:
             cute.arch.setmaxregister_increase(_MULTIPLYING_REGISTERS)
             if (warp >> 2) <= strips:
@@ -146,9 +169,9 @@ class _Block:
         pipeline, chunk = self.pipeline, self._chunk(count)
         record = chunk.record(self.call.problem, self.head)
         pipeline.keys.await_empty(count)
-        tiles.load_chunk(maps.keys, pipeline.keys, count, chunk, key_head)
+        tiles.load_chunk(maps.sources.keys, pipeline.keys, count, chunk, key_head)
         if pipeline.queries:
-            tiles.load_chunk(maps.queries, pipeline.queries, count, chunk, key_head)
+            tiles.load_chunk(maps.sources.queries, pipeline.queries, count, chunk, key_head)
             maps.matrices.load(pipeline.p, count, (0, 1, record))
         maps.matrices.load(pipeline.t, count, (0, 0, record), extra_bytes=4 * FACTORS)
         factors = gates.factors_of(self.call.prepared.factors, record)
@@ -157,7 +180,8 @@ class _Block:
 
     def _load_values(self, maps: Maps, count: Uint32, strip: Int32) -> None:
         ring, chunk = self.pipeline.of_strip(strip).values, self._chunk(count)
-        tiles.load_chunk(maps.values, ring, count, chunk, self.head, self.first_strip + strip)
+        column = self.first_strip + strip
+        tiles.load_chunk(maps.sources.values, ring, count, chunk, self.head, column)
 
     @cute.jit
     def store(self, maps: Maps, strip: Int32) -> None:
@@ -169,11 +193,36 @@ class _Block:
         chunk = self._chunk(count)
         if own.snapshots:
             with _storing(own.snapshots, count) as tile:
-                maps.snapshots.store(
-                    tile, (0, 0, strip, chunk.record(self.call.problem, self.head))
-                )
+                record = chunk.record(self.call.problem, self.head)
+                maps.snapshots.store(tile, (0, 0, strip, record))
         with _storing(own.results, count) as tile:
             tiles.store_chunk(maps.results, tile, chunk, self.head, strip)
+
+    @cute.jit
+    def copy(self, sinks: VectorMaps) -> None:
+        """The first block to load a key head copies its keys, and the last its queries."""
+        problem = self.call.problem
+        within, key_head = split_index(self.head, problem.heads // problem.key_heads)
+        has_keys = (within == 0) & (self.first_strip == 0)
+        has_end = (self.first_strip + self.strips) * STRIP >= problem.value_size
+        has_queries = has_end & (within + 1 == problem.heads // problem.key_heads)
+        for turn in cutlass.range(self.sequence.chunks, unroll=1):
+            self._copy(sinks, Uint32(turn), key_head, has_queries, has_keys)
+        cute.arch.cp_async_bulk_wait_group(0)
+
+    @cute.jit
+    def _copy(
+        self, sinks: VectorMaps, count: Uint32, key_head: Int32, queries: Boolean, keys: Boolean
+    ) -> None:
+        chunk = self._chunk(count)
+        with _storing(self.pipeline.keys, count) as tile:
+            if keys:
+                tiles.store_chunk(sinks.keys, tile, chunk, key_head)
+            if queries:
+                tiles.store_chunk(sinks.queries, self.pipeline.queries.tile(count), chunk, key_head)
+            for strip in cutlass.range(self.strips, unroll=1):
+                values = self.pipeline.of_strip(strip).values.tile(count)
+                tiles.store_chunk(sinks.values, values, chunk, self.head, self.first_strip + strip)
 
     @cute.jit
     def multiply(self, strip: Int32) -> None:

@@ -63,10 +63,10 @@ class Shares:
 
     def read(self, which: Int32, grad: cute.Tensor, e: cute.Tensor) -> None:
         """A reader's share, given X @ S.T and X @ Z.T."""
-        inputs, pair, is_key = self.call.replay.inputs, self.pair, which == KEYS
+        gating, pair, is_key = self.call.replay.gating, self.pair, which == KEYS
         sign = choose(is_key, Float32(-1.0), 1.0)
         norms = self.table.by_row(choose(is_key, Int32(gates.KEY_NORM), gates.QUERY_NORM))
-        r = [each * choose(is_key, Float32(1.0), inputs.scale) for each in norms]
+        r = [each * choose(is_key, Float32(1.0), gating.scale) for each in norms]
         fragment.scale_rows(grad, [sign * exp2(y) for y in self.table.by_row(gates.THROUGH)])
         dots = [x * y for x, y in zip(self._dots(which, grad), r, strict=True)]
         for i, decay in enumerate(self.table.decays()):
@@ -83,7 +83,7 @@ class Shares:
         fragment.scale_rows(grad, r)
         dots = self._take_over(which, grad, dots)
         along = [
-            choose(inputs.normalises != 0, norm * norm * dot, 0.0)
+            choose(gating.normalises != 0, norm * norm * dot, 0.0)
             for norm, dot in zip(norms, dots, strict=True)
         ]
         for i, y in enumerate(pair.fragment(which, self.thread)):

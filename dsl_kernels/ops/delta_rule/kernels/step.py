@@ -4,7 +4,7 @@ With S the state after its decay, one sum over the keys gives both results:
 
     u = beta (v - S.T k)      o = S.T q + (q . k) u      S += k u.T
 
-A block takes 32 value columns of a head. A thread has four of them, in every 16th row.
+A block takes 32 value columns of a head. A thread has four of them, in a 16th of the rows.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,6 @@ from dsl_kernels.ops.device.bits import choose, split_index, tile_count
 from dsl_kernels.ops.device.elements import to_float32
 from dsl_kernels.ops.device.launch import follow_previous_kernel
 from dsl_kernels.ops.device.memory import (
-    as_array,
     global_pointer,
     load_vector,
     shared_pointer,
@@ -35,6 +34,9 @@ _ACROSS = STEP_COLUMNS // _VECTOR
 _DOWN = _WARPS * WARP // _ACROSS
 _SUMS = 3 * _VECTOR
 """S.T k, S.T q, and then k . k, q . q, q . k and padding."""
+_SHARED_PERCENT = 25
+_BLOCKS = 4
+"""Without a bound on blocks, the assembler saves registers by making loads wait for each other."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Step:
             grid=problem.batch * problem.heads * tile_count(problem.value_size, STEP_COLUMNS),
             block=_WARPS * WARP,
             smem=4 * _WARPS * _ACROSS * _SUMS,
+            min_blocks_per_mp=_BLOCKS,
+            preferred_smem_carveout=_SHARED_PERCENT,
             stream=stream,
             use_pdl=self.starts_early,
         )
@@ -68,24 +72,32 @@ class _Thread:
     call: Call
     batch: Int32
     head: Int32
-    first_row: Int32
+    down: Int32
     column: Int32
 
     def run(self) -> None:
-        problem, inputs, dtype = self.call.problem, self.call.inputs, self.variant.dtype
-        rows = [self.first_row + down for down in range(0, self.variant.width, _DOWN)]
+        problem, gating, dtype = self.call.problem, self.call.gating, self.variant.dtype
+        vectors, count = self.call.vectors, self.variant.width // _DOWN
+        rows = [self.down * count + i for i in range(count)]
         state = [self._load_state(row) for row in rows]
-        q, k = (self._load_keys(each, rows) for each in (inputs.q, inputs.k))
-        column = choose(self.column < problem.value_size, self.column, 0)
-        v = to_float32(load_vector(self._words(inputs.v, column), _VECTOR // 2), dtype)
-        decay = gates.exp2(gates.load_log_decay(inputs, self._place))
-        beta = gates.load_beta(inputs, self._place, dtype)
+        key_head = chunks.key_head(problem, self.head)
+        q, k = (
+            [
+                x
+                for row in rows[::_VECTOR]
+                for x in self._load(each, key_head, row, problem.key_size)
+            ]
+            for each in (vectors.q, vectors.k)
+        )
+        v = self._load(vectors.v, self.head, self.column, problem.value_size)
+        decay = gates.exp2(gates.load_log_decay(gating, self._place))
+        beta = gates.load_beta(gating, self._place, dtype)
 
         columns = list(zip(*state, strict=True))
         pairs = [(x, each) for x in (k, q) for each in columns] + [(k, k), (q, q), (q, k)]
         own = [sum(x * y for x, y in zip(*pair, strict=True)) for pair in pairs]
         *sums, kk, qq, qk, _ = _sum_over_rows([*own, Float32(0.0)])
-        rk, rq = gates.inverse_norm(inputs, kk), gates.inverse_norm(inputs, qq) * inputs.scale
+        rk, rq = gates.inverse_norm(gating, kk), gates.inverse_norm(gating, qq) * gating.scale
         u = [beta * rk * (x - decay * rk * known) for x, known in zip(v, sums, strict=False)]
         for row, key, values in zip(rows, k, state, strict=True):
             self._store_state(row, [decay * x + key * y for x, y in zip(values, u, strict=True)])
@@ -95,18 +107,14 @@ class _Thread:
     def _place(self) -> Int64:
         return Int64(self.batch * self.call.problem.heads + self.head)
 
-    def _start(self, rows: Rows, head: Int32) -> Int64:
+    def _words(self, rows: Rows, head: Int32, column: Int32) -> cute.Pointer:
         offset = Int64(self.batch) * rows.batch_stride + Int64(head) * rows.head_stride
-        return rows.address + 2 * offset
+        return global_pointer(Uint32, rows.address + (offset + Int64(column)) * fragment.ITEM_SIZE)
 
-    def _words(self, rows: Rows, column: Int32) -> cute.Pointer:
-        return global_pointer(Uint32, self._start(rows, self.head) + Int64(2 * column))
-
-    def _load_keys(self, source: Rows, rows: list[Int32]) -> list[Float32]:
-        problem = self.call.problem
-        start = self._start(source, chunks.key_head(problem, self.head))
-        items, last = as_array(global_pointer(self.variant.dtype, start)), problem.key_size - 1
-        return [choose(row <= last, Float32(items[cutlass.min(row, last)]), 0.0) for row in rows]
+    def _load(self, rows: Rows, head: Int32, first: Int32, size: Int32) -> list[Float32]:
+        """Four items of a head's vector, or zeros past its end."""
+        words = load_vector(self._words(rows, head, choose(first < size, first, 0)), _VECTOR // 2)
+        return to_float32([choose(first < size, x, 0) for x in words], self.variant.dtype)
 
     def _has(self, state: Int64, row: Int32) -> cutlass.Boolean:
         problem = self.call.problem
@@ -131,9 +139,9 @@ class _Thread:
 
     @cute.jit
     def _store_out(self, values: list[Float32]) -> None:
-        if (self.first_row == 0) & (self.column < self.call.problem.value_size):
+        if (self.down == 0) & (self.column < self.call.problem.value_size):
             words = fragment.rounded(tiles.fragment_of(values, Float32), self.variant.dtype)
-            store_vector(self._words(self.call.out, self.column), words)
+            store_vector(self._words(self.call.out, self.head, self.column), words)
 
 
 def _sum_over_rows(values: list[Float32]) -> list[Float32]:
@@ -143,7 +151,7 @@ def _sum_over_rows(values: list[Float32]) -> list[Float32]:
     posts = shared_pointer(Float32) + (cute.arch.lane_idx() & (_ACROSS - 1)) * _SUMS
     _post(posts + (cute.arch.thread_idx()[0] >> 5) * (_ACROSS * _SUMS), values)
     cute.arch.sync_threads()
-    totals = []
+    totals: list[Float32] = []
     for first in range(0, _SUMS, _VECTOR):
         parts = (load_vector(posts + (i * _ACROSS * _SUMS + first), _VECTOR) for i in range(_WARPS))
         totals += map(sum, zip(*parts, strict=True))

@@ -72,8 +72,8 @@ def token_map(
     return kind.of(tiles, address, shape, strides)
 
 
-def key_map(variant: Variant, problem: Problem, rows: Rows) -> TensorMap:
-    return token_map(TensorMap, variant.keys(), problem, rows, problem.key_heads, problem.key_size)
+def key_map(variant: Variant, problem: Problem, rows: Rows, kind: Any = TensorMap) -> Any:
+    return token_map(kind, variant.keys(), problem, rows, problem.key_heads, problem.key_size)
 
 
 def value_map(variant: Variant, problem: Problem, rows: Rows, kind: Any = TensorMap) -> Any:

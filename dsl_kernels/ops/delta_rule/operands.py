@@ -1,0 +1,78 @@
+"""From a call's tensors to the arguments that both passes give their kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+
+from dsl_kernels import (
+    Buffer,
+    Computed,
+    misalignment,
+)
+from dsl_kernels.ops import host
+from dsl_kernels.ops.delta_rule.formula import Arguments
+from dsl_kernels.policy import delta_rule as policy
+from dsl_kernels.policy.delta_rule import DeltaCall
+from dsl_kernels.policy.delta_rule.arguments import (
+    CHUNK,
+    FACTORS,
+    Call,
+    Gating,
+    Prepared,
+    Problem,
+    Rows,
+    States,
+    Vectors,
+)
+from dsl_kernels.policy.strided import VECTOR_BYTES, dense_strides
+
+
+def scan_call(call: DeltaCall, device: torch.device, given: Any, states: States, out: Rows) -> Call:
+    offsets = given.cu_seqlens
+    problem = Problem(
+        *(call.batch, call.length, call.key_heads, call.heads, call.key_size, call.value_size),
+        sequences=call.sequences,
+        slots=call.slots,
+        offsets=host.contiguous(offsets),
+        offset_words=0 if offsets is None else offsets.element_size() // 4,
+    )
+    is_narrow = given.beta.dtype == given.q.dtype
+    gating = Gating(
+        g=host.contiguous(given.g, torch.float32),
+        beta=host.contiguous(given.beta, None if is_narrow else torch.float32),
+        is_beta_float32=int(not is_narrow),
+        normalises=int(given.normalises),
+        scale=given.scale,
+    )
+    records = call.slots * call.heads
+    matrices: Any = Buffer.dense((records, CHUNK, 2 * CHUNK), given.q.dtype)
+    factors: Any = Buffer.dense((records, FACTORS), torch.float32)
+    prepared = Prepared(0, 0) if call.is_step else Prepared(matrices, factors)
+    strips = policy.strips(call, host.gpu(device))
+    vectors = vectors_of(given)
+    return Call(problem, vectors, gating, states, out, prepared, strips, copies=vectors)
+
+
+def vectors_of(given: Arguments) -> Vectors:
+    return Vectors(*(rows_of(x, x.shape) for x in given[:3]))
+
+
+def rows_of(x: Any, shape: Sequence[int]) -> Rows:
+    """`x` in place if its rows are contiguous and aligned, and otherwise a copy."""
+    if isinstance(x, (Buffer, Computed)):
+        return Rows(cast(Any, x), *dense_strides(shape)[:3])
+    strides = [x.stride(i) if x.shape[i] > 1 else x.shape[3] for i in range(3)]
+    multiple = VECTOR_BYTES // x.element_size()
+    if x.stride(3) != 1 or misalignment(x) or any(each == 0 or each % multiple for each in strides):
+        return rows_of(Buffer.copy_of(x), shape)
+    return Rows(x, *strides)
+
+
+def state_of(x: Any) -> Any:
+    """`x` if it is None, or float32, contiguous and aligned. Otherwise a copy."""
+    if x is not None and misalignment(x):
+        return Buffer.copy_of(x, dtype=torch.float32)
+    return host.contiguous(x, torch.float32)
