@@ -1,0 +1,1 @@
+"""Causal depthwise convolution, and its update. Only compile workers import `kernels`."""
