@@ -1,0 +1,1 @@
+"""RMS norm with a SiLU gate before or after it. Only compile workers import `kernels`."""
