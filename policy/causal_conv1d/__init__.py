@@ -12,6 +12,7 @@ from dsl_kernels.policy.causal_conv1d import plans
 from dsl_kernels.policy.causal_conv1d.arguments import MOST_WIDTH, Plan
 from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES, Strides, dense_strides
 
@@ -122,6 +123,19 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
 def update_grid(arch: str) -> Iterator[Spec]:
     for dtype, (width, silu) in itertools.product(ITEM_SIZES, _USUAL_FORMS):
         yield _spec(UPDATE, UpdateCall(1, 1, dtype, width, silu=silu), arch, kept=width)
+
+
+def features(call: ConvCall) -> Features:
+    return {
+        "bytes": math.prod(call.shape) * ITEM_SIZES[call.dtype],
+        "length": call.length,
+        "channels_last": call.layout == "channels_last",
+        "packed": call.packed,
+    }
+
+
+def update_features(call: UpdateCall) -> Features:
+    return {"bytes": call.batch * call.channels * ITEM_SIZES[call.dtype]}
 
 
 def _problem(call: ConvCall | UpdateCall, length: int) -> str | None:

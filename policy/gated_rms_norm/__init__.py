@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.rows import layouts, plans
 from dsl_kernels.policy.rows.arguments import RowPlan
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES, MOST_N, MOST_ROWS, Matrix
@@ -64,6 +65,11 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
         call = GatedNormCall((1,), dtype, gate_first=gate_first, weight_dtype=weight)
         if weight != dtype and isinstance(spec := decide(op, call, arch), Spec):
             yield spec
+
+
+def features(call: GatedNormCall) -> Features:
+    group = Matrix.along((call.matrix.rows * call.groups, call.matrix.n // call.groups), -1)
+    return layouts.features(group, call.dtype) | {"groups": call.groups}
 
 
 def forward_plan(call: GatedNormCall, gpu: Gpu, arch: str) -> RowPlan:

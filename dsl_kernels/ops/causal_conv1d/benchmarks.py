@@ -1,18 +1,19 @@
-"""The convolutions and updates that `dsl-kernels bench` times."""
+"""The calls that `dsl-kernels bench` times, and that `dsl-kernels tune` tries."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Iterator
+from random import Random
 
 import torch
 from torch import Tensor
 
-from dsl_kernels.cases import Case
+from dsl_kernels.cases import Case, Trials, log_uniform
 from dsl_kernels.cases.passes import as_accurate, both_passes, random_tensor
 from dsl_kernels.ops.causal_conv1d.function import causal_conv1d, causal_conv1d_update
-from dsl_kernels.policy.causal_conv1d import ITEM_SIZES, ConvCall, UpdateCall
+from dsl_kernels.policy.causal_conv1d import ITEM_SIZES, LAYOUTS, ConvCall, UpdateCall
 
 _PACKED_LENGTH = 300
 
@@ -34,7 +35,7 @@ def update_cases() -> Iterator[Case]:
         yield update_case(UpdateCall(batch, 8192))
 
 
-def case(call: ConvCall) -> Case:
+def case(call: ConvCall, rng: Random | None = None) -> Case:
     def inputs() -> tuple[Tensor, ...]:
         x = random_tensor(call.shape, call.dtype, call.strides, requires_grad="x" in call.gradients)
         shapes = {"w": (call.channels, call.width)} | ({"b": (call.channels,)} if call.bias else {})
@@ -65,14 +66,16 @@ def case(call: ConvCall) -> Case:
     )
 
 
-def update_case(call: UpdateCall) -> Case:
+def update_case(call: UpdateCall, rng: Random | None = None) -> Case:
     def inputs() -> tuple[Tensor, ...]:
         x = random_tensor((call.batch, call.channels, 1), call.dtype)
         # A state that is full of the new token stays as it is, however often the case runs.
         state = x.repeat(1, 1, call.kept)
-        return x, state, random_tensor((call.channels, call.width), call.dtype)
+        return x, state, random_tensor((call.channels, call.width), call.weight_dtype or call.dtype)
 
-    run = both_passes(functools.partial(causal_conv1d_update, activation="silu"))
+    run = both_passes(
+        functools.partial(causal_conv1d_update, activation="silu" if call.silu else None)
+    )
     elements = call.channels * (2 * call.batch * (1 + call.kept) + call.width)
     return Case(
         name=f"update-{call.dtype}",
@@ -83,3 +86,27 @@ def update_case(call: UpdateCall) -> Case:
         check=functools.partial(as_accurate, run),
         bytes=elements * ITEM_SIZES[call.dtype],
     )
+
+
+def draw(rng: Random) -> ConvCall:
+    batch, channels = log_uniform(rng, 1, 32), 8 * log_uniform(rng, 8, 2048)
+    length = log_uniform(rng, 2, 2**26 // (batch * channels))
+    bias, packed, learns = (rng.random() < 0.5 for _ in range(3))
+    return ConvCall(
+        batch,
+        channels,
+        length,
+        rng.choice(["bfloat16", "bfloat16", "float32"]),
+        layout=rng.choice(LAYOUTS),
+        bias=bias,
+        packed=packed,
+        gradients="xw" if learns else "",
+    )
+
+
+def draw_update(rng: Random) -> UpdateCall:
+    return UpdateCall(log_uniform(rng, 1, 256), log_uniform(rng, 64, 16384))
+
+
+TRIALS = Trials(draw=draw, case=case, calls=100)
+UPDATE_TRIALS = Trials(draw=draw_update, case=update_case, calls=30)

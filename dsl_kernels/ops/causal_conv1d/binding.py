@@ -143,4 +143,6 @@ OP = rowwise.op(
     stock=formula.causal_conv1d,
     backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
     benchmarks="dsl_kernels.ops.causal_conv1d.benchmarks:cases",
+    features=policy.features,
+    trials="dsl_kernels.ops.causal_conv1d.benchmarks:TRIALS",
 )

@@ -62,4 +62,6 @@ OP = Op(
     schema="(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, bool silu) -> Tensor",
     stock=formula.update,
     benchmarks="dsl_kernels.ops.causal_conv1d.benchmarks:update_cases",
+    features=policy.update_features,
+    trials="dsl_kernels.ops.causal_conv1d.benchmarks:UPDATE_TRIALS",
 )

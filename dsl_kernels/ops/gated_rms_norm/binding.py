@@ -137,6 +137,8 @@ OP = rowwise.op(
     stock=lambda x, gate, weight, *form: formula.result(x, gate, weight, Form(*form)),
     backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
     benchmarks="dsl_kernels.ops.gated_rms_norm.benchmarks:cases",
+    features=policy.features,
+    trials="dsl_kernels.ops.gated_rms_norm.benchmarks:TRIALS",
 )
 _run = direct(OP)
 
