@@ -26,10 +26,6 @@ LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 
 _USUAL_FORMS = (4, True), (3, False)
 """The widths, each with or without SiLU, that models have. Others compile on first use."""
-_STAGES = {False: 3, True: 3}
-"""The tiles in a thread's ring, by whether it is in a backward."""
-_CHANNELS = {False: 8, True: 4}
-"""The most channels that a thread takes. In a backward each needs 16 registers."""
 
 
 @dataclass(frozen=True)
@@ -88,13 +84,9 @@ def decide(op: str, call: ConvCall, arch: str) -> Spec | Decline:
     """The spec does not depend on the gradient's layout, so it is known at the forward call."""
     if problem := _problem(call, call.length):
         return Decline(problem)
-    vector, is_backward = _vector(call.dtype), op == BACKWARD
-    rung = {"vector": vector}
-    if call.layout == "channels_last":
-        if call.channels % vector:
-            return Decline(f"with the channels last, they must be a multiple of {vector}")
-        rung = {"vector": min(vector, _CHANNELS[is_backward]), "stages": _STAGES[is_backward]}
-    return _spec(op, call, arch, packed=call.packed, layout=call.layout, **rung)
+    if call.layout == "channels_last" and call.channels % (vector := _vector(call.dtype)):
+        return Decline(f"with the channels last, they must be a multiple of {vector}")
+    return _spec(op, call, arch, packed=call.packed, layout=call.layout)
 
 
 def decide_update(call: UpdateCall, arch: str) -> Spec | Decline:
@@ -105,11 +97,12 @@ def decide_update(call: UpdateCall, arch: str) -> Spec | Decline:
     return _spec(UPDATE, call, arch, kept=call.kept)
 
 
-def plan(spec: Spec, call: ConvCall, gpu: Gpu) -> Plan:
-    vector, is_backward = int(dict(spec.rung)["vector"]), spec.op == BACKWARD
+def plan(op: str, call: ConvCall, gpu: Gpu) -> Plan:
+    backward: plans.Pass = "learning" if call.gradients.strip("x") else "frozen"
+    kind: plans.Pass = "forward" if op == FORWARD else backward
     if call.layout == "channels_last":
-        return plans.channels_last(call.shape, call.width, vector, is_backward, gpu)
-    return plans.length_last(call.shape, vector, is_backward, gpu)
+        return plans.channels_last(call.shape, call.width, kind, gpu)
+    return plans.length_last(call.shape, _vector(call.dtype), kind, gpu)
 
 
 def grid(op: str, arch: str) -> Iterator[Spec]:

@@ -8,8 +8,8 @@ from dsl_kernels.policy.sizes import Wide
 
 THREADS = 128
 MOST_WIDTH = 4
-TILE = 4
-"""The tokens that a thread of the channels-last kernels takes at once."""
+CHANNELS, TILE = 4, 4
+"""The channels and the tokens that a thread takes at once, with the channels last."""
 
 
 class Operand(NamedTuple):

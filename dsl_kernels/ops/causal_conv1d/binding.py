@@ -112,7 +112,10 @@ def _call(
     bias: Any,
     seq_idx: Any,
 ) -> Call:
-    parameters, plan = operands.parameters(weight, bias), policy.plan(spec, call, host.gpu(device))
+    parameters, plan = (
+        operands.parameters(weight, bias),
+        policy.plan(spec.op, call, host.gpu(device)),
+    )
     return Call(_readable(call, x), operand(out), parameters, host.contiguous(seq_idx), plan)
 
 

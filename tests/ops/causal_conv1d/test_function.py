@@ -88,9 +88,9 @@ def test_spans_cover_each_row_and_threads_fit_32_bits(op, layout):
     sizes = [1, 3, 2**14, 2**15], [8, 8192], [*range(1, 70), 1023, 8192, 2**21 + 1, 2**30]
     for *shape, dtype in itertools.product(*sizes, ["bfloat16", "float32"]):
         call = ConvCall(*shape, dtype, layout=layout)
-        if isinstance(spec := policy.decide(op, call, "sm_90a"), policy.Decline):
+        if isinstance(policy.decide(op, call, "sm_90a"), policy.Decline):
             continue
-        plan, vector = policy.plan(spec, call, Gpu(132, 227 << 10)), dict(spec.rung)["vector"]
+        plan, vector = policy.plan(op, call, Gpu(132, 227 << 10)), 16 // policy.ITEM_SIZES[dtype]
         lead = vector - 1 if layout == "length_last" and call.length % vector else 0
         assert plan.span * plan.spans >= call.length + lead
         assert plan.threads + THREADS < 2**31

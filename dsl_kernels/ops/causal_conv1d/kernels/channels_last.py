@@ -19,7 +19,14 @@ from dsl_kernels.ops.device.launch import await_previous_kernel, can_start_early
 from dsl_kernels.ops.device.memory import global_pointer, store_vector
 from dsl_kernels.ops.device.rows.vectors import Row, Values, to_values, to_words
 from dsl_kernels.ops.device.walk import Words
-from dsl_kernels.policy.causal_conv1d.arguments import BackwardCall, Call, Operand, Parameters, Plan
+from dsl_kernels.policy.causal_conv1d.arguments import (
+    CHANNELS,
+    BackwardCall,
+    Call,
+    Operand,
+    Parameters,
+    Plan,
+)
 
 T = TypeVar("T")
 
@@ -54,15 +61,12 @@ def slid(window: list[T], latest: T) -> list[T]:
 
 @dataclass(frozen=True)
 class ChannelsLast(Passes):
-    stages: int
-
     def options(self, inputs: int) -> dict[str, Any]:
         sizes = [self.vector_bytes] * inputs + [ID_BYTES] * self.packed
         # Being fit for 512 threads holds each to 128 registers.
-        most = 512 if inputs * self.vector <= 8 else 256
         return {
-            "smem": ring_bytes(self.stages, sizes),
-            "max_number_threads": (most, 1, 1),
+            "smem": ring_bytes(sizes),
+            "max_number_threads": (512, 1, 1),
             "min_blocks_per_mp": 1,
         }
 
@@ -86,7 +90,7 @@ class ChannelsLast(Passes):
             stop = span.stop + self.history
             ring = self.started_ring(call, span, stop, call.x, back.grad)
             filters, windows = self.filters(call, span), self.empty_windows()
-            out, sums = self.track(call.out, span), [self.no_sums()] * self.vector
+            out, sums = self.track(call.out, span), [self.no_sums()] * CHANNELS
             for tile in cutlass.range(ring.tiles(stop), unroll=1):
                 windows, sums = self.backward_tile(ring, tile, span, out, filters, windows, sums)
             ring.finish()
@@ -125,14 +129,14 @@ class ChannelsLast(Passes):
 
     @property
     def vector_bytes(self) -> int:
-        return self.vector * self.dtype.width // 8
+        return CHANNELS * self.dtype.width // 8
 
     def own_span(self, plan: Plan) -> Span:
-        column, number = split_index(thread_number(), plan.channels // self.vector)
+        column, number = split_index(thread_number(), plan.channels // CHANNELS)
         index, batch = split_index(number, plan.spans)
         first = index * plan.span
         stop = cutlass.min(first + plan.span, plan.length)
-        return Span(batch, column * self.vector, first, stop, number)
+        return Span(batch, column * CHANNELS, first, stop, number)
 
     def track(self, operand: Operand, span: Span) -> Track:
         size, offset = self.dtype.width // 8, offset_of(operand, span.batch, span.channel)
@@ -144,30 +148,28 @@ class ChannelsLast(Passes):
         if self.packed:
             ids = call.seq_idx + Int64(span.batch) * Int64(length) * ID_BYTES
             tracks.append(Track(ids, Int32(ID_BYTES), ID_BYTES))
-        ring = Ring(
-            tuple(tracks), span.first - self.history, cutlass.min(stop, length), self.stages
-        )
+        ring = Ring(tuple(tracks), span.first - self.history, cutlass.min(stop, length))
         ring.start()
         return ring
 
     def filters(self, call: Call, span: Span) -> list[Filter]:
         channels, (weight, bias) = call.plan.channels, call.parameters
-        weights = Row.at(self.weight_dtype, self.vector, weight, 0, channels * self.width)
-        starts = (span.channel * self.width + i * self.vector for i in range(self.width))
+        weights = Row.at(self.weight_dtype, CHANNELS, weight, 0, channels * self.width)
+        starts = (span.channel * self.width + i * CHANNELS for i in range(self.width))
         loaded = load_together([(weights, start) for start in starts])
         flat = [value for words in loaded for value in to_values(words, self.weight_dtype)]
-        biases = self.biases(Row.at(self.weight_dtype, self.vector, bias, 0, channels), span)
+        biases = self.biases(Row.at(self.weight_dtype, CHANNELS, bias, 0, channels), span)
         return [Filter(flat[i * self.width :][: self.width], b) for i, b in enumerate(biases)]
 
     @cute.jit
     def biases(self, row: Row, span: Span) -> Values:
-        biases = [Float32(0)] * self.vector
+        biases = [Float32(0)] * CHANNELS
         if row.address != 0:
             biases = row.load(span.channel)
         return biases
 
     def empty_windows(self) -> Windows:
-        zeros = [[Float32(0)] * self.width for _ in range(self.vector)]
+        zeros = [[Float32(0)] * self.width for _ in range(CHANNELS)]
         return Windows(zeros, zeros, [Uint32(0)] * self.width)
 
     def advanced(self, now: Windows, words: list[Words]) -> Windows:

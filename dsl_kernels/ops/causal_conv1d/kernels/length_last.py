@@ -18,7 +18,7 @@ from dsl_kernels.ops.device.launch import await_previous_kernel, can_start_early
 from dsl_kernels.ops.device.memory import global_pointer, prefetch
 from dsl_kernels.ops.device.rows.statistics import Lanes
 from dsl_kernels.ops.device.rows.team import Share
-from dsl_kernels.ops.device.rows.vectors import Row, Values, to_values, write
+from dsl_kernels.ops.device.rows.vectors import Row, Values, to_values, width_of, write
 from dsl_kernels.policy.causal_conv1d.arguments import (
     MOST_WIDTH,
     BackwardCall,
@@ -44,6 +44,10 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class LengthLast(Passes):
+    @property
+    def vector(self) -> int:
+        return width_of(self.dtype)
+
     @cute.kernel
     def forward(self, call: Call) -> None:
         span = self.own_span(call.plan)

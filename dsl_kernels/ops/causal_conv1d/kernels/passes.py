@@ -32,8 +32,6 @@ class Passes(Convolution):
     """A layout adds the kernels `forward` and `backward`."""
 
     packed: bool
-    vector: int
-    """The elements that a thread moves in one access."""
 
     def options(self, inputs: int) -> dict[str, Any]:
         """The launch options of a kernel that reads this many tensors like x."""

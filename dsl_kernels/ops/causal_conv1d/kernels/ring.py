@@ -10,9 +10,12 @@ from dsl_kernels.ops.device.walk import Words
 from dsl_kernels.policy.causal_conv1d.arguments import THREADS, TILE
 from dsl_kernels.policy.strided import VECTOR_BYTES
 
+STAGES = 3
+"""The tile in use, and those in flight."""
 
-def ring_bytes(stages: int, sizes: Sequence[int]) -> int:
-    return stages * TILE * THREADS * sum(sizes)
+
+def ring_bytes(sizes: Sequence[int]) -> int:
+    return STAGES * TILE * THREADS * sum(sizes)
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,6 @@ class Ring:
     first: Int32
     stop: Int32
     """Tokens from here on read as 0, and so do those before token 0."""
-    stages: int
 
     def tiles(self, stop: Int32) -> Int32:
         """How many tiles reach token `stop`."""
@@ -44,13 +46,13 @@ class Ring:
         return [self.first + tile * TILE + step for step in range(TILE)]
 
     def start(self) -> None:
-        for tile in range(self.stages - 1):
+        for tile in range(STAGES - 1):
             self._request(Int32(tile))
 
     def take(self, tile: Int32) -> list[list[Words]]:
         """For each of the tile's tokens, its words in each track. Tiles are taken in order."""
-        self._request(tile + (self.stages - 1))
-        cute.arch.cp_async_wait_group(self.stages - 1)
+        self._request(tile + (STAGES - 1))
+        cute.arch.cp_async_wait_group(STAGES - 1)
         return [
             [load_vector(slot, track.size // 4) for track, slot in self._slots(tile, step)]
             for step in range(TILE)
@@ -73,7 +75,7 @@ class Ring:
     def _slots(self, tile: Int32, step: int) -> list[tuple[Track, cute.Pointer]]:
         """Neighbouring threads' slots lie side by side."""
         words, thread = [track.size // 4 for track in self.tracks], cute.arch.thread_idx()[0]
-        line = Int32(Uint32(tile) % self.stages) * TILE + step
+        line = Int32(Uint32(tile) % STAGES) * TILE + step
         start = shared_pointer(Uint32) + line * (sum(words) * THREADS)
         return [
             (track, start + sum(words[:i]) * THREADS + thread * words[i])
