@@ -101,8 +101,8 @@ def plan(op: str, call: ConvCall, gpu: Gpu) -> Plan:
     backward: plans.Pass = "learning" if call.gradients.strip("x") else "frozen"
     kind: plans.Pass = "forward" if op == FORWARD else backward
     if call.layout == "channels_last":
-        return plans.channels_last(call.shape, call.width, kind, gpu)
-    return plans.length_last(call.shape, _vector(call.dtype), kind, gpu)
+        return plans.channels_last(call.shape, call.width, kind, call.packed, gpu)
+    return plans.length_last(call.shape, _vector(call.dtype), kind, call.packed, gpu)
 
 
 def grid(op: str, arch: str) -> Iterator[Spec]:

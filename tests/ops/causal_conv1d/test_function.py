@@ -86,8 +86,8 @@ def test_a_decline_says_why(call, reason):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_spans_cover_each_row_and_threads_fit_32_bits(op, layout):
     sizes = [1, 3, 2**14, 2**15], [8, 8192], [*range(1, 70), 1023, 8192, 2**21 + 1, 2**30]
-    for *shape, dtype in itertools.product(*sizes, ["bfloat16", "float32"]):
-        call = ConvCall(*shape, dtype, layout=layout)
+    for *shape, dtype, gradients in itertools.product(*sizes, ["bfloat16", "float32"], ["x", "w"]):
+        call = ConvCall(*shape, dtype, layout=layout, gradients=gradients)
         if isinstance(policy.decide(op, call, "sm_90a"), policy.Decline):
             continue
         plan, vector = policy.plan(op, call, Gpu(132, 227 << 10)), 16 // policy.ITEM_SIZES[dtype]
