@@ -23,11 +23,14 @@ if TYPE_CHECKING:
     from dsl_kernels import cutedsl
     from dsl_kernels.fusion.models import fuse, unfuse
     from dsl_kernels.ops.attention.function import attention
+    from dsl_kernels.ops.causal_conv1d.function import causal_conv1d, causal_conv1d_update
     from dsl_kernels.ops.copy_into.function import copy_into
     from dsl_kernels.ops.cross_entropy.function import cross_entropy
+    from dsl_kernels.ops.delta_rule.function import gated_delta_rule
     from dsl_kernels.ops.flex_attention.function import flex_attention
     from dsl_kernels.ops.flex_attention.trace import UnsupportedMod
     from dsl_kernels.ops.gated.binding import gated_activation
+    from dsl_kernels.ops.gated_rms_norm.binding import gated_rms_norm
     from dsl_kernels.ops.minmax.function import maximum_backward, minimum_backward
     from dsl_kernels.ops.norm.function import rms_norm
     from dsl_kernels.ops.rotary.function import rotary_embedding
@@ -61,6 +64,8 @@ __all__ = [
     "UnsupportedMod",
     "address",
     "attention",
+    "causal_conv1d",
+    "causal_conv1d_update",
     "copy_into",
     "cross_entropy",
     "custom_op",
@@ -69,6 +74,8 @@ __all__ = [
     "flex_attention",
     "fuse",
     "gated_activation",
+    "gated_delta_rule",
+    "gated_rms_norm",
     "launcher",
     "maximum_backward",
     "minimum_backward",
@@ -91,6 +98,8 @@ _LAZY_NAMES = {
     "UnsupportedMod": "dsl_kernels.ops.flex_attention.trace",
     "address": "dsl_kernels.runtime.handles",
     "attention": "dsl_kernels.ops.attention.function",
+    "causal_conv1d": "dsl_kernels.ops.causal_conv1d.function",
+    "causal_conv1d_update": "dsl_kernels.ops.causal_conv1d.function",
     "copy_into": "dsl_kernels.ops.copy_into.function",
     "cross_entropy": "dsl_kernels.ops.cross_entropy.function",
     "custom_op": "dsl_kernels.runtime.dispatch.custom_ops",
@@ -98,6 +107,8 @@ _LAZY_NAMES = {
     "flex_attention": "dsl_kernels.ops.flex_attention.function",
     "fuse": "dsl_kernels.fusion.models",
     "gated_activation": "dsl_kernels.ops.gated.binding",
+    "gated_delta_rule": "dsl_kernels.ops.delta_rule.function",
+    "gated_rms_norm": "dsl_kernels.ops.gated_rms_norm.binding",
     "launcher": "dsl_kernels.runtime.records.launcher",
     "maximum_backward": "dsl_kernels.ops.minmax.function",
     "minimum_backward": "dsl_kernels.ops.minmax.function",

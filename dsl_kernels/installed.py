@@ -34,8 +34,12 @@ _BUILT_IN_OPS = {
 # These ops override no PyTorch op, so a switch need not import them. Their direct functions import
 # them.
 _DIRECT_ONLY_OPS = {
+    "causal_conv1d": "dsl_kernels.ops.causal_conv1d.binding:OP",
+    "causal_conv1d_update": "dsl_kernels.ops.causal_conv1d.update:OP",
     "copy_into": "dsl_kernels.ops.copy_into.binding:OP",
     "gated_activation": "dsl_kernels.ops.gated.binding:OP",
+    "gated_delta_rule": "dsl_kernels.ops.delta_rule.binding:OP",
+    "gated_rms_norm": "dsl_kernels.ops.gated_rms_norm.binding:OP",
     "rotary_embedding": "dsl_kernels.ops.rotary.binding:OP",
     "step_attention": "dsl_kernels.ops.step_attention.binding:OP",
     "thin_linear": "dsl_kernels.ops.thin_linear.binding:OP",

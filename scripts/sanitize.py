@@ -6,8 +6,8 @@
 
 Without PyTorch's cache each tensor has an allocation of its own, so a read past its end is seen.
 Arguments choose among topk, attention, backward, biases, elementwise, rows, layers, ordering,
-products and decoding. Under racecheck, run products without `--kernel-name`: with that filter the
-tool crashes in cuBLAS, as it does for stock PyTorch's products.
+products, linear_attention and decoding. Under racecheck, run products without `--kernel-name`: with
+that filter the tool crashes in cuBLAS, as it does for stock PyTorch's products.
 """
 
 import functools
@@ -25,6 +25,7 @@ import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.ops import host
 from dsl_kernels.ops.attention.accuracy import gradients
+from dsl_kernels.ops.delta_rule import benchmarks as delta_rule
 from dsl_kernels.ops.step_attention.benchmarks import random_step
 from dsl_kernels.ops.thin_linear.benchmarks import on_tensors, random_inputs
 from dsl_kernels.policy.gpu import Gpu
@@ -32,6 +33,7 @@ from dsl_kernels.policy.step_attention import StepCall
 from dsl_kernels.policy.thin_linear import ThinCall
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+import delta_cases
 from attention_cases import LONG, SHORT, additive, deterministic, operands, patchy
 from row_cases import randn, with_gradients
 from topk_cases import make
@@ -155,6 +157,32 @@ def layers() -> None:
             with_gradients(dsl_kernels.gated_activation, pair)
 
 
+def linear_attention() -> None:
+    for name in "step-ragged", "ragged", "odd-strips", "packed-with-padding":
+        given = delta_cases.make(*delta_cases.CASES[name], gradients=name != "step-ragged")
+        delta_cases.passes(delta_rule.ours, given)
+    options = {"dtype": torch.bfloat16}
+    weight, bias = randn(40, 4, **options), randn(40, **options)
+    for length in 2, 67:
+        packed = torch.arange(length, device="cuda").repeat(3, 1) // 5
+        for x in randn(3, 40, length, **options), randn(3, length, 40, **options).mT:
+            for seq_idx in None, packed:
+                convolve = functools.partial(
+                    dsl_kernels.causal_conv1d, activation="silu", seq_idx=seq_idx
+                )
+                with_gradients(convolve, (x, weight, bias))
+    with torch.no_grad():
+        for kept in 3, 4:
+            state = randn(3, 40, kept, **options)
+            dsl_kernels.causal_conv1d_update(randn(3, 40, **options), state, weight, bias, "silu")
+    for rows, n, groups in (150, 128, 1), (14, 21, 3), (3, 20008, 1):
+        for gate_first in False, True:
+            norm = functools.partial(
+                dsl_kernels.gated_rms_norm, groups=groups, gate_first=gate_first
+            )
+            with_gradients(norm, (*randn(2, rows, n, **options), randn(n, **options)))
+
+
 def ordering() -> None:
     def each_op(x: torch.Tensor, dim: int) -> None:
         x.sort(dim, descending=True)
@@ -202,7 +230,7 @@ def decoding() -> None:
 
 if __name__ == "__main__":
     every = topk, attention, backward, biases, elementwise, rows, layers, ordering, products
-    parts = {part.__name__: part for part in (*every, decoding)}
+    parts = {part.__name__: part for part in (*every, linear_attention, decoding)}
     os.environ["DSL_KERNELS_PROFILE"] = "none"
     with cutedsl.enabled(ops=list(dsl_kernels.registered_ops()), strict=True):
         for name in sys.argv[1:] or parts:

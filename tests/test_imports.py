@@ -31,7 +31,9 @@ LIBRARIES = {
 }
 # An op shares code through `device` and the modules beside it, but for these.
 BUILT_ON = {
+    "causal_conv1d": {"gated"},
     "flex_attention": {"attention"},
+    "gated_rms_norm": {"gated", "norm"},
     "step_attention": {"attention", "norm", "rotary"},
     "thin_linear": {"gated", "norm"},
 }

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dsl_kernels.policy.delta_rule.arguments import CHUNK, MOST_STRIPS, STEP_COLUMNS, STRIP
 from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.sizes import ceil_div, round_up
 from dsl_kernels.policy.spec import Decline, Spec
 
@@ -17,6 +18,7 @@ WIDTHS = (64, 128, 192, 256)
 """A kernel serves the key sizes that round up to its width."""
 _CHUNKS_ARCH = "sm_90a"
 _SIZE_MULTIPLE = 8
+_MOST_ELEMENTS = 1 << 31
 _MOST_COUNT = 1 << 30
 """Tokens and blocks are counted in 32 bits. Addresses have 64."""
 
@@ -63,6 +65,10 @@ def decide(op: str, call: DeltaCall, arch: str) -> Spec | Decline:
     return Spec.of(op, call.dtype, arch, family=family, width=call.width)
 
 
+def features(call: DeltaCall) -> Features:
+    return {"length": call.length, "heads": call.sequences * call.heads, "width": call.width}
+
+
 def _families(op: str, arch: str) -> list[str]:
     return ["step"] * (op == FORWARD) + ["chunks"] * (arch == _CHUNKS_ARCH)
 
@@ -80,6 +86,8 @@ def _problem(call: DeltaCall) -> str | None:
     blocks = call.slots * call.heads * ceil_div(call.value_size, STEP_COLUMNS)
     if max(call.slots * CHUNK, blocks) > _MOST_COUNT:
         return "there are over 2^30 tokens or blocks"
+    if call.batch * call.length * call.heads * max(sizes) >= _MOST_ELEMENTS:
+        return "the kernels have not been checked on 2^31 elements or more"
     return None
 
 

@@ -11,11 +11,14 @@ from dsl_kernels.cli.selection import select
 from dsl_kernels.policy.arch import ROUTED, TARGETS
 from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention.multi_head import MultiHeadCall
+from dsl_kernels.policy.causal_conv1d import ConvCall, UpdateCall
 from dsl_kernels.policy.copy_into import CopyCall
 from dsl_kernels.policy.cross_entropy import CrossEntropyCall
 from dsl_kernels.policy.cumsum import CumsumCall
+from dsl_kernels.policy.delta_rule import DeltaCall
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.policy.gated import GatedCall
+from dsl_kernels.policy.gated_rms_norm import GatedNormCall
 from dsl_kernels.policy.group_norm import GroupNormCall
 from dsl_kernels.policy.minmax import MinMaxCall
 from dsl_kernels.policy.mm import ProductCall
@@ -97,6 +100,11 @@ for names, strategy in {
     "layer_norm rms_norm general_rms_norm": st.builds(NormCall, **rows),
     "group_norm group_norm_channels_last": st.builds(GroupNormCall, images, st.just(8), dtypes),
     "gated_activation": st.builds(GatedCall, **rows),
+    "gated_delta_rule": st.builds(
+        DeltaCall, st.integers(1, 4), sizes, st.just(2), st.just(4), *[heads["head_dim"]] * 2
+    ),
+    "gated_rms_norm": st.builds(GatedNormCall, **rows),
+    "causal_conv1d": st.builds(ConvCall, st.integers(1, 8), sizes, sizes, dtypes),
     "rotary_embedding": st.builds(RotaryCall, heads_of_64, heads_of_64, dtype=dtypes),
 }.items():
     CALLS |= {name + suffix: strategy for name in names.split() for suffix in ("", "_backward")}
@@ -113,6 +121,7 @@ CALLS |= {
 CALLS["multi_head_attention"] = st.builds(
     MultiHeadCall, heads=heads["heads"], length=sizes, head_dim=heads["head_dim"]
 )
+CALLS["causal_conv1d_update"] = st.builds(UpdateCall, st.integers(1, 80), sizes, dtypes)
 CALLS["thin_linear"] = st.builds(
     ThinCall, st.integers(1, 80), sizes, st.tuples(sizes), dtype=heads["dtype"], norm=st.booleans()
 )
@@ -126,6 +135,8 @@ ROUTES = dict.fromkeys(CALLS, frozenset({"aot", "stock"})) | {
     "attention": {"aot", "jit", "stock"},
     "attention_backward": {"aot", "jit", "stock"},
     "multi_head_attention": {"aot", "jit", "stock"},
+    "gated_delta_rule": {"aot", "jit", "stock"},
+    "gated_delta_rule_backward": {"aot", "jit", "stock"},
     "step_attention": {"aot", "jit", "stock"},
     "flex_attention": {"jit", "stock"},
     "flex_attention_backward": {"jit", "stock"},

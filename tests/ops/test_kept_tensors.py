@@ -54,6 +54,19 @@ def norm(x, weight, **form):
     return function(x, x.shape[-1:], weight, 1e-6)
 
 
+def delta_rule(q, k, v, g, beta):
+    return dsl_kernels.gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=True)[0]
+
+
+def gates(*shape):
+    rates = torch.rand(2, *shape, device="cuda")
+    return [each.requires_grad_() for each in (-rates[0], rates[1].clone())]
+
+
+def convolved(x, weight, bias, seq_idx=None):
+    return dsl_kernels.causal_conv1d(x.mT, weight, bias, "silu", seq_idx=seq_idx)
+
+
 def biased(q, k, v, table):
     return flex_attention(q, k, v, lambda score, b, h, i, j: score + table[j])
 
@@ -119,6 +132,21 @@ EXAMPLES = {
         lambda: (dsl_kernels.gated_activation, learned(64, 512), learned(64, 512)),
         lambda: (dsl_kernels.gated_activation, learned(64, 512), frozen(64, 512)),
         lambda: (dsl_kernels.gated_activation, frozen(64, 512), learned(64, 512)),
+    ],
+    "gated_delta_rule": [lambda: (delta_rule, *heads(1, 100, 2, 64), *gates(1, 100, 2))],
+    "causal_conv1d": [
+        lambda: (convolved, learned(2, 50, 64), learned(64, 4), learned(64)),
+        lambda: (
+            convolved,
+            learned(2, 50, 64),
+            frozen(64, 4),
+            frozen(64),
+            targets(2, 50).int() // 50,
+        ),
+    ],
+    "gated_rms_norm": [
+        lambda: (dsl_kernels.gated_rms_norm, learned(64, 512), learned(64, 512), learned(512)),
+        lambda: (dsl_kernels.gated_rms_norm, frozen(64, 512), learned(64, 512), learned(512)),
     ],
     "rotary_embedding": [
         lambda: (

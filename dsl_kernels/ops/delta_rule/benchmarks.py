@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsl_kernels.cases import Case
+from dsl_kernels.cases import Case, Trials, log_uniform
 from dsl_kernels.ops.delta_rule import formula
 from dsl_kernels.ops.delta_rule.formula import Arguments
 from dsl_kernels.ops.delta_rule.function import gated_delta_rule
@@ -85,3 +86,15 @@ def _is_accurate(results: list[Tensor], *args: Any) -> bool:
     allowed = 2 * torch.finfo(results[0].dtype).eps
     pairs = zip(results, expected, strict=True)
     return all((x.float() - y).norm() <= allowed * y.float().norm() for x, y in pairs)
+
+
+def draw(rng: Random) -> DeltaCall:
+    key_heads, size = rng.choice([2, 4, 16]), rng.choice([64, 128, 256])
+    heads, length = key_heads * rng.choice([1, 2]), rng.choice([1, log_uniform(rng, 2, 2048)])
+    gradients = length > 1 and rng.random() < 0.5
+    return DeltaCall(
+        log_uniform(rng, 1, 8), length, key_heads, heads, size, size, gradients=gradients
+    )
+
+
+TRIALS = Trials(draw=draw, case=lambda call, rng: case("trial", call), calls=40)

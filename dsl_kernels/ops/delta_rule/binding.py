@@ -182,5 +182,7 @@ OP = register(
         stock=formula.gated_delta_rule,
         backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
         benchmarks="dsl_kernels.ops.delta_rule.benchmarks:cases",
+        features=policy.features,
+        trials="dsl_kernels.ops.delta_rule.benchmarks:TRIALS",
     )
 )
