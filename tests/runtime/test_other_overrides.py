@@ -229,12 +229,17 @@ def test_a_hook_above_autograd_yields_to_a_later_override_of_what_stock_would_ca
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "names"), reason="this torch has no named tensors")
 @pytest.mark.filterwarnings("ignore:Named tensors")
-def test_named_tensors_keep_their_names():
+def test_named_tensors_keep_their_names(each_hook):
     x = torch.rand(4, 5)
     named = x.refine_names("rows", "columns")
     with cutedsl.enabled(strict=True):
         for _ in range(4):
             assert torch.cummax(x, 1).values.names == (None, None)
-            assert torch.cummax(named, 1).values.names == named.names
+            assert hostbound.bound(x).names == (None, None)
             assert hostbound.bound(named).names == named.names
-    assert cutedsl.stats()["calls"]["scan"] == {"aot": 0, "jit": 4, "stock": 4}
+            if each_hook == "native":
+                assert torch.cummax(named, 1).values.names == named.names
+            else:  # The names are never dropped in silence.
+                with pytest.raises(RuntimeError, match="drop names"):
+                    torch.cummax(named, 1)
+    assert cutedsl.stats()["calls"]["scan"]["jit"] == 4

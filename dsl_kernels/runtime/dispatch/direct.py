@@ -67,7 +67,12 @@ def for_plain_calls(op: Op, fallback: Function) -> Function:
         if (overload := made.attempt) is None or count_modes():
             listener = modes.listener.get()
             return listener.launch(op, function, args) if listener else function(*args)
-        result = overload(*args)
+        try:
+            result = overload(*args)
+        except RuntimeError:
+            if not tensors.are_named(args, {}):  # `torch.ops` takes no named tensor.
+                raise
+            result = None
         return fallback(*args) if _is_nothing(result) else result
 
     return quickly
@@ -176,8 +181,6 @@ class Direct(OwnOp):
         for overload, kernel in (self._name, self.kernel), (f"{self._name}.stock", self._stock):
             _library.define(f"{overload}{self.router.op.schema}")
             _library.impl(overload, kernel, "CompositeImplicitAutograd")
-        if compat.has_names:
-            _library.impl(self._name, torch.library.fallthrough_kernel, "Named")
         count = len(compat.schema_of(f"{_NAMESPACE}::{self._name}").returns)
         self._nothing = (None,) * count if count > 1 else None
 
@@ -197,7 +200,12 @@ class Direct(OwnOp):
                 return result
             if kwargs or not suit_dispatcher(args):
                 return python(*args, **kwargs)
-            result = overload(*args)
+            try:
+                result = overload(*args)
+            except RuntimeError:
+                if not tensors.are_named(args, {}):
+                    raise
+                result = None
             return stock(*args) if _is_nothing(result) else result
 
         return function
@@ -250,8 +258,10 @@ def _only_stock(router: Router, obstacle: Decline, stock: Function) -> Function:
 def _suit_custom_op(inputs: list[torch.Tensor]) -> bool:
     """Whether a custom op can take these tensors.
 
-    A sparse tensor, or a subclass such as DTensor, has rules only for stock's ops.
+    A sparse or named tensor, or a subclass such as DTensor, has rules only for stock's ops.
     """
+    if not is_dynamo_compiling() and tensors.are_named(inputs, {}):
+        return False
     return all(
         type(tensor) in _TRACEABLE_TYPES and tensor.layout == torch.strided and not tensor.is_nested
         for tensor in inputs

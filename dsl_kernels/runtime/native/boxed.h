@@ -76,6 +76,15 @@ struct Neighbours {
   }
 };
 
+// PyTorch lets no kernel in Python return a named tensor. Its later releases have none.
+bool has_names(const auto& tensor) {
+  if constexpr (requires { tensor.has_names(); }) {
+    return tensor.defined() && tensor.has_names();
+  } else {
+    return false;
+  }
+}
+
 class BoxedHook final : public c10::OperatorKernel {
  public:
   explicit BoxedHook(const Neighbours& around)
@@ -85,7 +94,7 @@ class BoxedHook final : public c10::OperatorKernel {
     const Table::Mode mode = around_.table.mode.load(std::memory_order_acquire);
     if (mode == Table::kPassOn) return pass_on(op, keys, stack);
     if (!around_.filter.passes(keys)) {
-      return around_.ignores(keys) ? pass_on(op, keys, stack) : call_python(op, keys, stack);
+      return around_.ignores(keys) ? pass_on(op, keys, stack) : leave_to_python(op, keys, stack);
     }
     Question question;
     Signature& signature = question.signature;
@@ -93,9 +102,9 @@ class BoxedHook final : public c10::OperatorKernel {
     if (around_.role == Role::kNoFormula && (!is_read || signature.needs_gradients())) {
       return pass_on(op, keys, stack);
     }
-    if (mode == Table::kAskPython || !is_read) return call_python(op, keys, stack);
+    if (mode == Table::kAskPython || !is_read) return leave_to_python(op, keys, stack);
     const auto answer = around_.table.find(question);
-    if (!answer) return call_python(op, keys, stack, {&around_.table, &question});
+    if (!answer) return leave_to_python(op, keys, stack, {&around_.table, &question});
     if (!answer->counter) return call_python(op, keys, stack);
     if (!answer->launch) return pass_on(op, keys, stack, answer->counter);
     if (!answer->launch->run(*stack, arity_, signature.inputs)) return call_python(op, keys, stack);
@@ -119,6 +128,14 @@ class BoxedHook final : public c10::OperatorKernel {
     // attach us again on top of the current kernel.
     if (counter) --*counter;
     call_python(op, keys, stack);
+  }
+
+  void leave_to_python(
+      const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack, Asking own = {}) {
+    for (const c10::IValue& each : torch::jit::last(*stack, arity_)) {
+      if (each.isTensor() && has_names(each.toTensor())) return pass_on(op, keys, stack);
+    }
+    call_python(op, keys, stack, own);
   }
 
   void call_python(
