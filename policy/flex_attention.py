@@ -13,6 +13,7 @@ from dsl_kernels.policy.expression import ExpressionError, Node
 from dsl_kernels.policy.expression import cost as expression_cost
 from dsl_kernels.policy.expression.gradient import differentiate, simplified
 from dsl_kernels.policy.expression.text import parse, write
+from dsl_kernels.policy.gradients import check_gradients
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
 
 
@@ -29,7 +30,7 @@ class FlexCall(attention.Shape):
     """The numbers of the score_mod's tensors that need gradients: 1 for t1."""
 
     def __post_init__(self) -> None:
-        attention.check_gradients(self.gradients)
+        check_gradients(self.gradients, among="qkv")
 
 
 def decide(call: FlexCall, card: Card) -> Spec | Decline:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsl_kernels.policy.gpu import Gpu
-from dsl_kernels.policy.norm import check_gradients
+from dsl_kernels.policy.gradients import check_gradients
 from dsl_kernels.policy.rows import layouts
 from dsl_kernels.policy.rows.arguments import IN_FLIGHT, MOST_THREADS, Images
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES, MOST_N, MOST_ROWS
@@ -32,7 +32,7 @@ class GroupNormCall:
     """Whether a backward must make the gradient contiguous first."""
 
     def __post_init__(self) -> None:
-        check_gradients(self.gradients)
+        check_gradients(self.gradients, among="xwb")
 
     @property
     def pixels(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from dsl_kernels.policy.gradients import check_gradients
 from dsl_kernels.policy.order import memory_order
 from dsl_kernels.policy.rows import layouts, plans
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES, Matrix
@@ -35,18 +36,13 @@ class NormCall:
     """The strides of the incoming gradient, in a backward call."""
 
     def __post_init__(self) -> None:
-        check_gradients(self.gradients)
+        check_gradients(self.gradients, among="xwb")
 
     @property
     def matrix(self) -> Matrix:
         rank = len(self.shape)
         outer = self.order or tuple(range(rank - self.dims))
         return Matrix(self.shape, outer, tuple(range(rank - self.dims, rank)))
-
-
-def check_gradients(letters: str) -> None:
-    if letters.strip("xwb"):
-        raise ValueError(f'gradients must be letters of "xwb", not {letters!r}')
 
 
 def result_order(strides: Sequence[int]) -> tuple[int, ...] | None:

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 
 from dsl_kernels.policy.attention.arguments import QUERY_TILE, SHORT_ROWS, WINDOW, Rung
 from dsl_kernels.policy.cards import Card
+from dsl_kernels.policy.gradients import check_gradients
 from dsl_kernels.policy.profile import Word
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
@@ -72,12 +73,7 @@ class AttentionCall(Shape):
     """The query's rank. If it is not 4, the sizes above are those after folding to rank 4."""
 
     def __post_init__(self) -> None:
-        check_gradients(self.gradients)
-
-
-def check_gradients(letters: str) -> None:
-    if letters.strip("qkv"):
-        raise ValueError(f'gradients must be letters of "qkv", not {letters!r}')
+        check_gradients(self.gradients, among="qkv")
 
 
 def decide(call: AttentionCall, card: Card) -> Spec | Decline:

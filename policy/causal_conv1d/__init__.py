@@ -12,6 +12,7 @@ from dsl_kernels.policy.causal_conv1d import plans
 from dsl_kernels.policy.causal_conv1d.arguments import MOST_WIDTH, Plan
 from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.gradients import check_gradients
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES, Strides, dense_strides
@@ -44,6 +45,9 @@ class ConvCall:
     """None where it equals `dtype`."""
     gradients: str = ""
     """The gradients that are needed: `x` for the input, `w` for the weight, `b` for the bias."""
+
+    def __post_init__(self) -> None:
+        check_gradients(self.gradients, among="xwb")
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsl_kernels.policy.gpu import Gpu
+from dsl_kernels.policy.gradients import check_gradients
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.rows import layouts, plans
 from dsl_kernels.policy.rows.arguments import RowPlan
@@ -30,6 +31,9 @@ class GatedNormCall:
     """These three are None where they equal `dtype`."""
     gradients: str = ""
     """The gradients that are needed: `x` for the input, `g` for the gate, `w` for the weight."""
+
+    def __post_init__(self) -> None:
+        check_gradients(self.gradients, among="xgw")
 
     @property
     def matrix(self) -> Matrix:
