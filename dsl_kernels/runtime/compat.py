@@ -206,6 +206,7 @@ native_candidates: dict[tuple[str, ...], list[Any]] = {}
 if RELEASE >= (2, 13):  # 2.12 has the switches, but overrides nothing yet.
     native_candidates = BYPASS.need(f"{_REGISTRY}._graphs")
     _filter_state = BYPASS.need(f"{_REGISTRY}._filter_state")
+    BYPASS.need("torch._C._dispatch_dump")
     BYPASS.need_parameters(NATIVE_REBUILD, "graph, filter_state")
     BYPASS.need_parameters(
         f"{_REGISTRY}._OverrideNode", "dsl_name, cond_fn, unconditional_override"

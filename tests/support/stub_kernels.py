@@ -11,8 +11,9 @@ import tvm_ffi
 
 import dsl_kernels
 from dsl_kernels import installed
+from dsl_kernels.ops.group_norm.channels_last import LAST_RELEASE
 from dsl_kernels.policy.cards import Card
-from dsl_kernels.runtime import registry
+from dsl_kernels.runtime import compat, registry
 from dsl_kernels.runtime.dispatch import devices
 from dsl_kernels.runtime.resolving import layers
 
@@ -54,7 +55,9 @@ def calls(n):
     x, w, rows = torch.zeros(n, 256), torch.zeros(256), torch.zeros(n, dtype=torch.int64)
     q, k = (half(2, n, heads, 64).transpose(1, 2) for heads in (8, 2))
     table, mask = half(n, 64, learned=False), torch.ones(n, n, dtype=torch.bool)
-    images = torch.zeros(n, 32, 4, 4).contiguous(memory_format=torch.channels_last)
+    images = torch.zeros(n, 32, 4, 4)
+    if compat.RELEASE <= LAST_RELEASE:
+        images = images.contiguous(memory_format=torch.channels_last)
     return {
         "topk": (torch.topk, x, 8),
         "direct topk": (dsl_kernels.topk, x, 8),
