@@ -40,14 +40,21 @@ class CallerError(Exception):
             del cause
 
 
+def _if_any_gradients(call: Any) -> Any:
+    return call if call.gradients else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backward:
     """The op that computes a forward op's gradients. The forward's autograd node calls it."""
 
     op: Op
 
-    call: Callable[[Any], Any]
-    """`call(forward_call)`: the backward's call, or None where no gradient is needed."""
+    call: Callable[[Any], Any] = _if_any_gradients
+    """`call(forward_call)`: the backward's call, or None where no gradient is needed.
+
+    By default it is the forward's own call, if that call's `gradients` field is true or not empty.
+    """
 
     is_random: Callable[..., object] | None = None
     """`is_random(*args, **kwargs)`: whether a forward call draws from its device's generator.

@@ -144,7 +144,7 @@ OP = rowwise.op(
     launch_record=launch_record,
     schema="(Tensor x, Tensor weight, Tensor? bias, Tensor? seq_idx, bool silu) -> Tensor",
     stock=formula.causal_conv1d,
-    backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
+    backward=Backward(op=BACKWARD),
     benchmarks="dsl_kernels.ops.causal_conv1d.benchmarks:cases",
     features=policy.features,
     trials="dsl_kernels.ops.causal_conv1d.benchmarks:TRIALS",

@@ -202,7 +202,7 @@ OP = register(
         describe=describe,
         describe_function=describe_function,
         stock=formula.loss,
-        backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
+        backward=Backward(op=BACKWARD),
         overrides=("aten::cross_entropy_loss",),
         bypasses=("aten::log_softmax.int", "aten::_log_softmax", "aten::nll_loss_forward"),
         dispatch_keys=("AutogradCUDA", "CUDA"),

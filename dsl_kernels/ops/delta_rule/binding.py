@@ -180,7 +180,7 @@ OP = register(
         launch_record=launch_record,
         schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)",
         stock=formula.gated_delta_rule,
-        backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
+        backward=Backward(op=BACKWARD),
         benchmarks="dsl_kernels.ops.delta_rule.benchmarks:cases",
         features=policy.features,
         trials="dsl_kernels.ops.delta_rule.benchmarks:TRIALS",

@@ -99,7 +99,7 @@ OP = rowwise.op(
     launch_record=launch_record,
     schema="(Tensor gate, Tensor up, str activation, bool keeps_inputs) -> Tensor",
     stock=lambda gate, up, activation, _: formula.gated_activation(gate, up, activation),
-    backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
+    backward=Backward(op=BACKWARD),
     benchmarks="dsl_kernels.ops.gated.benchmarks:cases",
     trials="dsl_kernels.ops.gated.benchmarks:TRIALS",
 )

@@ -135,7 +135,7 @@ OP = rowwise.op(
     schema="(Tensor x, Tensor gate, Tensor weight, float eps, int groups, bool gate_first, "
     "ScalarType? out_dtype, bool keeps_inputs) -> Tensor",
     stock=lambda x, gate, weight, *form: formula.result(x, gate, weight, Form(*form)),
-    backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
+    backward=Backward(op=BACKWARD),
     benchmarks="dsl_kernels.ops.gated_rms_norm.benchmarks:cases",
     features=policy.features,
     trials="dsl_kernels.ops.gated_rms_norm.benchmarks:TRIALS",

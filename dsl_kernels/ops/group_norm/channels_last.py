@@ -137,7 +137,7 @@ OP = rowwise.op(
     builder="dsl_kernels.ops.group_norm.channels_last_kernels:build",
     describe=describe,
     stock=torch.group_norm,
-    backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
+    backward=Backward(op=BACKWARD),
     overrides=("aten::group_norm",),
     bypasses=("aten::native_group_norm", "aten::native_group_norm_backward"),
     dispatch_keys=("AutogradCUDA", "CUDA"),

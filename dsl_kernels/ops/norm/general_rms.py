@@ -135,7 +135,7 @@ OP = rowwise.op(
     schema="(Tensor x, int[] normalized_shape, Tensor? weight, float? eps, float weight_offset, "
     "bool round_before_weight, ScalarType? out_dtype, bool keeps_input) -> Tensor",
     stock=lambda x, shape, weight, eps, *form: formula.result(x, shape, weight, eps, Form(*form)),
-    backward=Backward(op=BACKWARD, call=lambda call: call if call.gradients else None),
+    backward=Backward(op=BACKWARD),
     overrides=("aten::rms_norm",),
     bypasses=("aten::_fused_rms_norm", "aten::_fused_rms_norm_backward"),
     dispatch_keys=("AutogradCUDA", "CUDA"),

@@ -129,7 +129,7 @@ def _widening_op(function: str) -> Op:
         builder=BUILDER,
         describe=describe_widening,
         stock=getattr(torch.ops.aten, function).int,
-        backward=Backward(op=backward, call=lambda call: call if call.gradients else None),
+        backward=Backward(op=backward),
         overrides=(f"aten::{function}.int",),
         bypasses=(f"aten::_{function}", f"aten::_{function}_backward_data"),
         dispatch_keys=("AutogradCUDA", "CUDA"),
