@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from dsl_kernels.fusion import huggingface, sites
-from dsl_kernels.fusion.decoding import graphs
+from dsl_kernels.fusion import sites
+from dsl_kernels.fusion.decoding import generation, graphs
 from dsl_kernels.fusion.decoding.floorplan import Floorplan, Inputs
 from dsl_kernels.fusion.decoding.learner import Learner, Stage, blaming, reason_for
 from dsl_kernels.fusion.decoding.lessons import Lessons
@@ -36,13 +36,13 @@ def obstacle(model: Any, device: torch.device) -> str | None:
         return f"the model is not on a {graphs.DEVICE_TYPE} device"
     if torch.is_grad_enabled() or not sites.is_ordinary_thread() or compat.is_compiling():
         return "the call is traced or transformed, or needs gradients"
-    return huggingface.decoding_obstacle(model)
+    return generation.decoding_obstacle(model)
 
 
 class Decoder:
     def __init__(self, model: Any, lessons: Lessons, *, is_cache_seen: bool) -> None:
         self._model, self._lessons, self._device = model, lessons, model.device
-        self._is_cache_seen, self._position_limit = is_cache_seen, huggingface.position_limit(model)
+        self._is_cache_seen, self._position_limit = is_cache_seen, generation.position_limit(model)
         self._learner = Learner(model, lessons, self._device)
         self._replay: Replay | None = None
         self._refusal = lessons.last_refusal
@@ -104,7 +104,7 @@ class Decoder:
         """Starts a replay if there is a program, and otherwise says what to learn from stock."""
         if steps_left < _FEWEST_TO_CAPTURE:
             raise Refusal(_SHORT)
-        learner, plan = self._learner, Floorplan(inputs, huggingface.mask_name(self._model))
+        learner, plan = self._learner, Floorplan(inputs, generation.mask_name(self._model))
         shape = learner.recall(plan)
         plan.check_room(self._device)
         if shape.script is None:

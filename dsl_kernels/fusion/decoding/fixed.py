@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.fusion import huggingface
+from dsl_kernels.fusion.decoding import generation
 from dsl_kernels.fusion.decoding.floorplan import (
     CHANGING,
     Floorplan,
@@ -43,7 +43,7 @@ class FixedInputs:
         own = [self._layer(each, _twin(each, copies_states=is_trial)) for each in plan.own]
         self.states = _states_of(own)
         """The other tensors of its layers, which a step may change in place."""
-        cache = huggingface.cache_with(plan.cache, own, [*map(self._source_layer, plan.cross)])
+        cache = generation.cache_with(plan.cache, own, [*map(self._source_layer, plan.cross)])
         self.inputs = {
             name: mapped(functools.partial(self._target, name), value)
             for name, value in plan.inputs.items()
@@ -71,7 +71,7 @@ class FixedInputs:
                 is_padded = source.shape != target.shape
                 (target.narrow(1, 0, source.shape[1]) if is_padded else target).copy_(source)
                 self._sources[place] = (
-                    source if plan.cross and name in huggingface.SOURCE_INPUTS else None
+                    source if plan.cross and name in generation.SOURCE_INPUTS else None
                 )
         return True
 
@@ -105,7 +105,7 @@ class FixedInputs:
             if layer in plan.growing:
                 twin.keys, twin.values = (x.narrow(-2, 0, 1) for x in (layer.keys, layer.values))
                 vars(twin).update({"cumulative_length": 1} if window_of(twin) else {})
-        inputs[plan.cache_name] = huggingface.cache_with(plan.cache, own, plan.cross)
+        inputs[plan.cache_name] = generation.cache_with(plan.cache, own, plan.cross)
         if inputs.get(plan.mask_name) is not None:
             inputs[plan.mask_name] = self.inputs[plan.mask_name].zero_()[:, :2].fill_(1)
         self._counters.copy_(torch.tensor(counters_at(1, 0)))
@@ -155,7 +155,7 @@ class FixedInputs:
 
 def _twin(layer: Any, *, copies_states: bool) -> Any:
     twin = copy.copy(layer)
-    for name in filter(huggingface.is_state, vars(layer)):
+    for name in filter(generation.is_state, vars(layer)):
         setattr(
             twin, name, mapped(Tensor.clone if copies_states else lambda x: x, vars(layer)[name])
         )
@@ -163,7 +163,7 @@ def _twin(layer: Any, *, copies_states: bool) -> Any:
 
 
 def _states_of(layers: list[Any]) -> list[Tensor]:
-    states = [x for each in layers for name, x in vars(each).items() if huggingface.is_state(name)]
+    states = [x for each in layers for name, x in vars(each).items() if generation.is_state(name)]
     return [each for each in leaves(states) if isinstance(each, Tensor)]
 
 

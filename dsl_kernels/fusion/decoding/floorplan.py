@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.fusion import huggingface
+from dsl_kernels.fusion.decoding import generation
 from dsl_kernels.fusion.decoding.program import Refusal
 from dsl_kernels.policy import decoding as policy
 
@@ -45,10 +45,10 @@ class Floorplan:
 
     def __init__(self, inputs: Inputs, mask_name: str | None) -> None:
         self.inputs = inputs
-        self.cache_name, self.cache = huggingface.cache_among(inputs)
-        if reason := huggingface.cache_obstacle(self.cache):
+        self.cache_name, self.cache = generation.cache_among(inputs)
+        if reason := generation.cache_obstacle(self.cache):
             raise Refusal(reason)
-        self.own, self.cross = huggingface.cache_layers(self.cache)
+        self.own, self.cross = generation.cache_layers(self.cache)
         self.mask_name = mask_name or ""
         mask = inputs.get(self.mask_name)
         with_keys = [each for each in self.own if has_keys(each)]
@@ -64,7 +64,7 @@ class Floorplan:
         self.frames = {window: self._frame(window) for window in map(window_of, self.growing)}
         windows = [each.capacity for each in self.frames.values() if each.slides]
         self.mask_length = self.capacity + max(windows, default=0)
-        self.source = _source_length(inputs.get(huggingface.SOURCE_MASK), self.cross)
+        self.source = _source_length(inputs.get(generation.SOURCE_MASK), self.cross)
         self.source_capacity = self.source and policy.source_capacity(self.source)
 
     @functools.cached_property
@@ -92,7 +92,7 @@ class Floorplan:
         shape = tuple(tensor.shape)
         if name == self.mask_name:
             return shape[0], self.mask_length
-        if self.source and name in huggingface.SOURCE_INPUTS and shape[1:2] == (self.source,):
+        if self.source and name in generation.SOURCE_INPUTS and shape[1:2] == (self.source,):
             return shape[0], self.source_capacity, *shape[2:]
         return shape
 

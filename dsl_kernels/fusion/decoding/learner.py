@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsl_kernels.fusion import huggingface
+from dsl_kernels.fusion.decoding import generation
 from dsl_kernels.fusion.decoding.floorplan import CHANGING, NO_ROOM, Floorplan
 from dsl_kernels.fusion.decoding.lessons import Lessons, ShapeLesson, StateLesson
 from dsl_kernels.fusion.decoding.program import Passing, Refusal
@@ -86,7 +86,7 @@ class Learner:
         if self._lessons.side_effects >= _MOST_SIDE_EFFECTS:
             raise Refusal(_SIDE_EFFECTS)
         _check_modules(self._model)
-        huggingface.listen_for_captures()  # It replaces functions, which a survey would notice.
+        generation.listen_for_captures()  # It replaces functions, which a survey would notice.
         self._survey = survey = Survey(self._model, self._lessons.sources)
         autocast = torch.is_autocast_enabled(kind := self._device.type)
         settings = autocast and torch.get_autocast_dtype(kind), torch.get_default_dtype()
@@ -159,7 +159,7 @@ def _check_modules(model: nn.Module) -> None:
     if any(compat.global_module_hooks[:2]):
         raise Refusal("a hook is registered for every module")
     for module in model.modules():
-        if not all(map(huggingface.is_idle_hook, compat.forward_hooks(module))):
+        if not all(map(generation.is_idle_hook, compat.forward_hooks(module))):
             raise Refusal(f"a {type(module).__name__} has a hook")
         if compat.is_compiled(module):
             raise Refusal("the model is compiled")

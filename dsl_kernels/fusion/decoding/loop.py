@@ -16,8 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dsl_kernels.fusion import huggingface
-from dsl_kernels.fusion.decoding import decoder, graphs
+from dsl_kernels.fusion.decoding import decoder, generation, graphs
 from dsl_kernels.fusion.decoding.decoder import Decoder
 from dsl_kernels.fusion.decoding.lessons import Lessons
 from dsl_kernels.runtime import signals
@@ -30,11 +29,11 @@ _lock = threading.Lock()
 
 def serve(model: nn.Module) -> None:
     """Has the model's `generate` replay its steps, if it has one."""
-    if (mixin := huggingface.generation_mixin(model)) is None or model in _lessons:
+    if (mixin := generation.generation_mixin(model)) is None or model in _lessons:
         return
     _lessons[model] = Lessons()
     with _lock:
-        for name, kind in huggingface.DECODING_METHODS.items():
+        for name, kind in generation.DECODING_METHODS.items():
             if name in vars(mixin) and (mixin, name) not in _wrapped:
                 _wrapped.add((mixin, name))
                 setattr(mixin, name, _wrapper(vars(mixin)[name], kind))
@@ -55,12 +54,12 @@ def _wrapper(method: Callable[..., Any], unserved: str | None) -> Callable[..., 
             return method(model, *args, **kwargs)
         call = signature.bind(model, *args, **kwargs)
         given = call.arguments
-        reason = unserved or huggingface.loop_obstacle(given)
+        reason = unserved or generation.loop_obstacle(given)
         if reason := reason or decoder.obstacle(model, model.device):
             decoder.count_stock(reason)
             return method(model, *args, **kwargs)
         config = given["generation_config"]
-        steps = Decoder(model, lessons, is_cache_seen=huggingface.is_cache_seen(config, kwargs))
+        steps = Decoder(model, lessons, is_cache_seen=generation.is_cache_seen(config, kwargs))
         given["self"] = loop = _Loop(model, steps, config.max_length or sys.maxsize)
         given["stopping_criteria"] = _Criteria(given["stopping_criteria"], loop)
         try:

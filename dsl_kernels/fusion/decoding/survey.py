@@ -28,7 +28,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
-from dsl_kernels.fusion import code, huggingface, patches, slots
+from dsl_kernels.fusion import code, patches, slots
+from dsl_kernels.fusion.decoding import generation
 from dsl_kernels.runtime import compat
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
@@ -51,7 +52,7 @@ class NativeCalls:
         if _is_own(caller):
             name = function.__name__
             self.effect = name if name in _OUTSIDE else self.effect
-            is_address = name == "data_ptr" and not huggingface.is_library(caller)
+            is_address = name == "data_ptr" and not generation.is_library(caller)
             self.may_launch |= is_address or _is_own(function.__module__ or "builtins")
 
 
@@ -198,7 +199,7 @@ class Survey:
         own = getattr(function, "__code__", None)
         if not (self._sources and own in self._sources.codes):
             return [own, getattr(function, "__wrapped__", None)]  # as under `torch.no_grad()`
-        names = (each for each in _globals_in(own) if each not in huggingface.REGISTRIES)
+        names = (each for each in _globals_in(own) if each not in generation.REGISTRIES)
         named = [*map(function.__globals__.get, names)]
         cells = [*map(code.contents, function.__closure__ or ())]
         return [own, function.__defaults__, function.__kwdefaults__, *named, *cells]

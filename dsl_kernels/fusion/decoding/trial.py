@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsl_kernels.fusion import huggingface
-from dsl_kernels.fusion.decoding import rewrites
+from dsl_kernels.fusion.decoding import generation, rewrites
 from dsl_kernels.fusion.decoding.fixed import FixedInputs
 from dsl_kernels.fusion.decoding.floorplan import Floorplan
 from dsl_kernels.fusion.decoding.program import Passing, Program, Refusal
@@ -109,7 +108,7 @@ class Trial:
             )
 
     def _compare(self, found: list[Tensor], outputs: Any, cache: Any) -> None:
-        pairs = zip(huggingface.cache_layers(cache)[0], self._plan.own, strict=True)
+        pairs = zip(generation.cache_layers(cache)[0], self._plan.own, strict=True)
         layers = [layer for layer, own in pairs if own in self._plan.growing]
         newest = [x[..., -1:, :] for each in layers for x in (each.keys, each.values)]
         if not _agree(found, [*map(outputs.get, self._script.fields), *newest]):
@@ -133,7 +132,7 @@ class Trial:
 
         cache = fixed.inputs[self._plan.cache_name]
         cache_fields = [name for name, each in outputs.items() if each is cache]
-        fields = [x for x in outputs if x not in cache_fields and huggingface.may_be_read(x)]
+        fields = [x for x in outputs if x not in cache_fields and generation.may_be_read(x)]
         if odd := [name for name in fields if not isinstance(outputs[name], Tensor)]:
             raise Refusal(f"the step returns {odd[0]}")
         results = [outputs[name] for name in fields]
@@ -164,7 +163,7 @@ class Trial:
 
 def _run_python(model: nn.Module, fixed: FixedInputs) -> Any:
     fixed.rewind()
-    with huggingface.told_of_capture():
+    with generation.told_of_capture():
         return model(**fixed.inputs, return_dict=True)
 
 
