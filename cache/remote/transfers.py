@@ -64,7 +64,7 @@ def _transfer(request: Request) -> bytes:
         from fsspec.core import url_to_fs
         from fsspec.implementations.local import LocalFileSystem
 
-        files, root = url_to_fs(request.url)
+        files, root = url_to_fs(_without_caches(request.url))
     path = child(root, request.name)
     try:
         if request.data is None:
@@ -80,8 +80,26 @@ def _transfer(request: Request) -> bytes:
     return DONE
 
 
+def _without_caches(url: str) -> str:
+    """`url` without the caching links of its chain, such as `simplecache::`.
+
+    They download a whole file before any of it can be read, and the disk cache does their job.
+    """
+    from fsspec import get_filesystem_class
+    from fsspec.implementations.cached import CachingFileSystem
+
+    def is_cache(link: str) -> bool:
+        try:
+            return issubclass(get_filesystem_class(link.partition("://")[0]), CachingFileSystem)
+        except ValueError:  # It is a path, or `url_to_fs` is about to say what is wrong.
+            return False
+
+    *links, storage = url.split("::")
+    return "::".join([*(link for link in links if not is_cache(link)), storage])
+
+
 def _read(files: Any, path: str) -> bytes:
-    if "https" not in files.protocol:
+    if "https" not in getattr(files, "fs", files).protocol:  # `dir://` wraps another file system.
         with files.open(path, "rb", cache_type="none") as file:
             return bytes(file.read(_LARGEST_FILE))
     # A web server may ignore a range and misstate a size, so its answer is cut off as it arrives.

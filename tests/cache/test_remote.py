@@ -17,6 +17,10 @@ from dsl_kernels.cache.remote import Remote, RemoteFault, courier, signing
 from dsl_kernels.cache.remote.url import redacted
 
 ENTRY = Entry(Key("sample", {"arch": "sm_90a"}), b"machine\ncode", linked=True)
+CHAINS = [
+    *("simplecache::", "filecache::", "blockcache::", "cached::filecache::"),
+    "dir://folder::simplecache::",
+]
 
 
 @pytest.fixture
@@ -126,18 +130,35 @@ def test_a_huge_file_is_read_only_up_to_the_limit(remote):
         remote.get(ENTRY.key)
 
 
-def test_an_endless_answer_from_a_web_server_is_cut_off():
-    class Endless(BaseHTTPRequestHandler):
+@pytest.mark.parametrize("states_size", [False, True])
+@pytest.mark.parametrize("chain", ["", *CHAINS])
+def test_a_huge_answer_from_a_web_server_is_cut_off(chain, states_size):
+    class Huge(BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(200)
+            if states_size:
+                self.send_header("Content-Length", str(256 * 2**20))
             self.end_headers()
             with suppress(ConnectionError):
-                while len(sent) < 256:
+                for _ in range(256):
                     sent.append(self.wfile.write(bytes(2**20)))
 
     sent = []
     with remotes.web_server() as server:
-        server.RequestHandlerClass = Endless
-        with closing(Remote(server.url, b"secret", "", 60)) as web, pytest.raises(DamagedEntry):
+        server.RequestHandlerClass = Huge
+        web = Remote(chain + server.url, b"secret", "", 60)
+        with closing(web), pytest.raises(DamagedEntry):
             web.get(ENTRY.key)
-    assert 64 <= len(sent) < 128
+    assert 64 * 2**20 <= sum(sent) < 128 * 2**20
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+def test_a_chained_url_reads_what_the_remote_holds_now(chain):
+    with remotes.web_server() as server, closing(Remote(chain + server.url, b"k", "", 60)) as web:
+        assert web.get(ENTRY.key) is None
+        web.put(ENTRY)
+        assert web.get(ENTRY.key) == ENTRY
+        (path,) = server.files
+        server.files[path] = b"altered"
+        with pytest.raises(DamagedEntry):
+            web.get(ENTRY.key)
