@@ -1,9 +1,9 @@
 """Every private name of PyTorch's that this package uses, looked up once.
 
 Any release may drop one of them. A name that has a slower public substitute is looked up with
-`_prefer`. Every other name belongs to a `Feature`, and the routing that needs that feature stays
+`prefer`. Every other name belongs to a `Feature`, and the routing that needs that feature stays
 off when the name is missing. This module exports PyTorch's own objects, not wrappers, so it adds no
-cost to a call.
+cost to a call. `lookup.py` does the looking up.
 """
 
 from __future__ import annotations
@@ -13,68 +13,23 @@ import importlib
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime.log import warn_once
+from dsl_kernels.runtime.lookup import Feature, look_up, prefer
+from dsl_kernels.runtime.lookup import features as features
+from dsl_kernels.runtime.lookup import found as found
+from dsl_kernels.runtime.lookup import intercept as intercept
+from dsl_kernels.runtime.lookup import intercepted as intercepted
 from dsl_kernels.runtime.op import Op
 
 OLDEST_TESTED, NEWEST_TESTED = (2, 11), (2, 16)
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
-
-found: dict[str, bool] = {}
-"""Whether this PyTorch has each of the names."""
-
-features: list[Feature] = []
-
-
-class Feature:
-    """A group of private names that are needed together.
-
-    An op lists the features that are specific to it in `Op.needs`.
-    """
-
-    def __init__(self, purpose: str) -> None:
-        self.purpose = purpose
-        self.missing: list[str] = []
-        features.append(self)
-
-    def need(self, path: str) -> Any:
-        """The object at `path`. If it is missing, a stub that raises, so importing still works."""
-
-        def absent(*args: Any, **kwargs: Any) -> NoReturn:
-            raise NotImplementedError(f"PyTorch {torch.__version__} has no {path}")
-
-        value = _prefer(path, absent)
-        if value is absent:
-            self.missing.append(path)
-        return value
-
-    def need_parameters(self, path: str, names: str) -> None:
-        """The function or class at `path` must take parameters of these names."""
-        value = self.need(path)
-        if found[path] and not inspect.signature(value).parameters.keys() >= set(names.split(", ")):
-            self.missing.append(f"{path}({names})")
-
-    def need_variables(self, path: str, names: str) -> None:
-        """The class at `path` must set attributes, or close over variables, of these names."""
-        code = getattr(self.need(path).__init__, "__code__", None)
-        known = {*code.co_names, *code.co_cellvars} if code else set()
-        if found[path] and not known >= set(names.split(", ")):
-            self.missing.append(f"{path} with {names}")
-
-    def obstacle(self) -> Decline | None:
-        if not self.missing:
-            return None
-        names = ", ".join(dict.fromkeys(self.missing))
-        return Decline(
-            f"PyTorch {torch.__version__} has no {names}, which dsl-kernels needs {self.purpose}"
-        )
 
 
 def obstacle(op: Op, *others: Feature) -> Decline | None:
@@ -85,44 +40,6 @@ def obstacle(op: Op, *others: Feature) -> Decline | None:
 
 def warn_of(obstacle: Decline) -> None:
     warn_once(obstacle, f"Some calls stay with stock PyTorch: {obstacle.reason}.")
-
-
-def intercept(path: str, wrapper: Callable[..., Any]) -> None:
-    """Redirect calls of the function at `path` to `wrapper(function, ...)`, if it exists."""
-    if found.get(path):
-        owner, _, name = path.rpartition(".")
-        function = _look_up(path)
-        replacement = functools.update_wrapper(functools.partial(wrapper, function), function)
-        setattr(_look_up(owner), name, replacement)
-
-
-@contextmanager
-def intercepted(path: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """`intercept`, for one block."""
-    owner, _, name = path.rpartition(".")
-    function = _prefer(path, None)
-    intercept(path, wrapper)
-    try:
-        yield
-    finally:
-        if function is not None:
-            setattr(_look_up(owner), name, function)
-
-
-def _prefer(path: str, substitute: Any) -> Any:
-    try:
-        value = _look_up(path)
-    except (ImportError, AttributeError):
-        found[path] = False
-        return substitute
-    found[path] = True
-    return value
-
-
-def _look_up(path: str) -> Any:
-    """Resolve `path`: either `torch.a.b`, or `module:attribute` for a module to import first."""
-    module, _, attributes = path.partition(":" if ":" in path else ".")
-    return functools.reduce(getattr, attributes.split("."), importlib.import_module(module))
 
 
 KERNELS = Feature("to tell plain tensors from traced ones")
@@ -219,7 +136,7 @@ if RELEASE >= (2, 15):
 
 
 def rebuild_native_override(key: tuple[str, ...]) -> None:
-    _look_up(NATIVE_REBUILD)(*key, native_candidates[key], filter_state=_filter_state)
+    look_up(NATIVE_REBUILD)(*key, native_candidates[key], filter_state=_filter_state)
 
 
 CHECKPOINTS = Feature("to keep a checkpoint's two passes on one route")
@@ -235,11 +152,11 @@ mode_at = CHECKPOINTS.need("torch._C._get_dispatch_stack_at")
 pop_mode = CHECKPOINTS.need("torch._C._pop_torch_dispatch_stack")
 push_mode = CHECKPOINTS.need("torch._C._push_on_torch_dispatch_stack")
 SELECTIVE_MODES = tuple(
-    _prefer(f"torch.utils.checkpoint:{name}", type(None))
+    prefer(f"torch.utils.checkpoint:{name}", type(None))
     for name in ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
 )
 # Without this, a backward never overwrites what the forward kept.
-is_graph_retained = _prefer("torch._C._autograd._get_current_graph_task_keep_graph", lambda: True)
+is_graph_retained = prefer("torch._C._autograd._get_current_graph_task_keep_graph", lambda: True)
 
 
 def counts_flops(mode: object) -> bool:
@@ -287,15 +204,15 @@ class _Tracing:
     """
 
     def __init__(self) -> None:
-        self.FakeTensorMode = _look_up("torch._subclasses.fake_tensor:FakeTensorMode")
-        self._current_frame = _look_up(
+        self.FakeTensorMode = look_up("torch._subclasses.fake_tensor:FakeTensorMode")
+        self._current_frame = look_up(
             "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx"
         )
-        self._attribute = _look_up("torch._dynamo.source:AttrSource")
-        self._install_guard = _look_up("torch._dynamo.guards:install_guard")
-        self._is_unchanged = _look_up("torch._dynamo.guards:GuardBuilder.CONSTANT_MATCH")
+        self._attribute = look_up("torch._dynamo.source:AttrSource")
+        self._install_guard = look_up("torch._dynamo.guards:install_guard")
+        self._is_unchanged = look_up("torch._dynamo.guards:GuardBuilder.CONSTANT_MATCH")
         self._dynamo, self._autograd, self._inductor = (
-            _look_up(f"torch.{part}:config") for part in ("_dynamo", "_functorch", "_inductor")
+            look_up(f"torch.{part}:config") for part in ("_dynamo", "_functorch", "_inductor")
         )
 
     def guard(self, module: str, *attributes: str) -> None:
@@ -320,17 +237,17 @@ tracing = functools.cache(_Tracing)
 
 def stock_inductor(module: Any, inputs: Any) -> Any:
     """A backend for `torch.compile` that is Inductor, with none of our routing."""
-    return _look_up("torch._inductor:compile")(module, inputs)
+    return look_up("torch._inductor:compile")(module, inputs)
 
 
 def compile_package(program: Any, path: str, options: dict[str, Any]) -> None:
     """Compile an exported program with AOTInductor."""
-    compile_and_package = _look_up("torch._inductor:aoti_compile_and_package")
+    compile_and_package = look_up("torch._inductor:aoti_compile_and_package")
     compile_and_package(program, package_path=path, inductor_configs=options)
 
 
 def inductor_setting(name: str) -> Any:
-    return _look_up(f"torch._inductor.config:{name}")
+    return look_up(f"torch._inductor.config:{name}")
 
 
 def compiled_code() -> list[Callable[[], object]]:
@@ -351,9 +268,9 @@ is_alias_of = FUNCTION_MODES.need("torch._C._is_alias_of")
 
 
 # Without any of these, stock runs the steps of `generate`.
-TorchDispatchMode: Any = _prefer("torch.utils._python_dispatch:TorchDispatchMode", object)
+TorchDispatchMode: Any = prefer("torch.utils._python_dispatch:TorchDispatchMode", object)
 begin_pool, end_pool, release_pool = (
-    _prefer(f"torch._C._cuda_{name}", None)
+    prefer(f"torch._C._cuda_{name}", None)
     for name in ("beginAllocateCurrentThreadToPool", "endAllocateToPool", "releasePool")
 )
 DEVICE_WAITS = [
@@ -380,10 +297,6 @@ def drop_modes_above(depths: tuple[int, int]) -> None:
         pop_function_mode()
 
 
-def forward_hooks(module: torch.nn.Module) -> list[Any]:
-    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-
-
 def is_compiled(module: torch.nn.Module) -> bool:
     is_wrapped = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
     return is_wrapped or vars(module).get("_compiled_call_impl") is not None
@@ -395,8 +308,8 @@ def schema_of(overload: str) -> Any:
     return _get_schema(name, variant.removeprefix("default"))
 
 
-python_kernels = _prefer("torch.library._impls", ())
-parse_schema = _prefer("torch._C.parse_schema", torch.parse_schema)
+python_kernels = prefer("torch.library._impls", ())
+parse_schema = prefer("torch._C.parse_schema", torch.parse_schema)
 
 
 def unwrapped(overload: Any) -> Callable[..., Any]:
@@ -422,55 +335,61 @@ def _has_storage(tensor: torch.Tensor) -> bool:
 
 
 # Without this, the native hook cannot reach the kernels beneath it, and the Python hook serves.
-cpp_object_of = _prefer("torch._C._SafeKernelFunction._pybind11_conduit_v1_", None)
-has_storage = _prefer("torch._C._has_storage", _has_storage)
-is_transformed = _prefer(
+cpp_object_of = prefer("torch._C._SafeKernelFunction._pybind11_conduit_v1_", None)
+has_storage = prefer("torch._C._has_storage", _has_storage)
+is_transformed = prefer(
     "torch._C._functorch.is_functorch_wrapped_tensor", lambda tensor: not _has_storage(tensor)
 )
-increment_version = _prefer("torch._C._increment_version", torch.autograd.graph.increment_version)
+increment_version = prefer("torch._C._increment_version", torch.autograd.graph.increment_version)
 # Without these two, reading a copy-on-write tensor's address forces the copy.
-is_copy_on_write = _prefer("torch._C._is_cow_tensor", lambda tensor: False)
-storage_address = _prefer(
+is_copy_on_write = prefer("torch._C._is_cow_tensor", lambda tensor: False)
+storage_address = prefer(
     "torch._C._data_address", lambda tensor: tensor.untyped_storage().data_ptr()
 )
 # Without these two, a trace holds stock's ops in place of our custom ops.
-FakeTensor = _prefer("torch._subclasses.fake_tensor:FakeTensor", torch.Tensor)
-FunctionalTensor = _prefer("torch._subclasses.functional_tensor:FunctionalTensor", torch.Tensor)
+FakeTensor = prefer("torch._subclasses.fake_tensor:FakeTensor", torch.Tensor)
+FunctionalTensor = prefer("torch._subclasses.functional_tensor:FunctionalTensor", torch.Tensor)
 
 # PyTorch's own functions, even where a user has put a direct function in the public name's place.
-topk = _prefer("torch._C._VariableFunctions.topk", _aten("topk"))
-scaled_dot_product_attention = _prefer(
+topk = prefer("torch._C._VariableFunctions.topk", _aten("topk"))
+scaled_dot_product_attention = prefer(
     "torch._C._nn.scaled_dot_product_attention", _aten("scaled_dot_product_attention")
 )
 
 
 def compiling_backward_at_once() -> Any:
     """A context that compiles the backward with the forward, so that its errors surface then."""
-    return _look_up("torch._functorch.config:patch")(force_non_lazy_backward_lowering=True)
+    return look_up("torch._functorch.config:patch")(force_non_lazy_backward_lowering=True)
 
 
 MODULE_STORES = "_parameters", "_buffers", "_modules"
 """Where `module_getattr` looks."""
-MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_FORWARD_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+MODULE_HOOKS = *_FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks"
 global_module_hooks = [
-    _prefer(f"torch.nn.modules.module._global{name}", True) for name in MODULE_HOOKS
+    prefer(f"torch.nn.modules.module._global{name}", True) for name in MODULE_HOOKS
 ]
 MODULE_CALLS = {name: vars(torch.nn.Module)[name] for name in ("__call__", "_call_impl")}
 AUTOCAST_SETTINGS = "device", "fast_dtype", "_enabled"
 FORWARD_LEVEL = "_current_level"
 module_getattr = torch.nn.Module.__getattr__
 
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [hook for name in _FORWARD_HOOKS for hook in getattr(module, name).values()]
+
+
 THREAD_WATCHERS = (
-    _prefer("torch._C._len_torch_dispatch_stack", lambda: 0),
-    _prefer("torch._C._is_tracing", lambda: False),
+    prefer("torch._C._len_torch_dispatch_stack", lambda: 0),
+    prefer("torch._C._is_tracing", lambda: False),
     _are_transforms_active,
 )
-has_function_mode = _prefer("torch._C._is_torch_function_mode_enabled", lambda: True)
-_function_modes = _prefer("torch.overrides._get_current_function_mode_stack", lambda: [])
-is_any_autocast_enabled = _prefer("torch._C._is_any_autocast_enabled", lambda: True)
-_compile_context = _prefer("torch._guards:CompileContext.try_get", lambda: None)
-torch_assert = _prefer("torch._assert", object())
-NATIVE_SPACES = torch, _prefer("torch._C._nn", torch)
+has_function_mode = prefer("torch._C._is_torch_function_mode_enabled", lambda: True)
+_function_modes = prefer("torch.overrides._get_current_function_mode_stack", lambda: [])
+is_any_autocast_enabled = prefer("torch._C._is_any_autocast_enabled", lambda: True)
+_compile_context = prefer("torch._guards:CompileContext.try_get", lambda: None)
+torch_assert = prefer("torch._assert", object())
+NATIVE_SPACES = torch, prefer("torch._C._nn", torch)
 """Where the functions of `torch.nn.functional` find their native halves."""
 _TORCH_FOLDER = torch.__path__[0]
 
@@ -518,28 +437,24 @@ def is_torchs(function: Any) -> bool:
     )
 
 
-is_deterministic = _prefer(
+is_deterministic = prefer(
     "torch._C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )
-cudnn_sdp_enabled = _prefer(
-    "torch._C._get_cudnn_sdp_enabled", torch.backends.cuda.cudnn_sdp_enabled
-)
-flash_sdp_enabled = _prefer(
-    "torch._C._get_flash_sdp_enabled", torch.backends.cuda.flash_sdp_enabled
-)
-efficient_sdp_enabled = _prefer(
+cudnn_sdp_enabled = prefer("torch._C._get_cudnn_sdp_enabled", torch.backends.cuda.cudnn_sdp_enabled)
+flash_sdp_enabled = prefer("torch._C._get_flash_sdp_enabled", torch.backends.cuda.flash_sdp_enabled)
+efficient_sdp_enabled = prefer(
     "torch._C._get_mem_efficient_sdp_enabled", torch.backends.cuda.mem_efficient_sdp_enabled
 )
-math_sdp_enabled = _prefer("torch._C._get_math_sdp_enabled", torch.backends.cuda.math_sdp_enabled)
+math_sdp_enabled = prefer("torch._C._get_math_sdp_enabled", torch.backends.cuda.math_sdp_enabled)
 
-current_device = _prefer("torch._C._cuda_getDevice", torch.cuda.current_device)
-current_stream = _prefer(
+current_device = prefer("torch._C._cuda_getDevice", torch.cuda.current_device)
+current_stream = prefer(
     "torch._C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
-empty_strided_cuda = _prefer(
+empty_strided_cuda = prefer(
     "torch._C._dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
 # Only benchmarks use this, to stall the GPU while launches queue up. Without it, a slow host can
 # add gaps to their timings.
-cuda_sleep = _prefer("torch.cuda._sleep", lambda cycles: None)
+cuda_sleep = prefer("torch.cuda._sleep", lambda cycles: None)

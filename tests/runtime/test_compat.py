@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dsl_kernels
-from dsl_kernels.runtime import compat
+from dsl_kernels.runtime import compat, lookup
 
 dsl_kernels.registered_ops()  # Some names are looked up as their users are imported.
 PACKAGE = Path(dsl_kernels.__file__).parent
@@ -72,8 +72,8 @@ def test_a_name_costs_only_the_routing_that_needs_it(outcomes):
 
 
 def test_a_function_with_other_parameters_counts_as_missing(monkeypatch):
-    monkeypatch.setattr(compat, "features", [])
-    monkeypatch.setattr(compat, "found", {})
+    monkeypatch.setattr(lookup, "features", [])
+    monkeypatch.setattr(lookup, "found", {})
     feature = compat.Feature("to test")
     feature.need_parameters("torch.save", "obj, f")
     assert feature.obstacle() is None

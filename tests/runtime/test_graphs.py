@@ -214,9 +214,9 @@ def test_a_bug_in_the_declaration_costs_one_warning(monkeypatch, warned, field):
 
 
 def test_a_pytorch_without_one_of_dynamos_names_compiles_the_graph_as_it_is(monkeypatch, warned):
-    look_up = compat._look_up
+    look_up = compat.look_up
     monkeypatch.setattr(compat, "tracing", compat._Tracing)
-    monkeypatch.setattr(compat, "_look_up", lambda path: look_up(path.replace("Attr", "Gone")))
+    monkeypatch.setattr(compat, "look_up", lambda path: look_up(path.replace("Attr", "Gone")))
     with cutedsl.enabled():
         check(torch.compile(model, fullgraph=True), ramp(8))
     (warning,) = warned()
