@@ -1,19 +1,32 @@
 """The host op under another name, with what `tune` needs. Its stock function is slow when large.
 
+Its calls are timed by a clock that only they advance, so a busy machine changes no measurement.
 HOSTOP_FAULT makes it go wrong for odd sizes.
 """
 
 import dataclasses
 import os
-import time
 
 import hostop
 import torch
 
 import dsl_kernels
-from dsl_kernels.bench import Case, Trials
+from dsl_kernels.bench import Case, Trials, timing
 
 EDGE = 100
+
+
+class Clock:
+    seconds = 0.0
+
+    def perf_counter(self):
+        return self.seconds
+
+    def spend(self, is_slow):
+        self.seconds += 2e-3 if is_slow else 2e-5
+
+
+clock = Clock()
 
 
 def bind(kernel, spec, call, device):
@@ -22,14 +35,14 @@ def bind(kernel, spec, call, device):
     def slowed(x):
         if fault and call.n % 2:
             return {"wrong": lambda: x, "raises": lambda: 1 / 0, "crashes": os.abort}[fault]()
-        time.sleep(0.002 * (call.n <= EDGE))
+        clock.spend(is_slow=call.n <= EDGE)
         return launch(x)
 
     return slowed
 
 
 def stock(x):
-    time.sleep(0.002 * (x.numel() > EDGE))
+    clock.spend(is_slow=x.numel() > EDGE)
     return x * (x.abs() > 0.5)
 
 
@@ -50,6 +63,7 @@ tuned = dsl_kernels.direct(OP)
 
 
 def case(call, rng):
+    timing.time = clock  # Only the workers of `tune` make cases.
     return Case(
         name="tuned",
         dtype=call.dtype,
