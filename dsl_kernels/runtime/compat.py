@@ -264,6 +264,7 @@ FUNCTION_MODES = Feature("to trace a score_mod or mask_mod")
 push_function_mode = FUNCTION_MODES.need("torch._C._push_on_torch_function_stack")
 pop_function_mode = FUNCTION_MODES.need("torch._C._pop_torch_function_stack")
 DisableTorchFunction = FUNCTION_MODES.need("torch._C.DisableTorchFunction")
+FUNCTION_MODES.need("torch.overrides._get_current_function_mode_stack")
 is_alias_of = FUNCTION_MODES.need("torch._C._is_alias_of")
 
 
@@ -286,7 +287,7 @@ def run_composite(overload: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def mode_depths() -> tuple[int, int]:
     """How many dispatch modes and function modes this thread has."""
-    return count_modes(), len(_function_modes())
+    return count_modes(), len(function_modes())
 
 
 def drop_modes_above(depths: tuple[int, int]) -> None:
@@ -385,7 +386,7 @@ THREAD_WATCHERS = (
     _are_transforms_active,
 )
 has_function_mode = prefer("torch._C._is_torch_function_mode_enabled", lambda: True)
-_function_modes = prefer("torch.overrides._get_current_function_mode_stack", lambda: [])
+function_modes = prefer("torch.overrides._get_current_function_mode_stack", lambda: [])
 is_any_autocast_enabled = prefer("torch._C._is_any_autocast_enabled", lambda: True)
 _compile_context = prefer("torch._guards:CompileContext.try_get", lambda: None)
 torch_assert = prefer("torch._assert", object())
@@ -396,7 +397,7 @@ _TORCH_FOLDER = torch.__path__[0]
 
 def is_watched() -> bool:
     """Whether a function mode is active, other than the one that sets the default device."""
-    return any(type(mode).__name__ != "DeviceContext" for mode in _function_modes())
+    return any(type(mode).__name__ != "DeviceContext" for mode in function_modes())
 
 
 def is_compiling() -> bool:

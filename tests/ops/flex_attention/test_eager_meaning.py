@@ -4,12 +4,14 @@ import functools
 import operator
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from mod_cases import cases
 from mod_probe import GRID, expected, is_mask, scores, trace
 from torch import Tensor, is_tensor
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     and_masks,
@@ -56,6 +58,9 @@ QUESTIONS = {
     "not rounded": lambda s, i: REALS[i].type_as(s),
     "kinds": lambda s, i: torch.is_floating_point(s) + 2 * i.is_complex() + 4 * i.is_cpu,
     "requires_grad": lambda s, i: s.requires_grad + 2 * i.requires_grad,
+    "is_compiling": lambda s, i: torch.compiler.is_compiling() + 2 * is_compiling(),
+    "is_dynamo_compiling": lambda s, i: 1 if is_dynamo_compiling() else 2,
+    "is_exporting": lambda s, i: 1 if is_exporting() else 2,
     "wide": lambda s, i: i * LARGE[i] + torch.full_like(i, 2**30) * 4 + (i << 40),
     "narrowed by a vector": lambda s, i: (i * ROWS[i]).amax(),
     "narrowed by dtype": lambda s, i: (i * 2**30).to(i.dtype),
@@ -66,6 +71,10 @@ QUESTIONS = {
 @pytest.mark.parametrize("name", QUESTIONS)
 def test_answers_are_pytorchs(name):
     question = QUESTIONS[name]
+    if name == "is_exporting" and compat.RELEASE < (2, 14):
+        with pytest.raises(UnsupportedMod, match="is_exporting"):
+            trace_score_mod(lambda s, b, h, i, j: s + question(s, i), CPU)
+        return
 
     def mod(s, b, h, i, j):
         return s + question(s, i)
@@ -77,6 +86,26 @@ def test_answers_are_pytorchs(name):
     bound = trace_score_mod(mod, CPU, Setting(q.dtype, False, (1, 1, 2, 1))).bound()
     found = evaluate(bound, CPU, score=torch.zeros(3), q=torch.arange(3).int())
     torch.testing.assert_close(found, wanted, rtol=1e-6, atol=1e-6)
+
+
+def test_only_the_function_is_told_that_it_is_compiled():
+    code, answers = is_compiling.__code__, []
+
+    def ask(*_):
+        answers.append((is_compiling(), is_dynamo_compiling()))
+        return 0.0
+
+    def mod(s, b, h, i, j):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(ask).result()
+            thread.submit(trace_score_mod, lambda s, *_: s + ask(), CPU).result()
+        return s + ask() + 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        trace_score_mod(mod, CPU)
+    ask()
+    assert answers == [(False, False), (True, True), (True, True), (False, False)]
+    assert is_compiling.__code__ is code
 
 
 def test_real_tensors_trace_to_the_same_values():

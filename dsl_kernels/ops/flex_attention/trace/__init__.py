@@ -3,7 +3,7 @@
 `mods` runs the function on the proxies of a `tape`. For a tape that is new, `replay` applies the
 rules of `elementwise` and `indexing` to its steps, and those build the expression out of `values`.
 `programs` narrows its integers for the call's sizes. A function that may be `prying` into what its
-arguments are gets real tensors, from `disguise`.
+arguments are gets real tensors, from `disguise`, and Dynamo's answers, from `compiling`.
 """
 
 from dsl_kernels.ops.flex_attention.trace.errors import UnsupportedMod

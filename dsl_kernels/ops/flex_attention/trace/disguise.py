@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsl_kernels.ops.flex_attention.trace.compiling import as_under_dynamo
 from dsl_kernels.ops.flex_attention.trace.errors import Place, UnsupportedMod
 from dsl_kernels.ops.flex_attention.trace.tape import Proxy, Tape
 from dsl_kernels.runtime import compat
@@ -26,7 +27,8 @@ class DisguisedTape(Tape):
         self._behind: dict[int, tuple[Proxy, Tensor]] = {}
 
     def run(self, function: Callable[..., Any]) -> Any:
-        result = super().run(lambda *inputs: function(*self._disguised(inputs)))
+        with as_under_dynamo(self):
+            result = super().run(lambda *inputs: function(*self._disguised(inputs)))
         with compat.DisableTorchFunction():
             return self._revealed(result)
 

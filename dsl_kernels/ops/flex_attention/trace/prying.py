@@ -1,5 +1,7 @@
 """Whether a function could tell a proxy from a tensor, as `isinstance` or `type` would.
 
+One that could ask whether it is being compiled counts too.
+
 Most functions name only tensors, numbers, operations and each other. Those run on proxies, which
 take a fraction of the time that real tensors do.
 """
@@ -14,6 +16,7 @@ from typing import Any
 
 import torch
 
+from dsl_kernels.ops.flex_attention.trace import compiling
 from dsl_kernels.ops.flex_attention.trace.replay import RULES
 from dsl_kernels.ops.flex_attention.trace.values import STORED
 
@@ -33,9 +36,9 @@ def may_pry(value: Any, depth: int = _MOST_NESTED) -> bool:
     kind = type(value)
     if kind is FunctionType and depth:
         names = _globals_of(value.__code__)
-        if names is None or value.__kwdefaults__:
-            return True
         scope = value.__globals__
+        if names is None or value.__kwdefaults__ or scope is compiling.SCOPE:
+            return True
         try:
             named = [cell.cell_contents for cell in value.__closure__ or ()]
         except ValueError:  # A variable of the enclosing function has no value yet.
