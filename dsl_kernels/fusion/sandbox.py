@@ -122,6 +122,11 @@ class Sandbox:
     def identity(self, outer: Outer) -> int:
         if outer.is_own:  # A guard on it would keep the model alive.
             raise Mismatch(f"it depends on which object {outer.label} is")
+        # `kernels` routes a function to each layer's own copy, which looks itself up in vain. A
+        # guard on which copy that is would make every layer need a trace of its own.
+        is_nested = len(self.running) > 1 and self.running[-1] is self.running[-2]
+        if is_nested and huggingface.only_forwards(self.running[-1]):
+            return 0
         self.guards.identical(outer.source, outer.value)
         return id(outer.value)
 

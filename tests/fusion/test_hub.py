@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 import dsl_kernels
+from dsl_kernels.fusion import sites
 
 kernels = pytest.importorskip("kernels")
 if (
@@ -73,8 +74,9 @@ def hub(device, monkeypatch):
     vars(function).pop("forward", None)  # Older releases replace it for every model.
 
 
-def build(device):
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "head_dim": 32}
+def build(device, layers=1):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
+    sizes["num_hidden_layers"] = layers
     config = transformers.Qwen3Config(
         vocab_size=128, num_attention_heads=2, num_key_value_heads=1, **sizes
     )
@@ -110,6 +112,20 @@ def test_a_hub_layer_is_served(is_automatic, device, launches, hub, request):
     dsl_kernels.unfuse(model)
     run(model.eval(), text)
     assert (launches(), CALLS) == ({}, ALL)
+
+
+@pytest.mark.parametrize("uses_hub", [False, True])
+def test_the_layers_of_a_model_share_a_trace(uses_hub, device, launches, hub, monkeypatch):
+    model, text = build(device, 4)
+    model.set_use_kernels(uses_hub)
+    dsl_kernels.fuse(model)
+    traced, real = [], sites.Site._traced
+    monkeypatch.setattr(
+        sites.Site, "_traced", lambda site, *call: traced.append(site.pattern) or real(site, *call)
+    )
+    model(text)
+    assert launches()["rotary"] == 4
+    assert sum("rotary" in each.title for each in traced) == 1
 
 
 def test_a_hub_layer_that_computes_something_else_keeps_running(device, launches, hub):
