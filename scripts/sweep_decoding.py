@@ -21,7 +21,7 @@ import transformers
 
 import dsl_kernels
 from dsl_kernels import cutedsl
-from dsl_kernels.fusion.decoding.decoder import LEARNING
+from dsl_kernels.fusion.decoding.learner import LEARNING
 
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 TOKENS = 2 * tiny_models.WINDOW

@@ -2,7 +2,7 @@
 
 loop        stands in for the model in transformers' own loop, and starts each step early
 decoder     runs each step of one call, as a replay or in stock
-learner     learns from stock's steps, when that is likely to repay its cost
+learner     learns from stock's steps, as far as the call's `budget` allows
 lessons     are what a model keeps between calls, all of it on the host
 survey      sums up the Python state that a step depends on, and finds its tensors
 fixed       gives the inputs and the cache's `layers` one address, and the sizes of a `floorplan`

@@ -30,7 +30,6 @@ class FixedInputs:
 
     def __init__(self, plan: Floorplan, device: torch.device, *, is_trial: bool = False) -> None:
         self._plan, self.length, self._filler = plan, plan.length, 16 if is_trial else 0
-        self._end = min([plan.capacity, *(each.end for each in plan.frames.values())])
         self._layouts = [*plan.layouts(plan.inputs)]
         rows = [counters_at(plan.length, each.shift) for each in plan.frames.values()]
         both = rows, [COUNTER_STEPS] * len(rows)
@@ -59,7 +58,7 @@ class FixedInputs:
         """Copies in the inputs of the next step, and returns whether they fit."""
         plan, mask = self._plan, inputs.get(self._plan.mask_name)
         is_same_cache = inputs.get(plan.cache_name) is plan.cache and self.is_intact()
-        if not (is_same_cache and self.length < self._end):
+        if not (is_same_cache and self.length < plan.end):
             return False
         if [*plan.layouts(inputs)] != self._layouts:
             raise Refusal(CHANGING)

@@ -62,6 +62,8 @@ class Floorplan:
             raise Refusal("its attention mask and its cache differ in length")
         self.capacity = policy.capacity(self.length, sum(map(_token_bytes, self.growing)))
         self.frames = {window: self._frame(window) for window in map(window_of, self.growing)}
+        self.end = min([self.capacity, *(each.end for each in self.frames.values())])
+        """The length of the text at which the cache is full."""
         windows = [each.capacity for each in self.frames.values() if each.slides]
         self.mask_length = self.capacity + max(windows, default=0)
         self.source = _source_length(inputs.get(generation.SOURCE_MASK), self.cross)

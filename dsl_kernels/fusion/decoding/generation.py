@@ -9,7 +9,7 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -65,6 +65,18 @@ def loop_obstacle(arguments: Mapping[str, Any]) -> str | None:
 def decoding_obstacle(model: Any) -> str | None:
     kind = getattr(model.config.get_text_config(decoder=True), "_attn_implementation", None)
     return None if kind in (None, "sdpa", "eager") else f"its attention is {kind}"
+
+
+def sure_length(config: Any, criteria: Iterable[Any]) -> int:
+    """The length that the text is sure to reach, whatever its tokens are."""
+    lengths = [config.max_length or sys.maxsize]
+    for each in criteria:
+        name = type(each).__name__ if is_library(type(each).__module__) else None
+        if name == "MaxLengthCriteria":
+            lengths.append(each.max_length)
+        else:  # Below the least length, a logits processor rules the end token out.
+            lengths.append((config.min_length or 0) + 1 if name == "EosTokenCriteria" else 0)
+    return int(min(lengths))
 
 
 def is_idle_hook(hook: Any) -> bool:

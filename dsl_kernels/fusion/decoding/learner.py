@@ -1,4 +1,4 @@
-"""Learns a step from the steps that stock runs, when that is likely to repay its cost.
+"""Learns a step from the steps that stock runs, as far as the call's budget allows.
 
 A model in a new state takes three. The first shows what code a step runs, the second that it has no
 side effects, and the third is what the new program is checked against. A new size of the batch or
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from dsl_kernels.fusion.decoding import generation
+from dsl_kernels.fusion.decoding.budget import OBSERVATION, SURVEY, TRIAL, Budget, capture_price
 from dsl_kernels.fusion.decoding.floorplan import CHANGING, NO_ROOM, Floorplan
 from dsl_kernels.fusion.decoding.lessons import Lessons, ShapeLesson, StateLesson
 from dsl_kernels.fusion.decoding.program import Passing, Refusal
@@ -25,13 +26,11 @@ from dsl_kernels.fusion.decoding.trial import Trial
 from dsl_kernels.runtime import compat, signals
 from dsl_kernels.runtime.log import logger
 
+LEARNING = "the step was being learned"
+SHORT = "too few steps were sure to follow to repay a graph"
 _SIDE_EFFECTS = "the step changes Python state"
 _MOST_SIDE_EFFECTS = 3  # Another thread may have been to blame.
-# These count steps.
-_COST = 8  # of observing one, or of a trial
-_CREDIT = 32  # Past this much debt, each further step of it delays learning by one.
-_PATIENCE = 4
-_OFTEN = 32  # Short calls that have taken this many in all will come again.
+_OFTEN = 128  # Calls that have waited this many steps in all have saved twice a trial's price.
 
 
 class Stage(NamedTuple):
@@ -39,16 +38,17 @@ class Stage(NamedTuple):
 
     around: AbstractContextManager[Any] = nullcontext()
     after: Callable[[Any], None] = lambda outputs: None
+    reason: str = LEARNING
 
 
 class Learner:
-    def __init__(self, model: nn.Module, lessons: Lessons, device: torch.device) -> None:
-        self._model, self._lessons, self._device = model, lessons, device
+    def __init__(
+        self, model: nn.Module, lessons: Lessons, budget: Budget, device: torch.device
+    ) -> None:
+        self._model, self._lessons, self._budget, self._device = model, lessons, budget, device
         self._survey: Survey | None = None
         self._state = StateLesson()
         self._last_keys: tuple[Any, Any] = None, None
-        self.is_committed = not lessons.has_tried
-        """Whether this call learns with no delay: it is the first, or has begun to."""
 
     @property
     def weights(self) -> list[Tensor]:
@@ -59,25 +59,26 @@ class Learner:
         """What is known of such a step, for the model as it is now."""
         if plan.cache_key == self._last_keys[0] and plan.key != self._last_keys[1]:
             raise Refusal(CHANGING)
-        self._last_keys = plan.cache_key, plan.key
+        is_new, self._last_keys = plan.key != self._last_keys[1], (plan.cache_key, plan.key)
         if self._survey is None:
+            self._budget.charge(SURVEY)
             self._look()
         shape = self._state.shapes[plan.key]
         self._lessons.last_refusal = reason = self._state.refusal or shape.refusal
         if reason:
             raise Refusal(reason)
+        if is_new and shape.waited >= _OFTEN:  # Learning at once leaves most steps to repay it.
+            shape.waited = 0
+            self._budget.grant()
         return shape
 
-    def stage(self, plan: Floorplan, shape: ShapeLesson, steps_left: int) -> Stage:
+    def stage(self, plan: Floorplan, shape: ShapeLesson) -> Stage:
         """What to learn from the next step, which has no program."""
-        shape.stock_steps += 1
-        has_waited = shape.stock_steps > _PATIENCE + max(0, self._lessons.debt - _CREDIT)
-        has_future = (
-            steps_left >= _COST or shape.stock_steps > _OFTEN or not self._lessons.has_tried
-        )
-        if not ((self.is_committed or has_waited) and has_future):
-            return Stage()
-        self.is_committed = True
+        done = 0 if self._state.native_calls is None else 2 if self._state.is_pure else 1
+        prices = (OBSERVATION, SURVEY, TRIAL, capture_price())[done:]
+        if not self._budget.buy(*prices, room=plan.end - plan.length):
+            shape.waited += 1
+            return Stage(reason=SHORT)
         if self._state.native_calls is None:
             return self._observation()
         return self._trial(plan, shape) if self._state.is_pure else Stage(after=self._check_purity)
@@ -97,7 +98,6 @@ class Learner:
     def _observation(self) -> Stage:
         if sys.getprofile():
             raise Refusal("a profiler was running")
-        self._lessons.debt += _COST
         calls = NativeCalls()
 
         def after(outputs: Any) -> None:
@@ -110,13 +110,12 @@ class Learner:
     def _check_purity(self, outputs: Any) -> None:
         lessons = self._lessons
         if not (self._survey and self._survey.is_same(Survey(self._model, lessons.sources))):
-            lessons.side_effects, lessons.has_tried = lessons.side_effects + 1, True
+            lessons.side_effects += 1
             raise Refusal(_SIDE_EFFECTS)
         lessons.side_effects, self._state.is_pure = 0, True
 
     def _trial(self, plan: Floorplan, shape: ShapeLesson) -> Stage:
-        self._lessons.has_tried, self._lessons.debt = True, self._lessons.debt + _COST
-        shape.stock_steps = 0
+        shape.waited = 0
         is_strict = bool(self._state.native_calls and self._state.native_calls.may_launch)
         with blaming(shape):
             trial = Trial(self._model, self.weights, plan, self._device, is_strict=is_strict)

@@ -31,7 +31,8 @@ class _Recent(Generic[T]):
 class ShapeLesson:
     """For one size of the batch and the cache."""
 
-    stock_steps: int = 0
+    waited: int = 0
+    """The steps that stock has run because no call could afford to learn."""
     script: Script | None = None
     refusal: str | None = None
 
@@ -52,9 +53,7 @@ class Lessons:
     def __init__(self) -> None:
         self.sources = Sources()
         self.states = _Recent(StateLesson, _MOST_STATES)
-        self.has_tried = False
-        self.debt = 0
-        """The steps that learning has cost, and that replays have not yet won back."""
+        self.has_generated = False
         self.last_refusal: str | None = None
         """What the last survey led to, if that was a refusal."""
         self.stopped_early = False

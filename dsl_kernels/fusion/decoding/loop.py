@@ -52,16 +52,19 @@ def _wrapper(method: Callable[..., Any], unserved: str | None) -> Callable[..., 
         lessons = _lessons.get(model) if isinstance(model, nn.Module) else None
         if lessons is None or switches.current().state == "disabled":
             return method(model, *args, **kwargs)
+        is_first, lessons.has_generated = not lessons.has_generated, True
         call = signature.bind(model, *args, **kwargs)
         given = call.arguments
         reason = unserved or generation.loop_obstacle(given)
         if reason := reason or decoder.obstacle(model, model.device):
             decoder.count_stock(reason)
             return method(model, *args, **kwargs)
-        config = given["generation_config"]
-        steps = Decoder(model, lessons, is_cache_seen=generation.is_cache_seen(config, kwargs))
-        given["self"] = loop = _Loop(model, steps, config.max_length or sys.maxsize)
-        given["stopping_criteria"] = _Criteria(given["stopping_criteria"], loop)
+        config, criteria = given["generation_config"], given["stopping_criteria"]
+        is_cache_seen = generation.is_cache_seen(config, kwargs)
+        steps = Decoder(model, lessons, is_first=is_first, is_cache_seen=is_cache_seen)
+        lengths = generation.sure_length(config, criteria), config.max_length or sys.maxsize
+        given["self"] = loop = _Loop(model, steps, *lengths)
+        given["stopping_criteria"] = _Criteria(criteria, loop)
         try:
             return method(*call.args, **call.kwargs)
         finally:
@@ -74,8 +77,8 @@ def _wrapper(method: Callable[..., Any], unserved: str | None) -> Callable[..., 
 class _Loop:
     """What the loop takes for the model."""
 
-    def __init__(self, model: Any, steps: Decoder, most: int) -> None:
-        self._model, self._steps, self._most = model, steps, most
+    def __init__(self, model: Any, steps: Decoder, least: int, most: int) -> None:
+        self._model, self._steps, self._least, self._most = model, steps, least, most
         self._kwargs: dict[str, Any] = {}
         self._options: dict[str, Any] = {}
         """What else the loop passes when it prepares a step, for an early one to pass too."""
@@ -86,7 +89,9 @@ class _Loop:
         return getattr(self._model, name)
 
     def __call__(self, *, return_dict: bool, **inputs: Any) -> Any:
-        return self._steps.step(inputs, self._most - self._length)
+        return self._steps.step(
+            inputs, max(1, self._least - self._length), self._most - self._length
+        )
 
     def get_compiled_call(self, *args: Any, **kwargs: Any) -> Any:
         decoder.count_stock("transformers compiles the step for a static cache")

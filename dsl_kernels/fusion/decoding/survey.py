@@ -39,6 +39,15 @@ _BOOKKEEPING = vars(nn.Module()).keys() - {"training", *compat.MODULE_STORES}
 _ALWAYS = {"forward", "__call__", *compat.MODULE_STORES}
 
 
+@contextmanager
+def no_collections() -> Iterator[None]:
+    with ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
+
+
 @dataclass
 class NativeCalls:
     """What a step's calls of native code show."""
@@ -77,9 +86,7 @@ class Sources:
 
         with ExitStack() as stack:
             stack.enter_context(BaseTorchFunctionMode())  # Fused layers then run their own code.
-            if gc.isenabled():  # A collection would run code that is no part of the step.
-                stack.callback(gc.enable)
-                gc.disable()
+            stack.enter_context(no_collections())  # One would run code that is no part of the step.
             stack.callback(sys.setprofile, None)
             sys.setprofile(note)
             yield

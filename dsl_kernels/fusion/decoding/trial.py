@@ -37,6 +37,8 @@ class Script:
     """Whether the step overwrites one of the model's buffers."""
     program: Program | None = None
     """None if the step launches kernels past the dispatcher, so that its Python is captured."""
+    share: float = 1.0
+    """The instructions that are left after the rewrites, as a share of those that were written."""
 
     def runner(
         self, model: nn.Module, weights: Sequence[Tensor], fixed: FixedInputs
@@ -86,8 +88,10 @@ class Trial:
                 if is_strict
                 else _agree(again, self._found)
             ):
-                self._script = replace(self._script, program=rewrites.rewritten(program, device))
-                self._found = self._rerun(model, self._script.program)
+                short = rewrites.rewritten(program, device)
+                share = len(short.instructions) / len(program.instructions)
+                self._script = replace(self._script, program=short, share=share)
+                self._found = self._rerun(model, short)
             if plan.growing and not any(each.slides for each in plan.frames.values()):
                 self._check_short_text(model)
         finally:

@@ -7,7 +7,7 @@ import torch
 
 import dsl_kernels
 from dsl_kernels import cutedsl
-from dsl_kernels.fusion.decoding.decoder import LEARNING
+from dsl_kernels.fusion.decoding.learner import LEARNING
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ from tiny_models import assert_same, generate
 from torch import nn
 
 import dsl_kernels
-from dsl_kernels.fusion.decoding import graphs, layers, learner
+from dsl_kernels.fusion.decoding import graphs, layers
 from dsl_kernels.runtime import compat
 
 SETTINGS = {"gain": 1.0}
@@ -90,13 +90,13 @@ def test_a_change_is_followed_on_the_next_call(change, twins, steps, monkeypatch
     fused, stock = twins()
     for model in fused, stock:
         model.model.norm = Layer(lambda x: F.normalize(x, dim=-1) * 8 * SETTINGS["gain"])
-    before = generate(fused, 20)
+    before = generate(fused, 32)
     for model in fused, stock:
         change(model, monkeypatch)
     steps()
-    assert_same(after := generate(fused, 20), generate(stock, 20))
+    assert_same(after := generate(fused, 32), generate(stock, 32))
     assert change is dtype or not after.logits[-1].allclose(before.logits[-1], atol=0.01)
-    assert steps() == (19 if change in CHANGES[:3] else 12, [])
+    assert steps() == (31 if change in CHANGES[:3] else 28, [])
 
 
 @dataclasses.dataclass(slots=True)
@@ -125,18 +125,8 @@ def test_a_setting_is_followed_wherever_it_is_kept(holder, number, twins, steps)
     for gain in 1, 2, 3:
         settings.gain = None
         settings.gain = number(gain)
-        assert_same(generate(fused, 24), generate(stock, 24))
-        assert steps()[0] > 12
-
-
-def test_a_state_that_never_comes_again_is_soon_not_learned(twins, monkeypatch):
-    fused, _ = twins()
-    trials, real = [], learner.Trial
-    monkeypatch.setattr(learner, "Trial", lambda *a, **k: trials.append(1) or real(*a, **k))
-    for request in range(12):
-        fused.requests = request
-        generate(fused, 99, stopping_criteria=[lambda text, _: text[:, 0] * 0 + text.shape[1] > 17])
-    assert len(trials) <= 4
+        assert_same(generate(fused, 32), generate(stock, 32))
+        assert steps() == (28, [])
 
 
 def test_a_model_that_has_trained_with_checkpoints_is_served(twins, steps):
@@ -202,7 +192,7 @@ def test_what_a_collection_runs_is_not_taken_for_the_steps(twins, steps):
 def test_a_hook_runs_at_every_step_until_it_is_removed(twins, steps):
     fused, _ = twins()
     generate(fused, output_hidden_states=True)  # It leaves hooks of transformers' own.
-    generate(fused)
+    generate(fused, 32)
     steps()
     calls = []
     with fused.model.layers[0].register_forward_hook(lambda *_: calls.append(1)):
@@ -217,8 +207,8 @@ def test_a_side_effect_happens_once_for_each_step(twins, steps):
     kept = []
     fused.model.norm = Layer(lambda x: kept.append(x) or x)
     for count in range(1, 6):
-        generate(fused, 20)
-        assert len(kept) == 20 * count
+        generate(fused, 32)
+        assert len(kept) == 32 * count
     assert steps() == (0, ["the step changes Python state"])
 
 

@@ -5,7 +5,6 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import tiny_models
 import torch
 import transformers
 from tiny_models import assert_same, generate
@@ -148,13 +147,13 @@ def test_threads_share_a_model(twins, steps, device):
     def work(length):
         torch.rand(8, device=device)
         torch.get_device_module(device).synchronize()
-        return generate(fused, 20, length=length)
+        return generate(fused, 32, length=length)
 
     with ThreadPoolExecutor(4) as pool:
         found = [*pool.map(work, lengths)]
     for length, each in zip(lengths, found, strict=True):
-        assert_same(each, generate(stock, 20, length=length))
-    assert steps()[0] > 150
+        assert_same(each, generate(stock, 32, length=length))
+    assert steps()[0] > 250
 
 
 def test_inference_mode_may_come_and_go(twins, steps):
@@ -193,28 +192,3 @@ def test_other_models_and_disabled_calls_are_stocks(twins, steps):
         assert_same(generate(fused), expected)
     assert_same(generate(copy.deepcopy(fused)), expected)
     assert steps() == (0, [])
-
-
-def test_a_new_size_is_learned_only_when_that_is_likely_to_repay(twins, steps):
-    fused, _ = twins()
-    generate(fused)
-    steps()
-    generate(fused, 6, batch=3)
-    assert steps()[0] == 0
-    generate(fused, 20, batch=3)
-    assert steps() == (16, [])
-    generate(fused, 5, batch=3, length=tiny_models.WINDOW)
-    assert steps() == (4, [])
-
-
-def test_calls_that_end_at_once_pay_for_no_graph(twins, steps):
-    fused, _ = twins()
-    generate(fused)
-    steps()
-    generate(fused, 4)
-    assert steps()[0] == 0
-    for _ in range(3):
-        generate(fused, 99, stopping_criteria=[Witness(stop_at=12).stop])
-    assert steps()[0] == 2  # Only the first came as a surprise.
-    generate(fused, 20), generate(fused, 20)
-    assert steps()[0] == 15 + 19

@@ -118,9 +118,9 @@ def test_adapters_are_replayed_and_switched(device, steps):
     for change in "default", "other", "merge_adapter", "unmerge_adapter", "default":
         for model in fused, stock:
             getattr(model, change)() if "_" in change else model.set_adapter(change)
-        assert_same(found := generate(fused, 24), generate(stock, 24))
+        assert_same(found := generate(fused, 32), generate(stock, 32))
         texts.add(str(found.sequences))
-        assert steps()[0] > 12
+        assert steps()[0] >= 28
     with fused.disable_adapter(), stock.disable_adapter():
         assert_same(generate(fused, 24), generate(stock, 24))
     assert len(texts) == 2
