@@ -89,7 +89,10 @@ def reraise_if_from_handler(error: BaseException) -> None:
     link: BaseException | None = error
     while link is not None and link not in chain:
         frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
-        if any(frame.f_code in handlers or _was_given(frames, frame) for frame in frames):
+        # The first frame has caught the error. Before Python 3.13, reading its locals would put
+        # the two in a cycle, which would keep every caller's tensors until the next collection.
+        is_given = any(_was_given(frames, frame) for frame in frames[1:])
+        if is_given or any(frame.f_code in handlers for frame in frames):
             raise link
         chain.append(link)
         link = link.__cause__

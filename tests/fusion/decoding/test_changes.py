@@ -19,7 +19,7 @@ from tiny_models import assert_same, generate
 from torch import nn
 
 import dsl_kernels
-from dsl_kernels.fusion.decoding import graphs, layers
+from dsl_kernels.fusion.decoding import graphs, layers, survey
 from dsl_kernels.runtime import compat
 
 SETTINGS = {"gain": 1.0}
@@ -281,6 +281,19 @@ def test_with_no_memory_stock_goes_on_and_a_later_call_is_served(owner, twins, s
     assert steps() == (0, ["there is no room for the cache to grow ahead"])
     assert_same(generate(fused), generate(stock))
     assert steps() == (11, [])
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_calls_cache_is_freed_with_no_collection(is_refused, twins):
+    fused, _ = twins()
+    if is_refused:
+        fused.lm_head.register_forward_hook(lambda *_: None)
+    with survey.no_collections():
+        for batch in 2, 2, 3:
+            cache = generate(fused, 32, batch=batch).past_key_values
+            kept = [weakref.ref(each) for each in (cache, cache.layers[0].keys)]
+            del cache
+            assert [each() is None for each in kept] == [True, True]
 
 
 def test_nothing_keeps_a_model_alive_and_unfuse_ends_the_replays(twins, steps):
