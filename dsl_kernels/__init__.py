@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from dsl_kernels.ops.causal_conv1d.function import causal_conv1d, causal_conv1d_update
     from dsl_kernels.ops.copy_into.function import copy_into
     from dsl_kernels.ops.cross_entropy.function import cross_entropy
-    from dsl_kernels.ops.delta_rule.function import gated_delta_rule
+    from dsl_kernels.ops.delta_rule.function import gated_delta_rule, mamba2_scan
     from dsl_kernels.ops.flex_attention.function import flex_attention
     from dsl_kernels.ops.flex_attention.trace import UnsupportedMod
     from dsl_kernels.ops.gated.binding import gated_activation
@@ -77,6 +77,7 @@ __all__ = [
     "gated_delta_rule",
     "gated_rms_norm",
     "launcher",
+    "mamba2_scan",
     "maximum_backward",
     "minimum_backward",
     "misalignment",
@@ -110,6 +111,7 @@ _LAZY_NAMES = {
     "gated_delta_rule": "dsl_kernels.ops.delta_rule.function",
     "gated_rms_norm": "dsl_kernels.ops.gated_rms_norm.binding",
     "launcher": "dsl_kernels.runtime.records.launcher",
+    "mamba2_scan": "dsl_kernels.ops.delta_rule.function",
     "maximum_backward": "dsl_kernels.ops.minmax.function",
     "minimum_backward": "dsl_kernels.ops.minmax.function",
     "misalignment": "dsl_kernels.runtime.records.traced_calls",

@@ -39,6 +39,7 @@ _DIRECT_ONLY_OPS = {
     "copy_into": "dsl_kernels.ops.copy_into.binding:OP",
     "gated_activation": "dsl_kernels.ops.gated.binding:OP",
     "gated_delta_rule": "dsl_kernels.ops.delta_rule.binding:OP",
+    "gated_delta_step": "dsl_kernels.ops.delta_rule.step:OP",
     "gated_rms_norm": "dsl_kernels.ops.gated_rms_norm.binding:OP",
     "rotary_embedding": "dsl_kernels.ops.rotary.binding:OP",
     "step_attention": "dsl_kernels.ops.step_attention.binding:OP",

@@ -26,6 +26,7 @@ from dsl_kernels import cutedsl
 from dsl_kernels.ops import host
 from dsl_kernels.ops.attention.accuracy import gradients
 from dsl_kernels.ops.delta_rule import benchmarks as delta_rule
+from dsl_kernels.ops.delta_rule import step as delta_step
 from dsl_kernels.ops.step_attention.benchmarks import random_step
 from dsl_kernels.ops.thin_linear.benchmarks import on_tensors, random_inputs
 from dsl_kernels.policy.gpu import Gpu
@@ -158,9 +159,11 @@ def layers() -> None:
 
 
 def linear_attention() -> None:
-    for name in "step-ragged", "ragged", "odd-strips", "packed-with-padding":
+    for name in "step-ragged", "ragged", "odd-strips", "packed-with-padding", "transposed", "mamba":
         given = delta_cases.make(*delta_cases.CASES[name], gradients=name != "step-ragged")
         delta_cases.passes(delta_rule.ours, given)
+    given = delta_cases.make(*delta_cases.CASES["step-transposed"])
+    delta_rule.our_step(*delta_step.arguments(given, *randn(2, 2)))
     options = {"dtype": torch.bfloat16}
     weight, bias = randn(40, 4, **options), randn(40, **options)
     for length in 2, 67:

@@ -12,13 +12,12 @@ from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.sizes import ceil_div, round_up
 from dsl_kernels.policy.spec import Decline, Spec
 
-FORWARD, BACKWARD = "gated_delta_rule", "gated_delta_rule_backward"
+FORWARD, BACKWARD, STEP = "gated_delta_rule", "gated_delta_rule_backward", "gated_delta_step"
 DTYPES = ("bfloat16", "float16")
 WIDTHS = (64, 128, 192, 256)
 """A kernel serves the key sizes that round up to its width."""
 _CHUNKS_ARCH = "sm_90a"
 _SIZE_MULTIPLE = 8
-_MOST_ELEMENTS = 1 << 31
 _MOST_COUNT = 1 << 30
 """Tokens and blocks are counted in 32 bits. Addresses have 64."""
 
@@ -59,9 +58,9 @@ class DeltaCall:
 def decide(op: str, call: DeltaCall, arch: str) -> Spec | Decline:
     if problem := _problem(call):
         return Decline(problem)
-    family = "step" if op == FORWARD and call.is_step else "chunks"
+    family = "step" if op != BACKWARD and call.is_step else "chunks"
     if family not in _families(op, arch):
-        return Decline(f"on {arch}, {FORWARD} serves only steps of one token, with no gradients")
+        return Decline(f"on {arch}, {op} serves only steps of one token, with no gradients")
     return Spec.of(op, call.dtype, arch, family=family, width=call.width)
 
 
@@ -70,7 +69,7 @@ def features(call: DeltaCall) -> Features:
 
 
 def _families(op: str, arch: str) -> list[str]:
-    return ["step"] * (op == FORWARD) + ["chunks"] * (arch == _CHUNKS_ARCH)
+    return ["step"] * (op != BACKWARD) + ["chunks"] * (op != STEP and arch == _CHUNKS_ARCH)
 
 
 def _problem(call: DeltaCall) -> str | None:
@@ -86,8 +85,6 @@ def _problem(call: DeltaCall) -> str | None:
     blocks = call.slots * call.heads * ceil_div(call.value_size, STEP_COLUMNS)
     if max(call.slots * CHUNK, blocks) > _MOST_COUNT:
         return "there are over 2^30 tokens or blocks"
-    if call.batch * call.length * call.heads * max(sizes) >= _MOST_ELEMENTS:
-        return "the kernels have not been checked on 2^31 elements or more"
     return None
 
 

@@ -39,6 +39,8 @@ class Problem(NamedTuple):
     """`cu_seqlens`, or 0 if each row of the batch is one sequence."""
     offset_words: int
     """The 32-bit words from one offset to the next."""
+    values_first: int
+    """Whether a state is [value size, key size] in memory."""
 
 
 class Vectors(NamedTuple):
@@ -47,12 +49,28 @@ class Vectors(NamedTuple):
     v: Rows
 
 
+class Numbers(NamedTuple):
+    """A contiguous tensor of float32, or else of the vectors' dtype."""
+
+    address: Wide
+    is_float32: int
+
+
 class Gating(NamedTuple):
-    g: Wide
-    beta: Wide
-    is_beta_float32: int
+    g: Numbers
+    """Only a step takes any but float32."""
+    beta: Numbers
     normalises: int
     scale: float
+    erasure: float
+    """How much of what the state knows of a key is taken from its value: 1, or 0 in Mamba-2."""
+
+
+class Rates(NamedTuple):
+    """One number for each head. Unless the addresses are 0, a step's g and beta are logits."""
+
+    a_log: Numbers
+    dt_bias: Numbers
 
 
 class States(NamedTuple):
@@ -84,6 +102,15 @@ class Call(NamedTuple):
     """Whether the forward writes q, k and v to `copies`, for its backward."""
     snapshots: Wide = 0
     """For a backward: the state that each chunk is given, transposed and in 16 bits."""
+
+
+class StepCall(NamedTuple):
+    problem: Problem
+    vectors: Vectors
+    gating: Gating
+    rates: Rates
+    states: States
+    out: Rows
 
 
 class BackwardCall(NamedTuple):

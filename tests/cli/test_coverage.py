@@ -122,6 +122,9 @@ CALLS["multi_head_attention"] = st.builds(
     MultiHeadCall, heads=heads["heads"], length=sizes, head_dim=heads["head_dim"]
 )
 CALLS["causal_conv1d_update"] = st.builds(UpdateCall, st.integers(1, 80), sizes, dtypes)
+CALLS["gated_delta_step"] = st.builds(
+    DeltaCall, st.integers(1, 80), st.just(1), st.just(2), st.just(4), *[heads["head_dim"]] * 2
+)
 CALLS["thin_linear"] = st.builds(
     ThinCall, st.integers(1, 80), sizes, st.tuples(sizes), dtype=heads["dtype"], norm=st.booleans()
 )
@@ -137,6 +140,7 @@ ROUTES = dict.fromkeys(CALLS, frozenset({"aot", "stock"})) | {
     "multi_head_attention": {"aot", "jit", "stock"},
     "gated_delta_rule": {"aot", "jit", "stock"},
     "gated_delta_rule_backward": {"aot", "jit", "stock"},
+    "gated_delta_step": {"aot", "jit", "stock"},
     "step_attention": {"aot", "jit", "stock"},
     "flex_attention": {"jit", "stock"},
     "flex_attention_backward": {"jit", "stock"},

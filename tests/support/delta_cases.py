@@ -73,6 +73,16 @@ def awkward(given):
     )
 
 
+def transposed(given):
+    return given._replace(initial_state=given.initial_state.mT.contiguous(), values_first=True)
+
+
+def mamba(given):
+    """Keys are not normalised, and a time step may be large."""
+    changes = {"erases": False, "normalises": False, "scale": 1.0, "beta": 5 * given.beta.float()}
+    return transposed(given)._replace(**changes)
+
+
 def packed(*offsets, dtype=torch.int64):
     call = replace(USUAL, batch=1, length=330, packed=len(offsets) - 1)
     return call, lambda x: x._replace(cu_seqlens=torch.tensor(offsets, dtype=dtype).to(x.q.device))
@@ -99,6 +109,8 @@ CHUNKED = {
     "resets": (USUAL, resets),
     "padded": (USUAL, padded),
     "awkward": (USUAL, awkward),
+    "transposed": (DeltaCall(2, 130, 2, 2, 40, 72), transposed),
+    "mamba": (DeltaCall(2, 200, 2, 8, 128, 64), mamba),
     "packed": packed(0, 1, 64, 64, 129, 132, 330),
     "packed-with-padding": packed(3, 70, 190, dtype=torch.int32),
 }
@@ -108,6 +120,8 @@ STEPS = {
     "step-unnormalised": (STEP, unnormalised),
     "step-awkward": (STEP, awkward),
     "step-ragged": (DeltaCall(2, 1, 2, 2, 40, 72), plain),
+    "step-transposed": (DeltaCall(2, 1, 2, 2, 40, 72), transposed),
+    "step-mamba": (DeltaCall(2, 1, 2, 8, 128, 64), mamba),
     "step-widest": (DeltaCall(1, 1, 2, 2, 256, 256), large_beta),
     "step-float16": (replace(STEP, dtype="float16"), plain),
 }

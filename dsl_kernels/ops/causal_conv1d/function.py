@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from dsl_kernels import direct
-from dsl_kernels.ops.causal_conv1d import binding, operands, update
+from dsl_kernels.ops.causal_conv1d import binding, operands, traced, update
 
-_convolve, _update = direct(binding.OP), direct(update.OP)
+_convolve, _update = direct(binding.OP, traced=traced.causal_conv1d), direct(update.OP)
 
 
 def causal_conv1d(

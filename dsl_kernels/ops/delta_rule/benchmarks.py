@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dsl_kernels import direct
 from dsl_kernels.cases import Case, Trials, log_uniform
-from dsl_kernels.ops.delta_rule import formula
+from dsl_kernels.ops.delta_rule import formula, step, traced
+from dsl_kernels.ops.delta_rule.binding import OP
 from dsl_kernels.ops.delta_rule.formula import Arguments
-from dsl_kernels.ops.delta_rule.function import gated_delta_rule
 from dsl_kernels.policy.delta_rule import DeltaCall
 
 CALLS = {
@@ -25,6 +27,9 @@ CALLS = {
     "step": DeltaCall(1, 1, 32, 32, 128, 128),
     "step-32": DeltaCall(32, 1, 32, 32, 128, 128),
 }
+
+ours = direct(OP, traced=traced.gated_delta_rule)
+our_step = direct(step.OP)
 
 
 def cases() -> Iterator[Case]:
@@ -46,10 +51,21 @@ def case(name: str, call: DeltaCall) -> Case:
     )
 
 
-def ours(*args: Any) -> tuple[Tensor, Tensor | None]:
-    """The direct function, with the op's arguments."""
-    given = Arguments(*args)
-    return gated_delta_rule(*given[:9], cu_seqlens=given.cu_seqlens)
+def step_cases() -> Iterator[Case]:
+    return (step_case(name, call) for name, call in CALLS.items() if call.is_step)
+
+
+def step_case(name: str, call: DeltaCall) -> Case:
+    """The step forgets all, so that its result is the same however often it runs."""
+
+    def inputs() -> tuple[Any, ...]:
+        given = random_arguments(call)
+        return step.arguments(given._replace(g=torch.full_like(given.g, -torch.inf)))
+
+    def check(out: Tensor, *args: Any) -> bool:
+        return _is_accurate([out, args[6]], *formula.as_forward(*args))
+
+    return replace(case(name, call), inputs=inputs, run=our_step, check=check)
 
 
 def both_passes(function: Callable[..., Any], given: Arguments) -> list[Tensor]:
@@ -97,4 +113,9 @@ def draw(rng: Random) -> DeltaCall:
     )
 
 
+def draw_step(rng: Random) -> DeltaCall:
+    return replace(draw(rng), batch=log_uniform(rng, 1, 128), length=1, gradients=False)
+
+
+STEP_TRIALS = Trials(draw=draw_step, case=lambda call, rng: step_case("trial", call), calls=20)
 TRIALS = Trials(draw=draw, case=lambda call, rng: case("trial", call), calls=40)

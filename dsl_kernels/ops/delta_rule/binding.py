@@ -32,6 +32,8 @@ from dsl_kernels.policy.delta_rule.arguments import (
 )
 from dsl_kernels.policy.sizes import round_up
 
+_STATE_SIZES = "key size, value size", "value size, key size"
+
 
 def shape_problem(given: Arguments) -> str | None:
     """Why these shapes mean nothing, if they do not."""
@@ -45,7 +47,7 @@ def shape_problem(given: Arguments) -> str | None:
     if offsets is not None and not (offsets.ndim == q.shape[0] == 1 and offsets.shape[0] > 0):
         return "cu_seqlens must be [sequences + 1], and needs a batch of 1"
     if given.initial_state is not None and given.initial_state.shape != given.state_shape:
-        return "initial_state must be [sequences, heads, key size, value size]"
+        return f"the state must be [sequences, heads, {_STATE_SIZES[bool(given.values_first)]}]"
     return None
 
 
@@ -76,8 +78,11 @@ def launch_record(spec: Spec, call: DeltaCall, device: torch.device, *args: Any)
     out = Buffer.dense(given.v.shape, given.v.dtype)
     last: Any = Buffer.dense(given.state_shape, torch.float32) if given.output_final_state else None
     states = States(operands.state_of(given.initial_state), last)
-    arguments = operands.scan_call(call, device, given, states, operands.rows_of(out, out.shape))
-    gradients = None
+    rows, gradients = operands.rows_of(out, out.shape), None
+    if call.is_step:
+        step = operands.step_call(call, given, states, rows)
+        return LaunchRecord(arguments=(step, LaunchRecord.STREAM), results=[out, last])
+    arguments = operands.scan_call(call, device, given, states, rows)
     if call.gradients:
         kept = _kept(given)
         arguments = arguments._replace(copies=operands.vectors_of(kept), makes_copies=1)
@@ -148,7 +153,7 @@ def _like(grad: Any, x: Any) -> Any:
     return grad if is_ready else Buffer.dense(x.shape, x.dtype, source=grad)
 
 
-def _op(name: str, **fields: Any) -> Op:
+def op_named(name: str, **fields: Any) -> Op:
     return Op(
         name=name,
         call=DeltaCall,
@@ -161,24 +166,24 @@ def _op(name: str, **fields: Any) -> Op:
     )
 
 
-_ARGUMENTS = (
+ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, float scale, Tensor? initial_state, "
-    "bool output_final_state, bool normalises, Tensor? cu_seqlens"
+    "bool output_final_state, bool normalises, Tensor? cu_seqlens, bool erases, bool values_first"
 )
-BACKWARD = _op(
+BACKWARD = op_named(
     policy.BACKWARD,
     describe=describe_backward,
     launch_record=backward_record,
-    schema=f"(Tensor? grad_out, Tensor? grad_state, {_ARGUMENTS}) "
+    schema=f"(Tensor? grad_out, Tensor? grad_state, {ARGUMENTS}) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     stock=formula.gradients,
 )
 OP = register(
-    _op(
+    op_named(
         policy.FORWARD,
         describe=describe,
         launch_record=launch_record,
-        schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)",
+        schema=f"({ARGUMENTS}) -> (Tensor, Tensor)",
         stock=formula.gated_delta_rule,
         backward=Backward(op=BACKWARD),
         benchmarks="dsl_kernels.ops.delta_rule.benchmarks:cases",

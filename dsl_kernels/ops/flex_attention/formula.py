@@ -9,18 +9,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from dsl_kernels.ops.attention.formula import query_chunks, widened
+from dsl_kernels.ops.derivatives import pull_back
 from dsl_kernels.ops.flex_attention import block_lists
 from dsl_kernels.ops.flex_attention.blocks import Blocks
 from dsl_kernels.ops.flex_attention.bound import Bound
 from dsl_kernels.ops.flex_attention.evaluate import evaluate, most_turns
-from dsl_kernels.runtime import compat
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -62,11 +61,13 @@ class Formula:
                 )
                 return out, log_total
 
-            with torch.autocast(grad_out.device.type, enabled=False), _no_saved_tensor_hooks():
-                inputs = widened(self.query[:, :, rows]), *wide
-                (out, lse), pull, *_ = torch.func.vjp(attend, *inputs)
+            def grads(results: tuple, rows: slice = rows) -> tuple:
+                out, lse = results
                 to_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse[:, :, rows]
-                first, *others = pull((grad_out[:, :, rows].to(out.dtype), to_lse.to(lse.dtype)))
+                return grad_out[:, :, rows].to(out.dtype), to_lse.to(lse.dtype)
+
+            with torch.autocast(grad_out.device.type, enabled=False):
+                first, *others = pull_back(attend, (widened(self.query[:, :, rows]), *wide), grads)
             dq.append(first)
             totals = [total + each for total, each in zip(totals, others, strict=True)]
         pairs = zip([torch.cat(dq, 2), *totals], [self.query, *shared], strict=True)
@@ -109,14 +110,3 @@ class Formula:
             return at["kv"] >= 0
         allowed = evaluate(self.mask, self.query.device, **at)
         return block_lists.listed(self.blocks, lambda *_: allowed)(*at.values())
-
-
-@contextmanager
-def _no_saved_tensor_hooks() -> Iterator[None]:
-    """Suspends all saved-tensor hooks, since `torch.func` refuses to run under them."""
-    with ExitStack() as removed:
-        while innermost := compat.saved_tensor_hooks(True):
-            hooks = torch.autograd.graph.saved_tensors_hooks(*innermost)
-            hooks.__exit__()
-            removed.callback(hooks.__enter__)
-        yield

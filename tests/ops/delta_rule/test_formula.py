@@ -21,7 +21,16 @@ def small(name="usual", gradients=False):
 
 @pytest.mark.parametrize(
     "name",
-    ["length-65", "grouped", "stateless", "resets", "packed", "packed-with-padding", "step"],
+    [
+        "length-65",
+        "grouped",
+        "stateless",
+        "resets",
+        "packed",
+        "packed-with-padding",
+        "step",
+        "mamba",
+    ],
 )
 def test_the_fallback_is_the_recurrence(name):
     given = small(name, gradients=True)
@@ -36,7 +45,7 @@ def test_the_recurrence_stores_a_value_and_then_replaces_it():
     torch.testing.assert_close(state.flatten(), torch.tensor([3.25, 0.0]))
 
 
-@pytest.mark.parametrize("name", ["length-65", "stateless"])
+@pytest.mark.parametrize("name", ["length-65", "stateless", "mamba"])
 def test_the_backwards_fallback_gives_autograds_gradients(name):
     given = in_float64(small(name, gradients=True))
     out, _ = formula.gated_delta_rule(*given)

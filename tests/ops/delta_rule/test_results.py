@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from delta_cases import CASES, CHUNKED, STEP, USUAL, errors, leaves, make, packed, passes
+import torch.nn.functional as F
+from delta_cases import CASES, CHUNKED, STEP, STEPS, USUAL, errors, leaves, make, packed, passes
 from torch.utils.checkpoint import checkpoint
 from witness import served
 
-from dsl_kernels.ops.delta_rule import formula
-from dsl_kernels.ops.delta_rule.benchmarks import ours
-from dsl_kernels.policy.delta_rule import BACKWARD, FORWARD
+from dsl_kernels.ops.delta_rule import formula, step
+from dsl_kernels.ops.delta_rule.benchmarks import our_step, ours
+from dsl_kernels.policy.delta_rule import BACKWARD, FORWARD, DeltaCall
 
 pytestmark = pytest.mark.gpu
 
@@ -27,12 +28,34 @@ def tokens(given, start, end, state):
     return given._replace(**parts, initial_state=state)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in CHUNKED])
+@pytest.mark.parametrize("name", STEPS)
 def test_a_step_rounds_only_its_output(name):
     given = make(*CASES[name])
     with served(FORWARD):
         found = errors(passes(ours, given), given)
     assert found["out"] < torch.finfo(given.v.dtype).eps / 2 and found.get("state", 0) < 1e-5
+
+
+@pytest.mark.parametrize("name", sorted(STEPS.keys() - {"step-stateless"}))
+def test_a_step_in_place_gives_the_same_bits(name):
+    given = make(*CASES[name])
+    expected = ours(*given)
+    with served(step.OP.name):
+        out = our_step(*step.arguments(given))
+    assert torch.equal(out, expected[0]) and torch.equal(given.initial_state, expected[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_step_takes_logits(dtype):
+    given = make(STEP)
+    a, b = (10 * torch.randn_like(given.g, dtype=torch.bfloat16) for _ in "ab")
+    a[0, 0], rates = 100, torch.randn(2, STEP.heads, dtype=dtype, device="cuda")
+    given = given._replace(g=a, beta=b)
+    twin = given._replace(initial_state=given.initial_state.clone())
+    with served(step.OP.name):
+        found = our_step(*step.arguments(given, *rates))
+    torch.testing.assert_close(found, formula.step(*step.arguments(twin, *rates)))
+    torch.testing.assert_close(given.initial_state, twin.initial_state)
 
 
 @pytest.mark.parametrize("name", [*CHUNKED, "step"])
@@ -118,3 +141,22 @@ def test_a_call_can_be_captured(call):
         given.v.neg_()
         graph.replay()
         assert all(map(torch.equal, found, ours(*given)))
+
+
+def test_tokens_past_2_to_the_31_elements_are_right():
+    """The state is forgotten where the last tokens begin, so they can be checked by themselves."""
+    if torch.cuda.mem_get_info()[0] < 50 << 30:
+        pytest.skip("needs 50 GiB of free memory")
+    tail = make(DeltaCall(1, 200, 2, 64, 64, 256), gradients=True)
+    tail = tail._replace(initial_state=None, output_final_state=False)
+    tail.g.detach()[:, 0], before = -torch.inf, 2**31 // (64 * 256)
+
+    def last_tokens(*args):
+        given = formula.Arguments(*args)
+        long = {k: F.pad(x, (0, 0) * (x.ndim - 2) + (before, 0)) for k, x in leaves(given)}
+        return ours(*given._replace(**long))[0][:, before:].clone(), None
+
+    with served(BACKWARD):
+        found = passes(last_tokens, tail)
+    assert_accurate(found, tail)
+    torch.cuda.empty_cache()

@@ -20,7 +20,7 @@ from the last chunk to the first, and then `gradients` takes all chunks at once:
     dZ = P.T @ dO + write K @ dS      dV = T.T @ dZ
     dS = decay dS + Q.T @ (query dO) + K.T @ (read dV)
 
-Mamba-2's scan is the case in which `read` is 0 and T is I.
+Mamba-2's scan has z = v. Its `erasure` of 0 makes `read` 0 and T the identity.
 
     chunks       where sequences and chunks lie
     tiles        their rows in shared memory

@@ -14,7 +14,7 @@ from dsl_kernels.ops.delta_rule.kernels.tiles import Variant
 from dsl_kernels.ops.device.elements import FLOATS
 from dsl_kernels.ops.device.launch import can_start_early, name_kernel, placeholder
 from dsl_kernels.policy.delta_rule import BACKWARD
-from dsl_kernels.policy.delta_rule.arguments import BackwardCall, Call
+from dsl_kernels.policy.delta_rule.arguments import BackwardCall, Call, StepCall
 from dsl_kernels.policy.spec import Spec
 
 
@@ -46,8 +46,9 @@ def build(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     variant = Variant(FLOATS[spec.dtype], rung["width"])
     for kind in Prepare, Scan, Gradients, Step:
         name_kernel(kind.kernel, "DeltaRule", kind.__name__.lower(), spec.dtype, variant.width)
+    stream = cute.runtime.make_fake_stream()
     if spec.op == BACKWARD:
-        return Backward(variant), (placeholder(BackwardCall), cute.runtime.make_fake_stream())
-    is_step = rung["family"] == "step"
-    entry = Step(variant, can_start_early(spec.arch)) if is_step else Forward(variant)
-    return entry, (placeholder(Call), cute.runtime.make_fake_stream())
+        return Backward(variant), (placeholder(BackwardCall), stream)
+    if rung["family"] == "step":
+        return Step(variant, can_start_early(spec.arch)), (placeholder(StepCall), stream)
+    return Forward(variant), (placeholder(Call), stream)

@@ -15,7 +15,7 @@ from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.memory import as_array, global_pointer, load_vector
 from dsl_kernels.ops.device.tensor_cores import fragment
 from dsl_kernels.ops.device.warp import WARP
-from dsl_kernels.policy.delta_rule.arguments import CHUNK, FACTORS, Gating, Problem
+from dsl_kernels.policy.delta_rule.arguments import CHUNK, FACTORS, Gating, Numbers, Problem
 
 READ, QUERY, WRITE, DECAY = range(0, 4 * CHUNK, CHUNK)
 """Where each kind of factor starts among a chunk's."""
@@ -44,9 +44,10 @@ class Gate(NamedTuple):
         def place(token: Int32) -> Int64:
             return chunk.place(problem, choose(token < chunk.length, token, 0), head)
 
-        beta = choose(own < chunk.length, load_beta(gating, place(own), dtype), 0.0)
+        beta = choose(own < chunk.length, load(gating.beta, place(own), dtype), 0.0)
+        g = as_array(global_pointer(Float32, gating.g.address))
         halves = [
-            choose(token < chunk.length, load_log_decay(gating, place(token)), 0.0)
+            choose(token < chunk.length, as_power_of_2(Float32(g[place(token)])), 0.0)
             for token in (lane, lane + WARP)
         ]
         early, late = (running_sum(half, lane) for half in halves)
@@ -83,20 +84,18 @@ class Table:
         return [exp2(rows[fragment.row_of(i)] - columns[i]) for i in range(CHUNK // 2)]
 
 
-def load_log_decay(gating: Gating, place: Int64) -> Float32:
-    """g, as a power of 2."""
-    g = Float32(as_array(global_pointer(Float32, gating.g))[place])
+def as_power_of_2(g: Float32) -> Float32:
     return choose(g < _STEEPEST, Float32(_STEEPEST), g) * math.log2(math.e)
 
 
 @cute.jit
-def load_beta(gating: Gating, place: Int64, dtype: Any) -> Float32:
-    beta = Float32(0.0)
-    if gating.is_beta_float32 != 0:
-        beta = Float32(as_array(global_pointer(Float32, gating.beta))[place])
+def load(numbers: Numbers, place: Int64, dtype: Any) -> Float32:
+    value = Float32(0.0)
+    if numbers.is_float32 != 0:
+        value = Float32(as_array(global_pointer(Float32, numbers.address))[place])
     else:
-        beta = Float32(as_array(global_pointer(dtype, gating.beta))[place])
-    return beta
+        value = Float32(as_array(global_pointer(dtype, numbers.address))[place])
+    return value
 
 
 def running_sum(value: Float32, lane: Int32) -> Float32:

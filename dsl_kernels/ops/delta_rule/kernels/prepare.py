@@ -112,7 +112,7 @@ class _Block:
         if thread < CHUNK:
             own[gates.QUERY] = exp2(gate.through) * norm * call.gating.scale
         else:
-            own[gates.READ] = -exp2(gate.through) * norm
+            own[gates.READ] = -exp2(gate.through) * norm * call.gating.erasure
             own[gates.WRITE] = exp2(gate.total - gate.through) * norm * gate.beta
         if thread < FACTORS - gates.DECAY:
             own[gates.DECAY] = exp2(gate.total)
@@ -120,7 +120,8 @@ class _Block:
     def _weigh(self, n: cute.Tensor, p: cute.Tensor, thread: Int32) -> None:
         """Turns K @ K.T into the N for which T inverts I - N, and Q @ K.T into P."""
         rq = [each * self.call.gating.scale for each in self.table.by_row(gates.QUERY_NORM)]
-        rk, w = self.table.by_row(gates.KEY_NORM), self.table.by_column(gates.WEIGHT)
+        rk = [each * self.call.gating.erasure for each in self.table.by_row(gates.KEY_NORM)]
+        w = self.table.by_column(gates.WEIGHT)
         for i, decay in enumerate(self.table.decays()):
             row, below = fragment.row_of(i), gates.below_diagonal(i, thread)
             n[i] = choose(below > 0, n[i] * -rk[row] * (decay * w[i]), 0.0)

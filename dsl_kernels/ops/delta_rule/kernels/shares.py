@@ -64,7 +64,7 @@ class Shares:
     def read(self, which: Int32, grad: cute.Tensor, e: cute.Tensor) -> None:
         """A reader's share, given X @ S.T and X @ Z.T."""
         gating, pair, is_key = self.call.replay.gating, self.pair, which == KEYS
-        sign = choose(is_key, Float32(-1.0), 1.0)
+        sign = choose(is_key, -gating.erasure, 1.0)
         norms = self.table.by_row(choose(is_key, Int32(gates.KEY_NORM), gates.QUERY_NORM))
         r = [each * choose(is_key, Float32(1.0), gating.scale) for each in norms]
         fragment.scale_rows(grad, [sign * exp2(y) for y in self.table.by_row(gates.THROUGH)])

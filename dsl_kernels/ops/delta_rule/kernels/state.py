@@ -5,9 +5,17 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
+from dsl_kernels.ops.device.bits import choose
 from dsl_kernels.ops.device.memory import as_array, global_pointer
 from dsl_kernels.ops.device.tensor_cores import fragment
 from dsl_kernels.policy.delta_rule.arguments import STRIP, Problem
+
+
+def offset_of(problem: Problem, key: Int32 | int, value: Int32 | int) -> Int32:
+    """An element's place in its head's state."""
+    is_transposed = problem.values_first != 0
+    key_stride = choose(is_transposed, Int32(1), problem.value_size)
+    return key * key_stride + value * choose(is_transposed, problem.key_size, Int32(1))
 
 
 @dataclass(frozen=True)
@@ -43,14 +51,12 @@ class StatePlace:
 
     def _items(self, address: Int64) -> cute.Tensor:
         keys, values = self.problem.key_size, self.problem.value_size
-        corner = fragment.first_column(self.thread) * values + self._value
+        corner = offset_of(self.problem, fragment.first_column(self.thread), self._value)
         start = Int64(self.number) * Int64(keys * values) + Int64(corner)
         return as_array(global_pointer(Float32, address + 4 * start))
 
     def _offset(self, position: int) -> Int32:
-        return fragment.column_of(position) * self.problem.value_size + 8 * fragment.row_of(
-            position
-        )
+        return offset_of(self.problem, fragment.column_of(position), 8 * fragment.row_of(position))
 
     def _is_inside(self, position: int) -> Boolean:
         has_value = self._value + 8 * fragment.row_of(position) < self.problem.value_size
