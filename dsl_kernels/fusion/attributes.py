@@ -199,7 +199,7 @@ class Attributes:
 
     def _native_method(self, outer: Outer, name: str, member: Any) -> Callable[..., Any]:
         owner, kind = member.__objclass__, type(outer.value)
-        reads = _Reads(self._sandbox, outer)
+        reads = _Reads(self._sandbox, outer, owner)
         if owner is ContextVar and name == "get":
             return reads.variable
         if owner in _CONTAINERS and not hasattr(kind, "__missing__"):
@@ -231,8 +231,13 @@ class Attributes:
 class _Reads:
     """The ways to read a native container."""
 
-    def __init__(self, sandbox: Sandbox, outer: Outer) -> None:
-        self._sandbox, self._guards, self._outer = sandbox, sandbox.guards, outer
+    def __init__(self, sandbox: Sandbox, outer: Outer, owner: Any) -> None:
+        self._sandbox, self._guards, self._outer, self._owner = (
+            sandbox,
+            sandbox.guards,
+            outer,
+            owner,
+        )
         self._is_keyed = isinstance(outer.value, (*_MAPPINGS, set, frozenset))
 
     def __getitem__(self, key: Any) -> Any:
@@ -242,10 +247,13 @@ class _Reads:
         if self._is_keyed and key not in outer.value:
             self.__contains__(key)
             raise KeyError(key)
-        source = f"{outer.source}[{self._guards.constant(key)}]"
+        get, constant = self._owner.__getitem__, self._guards.constant
+        source = f"{outer.source}[{constant(key)}]"
+        if type(outer.value).__getitem__ is not get:  # A subclass has called its base's.
+            source = f"{constant(get)}({outer.source}, {constant(key)})"
         label = f"{outer.label.removesuffix('._modules')}[{key!r}]"
         return self._sandbox.admit(
-            outer.value[key], source, label, is_passed=outer.is_passed, is_own=outer.is_own
+            get(outer.value, key), source, label, is_passed=outer.is_passed, is_own=outer.is_own
         )
 
     def __contains__(self, key: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -26,10 +26,11 @@ class Batch:
     Sizes of 0 and 1 stay as they are. The others keep their order, and equal ones stay equal.
     """
 
-    def __init__(self, tensors: Iterable[Tensor], rank_of: Callable[[Tensor], int]) -> None:
-        sizes = {size for each in tensors for size in each.shape[: rank_of(each)] if size > 1}
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        sizes = {
+            size for each in tensors for size in each.shape[: examples.batch_rank(each)] if size > 1
+        }
         self._small = dict(zip(sorted(sizes), examples.SMALL_SIZES, strict=False))
-        self._rank_of = rank_of
         self._sources: dict[int, str] = {}
         self._compared: set[Action] = set()
         self.dims: dict[Action, dict[int, int]] = {}
@@ -38,7 +39,7 @@ class Batch:
         """The dimensions whose sizes the function was given as plain integers."""
 
     def shrink(self, action: Action, tensor: Tensor) -> Layout:
-        sizes = enumerate(tensor.shape[: self._rank_of(tensor)])
+        sizes = enumerate(tensor.shape[: examples.batch_rank(tensor)])
         self.dims[action] = {dim: self._small[size] for dim, size in sizes if size in self._small}
         return examples.with_sizes(Layout.of(tensor), self.dims[action])
 

@@ -50,6 +50,8 @@ def is_same(a: Any, b: Any) -> bool:
 
 class Guards:
     def __init__(self) -> None:
+        self.constants: list[Any] = []
+        """Those that `equal` has required."""
         self._lines: dict[str, None] = {}
         self._locals: dict[str, str] = {}
         self._names: dict[int, str] = {}
@@ -93,6 +95,7 @@ class Guards:
 
     def equal(self, source: str, value: Any) -> None:
         """Requires a constant."""
+        self.constants.append(value)
         if type(value) in _SINGLETONS:
             self.identical(source, value)
             return

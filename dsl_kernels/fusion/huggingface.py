@@ -5,6 +5,7 @@ Neither is imported here. If one of these names goes, the layers that need it ar
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
@@ -19,7 +20,7 @@ _LAYER_MODULES = "kernels._internals.layer.layer", "kernels.layer.layer"
 _HUB_WRAPPERS = "transformers.integrations.hub_kernels"
 _UTILITIES = "transformers.utils.import_utils"
 _FLAGS = "is_torchdynamo_compiling", "is_torchdynamo_exporting"
-_KERNELIZES = "set_use_kernels"
+_KERNELIZES, _CHOSEN, _ACTIVE = "set_use_kernels", "implementation", "_ACTIVE_KERNEL_FUNCS"
 
 
 def takes_hub_kernels(module: nn.Module) -> bool:
@@ -64,6 +65,48 @@ def is_flag(function: Any) -> bool:
 def only_forwards(function: FunctionType) -> bool:
     """Whether it is the `kernels` package's own routing, which does not look at its arguments."""
     return function.__globals__.get("__name__") in _LAYER_MODULES
+
+
+def is_switch(function: Any) -> bool:
+    """Whether it is the wrapper that runs a package's kernel if it can, or else PyTorch code."""
+    is_theirs = (
+        type(function) is FunctionType and function.__globals__.get("__name__") == _HUB_WRAPPERS
+    )
+    return is_theirs and _CHOSEN in function.__code__.co_freevars
+
+
+def has_package(switch: Any) -> bool:
+    cell = switch.__closure__[switch.__code__.co_freevars.index(_CHOSEN)]
+    return cell.cell_contents is not switch.__wrapped__
+
+
+def function_in(value: Any) -> Any:
+    """The function that `kernels` has wrapped in this module, or else the value itself."""
+    forward = getattr(type(value), "forward", None)
+    if not (type(forward) is FunctionType and only_forwards(forward)):
+        return value
+    return inspect.getclosurevars(forward).nonlocals.get("func", value)
+
+
+def hub_finder(value: Any) -> Callable[[], Any]:
+    """A function, which Dynamo can trace, for the Hub kernel that a call of `value` would run."""
+    if function_in(value) is value:
+        return lambda: None
+    own = type(value).forward
+    chosen = own.__globals__.get(_ACTIVE)  # Older releases have no such choice for each layer.
+
+    def find() -> Any:
+        active = None if chosen is None else chosen.get()
+        forward = active[id(value)][1] if active and id(value) in active else value.forward.__func__
+        return None if forward is own else forward
+
+    return find
+
+
+def with_forward(wrapper: nn.Module, forward: Callable[..., Any]) -> nn.Module:
+    twin = type(wrapper)()
+    twin.forward = MethodType(forward, twin)
+    return twin
 
 
 def is_fallback_notice(name: str, callers: list[FunctionType]) -> bool:

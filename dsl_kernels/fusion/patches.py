@@ -1,6 +1,7 @@
 """What a fused module has in place of a method or a function.
 
-Under `torch.compile` each patch calls the original, so Inductor sees the unfused graph.
+Under `torch.compile` a patch calls the original, so Inductor sees the unfused graph. Only a method
+that calls a routine has another form for Dynamo to trace.
 """
 
 from __future__ import annotations
@@ -26,7 +27,11 @@ def outer(patch_, original_, compiling_, id_, stale_, declined_, {closure}):
     def method(module, /, *args, **kwargs):
         if False:
             [{closure}]
-        if not compiling_() and patch_.owner == id_(module):
+        if compiling_():
+            traced = module.__dict__.get({key!r})
+            if traced is not None and traced.original is original_:
+                return traced.function(module, *args, **kwargs)
+        elif patch_.owner == id_(module):
             result = patch_.run(module, args, kwargs)
             if result is stale_:
                 result = patch_.find(patch_, module, args, kwargs)
@@ -48,6 +53,8 @@ class Patch:
         """The site's record of `run`."""
         self.owner: int | None = None
         """The module's `id`, while it is fused."""
+        self.traced: Callable[..., Any] | None = None
+        """What Dynamo is to trace in the original's place."""
 
 
 class FunctionPatch(Patch):
@@ -77,6 +84,19 @@ class FunctionPatch(Patch):
         return slots.reduced_to(self.__wrapped__)
 
 
+class _Traced:
+    """What Dynamo is to trace in a method's place.
+
+    It is kept on the module, since a look-up by `id` would make Dynamo compile each layer anew.
+    """
+
+    def __init__(self, original: Any, function: Callable[..., Any]) -> None:
+        self.original, self.function = original, function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return slots.reduced_to(None)
+
+
 def method_for(module: nn.Module, name: str, patch: Patch) -> Callable[..., Any]:
     """A function that calls `patch` for this module, and the original for any other.
 
@@ -85,7 +105,7 @@ def method_for(module: nn.Module, name: str, patch: Patch) -> Callable[..., Any]
     """
     original: Any = patch.__wrapped__
     cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
-    code = _code_for(f"{type(module).__qualname__}.{name}", tuple(cells))
+    code = _code_for(type(module).__qualname__, name, tuple(cells))
     ours = patch, original, is_dynamo_compiling, id, STALE, DECLINED
     names = "patch_", "original_", "compiling_", "id_", "stale_", "declined_"
     cells |= zip(names, map(CellType, ours), strict=True)
@@ -103,6 +123,8 @@ def patch_method(module: nn.Module, name: str, patch: Patch) -> None:
         vars(module)[key] = MethodType(method, module)
     if slots.original_of(type(module), name) is patch.__wrapped__:
         slots.assign(module, name, method.__get__)
+        if patch.traced:
+            vars(module)[twins.key_of(name)] = _Traced(patch.__wrapped__, patch.traced)
 
 
 def patch_static_method(module: nn.Module, name: str, patch: FunctionPatch) -> None:
@@ -141,8 +163,10 @@ def remove(module: nn.Module) -> None:
     """Undoes every patch. One that a wrapper has kept calls the original from now on."""
     methods = [getattr(give, "__self__", None) for give in slots.assigned(module)]
     slots.release(module)
-    for key, value in vars(module).items():
-        if patch := _patch_in(value):
+    for key, value in [*vars(module).items()]:
+        if type(value) is _Traced:
+            del vars(module)[key]
+        elif patch := _patch_in(value):
             methods.append(getattr(value, "__func__", None))
             is_method = type(value) is MethodType
             vars(module)[key] = (
@@ -166,7 +190,7 @@ def _patch_in(value: Any) -> Patch | None:
 
 
 @functools.cache
-def _code_for(method: str, closure: tuple[str, ...]) -> CodeType:
+def _code_for(owner: str, name: str, closure: tuple[str, ...]) -> CodeType:
     """A separate code object for each method, since Dynamo limits recompiles per code object."""
-    code = twins.inner_code(_METHOD.format(closure=", ".join(closure)))
-    return code.replace(co_name="fused_" + re.sub(r"\W", "_", method))
+    code = twins.inner_code(_METHOD.format(closure=", ".join(closure), key=twins.key_of(name)))
+    return code.replace(co_name="fused_" + re.sub(r"\W", "_", f"{owner}.{name}"))

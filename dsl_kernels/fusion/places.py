@@ -12,15 +12,20 @@ from typing import Any
 from torch import nn
 
 from dsl_kernels.fusion import code, huggingface, patches
+from dsl_kernels.fusion.matching import PatternSite
 from dsl_kernels.fusion.patches import FunctionPatch, Patch
-from dsl_kernels.fusion.patterns import Where, registered
+from dsl_kernels.fusion.patterns import Pattern, Where, registered
 from dsl_kernels.fusion.rebinding import Rebinder
 from dsl_kernels.fusion.report import Layer
+from dsl_kernels.fusion.routines import ROUTINES, compiled
+from dsl_kernels.fusion.routines.routine import Routine
+from dsl_kernels.fusion.routines.site import RoutineSite
 from dsl_kernels.fusion.sites import Site
 from dsl_kernels.fusion.slots import original_of
 from dsl_kernels.fusion.tape import Mismatch
 
 Install = Callable[[nn.Module, str, Any], None]
+Callees = dict[str, FunctionPatch]
 
 
 @dataclass
@@ -59,7 +64,8 @@ class Finder:
         if any(isinstance(each, property) for each in members):
             return True
         words = self._words(kind.forward, kind)
-        return any(each.is_hinted(words) for each in registered())
+        formulas: list[Pattern | Routine] = [*registered(), *ROUTINES]
+        return any(each.is_hinted(words) for each in formulas)
 
     def _member(self, module: nn.Module, name: str) -> Finding:
         """A member that `forward` uses, or else the global functions that it calls."""
@@ -91,23 +97,41 @@ class Finder:
         )
 
     def _globals(self, module: nn.Module, name: str, method: FunctionType) -> Finding:
-        space = inspect.unwrap(method).__globals__
-        found, fused, missed = {}, list[Layer](), list[Layer]()
-        for word in sorted(code.own_words(method).intersection(space)):
-            site, layers = self._judge(Where.FUNCTION, space[word], None)
-            (fused if site else missed).extend(layers)
-            if site:
-                found[word] = FunctionPatch(site.function, site.find)
+        found, layers = self._callees(method, is_helper=False)
         if not found:
-            return Finding(missed)
+            return Finding(layers)
+        fused, missed = ([x for x in layers if x.is_fused is each] for each in (True, False))
         try:
-            functions = {word: space[word] for word in found}
-            if (key := (method, *functions.values())) not in self._rebinders:
-                self._rebinders[key] = Rebinder(method, functions)
+            patch = self._rebinder(method, found).method(found)
         except Mismatch as error:
             return Finding(_missed(fused, str(error)) + missed)
-        patch = self._rebinders[key].patch(found)
         return _method_finding(module, name, patch, fused) | Finding(missed)
+
+    def _callees(self, caller: Any, *, is_helper: bool) -> tuple[Callees, list[Layer]]:
+        """Patches for the global functions that `caller` calls. A helper may call only routines."""
+        space, found, layers = inspect.unwrap(caller).__globals__, Callees(), list[Layer]()
+        for word in sorted(code.own_words(caller).intersection(space)):
+            function = space[word]
+            site, own = self._judge(None if is_helper else Where.FUNCTION, function, None)
+            if site:
+                found[word] = FunctionPatch(function, site.find)
+                if isinstance(site, RoutineSite) and site.routine.traced:
+                    found[word].traced = compiled.in_place_of(function, site.routine)
+            elif not is_helper and code.is_users(helper := huggingface.function_in(function)):
+                inner, within = self._callees(helper, is_helper=True)
+                try:
+                    found |= {word: self._rebinder(function, inner).helper(inner)} if inner else {}
+                except Mismatch as error:
+                    within = _missed(within, str(error))
+                own = within or own
+            layers += own
+        return found, layers
+
+    def _rebinder(self, caller: Any, found: Callees) -> Rebinder:
+        functions = {word: patch.__wrapped__ for word, patch in found.items()}
+        if (key := (caller, *functions.values())) not in self._rebinders:
+            self._rebinders[key] = Rebinder(caller, functions)
+        return self._rebinders[key]
 
     def _property(self, module: nn.Module, name: str, accessor: property) -> Finding:
         """A function that a settable property gives, such as a transformers model's loss."""
@@ -118,26 +142,31 @@ class Finder:
         return found
 
     def _judge(
-        self, where: Where, function: Any, module: nn.Module | None, hub: Any = None
+        self, where: Where | None, function: Any, module: nn.Module | None, hub: Any = None
     ) -> tuple[Site | None, list[Layer]]:
-        """The site of the first pattern that matches, and what there is to report."""
+        """The site of the first pattern or routine that matches, and what there is to report."""
         if not isinstance(function, (FunctionType, nn.Module)):
             return None, []
         owner, missed = None if module is None else type(module), list[Layer]()
-        for pattern in registered():
-            if where in pattern.where and pattern.is_hinted(self._words(function, owner)):
-                site = self._site(pattern, function, owner, hub)
+        routines = ROUTINES if where in (Where.FUNCTION, None) else ()
+        for each in *(x for x in registered() if where and where in x.where), *routines:
+            if each.is_hinted(self._words(function, owner)):
+                site = self._site(each, function, owner, hub)
                 verdict = site.guess(module)
                 title = _title(function, owner)
-                layer = Layer("", title, pattern.title, verdict.is_match, verdict.detail)
+                layer = Layer("", title, each.title, verdict.is_match, verdict.detail)
                 if verdict.is_match:
                     return site, [layer]
                 missed = missed or [layer] * verdict.is_near
         return None, missed
 
-    def _site(self, *key: Any) -> Site:
-        if key not in self._sites:
-            self._sites[key] = Site(*key)
+    def _site(self, formula: Pattern | Routine, function: Any, *rest: Any) -> Site:
+        if (key := (formula, function, *rest)) not in self._sites:
+            self._sites[key] = (
+                RoutineSite(formula, function)
+                if isinstance(formula, Routine)
+                else PatternSite(formula, function, *rest)
+            )
         return self._sites[key]
 
 

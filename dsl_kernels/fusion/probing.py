@@ -30,8 +30,8 @@ _TRIALS = (
 """Which batch to try, the scale of the first input, and that of the others."""
 _TOLERANCE = 1e-7
 """Finer than float32, and coarse enough for a constant that is written to eight digits."""
-_ANY_STRIDES: dict[str, Any] = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}
-_SMOOTH = Kind.CAST, Kind.MOVE, Kind.ANALYTIC, Kind.MATMUL
+ANY_STRIDES: dict[str, Any] = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}
+SMOOTH = Kind.CAST, Kind.MOVE, Kind.ANALYTIC, Kind.MATMUL
 
 
 class Probe:
@@ -52,19 +52,14 @@ class Probe:
 
     def constants(self) -> list[float]:
         """The numbers in the arithmetic, among which a formula's constants may be."""
-        arithmetic = (each for each in self.actions if each.kind is Kind.ANALYTIC)
-        leaves = (leaf for action in arithmetic for leaf in action.leaves)
-        values = (each.result if type(each) is Action else each for each in leaves)
-        return list(dict.fromkeys(float(each) for each in values if isinstance(each, numbers.Real)))
+        return constants_in(self.actions)
 
     def agrees_with(self, formula: Callable[..., Sequence[Tensor]]) -> bool:
         """Whether `formula(*inputs)` gives the outputs."""
         for trial in _TRIALS:
             inputs, outputs = self._samples.get(trial) or self._sample(*trial)
             for found, wanted in zip(outputs, formula(*inputs), strict=True):
-                if found.shape != wanted.shape:
-                    return False
-                if not (found - wanted).abs().max() <= _TOLERANCE * wanted.abs().max():
+                if not are_equal(found, wanted):
                     return False
         vocabulary.check_unreplaced(code.words(getattr(formula, "func", formula)))
         return True
@@ -97,15 +92,27 @@ class Probe:
             args, kwargs = action.arguments(look_up)
             if action.is_in_place:
                 args = args[0].clone(), *args[1:]
-            values[action] = _ANY_STRIDES.get(action.name, action.function)(*args, **kwargs)
+            values[action] = ANY_STRIDES.get(action.name, action.function)(*args, **kwargs)
         outputs = [values[each] for each in self._outputs]
         return self._samples.setdefault((batch, scale, rest), (inputs, outputs))
+
+
+def constants_in(actions: Sequence[Action]) -> list[float]:
+    leaves = (leaf for each in actions if each.kind is Kind.ANALYTIC for leaf in each.leaves)
+    values = (each.result if type(each) is Action else each for each in leaves)
+    return list(dict.fromkeys(float(each) for each in values if isinstance(each, numbers.Real)))
+
+
+def are_equal(found: Tensor, wanted: Tensor) -> bool:
+    if found.shape != wanted.shape:
+        return False
+    return bool((found - wanted).abs().max() <= _TOLERANCE * wanted.abs().max())
 
 
 def _check(action: Action, dtypes: set[torch.dtype]) -> None:
     if action.kind in (Kind.ARGUMENT, Kind.HELD):
         raise Mismatch("it has another input")
-    if action.kind not in _SMOOTH:
+    if action.kind not in SMOOTH:
         raise Mismatch(f"it also uses {action.name}")
     if action.result and action.result.dtype not in dtypes:
         raise Mismatch(f"it computes in {action.result.dtype}")

@@ -43,7 +43,7 @@ class Rewrite:
 class Writer:
     """Checks that a rewrite keeps the function's meaning, and gives the lines that carry it out."""
 
-    def __init__(self, tape: Tape, rewrite: Rewrite, guards: Guards, *, is_unrolled: bool) -> None:
+    def __init__(self, tape: Tape, rewrite: Rewrite, guards: Guards) -> None:
         self._tape, self._rewrite, self._guards = tape, rewrite, guards
         self._names = {action: f"t{place}" for place, action in enumerate(tape.actions)}
         inputs, self._outputs = actions_in(rewrite.inputs), actions_in(rewrite.outputs)
@@ -56,10 +56,7 @@ class Writer:
         end = tape.actions.index(self._replaced[-1])
         self._before = [each for each in tape.actions[:end] if each in kept and each not in later]
         self._after = [each for each in kept if each not in self._before]
-        if is_unrolled:
-            self._check_whole(inputs)
-        else:
-            self._check(inputs, kept)
+        self._check(inputs, kept)
 
     def lines(self, resume: Callable[..., Any]) -> Iterator[str]:
         """`resume(module, args, kwargs, done)` lets the original code finish a call."""
@@ -139,18 +136,6 @@ class Writer:
         batches.check_uniform(action)
         numbers = (each for each in action.inputs if each.kind is Kind.NUMBER)
         self._tape.assumed.update(each for each in numbers if each not in inputs)
-
-    def _check_whole(self, inputs: list[Action]) -> None:
-        """An unrolled tape is true of one size only, so no part of it may be run again."""
-        if any(each.function for each in (*self._before, *self._after)):
-            raise Mismatch("its kernel does only a part of its work")
-        for action in self._tape.actions:
-            if action.has_effect:
-                raise Mismatch(f"it also uses {action.name}")
-            if action.kind in _GIVEN and action not in inputs and action in self._replaced:
-                raise Mismatch("it has another input")
-            if action.kind is Kind.NUMBER and action not in inputs:
-                self._tape.assumed.add(action)
 
     def _surprise(self, action: Action) -> str | None:
         """The condition on which a real result is not what the trace took it to be."""

@@ -151,6 +151,12 @@ class Sandbox:
         if type(function) is functools.partial:
             spy = self.proxy_of(outer)
             return spy.func(*spy.args, *args, **{**dict(spy.keywords.items()), **kwargs})
+        if self.recorder.unrolls and self._is_bypassed(function):
+            self.guards.identical(outer.source, function)
+            self.recorder.tape.has_substitutes = True
+            return self.admit(function.__wrapped__, f"{outer.source}.__wrapped__", outer.label)(
+                *args, **kwargs
+            )
         if type(function) is FunctionType and _may_enter(function):
             return self._enter(outer, args, kwargs)
         if compat.is_torchs(function):
@@ -159,9 +165,17 @@ class Sandbox:
             return self.tensors.call(function, args, kwargs)
         if type(member_of(type(function), "__call__")) is FunctionType:
             return self.attributes.method(outer, "__call__")(*args, **kwargs)
+        if _is_bare_module_class(function) and not (args or kwargs):
+            self.guards.identical(f"{outer.source}.__init__", function.__init__)
+            return self.admit(made := function(), self.guards.constant(made), outer.label)
         if isinstance(function, type) and hasattr(function, "__enter__"):
             raise Mismatch(f"it runs inside a with of {outer.label}")
         raise Mismatch(f"it uses {outer.label}")
+
+    def _is_bypassed(self, function: Any) -> bool:
+        """Whether it is a switch before PyTorch code, in whose place a kernel runs."""
+        has_hub = self.recorder.tape.has_substitutes
+        return huggingface.is_switch(function) and (has_hub or huggingface.has_package(function))
 
     def _guard_leaf(self, outer: Outer) -> None:
         """Guards one of PyTorch's Python functions, and the native one that does its work."""
@@ -233,6 +247,7 @@ class Sandbox:
             defaults = self.admit(function.__kwdefaults__, f"{source}.__kwdefaults__", "default")
             copy.__kwdefaults__ = dict(defaults.items())
         self.running.append(function)
+        self.recorder.tape.entered.append(function)
         result = copy(*args, **kwargs)
         self.running.pop()
         return result
@@ -306,6 +321,12 @@ def _is_permanent(value: Any) -> bool:
     if type(value) is FunctionType:
         return value.__closure__ is None or compat.is_torchs(value)
     return type(value) in _NATIVE or issubclass(type(value), (type, ModuleType, enum.Enum))
+
+
+def _is_bare_module_class(value: Any) -> bool:
+    """Whether making one has no effect, as when transformers makes an activation for each call."""
+    is_module = type(value) is type and issubclass(value, nn.Module)
+    return is_module and value.__init__ in (nn.Module.__init__, nn.SiLU.__init__)
 
 
 def _may_enter(function: FunctionType) -> bool:

@@ -26,8 +26,10 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 class Simulation:
-    def __init__(self) -> None:
-        self._largest, self._allocated = 0, 0
+    """If it `is_frugal`, a result may be only a few times as large as the largest input."""
+
+    def __init__(self, *, is_frugal: bool = True) -> None:
+        self._largest, self._allocated, self._is_frugal = 0, 0, is_frugal
 
     def given(self, tensor: Tensor) -> Tensor:
         self._largest = max(self._largest, tensor.numel())
@@ -60,7 +62,7 @@ class Simulation:
     def _allocate(self, elements: int) -> None:
         self._allocated += elements
         is_outsized = elements > max(_GROWTH * self._largest, _SMALL)
-        if is_outsized or self._allocated > 2 * examples.MOST_ELEMENTS:
+        if (is_outsized and self._is_frugal) or self._allocated > 4 * examples.MOST_ELEMENTS:
             raise Mismatch("it makes a tensor that is too large to trace")
 
 
@@ -72,6 +74,8 @@ def _most_elements(name: str, leaves: list[Any]) -> int:
         return 0
     if name in JOINS:
         return sum(each.numel() for each in tensors)
+    if name in ("einsum", "conv1d", "bmm"):  # Their operands do not broadcast.
+        return max(each.numel() for each in tensors)
     if name == "pad":
         shape = tensors[0].shape
         pads = [each for each in leaves if type(each) is int][: 2 * len(shape)]

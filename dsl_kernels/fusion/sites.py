@@ -6,33 +6,25 @@ calls that pass its guards. Any other call is traced anew.
 
 from __future__ import annotations
 
+import abc
 import functools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dsl_kernels import Decline
-from dsl_kernels.fusion import code, passes, substitutes, vocabulary
-from dsl_kernels.fusion.batches import Batch
-from dsl_kernels.fusion.examples import Example
+from dsl_kernels import Decline, Op
+from dsl_kernels.fusion import passes
 from dsl_kernels.fusion.guards import DECLINED, STALE, Guarded, Guards
 from dsl_kernels.fusion.patches import Patch
-from dsl_kernels.fusion.patterns import Pattern, is_stateless
-from dsl_kernels.fusion.resuming import resume
-from dsl_kernels.fusion.rewriting import Writer
-from dsl_kernels.fusion.sandbox import Sandbox
-from dsl_kernels.fusion.tape import Mismatch, leaves_of, map_leaves
-from dsl_kernels.fusion.tracing import Recorder
+from dsl_kernels.fusion.tape import Mismatch, leaves_of
 from dsl_kernels.runtime import compat, signals
 from dsl_kernels.runtime.dispatch import switches, tensors
 from dsl_kernels.runtime.records import modes
 
 DEVICE_TYPE = "cuda"
-_MOST_TRACES, _TRIED_WHEN_FULL = 128, 8
-_WIDEST_GUESS = 1 << 15
+_MOST_TRACES, TRIED_WHEN_FULL = 128, 8
 
 
 class Verdict(NamedTuple):
@@ -46,7 +38,7 @@ class Verdict(NamedTuple):
     """The integer attributes that the trace read."""
 
 
-class _Outcome:
+class Outcome:
     """What a trace of a real call has generated."""
 
     def __init__(self, guards: Guards, body: list[str], *, is_match: bool) -> None:
@@ -60,33 +52,20 @@ class _Outcome:
         return self._guards.compile_unchecked(self._body)
 
 
-class Site:
-    """A function and its traces. All modules of one class share a site.
+class Site(abc.ABC):
+    """A function and its traces. All modules of one class share a site."""
 
-    `owner` is that class, or None for a plain function. `hub` is the Hub kernel that runs in the
-    function's place, if one does.
-    """
+    def __init__(self, op: Op, function: Any) -> None:
+        self.function, self._router = function, switches.router_of(op)
+        self._outcomes: list[Outcome] = []
 
-    def __init__(
-        self, pattern: Pattern, function: Any, owner: type | None, hub: Any | None = None
-    ) -> None:
-        self.pattern, self.function, self._hub = pattern, function, hub
-        self._arguments = code.required_arguments(function) - (owner is not None)
-        self._words = code.words(function, owner)
-        self._router = switches.router_of(pattern.op)
-        self._outcomes: list[_Outcome] = []
-        self._guesses = defaultdict[Any, list[Guarded]](list)
-
+    @abc.abstractmethod
     def guess(self, module: nn.Module | None) -> Verdict:
         """Whether the function matches, before any call has been seen."""
-        best, sizes = Verdict(False, "it takes other arguments"), dict[int, None]()
-        with torch.inference_mode(False), torch.enable_grad(), compat.DisableTorchFunction():
-            for examples in self._examples(module, sizes):
-                if (found := self._guess(module, examples)).is_match:
-                    return found
-                sizes |= dict.fromkeys(each for each in found.integers if 1 < each <= _WIDEST_GUESS)
-                best = max(best, found, key=lambda miss: (miss.is_near, miss.is_whole))
-        return best
+
+    @abc.abstractmethod
+    def _traced(self, module: Any, args: Any, kwargs: Any) -> Outcome | None:
+        """The outcome for this call and those like it, or None if that cannot be settled now."""
 
     def find(self, patch: Patch, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Serves a call that `patch.run` would not, and leaves the patch with a better one."""
@@ -106,16 +85,16 @@ class Site:
         choices.add(None)
         return DECLINED
 
-    def _candidates(self, patch: Patch, module: Any, args: Any, kwargs: Any) -> Iterator[_Outcome]:
+    def _candidates(self, patch: Patch, module: Any, args: Any, kwargs: Any) -> Iterator[Outcome]:
         """The outcomes that may serve a call, likeliest first, and at last a new trace's."""
         if not is_ordinary_thread():
             return
         if patch.last:
             yield patch.last
-        if not _are_ordinary(_tensors_in(args, kwargs)):
+        if not _are_ordinary(tensors_in(args, kwargs)):
             return
         if len(self._outcomes) >= _MOST_TRACES:
-            yield from self._outcomes[:_TRIED_WHEN_FULL]
+            yield from self._outcomes[:TRIED_WHEN_FULL]
             self._decline("its arguments or attributes keep changing")
             return
         yield from self._outcomes[::-1]
@@ -123,77 +102,10 @@ class Site:
             self._outcomes.append(outcome)
             yield outcome
 
-    def _examples(self, module: nn.Module | None, sizes: dict[int, None]) -> Iterator[Any]:
-        """Guessed calls. The later ones try each integer that the first ones read as a width."""
-        yield from self.pattern.examples(module, self._arguments, [])
-        if sizes:
-            yield from self.pattern.examples(module, self._arguments, list(sizes))
-
-    def _guess(self, module: nn.Module | None, examples: tuple[Any, ...]) -> Verdict:
-        args = map_leaves(lambda each: each.make() if type(each) is Example else each, examples)
-        for known in self._guesses[examples]:
-            if (verdict := known(module, args, {})) is not STALE:
-                return verdict
-        recorder = self._recorder(args, {}, None)
-        verdict, _ = self._judge(recorder, module, args, {})
-        if not verdict.is_match:
-            recorder.tape.words = _words_of(module, self._words)
-            verdict = verdict._replace(is_near=self.pattern.is_near(recorder.tape))
-        guards = recorder.guards
-        self._guesses[examples][_TRIED_WHEN_FULL:] = []
-        self._guesses[examples].insert(0, guards.compile([f"return {guards.constant(verdict)}"]))
-        return verdict
-
-    def _traced(self, module: Any, args: Any, kwargs: Any) -> _Outcome | None:
-        """The outcome for this call and those like it, or None if that cannot be settled now."""
-        with compat.DisableTorchFunction():
-            recorder = self._recorder(args, kwargs, DEVICE_TYPE)
-            verdict, body = self._judge(recorder, module, args, kwargs)
-        reason = verdict.detail
-        if verdict.is_match:
-            if recorder.hub_calls and _is_capturing():
-                return None
-            try:
-                for call in recorder.hub_calls:
-                    substitutes.check(call)
-                return _Outcome(recorder.guards, body, is_match=True)
-            except Exception as error:
-                reason = _reason(error, "its steps are unusual")
-        recorder.guard_devices()
-        body = [f"return {recorder.guards.constant(self._decline)}({reason!r})"]
-        return _Outcome(recorder.guards, body, is_match=False)
-
-    def _recorder(self, args: Any, kwargs: Any, device_type: str | None) -> Recorder:
-        pattern = self.pattern
-        batch = Batch(_tensors_in(args, kwargs), pattern.batch_rank)
-        kinds = {**vocabulary.KINDS, **pattern.vocabulary}
-        return Recorder(batch, kinds, device_type, unrolls=pattern.unrolls)
-
-    def _judge(
-        self, recorder: Recorder, module: nn.Module | None, args: Any, kwargs: Any
-    ) -> tuple[Verdict, list[str]]:
-        """Traces a call. If it matches, the lines that are to serve it come with the verdict."""
-        pattern, tape, body = self.pattern, recorder.tape, list[str]()
-        tape.function = self.function
-        sandbox = Sandbox(recorder, pattern.enters)
-        try:
-            recorder.finish(sandbox.run(self.function, module, args, kwargs, self._hub))
-        except Exception as error:
-            tape.refusal = _reason(error, f"tracing it raised {type(error).__name__}")
-        integers = tuple(sandbox.integers)
-        sandbox.close()
-        try:
-            if tape.refusal:
-                raise Mismatch(tape.refusal)
-            rewrite = pattern.match(tape)
-            writer = Writer(tape, rewrite, recorder.guards, is_unrolled=pattern.unrolls)
-            body += writer.lines(functools.partial(resume, self.function))
-            verdict = Verdict(True, rewrite.form)
-        except Exception as error:
-            reason = _reason(error, "its steps are unusual")
-            verdict = Verdict(False, reason, is_whole=not tape.refusal, integers=integers)
-        recorder.guard_assumptions()
-        return verdict, body
+    def _declining(self, guards: Guards, reason: str) -> Outcome:
+        return Outcome(
+            guards, [f"return {guards.constant(self._decline)}({reason!r})"], is_match=False
+        )
 
     def _decline(self, reason: str) -> Any:
         if not self._router.off:
@@ -207,7 +119,7 @@ def is_ordinary_thread() -> bool:
     return tensors.are_plain(()) and not (compat.under_transform() or compat.is_watched())
 
 
-def _unheard(outcomes: Iterator[_Outcome], listener: modes.Listener) -> Iterator[_Outcome]:
+def _unheard(outcomes: Iterator[Outcome], listener: modes.Listener) -> Iterator[Outcome]:
     """Finding an outcome, by a trace if need be, is no part of the call that is listened to."""
     while True:
         with listener.paused():
@@ -221,7 +133,7 @@ def is_served(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
     """A CUDA graph's capture cannot wait for a result."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
@@ -235,7 +147,7 @@ def _unusual(guards: Guards) -> str:
     return " or ".join([*tests, f"{mode}() and {is_watched}()"])
 
 
-def _tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return [each for each in leaves_of((args, *kwargs.values())) if isinstance(each, Tensor)]
 
 
@@ -243,21 +155,7 @@ def _are_ordinary(given: list[Tensor]) -> bool:
     return any(map(is_served, given)) and tensors.are_plain(given)
 
 
-def _words_of(module: nn.Module | None, words: set[str]) -> set[str]:
-    """`words`, those of the activations that they name, and the classes of the other children."""
-    members = {**vars(module), **dict(module.named_children())} if module is not None else {}
-    found = set(words)
-    for member in filter(callable, map(members.get, words)):
-        if isinstance(member, nn.Module) and not is_stateless(member):
-            found.add(type(member).__name__)
-        else:
-            function: Any = type(member).forward if isinstance(member, nn.Module) else member
-            found |= {*code.own_words(function), *code.words(function)}
-            found.add(getattr(function, "__name__", ""))
-    return found
-
-
-def _reason(error: Exception, default: str) -> str:
+def reason_of(error: Exception, default: str) -> str:
     if isinstance(error, Mismatch):
         return str(error)
     signals.reraise_if_from_handler(error)

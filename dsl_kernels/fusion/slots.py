@@ -54,7 +54,7 @@ class _Slot:
 
     def plain(self) -> Any:
         is_static = isinstance(self.original, staticmethod)  # It is never told its module.
-        return self.original if is_static else twins.twin_of(self.original, self.chosen)
+        return self.original if is_static else twins.twin_of(self.original, self.name, self.chosen)
 
     def is_in_place(self) -> bool:
         is_intact = self.holder is self or _original(self.holder) is self.original
@@ -75,7 +75,7 @@ class _PropertySlot(_Slot):
 class _TwinProperty(property):
     def __init__(self, slot: _Slot) -> None:
         self.original = original = slot.original
-        getter = twins.twin_of(original.fget, slot.chosen, is_getter=True)
+        getter = twins.twin_of(original.fget, slot.name, slot.chosen, is_getter=True)
         super().__init__(getter, original.fset, original.fdel)
 
 

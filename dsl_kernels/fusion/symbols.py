@@ -59,10 +59,14 @@ class Scalar(Symbol):
         return str(self.action.source)
 
     def combine(self, name: str, a: Any, b: Any) -> Any:
+        if self.recorder.unrolls:  # The other number may be a size, which no guard can name.
+            return getattr(operator, name)(*(x.value() if is_symbol(x) else x for x in (a, b)))
         source = f"({self._text(a)} {_SIGNS[name]} {self._text(b)})"
         return self.recorder.scalar(getattr(operator, name)(concrete(a), concrete(b)), source)
 
     def compare(self, name: str, other: Any) -> bool:
+        if self.recorder.unrolls:
+            return bool(self.combine(name, self, other))
         outcome = bool(getattr(operator, name)(self.action.result, concrete(other)))
         self.recorder.guards.require(f"{self.source} {_ORDERS[name]} {self._text(other)}", outcome)
         return outcome

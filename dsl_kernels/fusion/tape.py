@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -124,6 +125,8 @@ class Tape:
     """The names in the code, which hint at what an incomplete trace would have done."""
     function: Any = None
     """The function that was traced."""
+    entered: list[FunctionType] = field(default_factory=list)
+    """The Python functions that the trace went into."""
     arguments: list[Action] = field(default_factory=list)
     """The tensors that the call passes, in order."""
     inspected: set[Action] = field(default_factory=set)
@@ -133,7 +136,7 @@ class Tape:
     assumed: set[Action] = field(default_factory=set)
     """The numbers that the call passes and whose values a pattern has relied on."""
     has_substitutes: bool = False
-    """Whether some actions are those of code that a Hub kernel stands in for."""
+    """Whether some actions are those of code that a kernel from elsewhere stands in for."""
 
     def names(self) -> set[str]:
         return {action.name for action in self.actions}

@@ -29,28 +29,24 @@ from dsl_kernels.fusion.tape import (
 )
 from dsl_kernels.runtime import compat
 
-_MOST_ACTIONS, _MOST_UNROLLED = 200, 5000
 _CPU = torch.device("cpu")
 
 
 class Recorder:
     """`device_type` is None for a guessed call, whose tensors are all taken to be on the CPU."""
 
-    def __init__(
-        self,
-        batch: Batch,
-        kinds: Mapping[str, Kind],
-        device_type: str | None,
-        *,
-        unrolls: bool,
-    ) -> None:
+    most_actions = 200
+    unrolls = False
+    """Whether sizes are plain numbers, so that the code may loop over them."""
+
+    def __init__(self, batch: Batch, kinds: Mapping[str, Kind], device_type: str | None) -> None:
         self.tape, self.guards, self.batch, self.kinds = Tape(), Guards(), batch, kinds
         self.hub_calls: list[HubCall] = []
         self.autocasts = 0
         """How many of the function's own autocast blocks are open."""
         self._is_guess, self._device_type = device_type is None, device_type or "cpu"
         self._autocast = autocast_dtype(self._device_type)
-        self._unrolls, self._simulation = unrolls, Simulation()
+        self._simulation = Simulation(is_frugal=not self.unrolls)
         self._tensors: list[Traced] = []
         self._devices: dict[Action, torch.device] = {}
         self._passed: list[Action] = []
@@ -83,7 +79,7 @@ class Recorder:
 
     def shape(self, traced: Traced) -> Shape:
         zeros, action = self.inspect(traced), traced.action
-        if self._unrolls or action.kind is Kind.HELD:
+        if self.unrolls or action.kind is Kind.HELD:
             return Shape(zeros.shape)
         # A slice of a small batch may be all of it, one row or empty, where a large one's is not.
         is_cut = any(map(batches.may_cut_the_batch, self.tape.between((), [action])))
@@ -117,7 +113,7 @@ class Recorder:
             type(each) is not torch.dtype for each in action.leaves[1:]
         ):  # It may name a device.
             self._has_read_devices = True
-        if overwrites:
+        if overwrites and not self.unrolls:
             self._check_that_it_is_private(args[0])
         result = self._run(action, args, kwargs)
         if overwrites:
@@ -178,8 +174,7 @@ class Recorder:
         self.tape.result = map_leaves(recorded, result)
         self.tape.arguments = [each for each in self._passed if each.result]
         self._tensors.clear()
-        if not self._unrolls:
-            self.batch.resize(self.tape, self._devices)
+        self.batch.resize(self.tape, self._devices)
 
     def guard_devices(self) -> None:
         for action, device in self._devices.items() if not self._is_guess else ():
@@ -241,7 +236,7 @@ class Recorder:
         sharing = [each for each in self._tensors if compat.is_alias_of(each.zeros, target.zeros)]
         if any(each.outer for each in sharing):
             raise Mismatch("it overwrites an input")
-        if len(sharing) > 1 and not self._unrolls:
+        if len(sharing) > 1:
             raise Mismatch("it writes through a view")
 
     def _add(
@@ -252,7 +247,7 @@ class Recorder:
         keywords = {key: map_leaves(self._recorded, value) for key, value in kwargs.items()}
         call = function, map_leaves(self._recorded, args), keywords
         # Reuse an identical action, since a helper may prepare the same table twice.
-        if kind in (Kind.NUMBER, Kind.CAST, Kind.MOVE) and not self._unrolls:
+        if kind in (Kind.NUMBER, Kind.CAST, Kind.MOVE) and not self.unrolls:
             for action in actions:
                 if (action.function, action.args, action.kwargs) == call:
                     return action
@@ -261,7 +256,7 @@ class Recorder:
         return actions[-1]
 
     def _check_length(self) -> None:
-        if len(self.tape.actions) > (_MOST_UNROLLED if self._unrolls else _MOST_ACTIONS):
+        if len(self.tape.actions) > self.most_actions:
             raise Mismatch("it is too long")
 
     def _track(self, zeros: Tensor, action: Action, inputs: Any) -> Traced:

@@ -19,14 +19,18 @@ def outer({closure}):
     def method({parameters}):
         if False:
             [{closure}]
-        if not twin_.compiling() and (give_ := twin_.chosen.get(twin_.id({module}))):
+        if twin_.compiling():
+            traced_ = {module}.__dict__.get({key!r})
+            if traced_ is not None and traced_.original is twin_.original:
+                return traced_.function({arguments})
+        elif give_ := twin_.chosen.get(twin_.id({module})):
             return give_({module}){call}
         return twin_.original({arguments})
 """
 
 
 def twin_of(
-    original: FunctionType, chosen: Mapping[int, Any], *, is_getter: bool = False
+    original: FunctionType, name: str, chosen: Mapping[int, Any], *, is_getter: bool = False
 ) -> FunctionType:
     """A function that calls `original`, unless `chosen` has the module's `id`.
 
@@ -43,6 +47,7 @@ def twin_of(
         closure=", ".join(original.__code__.co_freevars),
         parameters=str(inspect.Signature(sorted(parameters, key=lambda each: each.kind)))[1:-1],
         module=module,
+        key=key_of(name),
         call="" if is_getter else f"({', '.join(others)})",
         arguments=", ".join(arguments),
     )
@@ -56,6 +61,11 @@ def twin_of(
     twin.__kwdefaults__ = {**(original.__kwdefaults__ or {}), "twin_": state}
     functools.update_wrapper(twin, original)
     return twin
+
+
+def key_of(name: str) -> str:
+    """Where a module may keep what Dynamo is to trace in the place of that method."""
+    return f"_traced_{name}"
 
 
 def original_of(function: Any) -> Any:

@@ -7,10 +7,13 @@ import torch
 
 from dsl_kernels import cutedsl
 from dsl_kernels.fusion import automatic, sites
-from dsl_kernels.fusion.patterns import gated, loss, norm, rotary
+from dsl_kernels.fusion.patterns import gated, gated_norm, loss, norm, rotary
+from dsl_kernels.fusion.routines import ROUTINES, compiled, site
 from dsl_kernels.runtime.dispatch import switches
 
-PATTERNS = {"norm": norm, "rotary": rotary, "gated": gated, "loss": loss}
+PATTERNS = {"norm": norm, "rotary": rotary, "gated": gated, "loss": loss, "gated norm": gated_norm}
+OPS = {name: module.PATTERN.op for name, module in PATTERNS.items()}
+OPS |= {each.op.name: each.op for each in ROUTINES}
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -46,8 +49,8 @@ def launches(device, monkeypatch):
     def taken():
         if device == "cuda":
             calls = cutedsl.stats(reset=True)["calls"]
-            for name, module in PATTERNS.items():
-                counts[name] = calls.get(module.PATTERN.op.name, {}).get("jit", 0)
+            for name, op in OPS.items():
+                counts[name] = calls.get(op.name, {}).get("jit", 0)
         found = dict(+counts)
         counts.clear()
         return found
@@ -55,6 +58,8 @@ def launches(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(sites, "DEVICE_TYPE", "cpu")
         monkeypatch.setattr(sites, "is_served", lambda tensor: True)
+        monkeypatch.setattr(site, "kernel_for", lambda op: in_place_of(op.name, op))
+        monkeypatch.setattr(compiled, "is_served", lambda op, *call: not switches.router_of(op).off)
         for name, module in PATTERNS.items():
             monkeypatch.setattr(module, "kernel", in_place_of(name, module.PATTERN.op))
     return taken

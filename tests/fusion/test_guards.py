@@ -403,7 +403,7 @@ def test_a_new_length_needs_no_trace(device, launches, monkeypatch):
     model = Block().to(device)
     dsl_kernels.fuse(model)
     model(tokens(device, shape=(3, 9, WIDTH)))
-    monkeypatch.delattr("dsl_kernels.fusion.sites.Sandbox")
+    monkeypatch.delattr("dsl_kernels.fusion.matching.Sandbox")
     for length in range(2, 12):
         assert_like_original(model, tokens(device, shape=(3, length, WIDTH)))
     assert launches() == {name: 11 * count for name, count in Block.LAUNCHES.items()}

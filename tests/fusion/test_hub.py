@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import dsl_kernels
-from dsl_kernels.fusion import sites
+from dsl_kernels.fusion.matching import PatternSite
 
 kernels = pytest.importorskip("kernels")
 if (
@@ -119,9 +119,9 @@ def test_the_layers_of_a_model_share_a_trace(uses_hub, device, launches, hub, mo
     model, text = build(device, 4)
     model.set_use_kernels(uses_hub)
     dsl_kernels.fuse(model)
-    traced, real = [], sites.Site._traced
+    traced, real = [], PatternSite._traced
     monkeypatch.setattr(
-        sites.Site, "_traced", lambda site, *call: traced.append(site.pattern) or real(site, *call)
+        PatternSite, "_traced", lambda site, *call: traced.append(site.pattern) or real(site, *call)
     )
     model(text)
     assert launches()["rotary"] == 4

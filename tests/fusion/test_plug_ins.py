@@ -158,15 +158,3 @@ def test_a_function_of_the_models_file_is_one_launch(device, counts):
     assert [each.code for each in dsl_kernels.fuse(model).fused] == ["attend"]
     assert_like_original(model, tokens(device, shape=(2, 27, WIDTH)))
     assert counts() == {"attention": 1}
-
-
-def test_the_delta_rule_of_transformers_is_one_launch(device, counts, monkeypatch):
-    from transformers.models.qwen3_next import modeling_qwen3_next as source
-
-    sizes = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
-    config = source.Qwen3NextConfig(hidden_size=WIDTH, linear_num_value_heads=4, **sizes)
-    model = source.Qwen3NextGatedDeltaNet(config, 0).to(device)
-    report = dsl_kernels.fuse(model)
-    assert "torch_chunk_gated_delta_rule" in [each.code for each in report.fused], report
-    assert_like_original(model, tokens(device, shape=(2, 70, WIDTH)), 1e-3)
-    assert counts() == {"delta rule": 1}

@@ -6,7 +6,8 @@ from dsl_kernels import Decline
 from dsl_kernels.fusion import sites
 from dsl_kernels.fusion.decoding import graphs
 from dsl_kernels.fusion.decoding.rewrites import flow
-from dsl_kernels.fusion.patterns import gated, norm, rotary
+from dsl_kernels.fusion.patterns import gated, gated_norm, norm, rotary
+from dsl_kernels.fusion.routines import site
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.runtime.records import modes
 
@@ -42,8 +43,9 @@ def is_served(op, call, device):
 def install(setattr=setattr):
     for module in graphs, sites:
         setattr(module, "DEVICE_TYPE", "cpu")
-    for module in gated, norm, rotary:
+    for module in gated, gated_norm, norm, rotary:
         setattr(module, "kernel", formula_of(module.PATTERN.op))
+    setattr(site, "kernel_for", formula_of)
     setattr(sites, "is_served", lambda tensor: True)
     setattr(flow, "is_served", is_served)
     setattr(graphs, "Graph", EagerGraph)

@@ -34,6 +34,12 @@ def function_of(op: Op) -> Callable[..., Any]:
     return direct(op, use_profile=False)
 
 
+@functools.cache
+def _written_by(op: Op) -> list[int]:
+    parameters = compat.parse_schema(f"{op.name}{op.schema}").arguments
+    return [place for place, each in enumerate(parameters) if each.is_write]
+
+
 class Scribe(compat.TorchDispatchMode):
     """`given` are all the tensors that the step may read, but for those that it makes.
 
@@ -82,8 +88,10 @@ class Scribe(compat.TorchDispatchMode):
 
     def launch(self, op: Op, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         with self.paused():
+            writes = [self.operand(args[place]).memory for place in _written_by(op)]
+            self._check_writable(writes)
             if (result := function(*args)) is not None:
-                self._note(op.name, function_of(op), args, {}, result)
+                self._note(op.name, function_of(op), args, {}, result, writes)
         return result
 
     def check_nothing_is_kept(self, but: Sequence[Tensor]) -> None:
@@ -135,12 +143,16 @@ class Scribe(compat.TorchDispatchMode):
         writes = [each.memory for each in written]
         if kind.name == "aten::copy_" and writes[0] in self._unread - {*read[1:]}:
             self.has_overwritten = True
-        elif any(each.given is not None and each not in self._writable for each in writes):
-            self._refuse("the step changes a tensor that is not in its cache")
+        else:
+            self._check_writable(writes)
         result = func(*args, **kwargs)
         if not isinstance(result, (int, float, complex)):
             self._note(kind.name, compat.unwrapped(func), args, kwargs, result, writes)
         return result
+
+    def _check_writable(self, writes: Sequence[Memory]) -> None:
+        if any(each.given is not None and each not in self._writable for each in writes):
+            self._refuse("the step changes a tensor that is not in its cache")
 
     def _note(
         self,

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from dsl_kernels import Op
-from dsl_kernels.fusion.examples import Example, batch_rank
+from dsl_kernels import Decline, Op
+from dsl_kernels.fusion.examples import Example
 from dsl_kernels.fusion.probing import Probe
 from dsl_kernels.fusion.rewriting import Rewrite
 from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape
+from dsl_kernels.runtime.dispatch import switches
 from dsl_kernels.runtime.dispatch.direct import for_plain_calls
 
 __all__ = [
@@ -39,7 +40,7 @@ __all__ = [
 
 Examples = Iterable[tuple[Any, ...]]
 
-_BUILT_IN = "norm", "gated", "rotary", "loss"
+_BUILT_IN = "gated_norm", "norm", "gated", "rotary", "loss"
 _KEEP_INPUT = {"square", "silu", "gelu", "norm", "linalg_norm", "linalg_vector_norm", "pow"}
 _plug_ins: list[Pattern] = []
 
@@ -81,13 +82,6 @@ class Pattern:
     """Whether a child is traced into. Any other is one action, as is one with a hook."""
     vocabulary: Mapping[str, Kind] = field(default_factory=dict)
     """More of PyTorch's functions that the code may call, by name."""
-    batch_rank: Callable[[Tensor], int] = batch_rank
-    """How many of an argument's first dimensions may change with no new trace."""
-    unrolls: bool = False
-    """Whether the code may loop over the batch, so that a tape is true of one size only.
-
-    The pattern then vouches for every other size, and its kernel must replace the whole function.
-    """
 
 
 def register(pattern: Pattern) -> Pattern:
@@ -119,6 +113,14 @@ def kernel_of(op: Op) -> Callable[..., Any]:
     with a chain of small ops.
     """
     return for_plain_calls(op, lambda *args: None)
+
+
+def is_served(op: Op, call: Any, device: torch.device) -> bool:
+    """Whether `kernel_of(op)` has a kernel for a call that the op has described."""
+    router = switches.router_of(op)
+    if router.off or isinstance(call, Decline):
+        return False
+    return not isinstance(router.kernels(call, device, use_rules=False), Decline)
 
 
 def only_result(tape: Tape) -> Action:

@@ -71,11 +71,15 @@ def match(tape: Tape) -> Rewrite:
     return Rewrite(variety, launch, [x, *held], result)
 
 
+def epsilons(probe: Probe, width: int) -> list[float]:
+    """What eps may be. The code may add it to a row's sum, and not to its mean."""
+    return sorted({each / n for each in (0.0, *probe.constants()) if each >= 0 for n in (1, width)})
+
+
 def _constants(probe: Probe, shape: tuple[int, ...], has_weight: bool) -> tuple[float, float]:
     """Finds eps and the weight's offset, by trying zero and the constants in the traced actions."""
-    numbers = [0.0, *probe.constants()]
-    epsilons = sorted({each / n for each in numbers if each >= 0 for n in (1, shape[0])})
-    for offset, eps in itertools.product(numbers if has_weight else [0.0], epsilons):
+    offsets = [0.0, *probe.constants()] if has_weight else [0.0]
+    for offset, eps in itertools.product(offsets, epsilons(probe, shape[0])):
 
         def candidate(x: Tensor, weight: Any = None, eps: float = eps, by: float = offset) -> Any:
             return [formula.result(x, shape, weight, eps, Form(by))]

@@ -9,7 +9,7 @@ from tiny_models import WINDOW, assert_same, generate
 
 import dsl_kernels
 from dsl_kernels import cutedsl
-from dsl_kernels.fusion.decoding import loop
+from dsl_kernels.fusion.decoding import loop, rewrites
 from dsl_kernels.policy import decoding as policy
 
 MODELS = [
@@ -140,3 +140,21 @@ def test_autocast_follows_a_change_of_the_weights(twins, device, steps):
 def test_run_fuse_serves_the_first_call(every_model, device, steps):
     generate(tiny_models.build("Qwen3ForCausalLM", device))
     assert steps() == (8, [])
+
+
+@pytest.mark.parametrize("name", ["Qwen3_5ForCausalLM", "NemotronHForCausalLM"])
+def test_a_recurrent_layer_overwrites_its_state_in_one_launch(name, device, twins, monkeypatch):
+    names, real = [], rewrites.rewritten
+
+    def rewritten(*args):
+        program = real(*args)
+        names.extend(each.name for each in program.instructions)
+        return program
+
+    monkeypatch.setattr(rewrites, "rewritten", rewritten)
+    fused, _ = twins(name, torch.bfloat16 if device == "cuda" else torch.float32)
+    tiny_models.generate(fused)
+    mixers = sum(hasattr(each, "A_log") for each in fused.modules())
+    assert names.count("gated_delta_step") == names.count("causal_conv1d_update") == mixers
+    assert "gated_delta_rule" not in names
+    assert "Nemotron" in name or "aten::softplus" not in names

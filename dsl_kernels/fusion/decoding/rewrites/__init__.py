@@ -9,12 +9,12 @@ from __future__ import annotations
 import torch
 
 from dsl_kernels.fusion.decoding.program import Program
-from dsl_kernels.fusion.decoding.rewrites import attention, products
+from dsl_kernels.fusion.decoding.rewrites import attention, products, recurrences
 from dsl_kernels.fusion.decoding.rewrites.flow import Flow
 
 
 def rewritten(program: Program, device: torch.device) -> Program:
-    for rewrite in attention.rewrite, products.rewrite:
+    for rewrite in attention.rewrite, recurrences.rewrite, products.rewrite:
         rewrite(flow := Flow(program, device))
         program = flow.edited()
     return program

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsl_kernels import Decline, Op
+from dsl_kernels import Op
 from dsl_kernels.fusion.decoding.program import Instruction, Memory, Operand, Program
 from dsl_kernels.fusion.decoding.scribe import function_of
+from dsl_kernels.fusion.patterns import is_served
 from dsl_kernels.ops.norm import general_rms
 from dsl_kernels.policy.strided import dense_strides
-from dsl_kernels.runtime.dispatch import switches
 
 
 class Norm(NamedTuple):
@@ -77,13 +77,6 @@ class Flow:
     def edited(self) -> Program:
         instructions = [new for each in self.place for new in self.edits.get(each, [each])]
         return Program(instructions, self._program.results)
-
-
-def is_served(op: Op, call: Any, device: torch.device) -> bool:
-    router = switches.router_of(op)
-    if router.off or isinstance(call, Decline):
-        return False
-    return not isinstance(router.kernels(call, device, use_rules=False), Decline)
 
 
 def is_settled(*operands: Operand | None) -> bool:

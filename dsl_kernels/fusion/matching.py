@@ -1,0 +1,139 @@
+"""The site of a function in which a pattern replaces some of the actions."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from dsl_kernels.fusion import code, sites, substitutes, vocabulary
+from dsl_kernels.fusion.batches import Batch
+from dsl_kernels.fusion.examples import Example
+from dsl_kernels.fusion.guards import STALE, Guarded
+from dsl_kernels.fusion.patterns import Pattern, is_stateless
+from dsl_kernels.fusion.resuming import resume
+from dsl_kernels.fusion.rewriting import Writer
+from dsl_kernels.fusion.sandbox import Sandbox
+from dsl_kernels.fusion.sites import (
+    TRIED_WHEN_FULL,
+    Outcome,
+    Site,
+    Verdict,
+    is_capturing,
+    reason_of,
+    tensors_in,
+)
+from dsl_kernels.fusion.tape import Mismatch, map_leaves
+from dsl_kernels.fusion.tracing import Recorder
+from dsl_kernels.runtime import compat
+
+_WIDEST_GUESS = 1 << 15
+
+
+class PatternSite(Site):
+    """`owner` is the function's class, if any. `hub` is the Hub kernel in its place, if any."""
+
+    def __init__(
+        self, pattern: Pattern, function: Any, owner: type | None, hub: Any | None = None
+    ) -> None:
+        super().__init__(pattern.op, function)
+        self.pattern, self._hub = pattern, hub
+        self._arguments = code.required_arguments(function) - (owner is not None)
+        self._words = code.words(function, owner)
+        self._guesses = defaultdict[Any, list[Guarded]](list)
+
+    def guess(self, module: nn.Module | None) -> Verdict:
+        best, sizes = Verdict(False, "it takes other arguments"), dict[int, None]()
+        with torch.inference_mode(False), torch.enable_grad(), compat.DisableTorchFunction():
+            for examples in self._examples(module, sizes):
+                if (found := self._guess(module, examples)).is_match:
+                    return found
+                sizes |= dict.fromkeys(each for each in found.integers if 1 < each <= _WIDEST_GUESS)
+                best = max(best, found, key=lambda miss: (miss.is_near, miss.is_whole))
+        return best
+
+    def _examples(self, module: nn.Module | None, sizes: dict[int, None]) -> Iterator[Any]:
+        """Guessed calls. The later ones try each integer that the first ones read as a width."""
+        yield from self.pattern.examples(module, self._arguments, [])
+        if sizes:
+            yield from self.pattern.examples(module, self._arguments, list(sizes))
+
+    def _guess(self, module: nn.Module | None, examples: tuple[Any, ...]) -> Verdict:
+        args = map_leaves(lambda each: each.make() if type(each) is Example else each, examples)
+        for known in self._guesses[examples]:
+            if (verdict := known(module, args, {})) is not STALE:
+                return verdict
+        recorder = self._recorder(args, {}, None)
+        verdict, _ = self._judge(recorder, module, args, {})
+        if not verdict.is_match:
+            recorder.tape.words = _words_of(module, self._words)
+            verdict = verdict._replace(is_near=self.pattern.is_near(recorder.tape))
+        guards = recorder.guards
+        self._guesses[examples][TRIED_WHEN_FULL:] = []
+        self._guesses[examples].insert(0, guards.compile([f"return {guards.constant(verdict)}"]))
+        return verdict
+
+    def _traced(self, module: Any, args: Any, kwargs: Any) -> Outcome | None:
+        with compat.DisableTorchFunction():
+            recorder = self._recorder(args, kwargs, sites.DEVICE_TYPE)
+            verdict, body = self._judge(recorder, module, args, kwargs)
+        reason = verdict.detail
+        if verdict.is_match:
+            if recorder.hub_calls and is_capturing():
+                return None
+            try:
+                for call in recorder.hub_calls:
+                    substitutes.check(call)
+                return Outcome(recorder.guards, body, is_match=True)
+            except Exception as error:
+                reason = reason_of(error, "its steps are unusual")
+        recorder.guard_devices()
+        return self._declining(recorder.guards, reason)
+
+    def _recorder(self, args: Any, kwargs: Any, device_type: str | None) -> Recorder:
+        kinds = {**vocabulary.KINDS, **self.pattern.vocabulary}
+        return Recorder(Batch(tensors_in(args, kwargs)), kinds, device_type)
+
+    def _judge(
+        self, recorder: Recorder, module: nn.Module | None, args: Any, kwargs: Any
+    ) -> tuple[Verdict, list[str]]:
+        """Traces a call. If it matches, the lines that are to serve it come with the verdict."""
+        pattern, tape, body = self.pattern, recorder.tape, list[str]()
+        tape.function = self.function
+        sandbox = Sandbox(recorder, pattern.enters)
+        try:
+            recorder.finish(sandbox.run(self.function, module, args, kwargs, self._hub))
+        except Exception as error:
+            tape.refusal = reason_of(error, f"tracing it raised {type(error).__name__}")
+        integers = tuple(sandbox.integers)
+        sandbox.close()
+        try:
+            if tape.refusal:
+                raise Mismatch(tape.refusal)
+            rewrite = pattern.match(tape)
+            writer = Writer(tape, rewrite, recorder.guards)
+            body += writer.lines(functools.partial(resume, self.function))
+            verdict = Verdict(True, rewrite.form)
+        except Exception as error:
+            reason = reason_of(error, "its steps are unusual")
+            verdict = Verdict(False, reason, is_whole=not tape.refusal, integers=integers)
+        recorder.guard_assumptions()
+        return verdict, body
+
+
+def _words_of(module: nn.Module | None, words: set[str]) -> set[str]:
+    """`words`, those of the activations that they name, and the classes of the other children."""
+    members = {**vars(module), **dict(module.named_children())} if module is not None else {}
+    found = set(words)
+    for member in filter(callable, map(members.get, words)):
+        if isinstance(member, nn.Module) and not is_stateless(member):
+            found.add(type(member).__name__)
+        else:
+            function: Any = type(member).forward if isinstance(member, nn.Module) else member
+            found |= {*code.own_words(function), *code.words(function)}
+            found.add(getattr(function, "__name__", ""))
+    return found

@@ -1,0 +1,126 @@
+"""Traces a function at sizes of our choosing, and evaluates that tape in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsl_kernels.fusion import vocabulary
+from dsl_kernels.fusion.batches import Batch
+from dsl_kernels.fusion.guards import Guards
+from dsl_kernels.fusion.patterns import is_stateless
+from dsl_kernels.fusion.probing import ANY_STRIDES, SERVED_DTYPES, SMOOTH
+from dsl_kernels.fusion.routines.routine import Routine
+from dsl_kernels.fusion.sandbox import Sandbox
+from dsl_kernels.fusion.sites import reason_of
+from dsl_kernels.fusion.tape import Action, Kind, Layout, Mismatch, Tape, actions_in, leaves_of
+from dsl_kernels.fusion.tracing import Recorder
+
+_STRUCTURE = """setitem copy pad zeros zeros_like new_zeros empty empty_like new_empty ones eye tril
+    triu invert masked_fill cumsum einsum bmm"""
+"""These are linear in the data, since no mask can be made of it."""
+
+
+class Shapes(Batch):
+    """The trial's shape for each tensor, by its `id`."""
+
+    def __init__(self, shapes: Mapping[int, tuple[int, ...]]) -> None:
+        super().__init__(())
+        self._shapes, self.actions = shapes, dict[int, Action]()
+
+    def shrink(self, action: Action, tensor: Tensor) -> Layout:
+        if (
+            self.actions.setdefault(id(tensor), action) is not action
+            or id(tensor) not in self._shapes
+        ):
+            raise Mismatch("it has another input")
+        return Layout.of(tensor)._replace(shape=self._shapes[id(tensor)])
+
+    def guard(self, action: Action, tensor: Tensor, guards: Guards) -> None:
+        """The reading guards the shapes."""
+
+    def resize(self, tape: Tape, devices: dict[Action, torch.device]) -> None:
+        """The tape is true of these sizes only."""
+
+
+class Trace(Recorder):
+    most_actions, unrolls = 5000, True
+
+    def __init__(self, routine: Routine, shapes: Shapes, device_type: str | None) -> None:
+        kinds = {name: kind for name, kind in vocabulary.KINDS.items() if kind in SMOOTH}
+        kinds |= dict.fromkeys([*_STRUCTURE.split(), *routine.vocabulary], Kind.OTHER)
+        super().__init__(shapes, kinds, device_type)
+        self.shapes, self.has_raised = shapes, False
+
+    def note_hub_layer(self, *args: Any) -> None:
+        self.tape.has_substitutes = True
+
+    def run(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        tape, sandbox = self.tape, Sandbox(self, is_stateless)
+        try:
+            self.finish(sandbox.run(function, None, args, kwargs, None))
+            self._check()
+        except Exception as error:
+            tape.refusal = reason_of(error, f"tracing it raised {type(error).__name__}")
+            self.has_raised = not isinstance(error, Mismatch)
+        sandbox.close()
+        read = {each for action in tape.actions for each in action.inputs}
+        for number in tape.of_kind(
+            Kind.NUMBER
+        ):  # A substitute may read an option, such as a scale.
+            if number in read or (tape.has_substitutes and type(number.result) is float):
+                tape.assumed.add(number)
+        self.guard_devices()
+        self.guard_assumptions()
+
+    def largest_integer(self) -> int:
+        """Of those that the code holds or has read. It may change course at that length."""
+        written = (x for each in self.tape.entered for x in _constants(each.__code__))
+        return max(
+            [0, *(abs(x) for x in leaves_of([*written, *self.guards.constants]) if type(x) is int)]
+        )
+
+    def results(self, inputs: Mapping[Action, Tensor]) -> list[Tensor]:
+        """The tensors that the function returns. It may change the inputs."""
+        values = dict(inputs)
+
+        def look_up(leaf: Any) -> Any:
+            if type(leaf) is Action:
+                return leaf.result if leaf.kind is Kind.NUMBER else values[leaf]
+            return torch.device("cpu") if isinstance(leaf, torch.device) else leaf
+
+        for action in (each for each in self.tape.actions if each.function):
+            args, kwargs = action.arguments(look_up)
+            if action.kind is Kind.CAST and action.result.dtype.is_floating_point:
+                is_copy = action.result.dtype != action.operands[0].result.dtype
+                values[action] = args[0].to(torch.float64, copy=is_copy)
+                continue
+            kwargs = {
+                key: torch.float64 if key == "dtype" and x in SERVED_DTYPES else x
+                for key, x in kwargs.items()
+            }
+            value = ANY_STRIDES.get(action.name, action.function)(*args, **kwargs)
+            value = args[0] if action.is_in_place else value
+            is_float = isinstance(value, Tensor) and value.is_floating_point()
+            values[action] = value.double() if is_float else value
+        return [values[each] for each in actions_in(self.tape.result)]
+
+    def _check(self) -> None:
+        tape = self.tape
+        if tape.of_kind(Kind.HELD):
+            raise Mismatch("it has another input")
+        for action in tape.after(tape.arguments):
+            if action.result and action.result.dtype not in SERVED_DTYPES:
+                raise Mismatch(f"it computes in {action.result.dtype}")
+        items = tape.result if type(tape.result) in (tuple, list) else [tape.result]
+        if not 0 < len(actions_in(items)) == sum(type(each) is Action for each in items):
+            raise Mismatch("it does not return tensors")
+
+
+def _constants(code: CodeType) -> Iterator[Any]:
+    for each in code.co_consts:
+        yield from _constants(each) if isinstance(each, CodeType) else [each]

@@ -1,0 +1,197 @@
+"""Whole functions are known by their results, and so are the kernels in their place."""
+
+import sys
+from collections import Counter
+from types import MethodType, ModuleType
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.integrations import hub_kernels
+
+import dsl_kernels
+from dsl_kernels import cutedsl
+from dsl_kernels.ops.delta_rule import formula
+
+CALLS = Counter()
+WINDOW = 40
+
+
+def delta_rule(q, k, v, beta, g, change=None, **options):
+    """Its beta comes before g, it does not scale q, and its result has the heads first."""
+    q, k, v, beta = (x.float() for x in (q, k, v, beta))
+    state, rows = v.new_zeros(len(q), q.shape[2], q.shape[3], v.shape[3]), []
+    for at in range(q.shape[1]):
+        key, decay = k[:, at, ..., None], g[:, at, :, None, None].exp()
+        state = state * (decay.clamp(min=1e-3) if change == "floor" else decay)
+        if change == "window" and at == WINDOW:
+            state = state * 0
+        known = (state * key).sum(-2) * (1.001 if change == "nearly" else 1)
+        state = state + key * (beta[:, at, :, None] * (v[:, at] - known))[..., None, :]
+        rows.append((state * q[:, at, ..., None]).sum(-2))
+    if change == "overwrites":
+        g *= 2
+    if change == "counts":
+        CALLS["own"] += 1
+    return torch.stack(rows, 2).transpose(1, 2)
+
+
+def convolution(x, weight):
+    return F.silu(F.conv1d(F.pad(x, (3, 0)), weight[:, None], groups=len(weight)))
+
+
+scan = delta_rule
+
+
+class Mixer(nn.Module):
+    def forward(self, *inputs, **options):
+        return scan(*inputs, **options)
+
+
+class Filter(nn.Module):
+    def forward(self, x, weight):
+        return convolution(x, weight)
+
+
+def inputs(device, length=50, batch=1):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(3, batch, length, 2, 16, generator=generator) / 5).bfloat16().to(device)
+    beta, g = torch.rand(2, batch, length, 2, generator=generator).to(device)
+    return q, k, v, beta, g / -10
+
+
+def assert_close(found, expected):
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    assert (found.float() - expected.float()).norm() < 0.01 * expected.float().norm()
+
+
+def reasons(op="gated_delta_rule"):
+    return " ".join(cutedsl.stats()["reasons"].get(op, ()))
+
+
+@pytest.fixture
+def mixer():
+    model = Mixer()
+    (layer,) = dsl_kernels.fuse(model).fused
+    assert layer.formula == "gated delta rule"
+    return model
+
+
+def test_a_loop_written_by_hand_is_one_launch_at_any_length(device, launches, mixer):
+    for length, batch in (50, 2), (3, 3), (1, 2), (130, 1):
+        given = inputs(device, length, batch)
+        found, expected = mixer(*given), delta_rule(*given)
+        assert_close(found, expected)
+        assert found.transpose(1, 2).is_contiguous() and launches() == {"gated_delta_rule": 1}
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("nearly", "its values are not"),
+        ("window", "its values are not"),
+        ("overwrites", "its values are not"),
+        ("floor", "it uses clamp"),
+        ("counts", "its own code"),
+    ],
+)
+def test_a_loop_that_does_anything_else_runs_itself(change, reason, device, launches, mixer):
+    found, expected = (each(*inputs(device), change=change) for each in (mixer, delta_rule))
+    assert reason in reasons()
+    assert torch.equal(found, expected) and launches() == {}
+
+
+def test_a_length_too_great_to_try_is_a_reason(device, launches, mixer, monkeypatch):
+    monkeypatch.setitem(globals(), "WINDOW", 4096)
+    mixer(*inputs(device), change="window")
+    assert "a long sequence" in reasons() and launches() == {}
+
+
+def test_the_convolution_keeps_the_layout_and_no_more_than_the_code_does(device, launches):
+    def passes(function):
+        torch.manual_seed(0)
+        x, weight = (torch.randn(each, device=device, requires_grad=True) for each in shapes)
+        out = function(own := (x * 1).mT, weight)
+        own.zero_()  # The code keeps a padded copy.
+        return out, *torch.autograd.grad(out.square().sum(), (x, weight))
+
+    model, shapes = Filter(), [(2, 30, 16), (16, 4)]
+    dsl_kernels.fuse(model)
+    found = passes(model)
+    assert launches() == {"causal_conv1d": 1} and found[0].is_contiguous()
+    torch.testing.assert_close(found, passes(convolution), atol=0.1, rtol=0.01)
+
+
+def apart(q, k, v, beta, g, cu_seqlens=None):
+    CALLS["kernel"] += 1
+    return formula.recurrence(q, k, v, g, beta, 1.0, None, False, False, cu_seqlens)[0]
+
+
+def together(q, k, v, beta, g, cu_seqlens=None):
+    return apart(q, k, v, beta, g)
+
+
+def halved(q, k, v, beta, g, cu_seqlens=None):
+    return apart(q, k, v / 2, beta, g)
+
+
+def gated(q, k, v, beta, g, cu_seqlens=None, z=None):
+    return apart(q, k, v, beta, g) * z
+
+
+@pytest.fixture(params=["package", "hub"])
+def replaced(request, monkeypatch):
+    """Gives a fused mixer whose function has a kernel in its place, as transformers arranges it."""
+
+    def build(kernel):
+        if request.param == "package":
+            monkeypatch.setitem(sys.modules, "a_package", package := ModuleType("a_package"))
+            package.scan = kernel
+        function = hub_kernels.use_kernel_func_from_hub_with_fallback("scan", "a_package")(
+            delta_rule
+        )
+        if request.param == "hub":
+            if not isinstance(function, nn.Module):
+                pytest.skip("transformers does not accept this `kernels`")
+            forward = lambda self, *args, **kwargs: kernel(*args, **kwargs)  # noqa: E731
+            layer = type("Layer", (nn.Module,), {"forward": forward})
+            loaded = sys.modules[type(function).forward.__module__]._CACHED_LAYER
+            monkeypatch.setitem(loaded, "a repository", layer)
+            function.forward = MethodType(forward, function)
+        monkeypatch.setitem(globals(), "scan", function)
+        model = Mixer()
+        assert dsl_kernels.fuse(model).fused
+        return model
+
+    return build
+
+
+@pytest.mark.parametrize("kernel", [apart, together])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_packing_means_what_it_meant_to_the_replaced_kernel(
+    kernel, is_compiled, device, launches, replaced, fresh_compiler
+):
+    model, given = replaced(kernel), inputs(device)
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if is_compiled else model
+    for offsets in None, torch.tensor([0, 7, 8, 50], device=device):
+        expected = kernel(*given, offsets)
+        for _ in range(3):
+            CALLS.clear()
+            assert_close(run(*given, cu_seqlens=offsets), expected)
+        assert not CALLS
+    assert (is_compiled and device == "cpu") or launches() == {"gated_delta_rule": 6}
+
+
+def test_a_kernel_that_computes_something_else_keeps_running(device, launches, replaced):
+    given = inputs(device)
+    assert torch.equal(replaced(halved)(*given), halved(*given))
+    assert "computes something else" in reasons() and launches() == {}
+
+
+def test_a_kernel_that_reads_a_tensor_which_the_code_ignores_keeps_running(
+    device, launches, replaced
+):
+    given, z = inputs(device), torch.arange(16, device=device)
+    assert torch.equal(replaced(gated)(*given, z=z), gated(*given, z=z))
+    assert launches() == {}
