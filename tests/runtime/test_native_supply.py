@@ -15,6 +15,8 @@ from dsl_kernels.cache.store import Store
 from dsl_kernels.runtime.native import build, supply
 
 HALF = torch.linspace(-2, 2, 8).half()
+HAS_NAMES = hasattr(torch.Tensor, "names")
+WITHOUT_WAITING = "background" if HAS_NAMES else "wait"
 pytestmark = pytest.mark.usefixtures("native")
 
 
@@ -47,7 +49,7 @@ def test_it_takes_over_under_load_and_is_cached_from_then_on(compiler, tmp_path,
             results.append(torch.equal(torch.hardshrink(HALF), expected))
 
     threads = [threading.Thread(target=call) for _ in range(2)]
-    with cutedsl.enabled():
+    with cutedsl.enabled(compile=WITHOUT_WAITING):
         [thread.start() for thread in threads]
         jobs.wait_until(lambda: compiler() and results)
         assert not native_hook.is_on_top()
@@ -63,9 +65,18 @@ def test_it_takes_over_under_load_and_is_cached_from_then_on(compiler, tmp_path,
     assert (len(compiler()), warned()) == (1, [])
 
 
+@pytest.mark.skipif(not HAS_NAMES, reason="this torch has no named tensors")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_named_tensors_work_from_the_first_call_on_an_empty_cache(compiler, tmp_path):
+    threading.Timer(0.3, (tmp_path / "gate").touch).start()
+    with cutedsl.enabled():
+        assert torch.cummax(torch.ones(2, 3, names=("a", "b")), 1).values.names == ("a", "b")
+    assert len(compiler()) == 1
+
+
 def test_it_does_not_bury_a_kernel_that_came_while_it_was_built(compiler, tmp_path):
     library = torch.library.Library("aten", "IMPL")
-    with cutedsl.enabled():
+    with cutedsl.enabled(compile=WITHOUT_WAITING):
         library.impl("hardshrink", lambda x, *_: x * 0 + 7, "CPU", allow_override=True)
         (tmp_path / "gate").touch()
         jobs.wait_until(lambda: not is_building())

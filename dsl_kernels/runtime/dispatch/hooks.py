@@ -36,7 +36,6 @@ from dsl_kernels.runtime.reporting import recording
 # Part of PyTorch's error on calling a kernel that has been removed, such as another library's
 # override.
 _REMOVED = "has been invalidated"
-_NAMED = Decline("a tensor has named dimensions")
 _ABOVE_BACKENDS = "BackendSelect"
 
 _hooks: dict[tuple[str, str], Hook] = {}
@@ -128,7 +127,7 @@ class Hook:
         lowest = compat.DispatchKeySet(getattr(compat.DispatchKey, self._backend))
         # Above the backend key, calls still arrive with tracers, transforms and subclasses.
         is_plain = tensors.plain_dispatch_to(self._backend)
-        is_differentiable, are_named = router.op.backward is not None, tensors.are_named
+        is_differentiable = router.op.backward is not None
 
         def hook(*args: Any, **kwargs: Any) -> Any:
             question = self._table.take_question() if self._open_questions and self._table else None
@@ -151,8 +150,6 @@ class Hook:
                     else:
                         key = signature(*args, **kwargs), len(args), *kwargs
                         route = router.routes.get(key) or router.learn(key, args, kwargs)
-                    if route.launch is not None and are_named(args, kwargs):
-                        route, question = router.decline(_NAMED), None
                     if question is not None and is_on and self._table is not None:
                         self._table.give(question, args, kwargs)
                     if route.launch is not None:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from dsl_kernels.runtime import registry
+from dsl_kernels.runtime import compat, registry
 from dsl_kernels.runtime.dispatch import hooks, rivals, torch_overrides
 from dsl_kernels.runtime.dispatch.router import Router
 from dsl_kernels.runtime.native import supply
@@ -109,6 +109,8 @@ def _apply() -> None:
         wants_native = has_threads and switch.state == "enabled"
         if wants_native and not supply.library and any(map(_may_be_hooked, ops)):
             supply.request(environment, hooks.go_native, may_build=switch.compile != "never")
+            if compat.has_names and switch.compile == "wait":
+                supply.await_build()  # PyTorch raises if a Python hook is given a named tensor.
         registrations = rivals.state()
         for op in ops:
             router = _routers.get(op.name) or _routers.setdefault(op.name, Router(op))

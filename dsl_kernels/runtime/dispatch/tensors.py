@@ -90,7 +90,7 @@ def suit_dispatcher(args: Sequence[Any]) -> bool:
 
 
 def are_named(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """A hook's keys do not show names, which stock's kernels check and pass on."""
+    """Stock's kernels check names and pass them on, and ours do not."""
     return bool(compat.has_names) and any(map(compat.has_names, among(args, kwargs)))
 
 

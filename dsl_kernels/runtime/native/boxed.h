@@ -76,7 +76,7 @@ struct Neighbours {
   }
 };
 
-// PyTorch lets no kernel in Python return a named tensor. Its later releases have none.
+// PyTorch gives no named tensor to a kernel in Python. Its later releases have none.
 bool has_names(const auto& tensor) {
   if constexpr (requires { tensor.has_names(); }) {
     return tensor.defined() && tensor.has_names();

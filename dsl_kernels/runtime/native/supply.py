@@ -55,6 +55,11 @@ def request(environment: Environment, on_built: Callable[[], None], *, may_build
             _builder.start()
 
 
+def await_build() -> None:
+    if _builder is not None:
+        _builder.join()
+
+
 def is_expected() -> bool:
     """Whether the hook is loaded, or being built."""
     return (_builder is not None and _builder.is_alive()) or library is not None
