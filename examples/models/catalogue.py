@@ -8,6 +8,7 @@ from typing import NamedTuple
 import compiled
 import fine_tuning
 import host_bound
+import hybrid
 import masked
 import sampling
 from job import BY_HAND, ENABLED, FUSED, STOCK, Job
@@ -18,6 +19,12 @@ GROUPS: dict[str, list[Callable[[str], Job]]] = {
         fine_tuning.padded_qwen3,
         fine_tuning.windowed_gemma3,
         fine_tuning.masked_bert,
+    ],
+    "hybrid": [
+        hybrid.qwen35_prompt,
+        hybrid.qwen35_fine_tuning,
+        hybrid.granite_prompt,
+        hybrid.granite_fine_tuning,
     ],
     "compiled": [
         compiled.compiled_fine_tuning,
@@ -44,12 +51,14 @@ class Entry(NamedTuple):
     @property
     def is_large(self) -> bool:
         """Whether its sides need too much memory to be on the GPU together."""
-        return self.group == "fine-tuning"
+        return self.group in ("fine-tuning", "hybrid")
 
     @property
     def sides(self) -> tuple[str, ...]:
         if self.group == "compiled" or self.build is sampling.search:  # There is nothing to fuse.
             return STOCK, ENABLED
+        if self.group == "hybrid":  # No hook can see their recurrences.
+            return STOCK, FUSED
         is_decoder = self.group == "fine-tuning" and self.build is not fine_tuning.masked_bert
         return STOCK, ENABLED, FUSED, *(BY_HAND if is_decoder else ())
 

@@ -48,6 +48,39 @@ def gemma3(layers: int) -> transformers.PreTrainedConfig:
     )
 
 
+def qwen35() -> transformers.PreTrainedConfig:
+    """The whole of Qwen3.5-2B. Three layers in four are linear attention."""
+    toy = {"head_dim": 8, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    return sized(
+        transformers.Qwen3_5TextConfig,
+        toy | {"layer_types": ["linear_attention", "full_attention"]},
+        num_hidden_layers=24,
+        hidden_size=2048,
+        intermediate_size=6144,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+        tie_word_embeddings=True,
+    )
+
+
+def granite(layers: int) -> transformers.PreTrainedConfig:
+    """Granite 4.0 H Micro, which has 40 layers. Here all but the last are Mamba-2."""
+    layers = 2 if TOY else layers
+    return sized(
+        transformers.GraniteMoeHybridConfig,
+        {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16},
+        num_hidden_layers=layers,
+        layer_types=["linear_attention"] * (layers - 1) + ["full_attention"],
+        hidden_size=2048,
+        shared_intermediate_size=8192,
+        num_local_experts=0,
+        num_key_value_heads=8,
+        mamba_n_heads=64,
+        mamba_d_state=128,
+    )
+
+
 def bert(layers: int) -> transformers.PreTrainedConfig:
     """BERT-large, which has 24 layers."""
     return sized(

@@ -22,6 +22,10 @@ OPS = {
     "padded_qwen3": [],  # Causal attention never looks at padding that is on the right.
     "windowed_gemma3": ["attention"],
     "masked_bert": ["attention"],
+    "qwen35_prompt": [],
+    "qwen35_fine_tuning": [],
+    "granite_prompt": [],
+    "granite_fine_tuning": [],
     "compiled_fine_tuning": [],
     "compiled_prefill": [],
     "compiled_encoder": [],
