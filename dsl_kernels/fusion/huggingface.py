@@ -97,7 +97,8 @@ def hub_finder(value: Any) -> Callable[[], Any]:
 
     def find() -> Any:
         active = None if chosen is None else chosen.get()
-        forward = active[id(value)][1] if active and id(value) in active else value.forward.__func__
+        forward = getattr(value.forward, "__func__", value.forward)
+        forward = active[id(value)][1] if active and id(value) in active else forward
         return None if forward is own else forward
 
     return find

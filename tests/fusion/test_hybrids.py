@@ -24,6 +24,8 @@ def twins(device):
 
     def build(name, dtype=torch.bfloat16 if device == "cuda" else torch.float32):
         stock = tiny_models.build(name, device, dtype).train()
+        for each in mixers(stock):  # With no memory, the norm would blow up outputs near 0.
+            each.A_log.data.uniform_(-5, -2)
         for each in stock.modules():  # Rounding would change the choice of experts.
             if hasattr(each, "top_k"):
                 each.top_k = 4

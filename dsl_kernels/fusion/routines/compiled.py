@@ -96,7 +96,7 @@ def _example(described: Any) -> Any:
         return tuple(map(_example, described))
     _, shape, dtype, device, requires_grad = described
     sizes = [_DYNAMIC_SIZE if n is None else n for n in shape]
-    return torch.zeros(sizes, dtype=dtype, device=device, requires_grad=requires_grad)
+    return torch.zeros((), dtype=dtype, device=device, requires_grad=requires_grad).expand(sizes)
 
 
 def _call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -109,9 +109,8 @@ def _tried(routine: Routine, function: Any, hub: Any, args: Any, kwargs: Any) ->
         return None
     callee = huggingface.with_forward(function, hub) if hub else function
     trial = Trial(routine, callee, *call, sites.DEVICE_TYPE)
-    if not (
-        isinstance(plan := outcome_of(trial), Plan) and trial.trace and _is_served(plan, *call)
-    ):
+    plan = outcome_of(trial)
+    if not (isinstance(plan, Plan) and trial.trace and _is_served(plan, *call)):
         return None
     described = {**dict(enumerate(args)), **dict(kwargs)}
     for place, role in trial.reading.roles.items():

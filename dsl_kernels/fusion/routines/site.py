@@ -13,6 +13,7 @@ from dsl_kernels.fusion.patterns import kernel_of
 from dsl_kernels.fusion.routines.routine import Plan, Routine
 from dsl_kernels.fusion.routines.trial import Trial
 from dsl_kernels.fusion.sites import Outcome, Site, Verdict
+from dsl_kernels.fusion.tape import Kind
 from dsl_kernels.runtime import compat
 
 kernel_for = functools.cache(kernel_of)
@@ -35,9 +36,9 @@ class RoutineSite(Site):
             trial = Trial(self.routine, self.function, args, {}, None)
             if isinstance(found := outcome_of(trial), Plan):
                 return Verdict(True, "the whole function")
-            verdict = Verdict(
-                False, found, is_near=bool(trial.trace and not trial.trace.has_raised)
-            )
+            trace = trial.trace
+            is_near = trace and not trace.has_raised and trace.tape.of_kind(Kind.ANALYTIC)
+            verdict = Verdict(False, found, is_near=bool(is_near))
         return verdict
 
     def _traced(self, module: Any, args: Any, kwargs: Any) -> Outcome | None:

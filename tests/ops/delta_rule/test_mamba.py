@@ -49,7 +49,8 @@ def passes(function, given, seq_idx):
 def assert_accurate(found, given, seq_idx):
     exact = passes(recurrence, [each.double() for each in given], seq_idx)
     errors = [((x - y).norm() / y.norm()).item() for x, y in zip(found, exact, strict=True)]
-    assert max(errors) < 0.015, errors
+    of_a = errors.pop(4)  # It is a sum over all tokens, which mostly cancels.
+    assert max(errors) < 0.01 and of_a < 0.03, (errors, of_a)
 
 
 def test_the_fallback_is_the_recurrence():
