@@ -133,7 +133,7 @@ def short_calls(case: str, side: str, counts: list[int], runs: int) -> dict[str,
 
 
 def compare_short_calls(case: str, counts: list[int], runs: int) -> None:
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         stock, fused = (
             pool.apply(short_calls, (case, side, counts, runs)) for side in ("stock", "fused")
         )

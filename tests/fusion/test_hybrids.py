@@ -15,6 +15,7 @@ from dsl_kernels import cutedsl
 
 DELTA, MAMBA = "Qwen3_5ForCausalLM", "NemotronHForCausalLM"
 MODELS = [DELTA, "Qwen3NextForCausalLM", MAMBA, "GraniteMoeHybridForCausalLM", "Mamba2ForCausalLM"]
+CHANGES = {DELTA: {"head_dim": 64}}
 OPS = "gated_delta_rule", "causal_conv1d", "gated norm"
 
 
@@ -23,7 +24,7 @@ def twins(device):
     """A fused model, a stock one, and the stock one in float32, which is the judge of both."""
 
     def build(name, dtype=torch.bfloat16 if device == "cuda" else torch.float32):
-        stock = tiny_models.build(name, device, dtype).train()
+        stock = tiny_models.build(name, device, dtype, **CHANGES.get(name, {})).train()
         for each in mixers(stock):  # With no memory, the norm would blow up outputs near 0.
             each.A_log.data.uniform_(-5, -2)
         for each in stock.modules():  # Rounding would change the choice of experts.
