@@ -113,7 +113,7 @@ HOST = {"Stock": "stock", "Routing on": "on", "Routing off again": "off", "Pytho
 BIASES = "padded-.*|full-bias|t5-layout|swin.*"
 ORDERING = "sort", "cumsum", "index_add", "embedding_backward"
 EAGER_GROUPS = "masked", "changing", "sampling", "host-bound"
-KINDS = {"fine-tuning": "Fine-tuning", "compiled": "Compiled"} | dict.fromkeys(
+KINDS = {"fine-tuning": "Fine-tuning", "hybrid": "Hybrid", "compiled": "Compiled"} | dict.fromkeys(
     EAGER_GROUPS, "Eager"
 )
 
@@ -124,6 +124,7 @@ TABLES = {
     "generation": Table(("generation",), GENERATION),
     "headline-generation": Table(("generation",), GENERATION, names=r".*,512"),
     "fine-tuning": Table(("fine-tuning",), JOB),
+    "hybrid": Table(("hybrid",), JOB),
     "compiled": Table(("compiled",), JOB),
     "eager": Table(EAGER_GROUPS, JOB),
     "topk": op_table("topk", others={"Floor": number("floor_us"), "QuACK": quack}, has_mean=True),

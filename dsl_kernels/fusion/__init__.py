@@ -6,7 +6,8 @@ tracing     records on a `tape` what it does to `stand_ins` for its tensors and 
 batches     tells which dimensions on the tape are the batch's
 patterns    find their formula on the tape, check it numerically by `probing`, and give a rewrite
 rewriting   turns the `guards` and the rewritten tape into one flat Python function
-sites       keep those functions, and trace again when none of them fits a call
+sites       keep those functions, and trace again by `matching` when none of them fits a call
+routines    replace whole functions that loop over a sequence, and have a map of their own
 patches     lead one module's calls to a site, and leave the module itself as it was
 automatic   fuses every model of a job, for `dsl-kernels run --fuse`
 decoding    replays the decoding step of `generate` as a CUDA graph, and has a map of its own

@@ -21,8 +21,8 @@ def fuse(model: nn.Module) -> Report:
     """Runs each of the model's RMS norms, rotary embeddings and gated activations as one kernel.
 
     Layers are known by what they compute. The model is changed in place, and no other is. The
-    report says what was fused, and why each near miss was not. A model of transformers also gets a
-    `generate` that replays its decoding step as a CUDA graph.
+    report says what was fused, and why each near miss was not. Linear attention and Mamba-2 get
+    kernels too, and a transformers model's `generate` replays its step as a CUDA graph.
     """
     return Report.of(Fuser().fuse(_checked(model)))
 
