@@ -123,6 +123,52 @@ def test_the_convolution_keeps_the_layout_and_no_more_than_the_code_does(device,
     torch.testing.assert_close(found, passes(convolution), atol=0.1, rtol=0.01)
 
 
+def sized(q, k, v, beta, g, change=None):
+    batch, length, heads, size = q.shape
+    factor = change(batch, length, heads, size) if change else 1
+    return delta_rule(q.float() * factor, k, v, beta, g), length if change is unscaled else None
+
+
+def unscaled(*sizes):
+    return 1
+
+
+def fused_with(function, monkeypatch):
+    monkeypatch.setitem(globals(), "scan", function)
+    model = Mixer()
+    assert dsl_kernels.fuse(model).fused
+    return model
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda batch, length, heads, size: 1 / batch,
+        lambda batch, length, heads, size: 1 / length,
+        lambda batch, length, heads, size: (heads * size) ** -0.5,
+        lambda batch, length, heads, size: 1 if length % 2 else 2,
+        lambda batch, length, heads, size: 2 if length > 1e2 else 1,
+        unscaled,
+    ],
+)
+def test_the_trials_sizes_are_not_taken_for_the_calls(change, device, launches, monkeypatch):
+    given = [torch.cat([x, x], 2) for x in inputs(device, 110, 4)]
+    found, expected = (each(*given, change) for each in (fused_with(sized, monkeypatch), sized))
+    assert torch.equal(found[0], expected[0]) and found[1] == expected[1]
+
+
+def partly_activated(x, weight):
+    out = F.conv1d(F.pad(x, (3, 0)), weight[:, None], groups=len(weight))
+    return torch.cat([F.silu(out[:, :WINDOW]), out[:, WINDOW:]], 1)
+
+
+def test_channels_beyond_the_trials_may_be_treated_differently(device, launches, monkeypatch):
+    monkeypatch.setitem(globals(), "convolution", partly_activated)
+    dsl_kernels.fuse(model := Filter())
+    given = torch.randn(2, 64, 9, device=device), torch.randn(64, 4, device=device)
+    assert torch.equal(model(*given), partly_activated(*given))
+
+
 def apart(q, k, v, beta, g, cu_seqlens=None):
     CALLS["kernel"] += 1
     return formula.recurrence(q, k, v, g, beta, 1.0, None, False, False, cu_seqlens)[0]

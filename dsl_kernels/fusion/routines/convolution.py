@@ -61,8 +61,8 @@ def one_step(launch: Launch, x: Tensor, state: Tensor, weight: Tensor, bias: Any
     return None if out is None else [out]
 
 
-def few_channels(sizes: Sizes) -> Sizes:
-    return {"c": min(sizes["c"], 16)}
+def few_channels(sizes: Sizes, few: int) -> Sizes:
+    return {"c": min(sizes["c"], 8 * few)}
 
 
 _PARAMETERS = Role("weight", "cw"), Role("bias", "c", is_optional=True)

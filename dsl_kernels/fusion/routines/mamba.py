@@ -15,8 +15,6 @@ from dsl_kernels.fusion.routines.routine import Clues, Launch, Role, Routine, Si
 from dsl_kernels.fusion.tape import Action, Mismatch
 from dsl_kernels.ops.delta_rule import binding, mamba, step, traced
 
-_SIZE = 16
-
 
 class Form(NamedTuple):
     softplus: bool
@@ -73,9 +71,9 @@ def one_step(
     return [mamba.with_skip(out[:, 0], x, d, launch.dtypes[0])]
 
 
-def shrink(sizes: Sizes) -> Sizes:
+def shrink(sizes: Sizes, few: int) -> Sizes:
     """Code that multiplies by broadcasting makes a tensor of chunk x chunk x heads x size."""
-    return few_heads(sizes) | {letter: min(sizes[letter], _SIZE) for letter in "pn"}
+    return few_heads(sizes, few) | {letter: min(sizes[letter], 32 // few) for letter in "pn"}
 
 
 def _positive(normal: Tensor) -> Tensor:

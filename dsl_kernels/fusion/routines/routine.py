@@ -57,8 +57,11 @@ class Routine:
     examples: Iterable[tuple[Any, ...]]
     """Guessed calls, from which the report is made."""
     roles: Sequence[Role]
-    shrink: Callable[[Sizes], Sizes]
-    """Smaller sizes for a trial, for the letters that the formula's constants cannot depend on."""
+    shrink: Callable[[Sizes, int], Sizes]
+    """Smaller sizes for a trial, for the letters that the formula's constants cannot depend on.
+
+    `shrink(sizes, 2)` and `shrink(sizes, 3)` must differ in each letter that both make smaller.
+    """
     vocabulary: Collection[str]
     """What the code may call besides smooth arithmetic and views."""
     forms: Callable[[Clues], Iterable[Any]]
@@ -105,10 +108,10 @@ def argument(place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     return args[place] if isinstance(place, int) else kwargs[place]
 
 
-def few_heads(sizes: Sizes) -> Sizes:
-    """At most two groups `h`, each of at most two of the heads `H`."""
-    groups = min(sizes["h"], 2)
-    return {"h": groups, "H": groups * min(sizes["H"] // sizes["h"], 2) or 1}
+def few_heads(sizes: Sizes, few: int) -> Sizes:
+    """At most a few groups `h`, each of at most a few of the heads `H`."""
+    groups = min(sizes["h"], few)
+    return {"h": groups, "H": groups * min(sizes["H"] // sizes["h"], few) or 1}
 
 
 def _laid_out(x: Tensor, order: tuple[int, ...]) -> Tensor:

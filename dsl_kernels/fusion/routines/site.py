@@ -49,7 +49,7 @@ class RoutineSite(Site):
         if trial.trace is None:  # That took no time, so there is nothing to remember.
             self._decline(str(found))
             return None
-        trial.reading.guard(guards := trial.trace.guards)
+        trial.reading.guard(guards := trial.guards)
         if not isinstance(found, Plan):
             return self._declining(guards, found)
         serve = guards.constant(functools.partial(found.serve, kernel_for(self.routine.op)))

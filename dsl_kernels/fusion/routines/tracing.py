@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
@@ -50,11 +51,13 @@ class Shapes(Batch):
 class Trace(Recorder):
     most_actions, unrolls = 5000, True
 
-    def __init__(self, routine: Routine, shapes: Shapes, device_type: str | None) -> None:
+    def __init__(
+        self, routine: Routine, shapes: Shapes, guards: Guards, device_type: str | None
+    ) -> None:
         kinds = {name: kind for name, kind in vocabulary.KINDS.items() if kind in SMOOTH}
         kinds |= dict.fromkeys([*_STRUCTURE.split(), *routine.vocabulary], Kind.OTHER)
         super().__init__(shapes, kinds, device_type)
-        self.shapes, self.has_raised = shapes, False
+        self.shapes, self.guards, self.has_raised = shapes, guards, False
 
     def note_hub_layer(self, *args: Any) -> None:
         self.tape.has_substitutes = True
@@ -78,11 +81,17 @@ class Trace(Recorder):
         self.guard_assumptions()
 
     def largest_integer(self) -> int:
-        """Of those that the code holds or has read. It may change course at that length."""
+        """Of those that the code holds or has read. It may change course at that length.
+
+        A float, such as 1e4, counts too, unless it is an op's operand.
+        """
         written = (x for each in self.tape.entered for x in _constants(each.__code__))
-        return max(
-            [0, *(abs(x) for x in leaves_of([*written, *self.guards.constants]) if type(x) is int)]
-        )
+        known = leaves_of([*written, *self.guards.constants])
+        leaves = (x for each in self.tape.actions for x in each.leaves)
+        operands = [x.result if type(x) is Action else x for x in leaves]
+        floats = {x for x in known if type(x) is float and math.isfinite(x)}
+        floats -= {x for x in operands if type(x) is float}
+        return int(max(map(abs, [0, *floats, *(x for x in known if type(x) is int)])))
 
     def results(self, inputs: Mapping[Action, Tensor]) -> list[Tensor]:
         """The tensors that the function returns. It may change the inputs."""
@@ -116,6 +125,8 @@ class Trace(Recorder):
         for action in tape.after(tape.arguments):
             if action.result and action.result.dtype not in SERVED_DTYPES:
                 raise Mismatch(f"it computes in {action.result.dtype}")
+            if action.result and 0 in action.result.shape:
+                raise Mismatch("it takes a slice that only larger tensors have")
         items = tape.result if type(tape.result) in (tuple, list) else [tape.result]
         if not 0 < len(actions_in(items)) == sum(type(each) is Action for each in items):
             raise Mismatch("it does not return tensors")

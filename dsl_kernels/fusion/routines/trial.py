@@ -1,14 +1,16 @@
 """Finds out whether a routine computes what a function does, for calls like a given one.
 
 The function's PyTorch code is traced on a short sequence, which is still longer than any integer
-that the code knows. Its values must be the routine's, in float64. If a kernel from elsewhere runs
-in that code's place, it is called too. It must agree, and it shows what packing means.
+that the code knows. Its values must be the routine's, in float64, there and at other sizes. If a
+kernel from elsewhere runs in that code's place, it is called too. It must agree, and it shows what
+packing means.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.fusion import code, examples, huggingface, vocabulary
+from dsl_kernels.fusion.guards import Guards
 from dsl_kernels.fusion.probing import are_equal
 from dsl_kernels.fusion.routines.readings import Reading, by_place, readings
 from dsl_kernels.fusion.routines.routine import (
@@ -54,7 +57,9 @@ class Trial:
         self._args, self._kwargs, self._given = args, kwargs, by_place(args, kwargs)
         self._traces: dict[Any, Trace] = {}
         self.trace: Trace | None = None
-        """The latest. Its guards and the reading's say which calls are like this one."""
+        """The latest."""
+        self.guards = Guards()
+        """Those of every trace. With the reading's, they say which calls are like this one."""
         self.reading = Reading({}, {})
         self._sizes: Sizes = {}
 
@@ -66,17 +71,16 @@ class Trial:
             trace, reason = self._traced(), "its values are not those of the formula"
             if trace.tape.refusal:
                 raise Mismatch(trace.tape.refusal)
-            with torch.no_grad():
-                if plan := self._first_that_agrees(trace):
-                    is_substituted = trace.tape.has_substitutes and self._device_type
-                    return self._as_substituted(plan) if is_substituted else plan
+            if plan := self._first_that_agrees(trace):
+                self._check_at_other_sizes(plan)
+                is_substituted = trace.tape.has_substitutes and self._device_type
+                return self._as_substituted(plan) if is_substituted else plan
         raise Mismatch(reason)
 
     def _traced(self) -> Trace:
-        real, length = self.reading.sizes, _SHORTEST
+        length = _SHORTEST
         while True:
-            self._sizes = real | self._routine.shrink(real) | {BATCH: min(real[BATCH], 2)}
-            self._sizes[LENGTH] = length if real.get(LENGTH, 1) > 1 else 1
+            self._sizes = self._small_sizes(2, length)
             self.trace = trace = self._trace_at(self.reading.shapes(self._sizes))
             wanted = 2 * trace.largest_integer() + 3
             if trace.tape.refusal or self._sizes[LENGTH] == 1 or wanted <= length:
@@ -84,13 +88,29 @@ class Trial:
             if (length := wanted) > _LONGEST:
                 raise Mismatch("it may treat a long sequence differently")
 
+    def _small_sizes(self, few: int, length: int) -> Sizes:
+        real, free = self.reading.sizes, {BATCH: few, LENGTH: length}
+        free = {letter: size if real.get(letter, 1) > 1 else 1 for letter, size in free.items()}
+        return real | self._routine.shrink(real, few) | free
+
+    def _check_at_other_sizes(self, plan: Plan) -> None:
+        """This length is even, and a multiple of the code's largest integer, such as a chunk's."""
+        first = self._sizes
+        self._sizes = self._small_sizes(3, math.lcm(2, first[LENGTH] // 2 - 1))
+        if self._sizes != first:
+            trace = self._trace_at(self.reading.shapes(self._sizes))
+            if trace.tape.refusal or self._first_that_agrees(trace) != plan:
+                raise Mismatch(trace.tape.refusal or "it depends on the sizes of its tensors")
+        self._sizes = first
+
     def _trace_at(self, shapes: dict[Place, tuple[int, ...]]) -> Trace:
         if (key := tuple(shapes.items())) not in self._traces:
             by_id = Shapes({id(self._given[at]): shape for at, shape in shapes.items()})
-            self._traces[key] = Trace(self._routine, by_id, self._device_type)
+            self._traces[key] = Trace(self._routine, by_id, self.guards, self._device_type)
             self._traces[key].run(self._function, self._args, self._kwargs)
         return self._traces[key]
 
+    @torch.no_grad()
     def _first_that_agrees(self, trace: Trace) -> Plan | None:
         roles, results = self.reading.roles, actions_in(trace.tape.result)
         actions: Any = {at: trace.shapes.actions.get(id(self._given[at])) for at in roles}
@@ -122,6 +142,7 @@ class Trial:
         dtypes = tuple(each.result.dtype for each in results)
         return Plan(self._routine, places, form, None, structure, dtypes, orders)
 
+    @torch.no_grad()
     def _as_substituted(self, plan: Plan) -> Plan:
         """The plan, with the substitute's dtypes, and with packing if it heeds that."""
         keyword, make = self._routine.packing or (None, None)
