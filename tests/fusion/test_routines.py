@@ -169,6 +169,33 @@ def test_channels_beyond_the_trials_may_be_treated_differently(device, launches,
     assert torch.equal(model(*given), partly_activated(*given))
 
 
+def mamba(x, dt, a, b, c, steps=lambda dt: (dt, dt)):
+    b, c = (each.repeat_interleave(x.shape[2] // b.shape[2], 2) for each in (b, c))
+    (fading, dt), state, rows = steps(dt), 0, []
+    for at in range(x.shape[1]):
+        news = (dt[:, at, :, None] * x[:, at])[..., None] * b[:, at, :, None]
+        state = state * (fading[:, at] * a).exp()[..., None, None] + news
+        rows.append((state * c[:, at, :, None]).sum(-1))
+    return torch.stack(rows, 1)
+
+
+@pytest.mark.parametrize(
+    ("steps", "count"),
+    [
+        (lambda dt: (F.softplus(dt).clamp(max=2),) * 2, 1),
+        (lambda dt: (F.softplus(dt.clamp(-2, 2)),) * 2, 0),
+        (lambda dt: (F.softplus(dt, threshold=1),) * 2, 0),
+        (lambda dt: ((dt * 2).clamp(-1, 1) / 2,) * 2, 0),
+        (lambda dt: (dt.clamp(max=1), dt), 0),
+    ],
+)
+def test_a_kink_must_be_where_mamba_has_it(steps, count, device, launches, monkeypatch):
+    c, b, x, dt, _ = inputs(device, 9)
+    given = x, 8 * dt - 4, torch.full((2,), -0.1, device=device), b, c, steps
+    assert_close(fused_with(mamba, monkeypatch)(*given), mamba(*given))
+    assert launches().get("gated_delta_rule", 0) == count
+
+
 def apart(q, k, v, beta, g, cu_seqlens=None):
     CALLS["kernel"] += 1
     return formula.recurrence(q, k, v, g, beta, 1.0, None, False, False, cu_seqlens)[0]

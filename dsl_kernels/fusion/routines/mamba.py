@@ -12,8 +12,11 @@ from torch import Tensor
 from dsl_kernels.fusion.examples import Example
 from dsl_kernels.fusion.routines.convolution import SEQUENCE_NUMBERS
 from dsl_kernels.fusion.routines.routine import Clues, Launch, Role, Routine, Sizes, few_heads
-from dsl_kernels.fusion.tape import Action, Mismatch
+from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape, actions_in
 from dsl_kernels.ops.delta_rule import binding, mamba, step, traced
+
+_KINKS = "softplus", "clamp"
+_SOFTPLUS = {"beta": 1, "threshold": 20}
 
 
 class Form(NamedTuple):
@@ -22,15 +25,31 @@ class Form(NamedTuple):
 
 
 def forms(clues: Clues) -> Iterator[Form]:
-    """Only the time steps may pass through a function with a kink."""
-    tape, timing = clues.tape, [clues.actions.get(name) for name in ("dt", "bias")]
-    kinks = [each for each in tape.actions if each.name in ("clamp", "softplus")]
-    others = tape.after(each for each in tape.arguments if each not in timing)
-    clamps = [each for each in kinks if each.name == "clamp"]
-    if len(clamps) < 2 and others.isdisjoint(kinks):
-        yield Form(
-            "softplus" in tape.names(), _limits(*clamps) if clamps else (-math.inf, math.inf)
-        )
+    """A trial's values may reach no kink, so each must be just where the formula has it."""
+    tape, timing = clues.tape, {x for name, x in clues.actions.items() if name in ("dt", "bias")}
+    kinks = [each for each in tape.actions if each.name in _KINKS]
+    names = [each.name for each in kinks]
+    if names != [name for name in _KINKS if name in names]:
+        return
+    if all(_is_on_every_step(tape, each, timing) for each in kinks):
+        limits = _limits(kinks[-1]) if "clamp" in names else (-math.inf, math.inf)
+        yield Form("softplus" in names, limits)
+
+
+def _is_on_every_step(tape: Tape, kink: Action, timing: set[Action]) -> bool:
+    """Whether it takes the sum of `timing`, or the softplus of that, and nothing goes round it."""
+    earlier = tape.between((), [kink])
+    rest = {each for each in earlier if each.kind not in (Kind.CAST, Kind.MOVE)}
+    sums = {each for each in rest if each.name == "add" and len(each.operands) == 2}
+    if {each for each in rest - sums if each.name not in _KINKS} != timing:
+        return False
+    if kink.name == "softplus":
+        given = dict(zip(_SOFTPLUS, kink.args[1:], strict=False)) | kink.kwargs
+        if _SOFTPLUS | given != _SOFTPLUS:
+            return False
+    ends = [*actions_in(tape.result), *(each for each in tape.actions if each.is_in_place)]
+    later = [each for each in ends if each not in earlier]
+    return timing.isdisjoint(tape.between([kink], later))
 
 
 def _limits(clamp: Action) -> tuple[float, float]:
