@@ -54,12 +54,7 @@ class Batch:
                 guards.require(f"{known} > 1")
             else:
                 guards.require(f"{sizes[dim]} == {known}")
-        if len(layout.order) > 1 and tensor.is_contiguous():
-            guards.require(f"{name}.is_contiguous()")
-        elif len(layout.order) > 1:
-            strides = guards.unpack(f"{name}.stride()", len(sizes))
-            for slow, fast in itertools.pairwise(layout.order):
-                guards.require(f"{strides[slow]} {'>=' if slow < fast else '>'} {strides[fast]}")
+        guard_order(str(name), layout.order, tensor, guards)
 
     def source_of(self, size: Action) -> str:
         """Where a real call finds the argument's size that `size` is taken to be."""
@@ -173,3 +168,13 @@ def _along(action: Action) -> set[int]:
     found: Any = [*action.args[place:], *named, default][0]
     dims = [found] if type(found) is int else found
     return {dim % rank for dim in dims} if dims else set(range(rank))
+
+
+def guard_order(source: str, order: tuple[int, ...], tensor: Tensor, guards: Guards) -> None:
+    """Requires that these dimensions lie in memory in this order, as `tensor`'s do."""
+    if len(order) > 1 and tensor.is_contiguous():
+        guards.require(f"{source}.is_contiguous()")
+    elif len(order) > 1:
+        strides = guards.unpack(f"{source}.stride()", tensor.ndim)
+        for slow, fast in itertools.pairwise(order):
+            guards.require(f"{strides[slow]} {'>=' if slow < fast else '>'} {strides[fast]}")

@@ -196,6 +196,20 @@ def test_a_kink_must_be_where_mamba_has_it(steps, count, device, launches, monke
     assert launches().get("gated_delta_rule", 0) == count
 
 
+def laid_out_like_v(q, k, v, beta, g):
+    return torch.empty_like(v).copy_(delta_rule(q, k, v, beta, g))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_result_follows_the_layout_of_each_calls_input(
+    is_compiled, device, launches, monkeypatch, fresh_compiler
+):
+    model, given = fused_with(laid_out_like_v, monkeypatch), inputs(device, 5)
+    run = torch.compile(model, backend="eager", fullgraph=True) if is_compiled else model
+    for each in given, [x.transpose(1, 2).contiguous().transpose(1, 2) for x in given]:
+        assert run(*each).stride()[1:] == each[2].stride()[1:]
+
+
 def apart(q, k, v, beta, g, cu_seqlens=None):
     CALLS["kernel"] += 1
     return formula.recurrence(q, k, v, g, beta, 1.0, None, False, False, cu_seqlens)[0]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import assume_constant_result, is_dynamo_compiling, is_exporting
-from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar, has_static_value
 
 from dsl_kernels.fusion import huggingface, sites
 from dsl_kernels.fusion.patterns import is_served
@@ -80,7 +80,9 @@ def _described(value: Any) -> Any:
     """A constant that says all that a trial may know of the value."""
     if isinstance(value, Tensor):
         shape = tuple([guard_scalar(n) if has_static_value(n) else None for n in value.shape])
-        return _TENSOR, shape, value.dtype, value.device, value.requires_grad
+        strides = value.stride()
+        ranks = tuple([len([b for b in strides if guard_or_false(b < a)]) for a in strides])
+        return _TENSOR, shape, ranks, value.dtype, value.device, value.requires_grad
     if isinstance(value, (tuple, list)):
         return tuple([_described(each) for each in value])
     if value is None or isinstance(value, (bool, str)):
@@ -94,9 +96,11 @@ def _example(described: Any) -> Any:
         return object() if described == _OTHER else described
     if described[:1] != (_TENSOR,):
         return tuple(map(_example, described))
-    _, shape, dtype, device, requires_grad = described
+    _, shape, ranks, dtype, device, requires_grad = described
     sizes = [_DYNAMIC_SIZE if n is None else n for n in shape]
-    return torch.zeros((), dtype=dtype, device=device, requires_grad=requires_grad).expand(sizes)
+    strides = [rank + 1 for rank in ranks]  # They have the real order, and span little memory.
+    example = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+    return example.requires_grad_(requires_grad)
 
 
 def _call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

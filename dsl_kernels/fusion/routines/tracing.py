@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.fusion import vocabulary
-from dsl_kernels.fusion.batches import Batch
+from dsl_kernels.fusion.batches import Batch, guard_order
 from dsl_kernels.fusion.guards import Guards
 from dsl_kernels.fusion.patterns import is_stateless
 from dsl_kernels.fusion.probing import ANY_STRIDES, SERVED_DTYPES, SMOOTH
@@ -42,7 +42,8 @@ class Shapes(Batch):
         return Layout.of(tensor)._replace(shape=self._shapes[id(tensor)])
 
     def guard(self, action: Action, tensor: Tensor, guards: Guards) -> None:
-        """The reading guards the shapes."""
+        """The reading guards the shapes. A result's layout may follow this tensor's."""
+        guard_order(str(action.source), action.result.order, tensor, guards)
 
     def resize(self, tape: Tape, devices: dict[Action, torch.device]) -> None:
         """The tape is true of these sizes only."""
