@@ -8,7 +8,8 @@ from __future__ import annotations
 import inspect
 import numbers
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -53,6 +54,7 @@ class Guards:
         self.constants: list[Any] = []
         """Those that `equal` has required."""
         self._lines: dict[str, None] = {}
+        self._of_modes: set[str] = set()
         self._locals: dict[str, str] = {}
         self._names: dict[int, str] = {}
         self._globals = {"STALE": STALE, "DECLINED": DECLINED, "is_same": is_same, "stale": _stale}
@@ -104,6 +106,18 @@ class Guards:
             self.require(f"type({found}) is {type(value).__name__} and {found} == {wanted}")
         else:
             self.require(f"{found} is {wanted} or is_same({found}, {wanted})")
+
+    @contextmanager
+    def of_modes(self) -> Iterator[None]:
+        """The guards that are added inside are on the thread's modes, such as autocast."""
+        before = set(self._lines)
+        yield
+        self._of_modes |= self._lines.keys() - before
+
+    def compile_for_any_mode(self, body: Iterable[str]) -> Guarded:
+        """A function that checks all the guards but those on modes, and then runs `body`."""
+        lines = [x for x in self._lines if not (x in self._of_modes and x.startswith("if "))]
+        return self._function(lines, body)
 
     def compile(self, body: Iterable[str], first: Iterable[str] = ()) -> Guarded:
         """A function that runs the lines `first`, checks the guards, and then runs `body`."""

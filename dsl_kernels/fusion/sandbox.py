@@ -193,7 +193,8 @@ class Sandbox:
     def _flag(self, value: Any, source: str) -> Any:
         if self.recorder.autocasts:
             raise Mismatch("it reads a mode inside a with")
-        self.guards.equal(source, value)
+        with self.guards.of_modes():
+            self.guards.equal(source, value)
         return value
 
     def _argument(self, value: Any, source: str, label: str) -> Any:

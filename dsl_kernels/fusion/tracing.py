@@ -182,12 +182,16 @@ class Recorder:
 
     def guard_assumptions(self) -> None:
         """Adds the guards that only a finished tape shows the need for."""
-        guards, device_type = self.guards, self._device_type
         if self._has_read_devices:
             self.guard_devices()
         for number in self.tape.actions:
             if number in self.tape.assumed and number.source:
-                guards.equal(number.source, number.result)
+                self.guards.equal(number.source, number.result)
+        with self.guards.of_modes():
+            self._guard_modes()
+
+    def _guard_modes(self) -> None:
+        guards, device_type = self.guards, self._device_type
         is_enabled = f"{guards.constant(torch.is_autocast_enabled)}({device_type!r})"
         if self._autocast is None:
             guards.require(

@@ -2,12 +2,13 @@
 
 import sys
 from collections import Counter
-from types import MethodType, ModuleType
+from types import MethodType, ModuleType, SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers.integrations import hub_kernels
 
 import dsl_kernels
@@ -16,6 +17,7 @@ from dsl_kernels.ops.delta_rule import formula
 
 CALLS = Counter()
 WINDOW = 40
+SETTINGS = SimpleNamespace(scale=1.0)
 
 
 def delta_rule(q, k, v, beta, g, change=None, **options):
@@ -208,6 +210,25 @@ def test_a_result_follows_the_layout_of_each_calls_input(
     run = torch.compile(model, backend="eager", fullgraph=True) if is_compiled else model
     for each in given, [x.transpose(1, 2).contiguous().transpose(1, 2) for x in given]:
         assert run(*each).stride()[1:] == each[2].stride()[1:]
+
+
+def scaled(q, k, v, beta, g, settings=None):
+    scale = getattr(settings, "scale", SETTINGS.scale) if torch.is_grad_enabled() else 1.0
+    return delta_rule(q.float() * scale, k, v, beta, g)
+
+
+def test_a_compiled_routine_follows_what_its_code_reads(
+    device, launches, monkeypatch, fresh_compiler
+):
+    model, given = fused_with(scaled, monkeypatch), inputs(device, 5)
+    counter = CompileCounterWithBackend("eager")
+    run = torch.compile(torch.enable_grad()(lambda: model(*given)), backend=counter, fullgraph=True)
+    for scale in 1.0, 1.0, 1.0, 2.0, 2.0:
+        monkeypatch.setattr(SETTINGS, "scale", scale)
+        with torch.no_grad():
+            found = run()
+        assert_close(found, scaled(*given))
+    assert ["dsl_kernels" in str(each.graph) for each in counter.graphs] == [True, True]
 
 
 def apart(q, k, v, beta, g, cu_seqlens=None):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -114,21 +113,18 @@ def _tried(routine: Routine, function: Any, hub: Any, args: Any, kwargs: Any) ->
     callee = huggingface.with_forward(function, hub) if hub else function
     trial = Trial(routine, callee, *call, sites.DEVICE_TYPE)
     plan = outcome_of(trial)
-    if not (isinstance(plan, Plan) and trial.trace and _is_served(plan, *call)):
+    if not (isinstance(plan, Plan) and _is_served(plan, *call)):
         return None
     described = {**dict(enumerate(args)), **dict(kwargs)}
     for place, role in trial.reading.roles.items():
         sizes = zip(role.dims, described[place][1], strict=True)
         if any(n is None and letter not in (BATCH, LENGTH) for letter, n in sizes):
             return None
-    before = _bindings(entered := trial.trace.tape.entered)
-    return Condition(lambda: all(map(operator.is_, _bindings(entered), before)), plan)
-
-
-def _bindings(functions: list[Any]) -> list[Any]:
-    """Their code and the globals that it names, which Dynamo would have guarded."""
-    named = (f.__globals__.get(name) for f in functions for name in f.__code__.co_names)
-    return [*(each.__code__ for each in functions), *named]
+    # Dynamo guards the modes itself, and they may be others where the graph starts.
+    check = trial.guards.compile_for_any_mode(["return None"])
+    for each in sites.tensors_in(*call):  # The guards keep it, and read none of its elements.
+        each.untyped_storage().resize_(0)
+    return Condition(lambda: check(None, *call) is None, plan)
 
 
 def _is_served(plan: Plan, args: Any, kwargs: Any) -> bool:
