@@ -231,6 +231,15 @@ def test_a_compiled_routine_follows_what_its_code_reads(
     assert ["dsl_kernels" in str(each.graph) for each in counter.graphs] == [True, True]
 
 
+def test_a_compiled_routine_does_not_guess_what_an_object_holds(
+    device, launches, monkeypatch, fresh_compiler
+):
+    run = torch.compile(fused_with(scaled, monkeypatch), backend="eager", fullgraph=True)
+    given, settings = inputs(device, 5), SimpleNamespace(scale=3.0)
+    assert_close(run(*given, settings), scaled(*given, settings))
+    assert_close(run(*given, settings=settings), scaled(*given, settings))
+
+
 def apart(q, k, v, beta, g, cu_seqlens=None):
     CALLS["kernel"] += 1
     return formula.recurrence(q, k, v, g, beta, 1.0, None, False, False, cu_seqlens)[0]

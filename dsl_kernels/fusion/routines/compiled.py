@@ -21,6 +21,7 @@ from dsl_kernels.fusion.patterns import is_served
 from dsl_kernels.fusion.routines.routine import BATCH, LENGTH, Plan, Routine
 from dsl_kernels.fusion.routines.site import outcome_of
 from dsl_kernels.fusion.routines.trial import Trial
+from dsl_kernels.fusion.tape import leaves_of
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.dispatch import switches
 from dsl_kernels.runtime.graphs import guards
@@ -84,7 +85,7 @@ def _described(value: Any) -> Any:
         return _TENSOR, shape, ranks, value.dtype, value.device, value.requires_grad
     if isinstance(value, (tuple, list)):
         return tuple([_described(each) for each in value])
-    if value is None or isinstance(value, (bool, str)):
+    if value is None or isinstance(value, (bool, str, torch.dtype)):
         return value
     is_number = isinstance(value, float) or (isinstance(value, int) and has_static_value(value))
     return guard_scalar(value) if is_number else _OTHER
@@ -116,6 +117,9 @@ def _tried(routine: Routine, function: Any, hub: Any, args: Any, kwargs: Any) ->
     if not (isinstance(plan, Plan) and _is_served(plan, *call)):
         return None
     described = {**dict(enumerate(args)), **dict(kwargs)}
+    unknown = [place for place, each in described.items() if _OTHER in leaves_of(each)]
+    if any(isinstance(place, int) or trial.mentions(place) for place in unknown):
+        return None
     for place, role in trial.reading.roles.items():
         sizes = zip(role.dims, described[place][1], strict=True)
         if any(n is None and letter not in (BATCH, LENGTH) for letter, n in sizes):

@@ -94,6 +94,11 @@ class Trace(Recorder):
         floats -= {x for x in operands if type(x) is float}
         return int(max(map(abs, [0, *floats, *(x for x in known if type(x) is int)])))
 
+    def mentions(self, keyword: str) -> bool:
+        codes = [each.__code__ for each in self.tape.entered]
+        names = [x for each in codes for x in (*each.co_varnames, *_constants(each))]
+        return keyword in leaves_of(names)
+
     def results(self, inputs: Mapping[Action, Tensor]) -> list[Tensor]:
         """The tensors that the function returns. It may change the inputs."""
         values = dict(inputs)

@@ -77,6 +77,10 @@ class Trial:
                 return self._as_substituted(plan) if is_substituted else plan
         raise Mismatch(reason)
 
+    def mentions(self, keyword: str) -> bool:
+        """Whether the code that was traced has this name for a parameter, or as a string."""
+        return any(each.mentions(keyword) for each in self._traces.values())
+
     def _traced(self) -> Trace:
         length = _SHORTEST
         while True:
