@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from transformers.integrations import hub_kernels
 
 import dsl_kernels
@@ -238,6 +239,23 @@ def test_a_compiled_routine_does_not_guess_what_an_object_holds(
     given, settings = inputs(device, 5), SimpleNamespace(scale=3.0)
     assert_close(run(*given, settings), scaled(*given, settings))
     assert_close(run(*given, settings=settings), scaled(*given, settings))
+
+
+def by_jvp(function, x):
+    return torch.func.jvp(function, (x,), (x,))[1]
+
+
+def by_duals(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x))).tangent
+
+
+@pytest.mark.parametrize("tangent", [by_jvp, by_duals])
+def test_compiled_code_keeps_its_forward_derivatives(tangent, device, launches, fresh_compiler):
+    dsl_kernels.fuse(model := Filter())
+    x, weight = torch.randn(2, 16, 9, device=device), torch.randn(16, 4, device=device)
+    run = torch.compile(lambda: tangent(lambda x: model(x, weight), x), backend="aot_eager")
+    assert_close(run(), tangent(lambda x: convolution(x, weight), x))
 
 
 def apart(q, k, v, beta, g, cu_seqlens=None):

@@ -62,6 +62,8 @@ def in_place_of(function: Any, routine: Routine) -> Callable[..., Any]:
     def condition_for(hub: Any, args: Any, kwargs: Any) -> str | None:
         if is_exporting():  # An exported program stays portable.
             return None
+        if compat.under_transform():  # The op has no rule for forward-mode derivatives.
+            return None
         guards.direct_calls(switches.router_of(routine.op))
         found = _tried(routine, function, hub, args, kwargs)
         return found.name if found and holds(found.name) else None
