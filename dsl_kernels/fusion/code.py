@@ -88,6 +88,12 @@ def required_arguments(function: Any) -> int:
     )
 
 
+def has_other_meaning(code: CodeType, name: str) -> bool:
+    """Whether a global's name is also that of an attribute or an import in the code."""
+    uses = (each for each in dis.get_instructions(code) if each.opcode in dis.hasname)
+    return any(each.argval == name and each.opname != "LOAD_GLOBAL" for each in uses)
+
+
 def contents(cell: Any) -> Any:
     try:
         return cell.cell_contents

@@ -68,7 +68,9 @@ class Rebinder:
         return self._running(FunctionPatch(self._callee, lambda *call: DECLINED), run, functions)
 
     def _running(self, patch: Any, run: Guarded, functions: Mapping[str, FunctionPatch]) -> Any:
-        traced = tuple((name, each.traced) for name, each in functions.items() if each.traced)
+        body = self._layers[-1][0].__code__
+        names = [name for name in functions if not code.has_other_meaning(body, name)]
+        traced = tuple((name, functions[name].traced) for name in names if functions[name].traced)
         patch.run, patch.traced = run, self._traceable(traced) if traced else None
         return patch
 

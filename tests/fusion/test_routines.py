@@ -258,6 +258,20 @@ def test_compiled_code_keeps_its_forward_derivatives(tangent, device, launches, 
     assert_close(run(), tangent(lambda x: convolution(x, weight), x))
 
 
+class Switched(nn.Module):
+    scan = True
+
+    def forward(self, *inputs):
+        return scan(*inputs) if self.scan else None
+
+
+def test_an_attribute_may_have_the_functions_name(device, launches, fresh_compiler):
+    model = Switched()
+    assert dsl_kernels.fuse(model).fused
+    run, given = torch.compile(model, backend="eager", fullgraph=True), inputs(device, 3)
+    assert_close(run(*given), delta_rule(*given))
+
+
 def apart(q, k, v, beta, g, cu_seqlens=None):
     CALLS["kernel"] += 1
     return formula.recurrence(q, k, v, g, beta, 1.0, None, False, False, cu_seqlens)[0]
