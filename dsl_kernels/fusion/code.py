@@ -94,6 +94,20 @@ def has_other_meaning(code: CodeType, name: str) -> bool:
     return any(each.argval == name and each.opname != "LOAD_GLOBAL" for each in uses)
 
 
+def compares_identity(code: CodeType, name: str) -> bool:
+    """Whether a line of the code reads this global, and has an `is` with more than a constant."""
+    starts, lines = dict(dis.findlinestarts(code)), dict[Any, set[str]]()
+    words: set[str] = set()
+    instructions = list(dis.get_instructions(code))
+    for last, each in itertools.pairwise([instructions[-1], *instructions]):
+        words = lines.setdefault(starts[each.offset], set()) if each.offset in starts else words
+        if each.opname == "LOAD_GLOBAL":
+            words.add(each.argval)
+        if each.opname == "IS_OP" and last.opname != "LOAD_CONST":
+            words.add(COMPARES_IDENTITIES)
+    return any({name, COMPARES_IDENTITIES} <= each for each in lines.values())
+
+
 def contents(cell: Any) -> Any:
     try:
         return cell.cell_contents

@@ -34,6 +34,8 @@ class Rebinder:
         innermost = self._layers[-1][0]
         if not code.own_words(innermost).isdisjoint([code.ASSIGNS_VARIABLE, "globals"]):
             raise Mismatch("its caller assigns to a variable outside itself")
+        if any(code.compares_identity(innermost.__code__, name) for name in functions):
+            raise Mismatch("its caller may ask which function it is")
         # Every other name is looked up afresh, so a later change to the real globals is followed.
         self._space = space = innermost.__globals__
         self._globals = type("Globals", (dict,), {"__missing__": staticmethod(space.__getitem__)})

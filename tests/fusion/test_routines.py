@@ -272,6 +272,19 @@ def test_an_attribute_may_have_the_functions_name(device, launches, fresh_compil
     assert_close(run(*given), delta_rule(*given))
 
 
+class Chooser(nn.Module):
+    def forward(self, chosen, *inputs):
+        if chosen is scan:
+            return scan(*inputs)
+        return None
+
+
+def test_a_caller_that_asks_which_function_it_has_is_left_alone(device, launches):
+    (miss,) = dsl_kernels.fuse(model := Chooser()).near_misses
+    assert "which function" in miss.detail
+    assert model(scan, *inputs(device, 3)) is not None
+
+
 def apart(q, k, v, beta, g, cu_seqlens=None):
     CALLS["kernel"] += 1
     return formula.recurrence(q, k, v, g, beta, 1.0, None, False, False, cu_seqlens)[0]
