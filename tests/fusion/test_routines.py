@@ -285,6 +285,13 @@ def test_a_caller_that_asks_which_function_it_has_is_left_alone(device, launches
     assert model(scan, *inputs(device, 3)) is not None
 
 
+def test_one_tensor_in_two_roles_keeps_no_later_call_from_the_kernel(device, launches, mixer):
+    q, k, *rest = inputs(device)
+    assert torch.equal(mixer(q, q, *rest), delta_rule(q, q, *rest))
+    mixer(q, k, *rest)
+    assert launches() == {"gated_delta_rule": 1}
+
+
 def apart(q, k, v, beta, g, cu_seqlens=None):
     CALLS["kernel"] += 1
     return formula.recurrence(q, k, v, g, beta, 1.0, None, False, False, cu_seqlens)[0]

@@ -29,16 +29,17 @@ _STRUCTURE = """setitem copy pad zeros zeros_like new_zeros empty empty_like new
 class Shapes(Batch):
     """The trial's shape for each tensor, by its `id`."""
 
-    def __init__(self, shapes: Mapping[int, tuple[int, ...]]) -> None:
+    def __init__(self, shapes: Mapping[int, tuple[int, ...]], guards: Guards) -> None:
         super().__init__(())
+        self._guards = guards
         self._shapes, self.actions = shapes, dict[int, Action]()
 
     def shrink(self, action: Action, tensor: Tensor) -> Layout:
-        if (
-            self.actions.setdefault(id(tensor), action) is not action
-            or id(tensor) not in self._shapes
-        ):
+        if id(tensor) not in self._shapes:
             raise Mismatch("it has another input")
+        if (first := self.actions.setdefault(id(tensor), action)) is not action:
+            self._guards.require(f"{action.source} is {first.source}")
+            raise Mismatch("it is given one tensor twice")
         return Layout.of(tensor)._replace(shape=self._shapes[id(tensor)])
 
     def guard(self, action: Action, tensor: Tensor, guards: Guards) -> None:

@@ -109,7 +109,9 @@ class Trial:
 
     def _trace_at(self, shapes: dict[Place, tuple[int, ...]]) -> Trace:
         if (key := tuple(shapes.items())) not in self._traces:
-            by_id = Shapes({id(self._given[at]): shape for at, shape in shapes.items()})
+            by_id = Shapes(
+                {id(self._given[at]): shape for at, shape in shapes.items()}, self.guards
+            )
             self._traces[key] = Trace(self._routine, by_id, self.guards, self._device_type)
             self._traces[key].run(self._function, self._args, self._kwargs)
         return self._traces[key]
