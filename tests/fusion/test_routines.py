@@ -292,6 +292,21 @@ def test_one_tensor_in_two_roles_keeps_no_later_call_from_the_kernel(device, lau
     assert launches() == {"gated_delta_rule": 1}
 
 
+def with_scale(q, k, v, beta, g, scale=1.0):
+    return delta_rule(q.float() * scale, k, v, beta, g)
+
+
+def test_a_float_that_keeps_changing_compiles_no_more_graphs(
+    device, launches, monkeypatch, fresh_compiler
+):
+    model, given = fused_with(with_scale, monkeypatch), inputs(device, 2)
+    counter = CompileCounterWithBackend("aot_eager")
+    run = torch.compile(lambda scale: model(*given, scale), backend=counter, fullgraph=True)
+    for scale in 0.1, 0.2, 0.3, 0.4:
+        assert_close(run(scale), with_scale(*given, scale))
+    assert ["dsl_kernels" in str(each.graph) for each in counter.graphs] == [True, False]
+
+
 def apart(q, k, v, beta, g, cu_seqlens=None):
     CALLS["kernel"] += 1
     return formula.recurrence(q, k, v, g, beta, 1.0, None, False, False, cu_seqlens)[0]

@@ -89,7 +89,7 @@ def _described(value: Any) -> Any:
         return tuple([_described(each) for each in value])
     if value is None or isinstance(value, (bool, str, torch.dtype)):
         return value
-    is_number = isinstance(value, float) or (isinstance(value, int) and has_static_value(value))
+    is_number = isinstance(value, (int, float)) and has_static_value(value)
     return guard_scalar(value) if is_number else _OTHER
 
 
