@@ -24,7 +24,7 @@ from dsl_kernels.fusion.guards import is_constant
 from dsl_kernels.fusion.slots import member_of
 from dsl_kernels.fusion.spies import Outer, Spy, StandIn, subject
 from dsl_kernels.fusion.stand_ins import Tensors
-from dsl_kernels.fusion.symbols import is_symbol
+from dsl_kernels.fusion.symbols import Tried, is_symbol
 from dsl_kernels.fusion.tape import Mismatch
 from dsl_kernels.fusion.tracing import Recorder
 from dsl_kernels.runtime import compat
@@ -91,7 +91,7 @@ class Sandbox:
             if builtin_calls.changes_gradients(value):
                 raise Mismatch("it has a backward of its own, or leaves a part without gradients")
             if vocabulary.is_pure(value):
-                return value
+                return self.recorder.builtins.get(value, value)
         else:
             source = guards.local(source)
             guards.require(f"type({source}) is {guards.constant(kind)}")
@@ -115,7 +115,7 @@ class Sandbox:
             return value.value()
         if type(value) is Spy and _is_permanent(subject(value).value):
             return subject(value).value
-        if is_constant(value):
+        if is_constant(value) or issubclass(type(value), Tried):
             return value
         raise Mismatch("it hands an object of its own to another function")
 

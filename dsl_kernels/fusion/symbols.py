@@ -21,6 +21,10 @@ _SIGNS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "truediv": "/"}
 _ORDERS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
+class Tried(int):
+    """A size in a trace that unrolls its loops. It is true of that trace alone."""
+
+
 class Symbol:
     def __init__(self, action: Action, recorder: Recorder) -> None:
         self.action, self.recorder = action, recorder
@@ -116,7 +120,7 @@ def concrete(value: Any) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float, bool, Size, Scalar)
+    return type(value) in (int, float, bool, Size, Scalar) or issubclass(type(value), Tried)
 
 
 def _arithmetic(name: str, is_reflected: bool) -> Callable[..., Any]:

@@ -42,6 +42,8 @@ class Recorder:
     def __init__(self, batch: Batch, kinds: Mapping[str, Kind], device_type: str | None) -> None:
         self.tape, self.guards, self.batch, self.kinds = Tape(), Guards(), batch, kinds
         self.hub_calls: list[HubCall] = []
+        self.builtins: Mapping[Any, Callable[..., Any]] = {}
+        """What the code gets in the place of some of Python's functions."""
         self.autocasts = 0
         """How many of the function's own autocast blocks are open."""
         self._is_guess, self._device_type = device_type is None, device_type or "cpu"
@@ -79,7 +81,7 @@ class Recorder:
 
     def shape(self, traced: Traced) -> Shape:
         zeros, action = self.inspect(traced), traced.action
-        if self.unrolls or action.kind is Kind.HELD:
+        if action.kind is Kind.HELD:
             return Shape(zeros.shape)
         # A slice of a small batch may be all of it, one row or empty, where a large one's is not.
         is_cut = any(map(batches.may_cut_the_batch, self.tape.between((), [action])))

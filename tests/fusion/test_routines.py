@@ -28,11 +28,14 @@ def delta_rule(q, k, v, beta, g, change=None, **options):
     for at in range(q.shape[1]):
         key, decay = k[:, at, ..., None], g[:, at, :, None, None].exp()
         state = state * (decay.clamp(min=1e-3) if change == "floor" else decay)
-        if change == "window" and at == WINDOW:
+        is_due = change == "window" and at == 2 * WINDOW
+        if is_due or (change == "period" and at % (2 * WINDOW) + 1 == q.shape[1] // 2):
             state = state * 0
         known = (state * key).sum(-2) * (1.001 if change == "nearly" else 1)
         state = state + key * (beta[:, at, :, None] * (v[:, at] - known))[..., None, :]
         rows.append((state * q[:, at, ..., None]).sum(-2))
+    if change == "batch" and len(q) > 8:
+        rows = rows[::-1]
     if change == "overwrites":
         g *= 2
     if change == "counts":
@@ -93,21 +96,23 @@ def test_a_loop_written_by_hand_is_one_launch_at_any_length(device, launches, mi
     ("change", "reason"),
     [
         ("nearly", "its values are not"),
-        ("window", "its values are not"),
+        ("window", "change course at a size of 80"),
+        ("period", "depends on the sizes"),
+        ("batch", "change course at a size of 8"),
         ("overwrites", "its values are not"),
         ("floor", "it uses clamp"),
         ("counts", "its own code"),
     ],
 )
 def test_a_loop_that_does_anything_else_runs_itself(change, reason, device, launches, mixer):
-    found, expected = (each(*inputs(device), change=change) for each in (mixer, delta_rule))
+    found, expected = (each(*inputs(device, 50, 2), change=change) for each in (mixer, delta_rule))
     assert reason in reasons()
     assert torch.equal(found, expected) and launches() == {}
 
 
 def test_a_length_too_great_to_try_is_a_reason(device, launches, mixer, monkeypatch):
     monkeypatch.setitem(globals(), "WINDOW", 4096)
-    mixer(*inputs(device), change="window")
+    mixer(*inputs(device), change="period")
     assert "a long sequence" in reasons() and launches() == {}
 
 

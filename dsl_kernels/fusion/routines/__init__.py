@@ -6,6 +6,7 @@ A loop's tape is true of one length only, so no part of it can be run again, as 
     routine   what a routine states
     readings  which of a call's tensors may play which role
     tracing   a tape of the function at small sizes, and its values
+    sizes     notice when the code tests them
     trial     finds the reading and the form that give those values
     site      serves eager calls
     compiled  serves calls that Dynamo traces

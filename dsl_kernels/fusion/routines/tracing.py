@@ -16,22 +16,40 @@ from dsl_kernels.fusion.guards import Guards
 from dsl_kernels.fusion.patterns import is_stateless
 from dsl_kernels.fusion.probing import ANY_STRIDES, SERVED_DTYPES, SMOOTH
 from dsl_kernels.fusion.routines.routine import Routine
+from dsl_kernels.fusion.routines.sizes import Watched, builtins_for
 from dsl_kernels.fusion.sandbox import Sandbox
 from dsl_kernels.fusion.sites import reason_of
-from dsl_kernels.fusion.tape import Action, Kind, Layout, Mismatch, Tape, actions_in, leaves_of
+from dsl_kernels.fusion.spies import Traced
+from dsl_kernels.fusion.tape import (
+    Action,
+    Kind,
+    Layout,
+    Mismatch,
+    Shape,
+    Tape,
+    actions_in,
+    leaves_of,
+)
 from dsl_kernels.fusion.tracing import Recorder
 
 _STRUCTURE = """setitem copy pad zeros zeros_like new_zeros empty empty_like new_empty ones eye tril
     triu invert masked_fill cumsum einsum bmm"""
 """These are linear in the data, since no mask can be made of it."""
+_CUTS = vocabulary.CUTS | {"setitem", "roll", "tril", "triu"}
 
 
 class Shapes(Batch):
-    """The trial's shape for each tensor, by its `id`."""
+    """The trial's shape for each tensor, by its `id`.
 
-    def __init__(self, shapes: Mapping[int, tuple[int, ...]], guards: Guards) -> None:
+    `few` are the sizes that may stand for larger ones, other than the length. `exact` are the
+    call's own.
+    """
+
+    def __init__(
+        self, shapes: Mapping[int, tuple[int, ...]], guards: Guards, few: set[int], exact: set[int]
+    ) -> None:
         super().__init__(())
-        self._guards = guards
+        self._guards, self.few, self.exact = guards, few, exact
         self._shapes, self.actions = shapes, dict[int, Action]()
 
     def shrink(self, action: Action, tensor: Tensor) -> Layout:
@@ -60,6 +78,15 @@ class Trace(Recorder):
         kinds |= dict.fromkeys([*_STRUCTURE.split(), *routine.vocabulary], Kind.OTHER)
         super().__init__(shapes, kinds, device_type)
         self.shapes, self.guards, self.has_raised = shapes, guards, False
+        self._noted: list[float] = []
+        self.builtins = builtins_for(self._noted)
+
+    def shape(self, traced: Traced) -> Shape:
+        few, exact = self.shapes.few, self.shapes.exact
+        sizes = self.inspect(traced).shape
+        return Shape(
+            n if n in exact else Watched.of(n, self._noted, is_length=n not in few) for n in sizes
+        )
 
     def note_hub_layer(self, *args: Any) -> None:
         self.tape.has_substitutes = True
@@ -74,9 +101,8 @@ class Trace(Recorder):
             self.has_raised = not isinstance(error, Mismatch)
         sandbox.close()
         read = {each for action in tape.actions for each in action.inputs}
-        for number in tape.of_kind(
-            Kind.NUMBER
-        ):  # A substitute may read an option, such as a scale.
+        # A substitute may read an option, such as a scale.
+        for number in tape.of_kind(Kind.NUMBER):
             if number in read or (tape.has_substitutes and type(number.result) is float):
                 tape.assumed.add(number)
         self.guard_devices()
@@ -88,7 +114,8 @@ class Trace(Recorder):
         A float, such as 1e4, counts too, unless it is an op's operand.
         """
         written = (x for each in self.tape.entered for x in _constants(each.__code__))
-        known = leaves_of([*written, *self.guards.constants])
+        cuts = (x for each in self.tape.actions if each.name in _CUTS for x in each.leaves)
+        known = leaves_of([*written, *self.guards.constants, *self._noted, *cuts])
         leaves = (x for each in self.tape.actions for x in each.leaves)
         operands = [x.result if type(x) is Action else x for x in leaves]
         floats = {x for x in known if type(x) is float and math.isfinite(x)}

@@ -109,9 +109,10 @@ class Trial:
 
     def _trace_at(self, shapes: dict[Place, tuple[int, ...]]) -> Trace:
         if (key := tuple(shapes.items())) not in self._traces:
-            by_id = Shapes(
-                {id(self._given[at]): shape for at, shape in shapes.items()}, self.guards
-            )
+            own = {id(self._given[at]): shape for at, shape in shapes.items()}
+            sizes, shrunk = self._sizes, [BATCH, *self._routine.shrink(self._sizes, 2)]
+            few = {sizes[letter] for letter in shrunk} - {sizes[LENGTH]}
+            by_id = Shapes(own, self.guards, few, {*sizes.values()} - few - {sizes[LENGTH]} | {1})
             self._traces[key] = Trace(self._routine, by_id, self.guards, self._device_type)
             self._traces[key].run(self._function, self._args, self._kwargs)
         return self._traces[key]
