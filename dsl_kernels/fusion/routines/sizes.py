@@ -74,6 +74,6 @@ def builtins_for(noted: list[float]) -> dict[Any, Callable[..., Any]]:
         return ((Watched.of(at, noted), each) for at, each in enumerate(items, start))
 
     def watched_len(value: Any) -> int:
-        return value.shape[0] if type(value) is StandIn else len(value)  # type: ignore[no-any-return]
+        return value.shape[0] if type(value) is StandIn else len(value)
 
     return {range: watched_range, enumerate: watched_enumerate, len: watched_len}
