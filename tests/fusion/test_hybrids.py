@@ -15,7 +15,6 @@ from dsl_kernels import cutedsl
 
 DELTA, MAMBA = "Qwen3_5ForCausalLM", "NemotronHForCausalLM"
 MODELS = [DELTA, "Qwen3NextForCausalLM", MAMBA, "GraniteMoeHybridForCausalLM", "Mamba2ForCausalLM"]
-CHANGES = {DELTA: {"head_dim": 64}}
 OPS = "gated_delta_rule", "causal_conv1d", "gated norm"
 
 
@@ -23,8 +22,8 @@ OPS = "gated_delta_rule", "causal_conv1d", "gated norm"
 def twins(device):
     """A fused model, a stock one, and the stock one in float32, which is the judge of both."""
 
-    def build(name, dtype=torch.bfloat16 if device == "cuda" else torch.float32):
-        stock = tiny_models.build(name, device, dtype, **CHANGES.get(name, {})).train()
+    def build(name, dtype=torch.bfloat16 if device == "cuda" else torch.float32, **changes):
+        stock = tiny_models.build(name, device, dtype, **changes).train()
         for each in mixers(stock):  # With no memory, the norm would blow up outputs near 0.
             each.A_log.data.uniform_(-5, -2)
         for each in stock.modules():  # Rounding would change the choice of experts.
@@ -170,7 +169,10 @@ ONE_MIXER = ["dsl_kernels.causal_conv1d.default", "dsl_kernels.gated_delta_rule.
 
 @pytest.mark.parametrize("name", [DELTA, "Mamba2ForCausalLM"])
 def test_a_compiled_model_has_our_ops_in_one_graph(name, device, twins, launches, fresh_compiler):
-    fused, *others = twins(name)
+    """On a GPU, PyTorch 2.11's Inductor gets this Qwen3.5's attention layers wrong without us."""
+    fused, *others = twins(
+        name, **{"layer_types": ["linear_attention"] * 4} if name == DELTA else {}
+    )
     counter = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
     fused.compile(backend=counter, fullgraph=True)
     found = passes(fused)

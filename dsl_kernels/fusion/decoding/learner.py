@@ -148,6 +148,8 @@ def reason_for(error: Exception) -> str:
     if link and any(frame in ours for frame, _ in traceback.walk_tb(link.__traceback__)):
         raise link
     logger.debug("A decoding step is left to stock", exc_info=error)
+    # From Python 3.12 a context manager's frames are in a cycle with it, and would keep the cache.
+    error.__traceback__ = None
     if isinstance(error, torch.OutOfMemoryError):
         return NO_ROOM
     is_ours = isinstance(error, Refusal)

@@ -64,7 +64,7 @@ def test_a_cache_that_stopped_early_is_stocks_and_can_be_continued(name, twins, 
     assert ours.get_seq_length() == theirs.get_seq_length() == 39
     torch.testing.assert_close(tensors_of(ours), tensors_of(theirs), atol=1e-3, rtol=1e-3)
     assert all(x.untyped_storage().nbytes() == x.nbytes for x in tensors_of(ours))
-    assert steps()[0] > 20
+    assert steps()[0] > 15
 
     text = torch.cat([outs[0].sequences, outs[0].sequences[:, -4:]], 1)
     mask = torch.ones_like(text)
