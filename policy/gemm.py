@@ -1,0 +1,3 @@
+"""The tile of the Hopper GEMM, which buffers and schedules are sized by."""
+
+ROWS, COLUMNS, DEPTH = 128, 256, 64
