@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from dsl_kernels.ops.copy_into.function import copy_into
     from dsl_kernels.ops.cross_entropy.function import cross_entropy
     from dsl_kernels.ops.delta_rule.function import gated_delta_rule, mamba2_scan
+    from dsl_kernels.ops.experts.function import experts
     from dsl_kernels.ops.flex_attention.function import flex_attention
     from dsl_kernels.ops.flex_attention.trace import UnsupportedMod
     from dsl_kernels.ops.gated.binding import gated_activation
@@ -71,6 +72,7 @@ __all__ = [
     "custom_op",
     "cutedsl",
     "direct",
+    "experts",
     "flex_attention",
     "fuse",
     "gated_activation",
@@ -105,6 +107,7 @@ _LAZY_NAMES = {
     "cross_entropy": "dsl_kernels.ops.cross_entropy.function",
     "custom_op": "dsl_kernels.runtime.dispatch.custom_ops",
     "direct": "dsl_kernels.runtime.dispatch.direct",
+    "experts": "dsl_kernels.ops.experts.function",
     "flex_attention": "dsl_kernels.ops.flex_attention.function",
     "fuse": "dsl_kernels.fusion.models",
     "gated_activation": "dsl_kernels.ops.gated.binding",

@@ -37,6 +37,7 @@ _DIRECT_ONLY_OPS = {
     "causal_conv1d": "dsl_kernels.ops.causal_conv1d.binding:OP",
     "causal_conv1d_update": "dsl_kernels.ops.causal_conv1d.update:OP",
     "copy_into": "dsl_kernels.ops.copy_into.binding:OP",
+    "experts": "dsl_kernels.ops.experts.binding:OP",
     "gated_activation": "dsl_kernels.ops.gated.binding:OP",
     "gated_delta_rule": "dsl_kernels.ops.delta_rule.binding:OP",
     "gated_delta_step": "dsl_kernels.ops.delta_rule.step:OP",

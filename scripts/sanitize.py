@@ -6,8 +6,8 @@
 
 Without PyTorch's cache each tensor has an allocation of its own, so a read past its end is seen.
 Arguments choose among topk, attention, backward, biases, elementwise, rows, layers, ordering,
-products, linear_attention and decoding. Under racecheck, run products without `--kernel-name`: with
-that filter the tool crashes in cuBLAS, as it does for stock PyTorch's products.
+products, linear_attention, experts and decoding. Under racecheck, run products without
+`--kernel-name`: with that filter the tool crashes in cuBLAS, as it does for stock's products.
 """
 
 import functools
@@ -27,6 +27,7 @@ from dsl_kernels.ops import host
 from dsl_kernels.ops.attention.accuracy import gradients
 from dsl_kernels.ops.delta_rule import benchmarks as delta_rule
 from dsl_kernels.ops.delta_rule import step as delta_step
+from dsl_kernels.ops.experts.benchmarks import both_passes
 from dsl_kernels.ops.step_attention.benchmarks import random_step
 from dsl_kernels.ops.thin_linear.benchmarks import on_tensors, random_inputs
 from dsl_kernels.policy.gpu import Gpu
@@ -35,6 +36,7 @@ from dsl_kernels.policy.thin_linear import ThinCall
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 import delta_cases
+import expert_cases
 from attention_cases import LONG, SHORT, additive, deterministic, operands, patchy
 from row_cases import randn, with_gradients
 from topk_cases import make
@@ -213,6 +215,11 @@ def products() -> None:
             torch.addmm(bias, first, second)
 
 
+def experts() -> None:
+    for name in "narrow", "one-token", "other-ranks", "no-gate", "gpt-oss":
+        both_passes(dsl_kernels.experts, expert_cases.make(*expert_cases.CASES[name]))
+
+
 def decoding() -> None:
     for rows in 1, 13, 29, 61:
         for call in (
@@ -233,7 +240,7 @@ def decoding() -> None:
 
 if __name__ == "__main__":
     every = topk, attention, backward, biases, elementwise, rows, layers, ordering, products
-    parts = {part.__name__: part for part in (*every, linear_attention, decoding)}
+    parts = {part.__name__: part for part in (*every, linear_attention, experts, decoding)}
     os.environ["DSL_KERNELS_PROFILE"] = "none"
     with cutedsl.enabled(ops=list(dsl_kernels.registered_ops()), strict=True):
         for name in sys.argv[1:] or parts:

@@ -16,6 +16,7 @@ from dsl_kernels.policy.copy_into import CopyCall
 from dsl_kernels.policy.cross_entropy import CrossEntropyCall
 from dsl_kernels.policy.cumsum import CumsumCall
 from dsl_kernels.policy.delta_rule import DeltaCall
+from dsl_kernels.policy.experts import ExpertsCall
 from dsl_kernels.policy.flex_attention import FlexCall
 from dsl_kernels.policy.gated import GatedCall
 from dsl_kernels.policy.gated_rms_norm import GatedNormCall
@@ -103,6 +104,7 @@ for names, strategy in {
     "gated_delta_rule": st.builds(
         DeltaCall, st.integers(1, 4), sizes, st.just(2), st.just(4), *[heads["head_dim"]] * 2
     ),
+    "experts": st.builds(ExpertsCall, sizes, *[heads["head_dim"]] * 2, st.just(8), st.just(2)),
     "gated_rms_norm": st.builds(GatedNormCall, **rows),
     "causal_conv1d": st.builds(ConvCall, st.integers(1, 8), sizes, sizes, dtypes),
     "rotary_embedding": st.builds(RotaryCall, heads_of_64, heads_of_64, dtype=dtypes),

@@ -133,6 +133,14 @@ EXAMPLES = {
         lambda: (dsl_kernels.gated_activation, learned(64, 512), frozen(64, 512)),
         lambda: (dsl_kernels.gated_activation, frozen(64, 512), learned(64, 512)),
     ],
+    "experts": [
+        lambda: (
+            dsl_kernels.experts,
+            learned(50, 64),
+            torch.randint(4, (50, 2), device="cuda"),
+            *(learned(*shape) for shape in [(50, 2), (4, 48, 64), (4, 64, 24), (4, 48), (4, 64)]),
+        )
+    ],
     "gated_delta_rule": [lambda: (delta_rule, *heads(1, 100, 2, 64), *gates(1, 100, 2))],
     "causal_conv1d": [
         lambda: (convolved, learned(2, 50, 64), learned(64, 4), learned(64)),
@@ -222,7 +230,7 @@ def test_whatever_stock_lets_the_caller_change_may_be_changed(name, example):
             with cutedsl.disabled():
                 stock = gradients(plainly, function, change, leaves)
         except RuntimeError as error:
-            assert "modified by an inplace operation" in str(error)
+            assert "modified" in str(error) and "inplace" in str(error)
             continue
         for run in plainly, checkpointed:
             with cutedsl.enabled(ops=[WITH_BACKWARD[name].public_name], strict=True):

@@ -1,0 +1,83 @@
+"""The experts in PyTorch's ops, one at a time. It reads the ids on the host."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dsl_kernels.ops.derivatives import pull_back
+from dsl_kernels.ops.gated.formula import ACTIVATIONS
+
+DIFFERENTIABLE = {
+    "x": "x",
+    "w": "weights",
+    "u": "up",
+    "d": "down",
+    "b": "up_bias",
+    "c": "down_bias",
+}
+"""The arguments that have gradients, by their letters."""
+
+
+class Arguments(NamedTuple):
+    """The op's arguments, in the order of its schema."""
+
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    up: Tensor
+    down: Tensor
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    activation: str = "silu"
+    gate: str = "halves"
+    alpha: float = 1.702
+    limit: float = 7.0
+
+
+def experts(*args: Any) -> Tensor:
+    given = Arguments(*args)
+    x, dtype = given.x, torch.promote_types(given.x.dtype, torch.float32)
+    out, count = x.new_zeros(x.shape, dtype=dtype), len(given.up)
+    parameters = ([None] * count if each is None else each.unbind() for each in given[3:7])
+    for number, (up, down, up_bias, down_bias) in enumerate(zip(*parameters, strict=True)):
+        tokens, choices = torch.where(given.ids == number)
+        hidden = activated(_linear(x[tokens], up, up_bias), given)
+        rows = _linear(hidden, down, down_bias).to(dtype)
+        out.index_put_(
+            (tokens,), rows * given.weights[tokens, choices, None].to(dtype), accumulate=True
+        )
+    return out.to(x.dtype)
+
+
+def split_backward(*passed: Any) -> tuple[Any, Any, list[Any], str, Any]:
+    """The gradient, what the kernels kept, the letters of what is needed, and the arguments."""
+    grad, before, *tables, letters = passed[: -len(Arguments._fields)]
+    return grad, before, tables, letters, Arguments(*passed[-len(Arguments._fields) :])
+
+
+def gradients(*passed: Any) -> tuple[Tensor | None, ...]:
+    """It computes the forward again, and so needs nothing of what the kernels kept."""
+    grad, _, _, letters, given = split_backward(*passed)
+    leaves = {name: getattr(given, name) for name in map(DIFFERENTIABLE.__getitem__, letters)}
+    (found,) = pull_back(lambda own: experts(*given._replace(**own)), (leaves,), lambda out: grad)
+    return tuple(map(found.get, DIFFERENTIABLE.values()))
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The product is rounded before it gets its bias, as in transformers."""
+    return functional.linear(x, weight) if bias is None else functional.linear(x, weight) + bias
+
+
+def activated(before: Tensor, given: Arguments) -> Tensor:
+    act: Any = ACTIVATIONS.get(given.activation, lambda x: x.relu().square())
+    if given.gate == "none":
+        return act(before)
+    gate, up = before.chunk(2, -1) if given.gate == "halves" else (before[:, ::2], before[:, 1::2])
+    if given.activation != "clamped":
+        return act(gate) * up
+    gate, up = gate.clamp(max=given.limit), up.clamp(-given.limit, given.limit)
+    return (up + 1) * gate * torch.sigmoid(given.alpha * gate)
