@@ -124,7 +124,6 @@ TABLES = {
     "generation": Table(("generation",), GENERATION),
     "headline-generation": Table(("generation",), GENERATION, names=r".*,512"),
     "fine-tuning": Table(("fine-tuning",), JOB),
-    "hybrid": Table(("hybrid",), JOB),
     "compiled": Table(("compiled",), JOB),
     "eager": Table(EAGER_GROUPS, JOB),
     "topk": op_table("topk", others={"Floor": number("floor_us"), "QuACK": quack}, has_mean=True),
