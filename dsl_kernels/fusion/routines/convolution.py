@@ -10,8 +10,7 @@ from torch import Tensor
 
 from dsl_kernels.fusion.examples import Example
 from dsl_kernels.fusion.routines.routine import Clues, Launch, Role, Routine, Sizes
-from dsl_kernels.fusion.tape import Action, Kind
-from dsl_kernels.fusion.vocabulary import AXES
+from dsl_kernels.fusion.routines.tracing import viewed
 from dsl_kernels.ops.causal_conv1d import binding, traced, update
 
 SEQUENCE_NUMBERS = "seq_idx", lambda length: torch.arange(length, device="cpu") // 3
@@ -29,22 +28,13 @@ class Form(NamedTuple):
 def forms(clues: Clues) -> Iterator[Form]:
     products = [each for each in clues.tape.actions if each.name == "conv1d"]
     kept = [
-        _viewed(x)
+        viewed(x)
         for each in products
         for x in each.operands
         if x.result.dtype == each.result.dtype
     ]
     for silu in True, False:
         yield Form(silu, *(clues.actions[name] in kept for name in ("x", "weight")))
-
-
-def _viewed(action: Action) -> Action:
-    """The tensor that this one is a view of."""
-    if action.kind is Kind.CAST and action.result == action.operands[0].result:
-        is_view = not any(each is True for each in action.leaves)
-    else:
-        is_view = action.name in AXES - {"flatten"}
-    return _viewed(action.operands[0]) if is_view else action
 
 
 def whole(launch: Launch, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

@@ -57,8 +57,8 @@ class RoutineSite(Site):
         return Outcome(guards, body, is_match=True)
 
 
-def outcome_of(trial: Trial) -> Plan | str:
-    """The plan, or why there is none."""
+def outcome_of(trial: Any) -> Any:
+    """The trial's plan, or why there is none."""
     try:
         with compat.DisableTorchFunction():
             return trial.plan()

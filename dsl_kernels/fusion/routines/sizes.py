@@ -15,13 +15,14 @@ from dsl_kernels.fusion.symbols import Tried, is_symbol
 from dsl_kernels.fusion.tape import Mismatch
 
 _TESTS = "eq", "ne", "lt", "le", "gt", "ge"
-_CUTS = "sub", "floordiv", "truediv", "mod"
+_DIVISIONS = "floordiv", "truediv", "mod"
+_CUTS = "sub", *_DIVISIONS
 """With these, as in `size // 8`, a test against 0 or 1 can stand for one against any number."""
 
 
 class Watched(Tried):
     noted: list[float]
-    """Gets the numbers that a length is cut by. The trial must then be longer than those."""
+    """Gets the numbers that a length is cut by, and the sizes that it is divided by."""
     is_length: bool
     """False for a batch, or a number of heads or channels, which no trial makes large."""
 
@@ -32,9 +33,7 @@ class Watched(Tried):
         return size
 
     def like(self, value: Any) -> Any:
-        return (
-            Watched.of(value, self.noted, is_length=self.is_length) if type(value) is int else value
-        )
+        return self.of(value, self.noted, is_length=self.is_length) if type(value) is int else value
 
     def __neg__(self) -> Any:
         return self.like(-int(self))
@@ -45,13 +44,16 @@ class Watched(Tried):
 def _operator(name: str, is_reflected: bool) -> Callable[..., Any]:
     def method(self: Watched, other: Any) -> Any:
         other = other.value() if is_symbol(other) else other
-        if type(other) not in (int, float, bool, Watched):
+        if isinstance(other, Watched):
+            self.noted += [other] * (name in _DIVISIONS)
+            other = int(other)
+        elif type(other) not in (int, float, bool):
             return NotImplemented
-        if type(other) is not Watched and abs(other) > 1 and name in (*_TESTS, *_CUTS):
+        elif abs(other) > 1 and name in (*_TESTS, *_CUTS):
             if name in _TESTS or not self.is_length:
                 raise Mismatch(f"it may change course at a size of {other}")
             self.noted.append(other)
-        operands = int(self), int(other) if type(other) is Watched else other
+        operands = int(self), other
         return self.like(getattr(operator, name)(*operands[:: -1 if is_reflected else 1]))
 
     return method
@@ -67,7 +69,7 @@ def builtins_for(noted: list[float]) -> dict[Any, Callable[..., Any]]:
     """In place of the built-ins that would give a size, or a loop's index, as a plain integer."""
 
     def watched_range(*bounds: Any) -> Any:
-        size = next((each for each in bounds if type(each) is Watched), None)
+        size = next((each for each in bounds if isinstance(each, Watched)), None)
         return range(*bounds) if size is None else [*map(size.like, range(*bounds))]
 
     def watched_enumerate(items: Iterable[Any], start: int = 0) -> Iterator[tuple[int, Any]]:

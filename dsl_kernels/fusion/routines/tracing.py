@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dsl_kernels.fusion import vocabulary
 from dsl_kernels.fusion.batches import Batch, guard_order
 from dsl_kernels.fusion.guards import Guards
 from dsl_kernels.fusion.patterns import is_stateless
 from dsl_kernels.fusion.probing import ANY_STRIDES, SERVED_DTYPES, SMOOTH
-from dsl_kernels.fusion.routines.routine import Routine
 from dsl_kernels.fusion.routines.sizes import Watched, builtins_for
 from dsl_kernels.fusion.sandbox import Sandbox
 from dsl_kernels.fusion.sites import reason_of
@@ -72,30 +71,40 @@ class Trace(Recorder):
     most_actions, unrolls = 5000, True
 
     def __init__(
-        self, routine: Routine, shapes: Shapes, guards: Guards, device_type: str | None
+        self, words: Iterable[str], shapes: Shapes, guards: Guards, device_type: str | None
     ) -> None:
+        """`words` are what the code may call besides smooth arithmetic and views."""
         kinds = {name: kind for name, kind in vocabulary.KINDS.items() if kind in SMOOTH}
-        kinds |= dict.fromkeys([*_STRUCTURE.split(), *routine.vocabulary], Kind.OTHER)
+        kinds |= dict.fromkeys([*_STRUCTURE.split(), *words], Kind.OTHER)
         super().__init__(shapes, kinds, device_type)
         self.shapes, self.guards, self.has_raised = shapes, guards, False
-        self._noted: list[float] = []
-        self.builtins = builtins_for(self._noted)
+        self.noted: list[float] = []
+        self.builtins = builtins_for(self.noted)
 
     def shape(self, traced: Traced) -> Shape:
         few, exact = self.shapes.few, self.shapes.exact
         sizes = self.inspect(traced).shape
         return Shape(
-            n if n in exact else Watched.of(n, self._noted, is_length=n not in few) for n in sizes
+            n if n in exact else Watched.of(n, self.noted, is_length=n not in few) for n in sizes
         )
 
     def note_hub_layer(self, *args: Any) -> None:
         self.tape.has_substitutes = True
 
-    def run(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        tape, sandbox = self.tape, Sandbox(self, is_stateless)
+    def sandbox(self) -> Sandbox:
+        return Sandbox(self, is_stateless)
+
+    def run(
+        self,
+        function: Any,
+        module: nn.Module | None,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        tape, sandbox = self.tape, self.sandbox()
         try:
-            self.finish(sandbox.run(function, None, args, kwargs, None))
-            self._check()
+            self.finish(sandbox.run(function, module, args, kwargs, None))
+            self.check()
         except Exception as error:
             tape.refusal = reason_of(error, f"tracing it raised {type(error).__name__}")
             self.has_raised = not isinstance(error, Mismatch)
@@ -115,7 +124,7 @@ class Trace(Recorder):
         """
         written = (x for each in self.tape.entered for x in _constants(each.__code__))
         cuts = (x for each in self.tape.actions if each.name in _CUTS for x in each.leaves)
-        known = leaves_of([*written, *self.guards.constants, *self._noted, *cuts])
+        known = leaves_of([*written, *self.guards.constants, *self.noted, *cuts])
         leaves = (x for each in self.tape.actions for x in each.leaves)
         operands = [x.result if type(x) is Action else x for x in leaves]
         floats = {x for x in known if type(x) is float and math.isfinite(x)}
@@ -152,7 +161,8 @@ class Trace(Recorder):
             values[action] = value.double() if is_float else value
         return [values[each] for each in actions_in(self.tape.result)]
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raises `Mismatch` if the finished tape's values would prove nothing."""
         tape = self.tape
         if tape.of_kind(Kind.HELD):
             raise Mismatch("it has another input")
@@ -164,6 +174,17 @@ class Trace(Recorder):
         items = tape.result if type(tape.result) in (tuple, list) else [tape.result]
         if not 0 < len(actions_in(items)) == sum(type(each) is Action for each in items):
             raise Mismatch("it does not return tensors")
+
+
+def viewed(action: Action) -> Action:
+    """The tensor that this one is a view of."""
+    if action.kind is Kind.CAST and action.result == action.operands[0].result:
+        is_view = not any(each is True for each in action.leaves)
+    elif action.name in vocabulary.CUTS | {"piece"}:
+        is_view = len(action.operands) == 1
+    else:
+        is_view = action.name in vocabulary.AXES - {"flatten"}
+    return viewed(action.operands[0]) if is_view else action
 
 
 def _constants(code: CodeType) -> Iterator[Any]:

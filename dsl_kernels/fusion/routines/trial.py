@@ -113,8 +113,9 @@ class Trial:
             sizes, shrunk = self._sizes, [BATCH, *self._routine.shrink(self._sizes, 2)]
             few = {sizes[letter] for letter in shrunk} - {sizes[LENGTH]}
             by_id = Shapes(own, self.guards, few, {*sizes.values()} - few - {sizes[LENGTH]} | {1})
-            self._traces[key] = Trace(self._routine, by_id, self.guards, self._device_type)
-            self._traces[key].run(self._function, self._args, self._kwargs)
+            words = self._routine.vocabulary
+            self._traces[key] = Trace(words, by_id, self.guards, self._device_type)
+            self._traces[key].run(self._function, None, self._args, self._kwargs)
         return self._traces[key]
 
     @torch.no_grad()
