@@ -217,7 +217,20 @@ class _Tracing:
 
     def guard(self, module: str, *attributes: str) -> None:
         """Make the frame that is being compiled depend on a constant in one of our modules."""
-        source = self._current_frame().import_source(module)
+        self._guard(self._current_frame().import_source(module), attributes)
+
+    def variable(self, name: str) -> Any:
+        """The real object in a variable of the function that Dynamo is in, or None."""
+        return getattr(self._local(name), "value", None)
+
+    def guard_variable(self, name: str, *attributes: str) -> None:
+        """Make the frame depend on a constant in whatever object will be in that variable."""
+        self._guard(self._local(name).source, attributes)
+
+    def _local(self, name: str) -> Any:
+        return self._current_frame().output.current_tx.symbolic_locals[name].realize()
+
+    def _guard(self, source: Any, attributes: tuple[str, ...]) -> None:
         source = functools.reduce(self._attribute, attributes, source)
         self._install_guard(source.make_guard(self._is_unchanged))
 

@@ -67,6 +67,11 @@ class ExpertsCall:
         return (self.entries // ROWS + min(self.experts, self.entries)) * ROWS
 
     @property
+    def table_sizes(self) -> tuple[int, ...]:
+        """Of each of the `Tables`, in 32-bit words."""
+        return self.entries, self.slots, self.slots, 2 * (self.slots // ROWS), 2 * self.experts + 1
+
+    @property
     def chunk(self) -> int:
         return round_up(ceil_div(self.entries, MOST_CHUNKS), 32)
 

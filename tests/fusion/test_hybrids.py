@@ -8,6 +8,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from compiled_code import our_ops
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import dsl_kernels
@@ -155,13 +156,6 @@ def test_a_job_that_fuses_every_model_gets_the_same_kernels(device, launches, ev
     model = tiny_models.build(MAMBA, device, torch.bfloat16).train()
     passes(model)
     assert counts(launches) == [len(mixers(model))] * 3
-
-
-def our_ops(counter):
-    nodes = (
-        node for graph in counter.graphs for part in graph.modules() for node in part.graph.nodes
-    )
-    return sorted(str(node.target) for node in nodes if "dsl_kernels" in str(node.target))
 
 
 ONE_MIXER = ["dsl_kernels.causal_conv1d.default", "dsl_kernels.gated_delta_rule.default"]

@@ -54,3 +54,10 @@ def calls_to(op):
     stats = cutedsl.stats()
     waiting = stats["reasons"].get(op, {}).get(layers.COMPILING.reason, 0)
     return stats["calls"].get(op, {}).get("jit", 0) + waiting
+
+
+def our_ops(counter):
+    """Those in the graphs that a `CompileCounterWithBackend` has seen."""
+    parts = (part for graph in counter.graphs for part in graph.modules())
+    targets = (str(node.target) for part in parts for node in part.graph.nodes)
+    return sorted(each for each in targets if "dsl_kernels" in each)

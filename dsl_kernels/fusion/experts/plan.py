@@ -17,7 +17,7 @@ class Plan(NamedTuple):
     transposed: tuple[bool, ...]
     """For up and down: whether the layer holds it with its inputs first."""
     form: tuple[str, str, float, float]
-    """The op's last arguments."""
+    """The activation, the gate, alpha and the limit."""
     product_dtype: torch.dtype = torch.float64
     result_dtype: torch.dtype = torch.float64
     strays: Strays = "skipped"
@@ -27,9 +27,9 @@ class Plan(NamedTuple):
 
     def serve(self, run: Callable[..., Any], x: Tensor, ids: Tensor, *tensors: Any) -> Any:
         """The layer's result, or None if `run` declines."""
-        if (out := run(*self.arguments(self._in_dtype, x, ids, *tensors))) is None:
+        if (results := run(*self.arguments(self._in_dtype, x, ids, *tensors))) is None:
             return None
-        out = out if x.ndim == 2 else out.view(x.shape)
+        out = results[0] if x.ndim == 2 else results[0].view(x.shape)
         return out if out.dtype == self.result_dtype else out.to(self.result_dtype)
 
     def arguments(
@@ -44,7 +44,7 @@ class Plan(NamedTuple):
         if not self.keeps_weights and torch.is_grad_enabled():
             up, down = up.clone(), down.clone()
         up, down = up.mT if self.transposed[0] else up, down.mT if self.transposed[1] else down
-        return cast(x), ids, weights, up, down, up_bias, down_bias, *self.form
+        return cast(x), ids, weights, up, down, up_bias, down_bias, *self.form, False
 
     def _in_dtype(self, x: Tensor | None) -> Tensor | None:
         return x if x is None or x.dtype == self.product_dtype else x.to(self.product_dtype)

@@ -72,13 +72,15 @@ class ExpertsSite(Site):
             return None
         if not isinstance(found, Plan):
             return self._declining(guards, found)
-        call = f"{guards.constant(functools.partial(self._serve, found))}({', '.join(found.sources)})"
+        call = (
+            f"{guards.constant(functools.partial(self._serve, found))}({', '.join(found.sources)})"
+        )
         body = [f"out = {call}", "return DECLINED if out is None else out"]
         return Outcome(guards, body, is_match=True)
 
     def _serve(self, plan: Plan, *tensors: Any) -> Any:
         _, ids, _, up, *_ = tensors
-        if up.dtype != plan.product_dtype or not plan.keeps_weights and torch.is_grad_enabled():
+        if up.dtype != plan.product_dtype or (not plan.keeps_weights and torch.is_grad_enabled()):
             if ids.numel() < len(up):
                 return self._decline("few tokens would not repay a copy of every expert")
             if not has_kernel(plan, *tensors):
@@ -92,13 +94,15 @@ def has_kernel(plan: Plan, *tensors: Any) -> bool:
     def like(x: Tensor | None) -> Tensor | None:
         return x if x is None else torch.empty_like(x, dtype=plan.product_dtype, device="meta")
 
-    stand_ins = [x if x is None else torch.empty_like(x, device="meta") for x in tensors]
+    stand_ins: Any = [x if x is None else torch.empty_like(x, device="meta") for x in tensors]
     return is_served(OP, OP.describe(*plan.arguments(like, *stand_ins)), tensors[0].device)
 
 
 def _guessed_calls(module: nn.Module, stacks: list[Tensor]) -> Iterator[Any]:
     """The layer's width is a size that all its weights have. An attribute may give `chosen`."""
-    widths = [n for n in dict.fromkeys(stacks[0].shape[1:]) if all(n in x.shape[1:] for x in stacks)]
+    widths = [
+        n for n in dict.fromkeys(stacks[0].shape[1:]) if all(n in x.shape[1:] for x in stacks)
+    ]
     most = min(len(stacks[0]) - 1, _MOST_CHOSEN)
     counts = [each for each in vars(module).values() if type(each) is int and 0 < each <= most]
     options: Any = {"dtype": stacks[0].dtype, "device": "cpu"}

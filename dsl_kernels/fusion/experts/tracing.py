@@ -32,13 +32,12 @@ from dsl_kernels.fusion.symbols import Tried
 from dsl_kernels.fusion.tape import Action, Kind, Layout, Mismatch, leaves_of, map_leaves
 from dsl_kernels.runtime.dispatch import tensors
 
-_OF_INTEGERS = {
-    *"eq ne lt le gt ge greater less and or logical_and logical_or logical_not any all".split(),
-    *"floordiv mod remainder arange one_hot nonzero sort argsort unique searchsorted".split(),
-    *"bincount histc count_nonzero max min long int bool cpu".split(),
-}
-_OF_ANY = """where index_select gather index_add index_put index_copy scatter scatter_add
-    clamp clamp_min clamp_max clip relu mm addmm baddbmm grouped_mm"""
+_OF_INTEGERS = """eq ne lt le gt ge greater less and or logical_and logical_or logical_not any all
+    floordiv mod remainder arange one_hot nonzero sort argsort unique searchsorted bincount histc
+    count_nonzero max min long int bool cpu"""
+CLAMPS = "clamp", "clamp_min", "clamp_max", "clip"
+_OF_ANY = """where index_select gather index_add index_put index_copy scatter scatter_add relu mm
+    addmm baddbmm grouped_mm"""
 _PLACED = vocabulary.CUTS | {"setitem", "roll", "tril", "triu"}
 _NOT_A_SIZE = re.compile("layer|idx|index|rank")
 _READS = {"item", "tolist", "any", "all"}
@@ -64,7 +63,9 @@ class RoutedTrace(Trace):
     ) -> None:
         small = {id(each): miniature.of_call(each) for each in given}
         shapes = Shapes(small, guards, set(), set(range(1, LITERAL + 1)))
-        super().__init__([*_OF_INTEGERS, *_OF_ANY.split()], shapes, guards, device_type)
+        super().__init__(
+            [*f"{_OF_INTEGERS} {_OF_ANY}".split(), *CLAMPS], shapes, guards, device_type
+        )
         self.miniature, self.ids, self.has_gradients = miniature, ids, True
 
     def sandbox(self) -> Sandbox:
@@ -80,21 +81,27 @@ class RoutedTrace(Trace):
     ) -> Any:
         result = super().operation(name, _PORTABLE.get(name, function), args, kwargs, overwrites)
         given = leaves_of((args, *kwargs.values()))
-        reads = [x.zeros.is_floating_point() for x in given if type(x) is Traced]
-        gives = [x.zeros.is_floating_point() for x in leaves_of(result)]
-        if any(reads) and (name in _OF_INTEGERS or not all(gives)):
+        reads_floats = any(x.zeros.is_floating_point() for x in given if type(x) is Traced)
+        gives_floats = all(x.zeros.is_floating_point() for x in leaves_of(result))
+        if reads_floats and (name in _OF_INTEGERS.split() or not gives_floats):
             raise Mismatch("it depends on a tensor's values")
-        if any(reads) and not self.has_gradients:
+        if reads_floats and not self.has_gradients:
             raise Mismatch("it leaves a part without gradients")
-        own = [each for each in given if isinstance(each, numbers.Real)]
-        if name in _PLACED or not (all(gives) or name in vocabulary.AXES):
-            for number in own:
-                if abs(number) > LITERAL and not isinstance(number, Tried):
-                    raise Mismatch(f"it may change course at a size of {number}")
-        elif self.kinds[name] is Kind.ANALYTIC or name.startswith(("clamp", "clip")):
-            if any(isinstance(each, Tried) for each in own):
-                raise Mismatch("it computes with one of its sizes")
+        self._check_numbers(name, [x for x in given if isinstance(x, numbers.Real)], gives_floats)
         return result
+
+    def _check_numbers(self, name: str, given: list[Any], gives_floats: bool) -> None:
+        """A place or a count may be only a size of the miniature's, and a factor may not be one."""
+        is_placing = name in _PLACED or not (gives_floats or name in vocabulary.AXES)
+        is_computing = self.kinds[name] is Kind.ANALYTIC or name in CLAMPS
+        for number in given:
+            if is_placing and abs(number) > LITERAL and type(number) is not Tried:
+                raise Mismatch(f"it may change course at a size of {number}")
+            if is_computing and not is_placing and type(number) is Tried:
+                raise Mismatch("it computes with one of its sizes")
+
+    def child(self, outer: Outer, *args: Any) -> Traced:
+        raise Mismatch(f"it also calls {outer.label}, which has parameters or a hook")
 
     def check(self) -> None:
         if any(isinstance(each, Tried) or abs(each) > LITERAL for each in self.noted):

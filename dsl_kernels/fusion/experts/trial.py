@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_args
 
@@ -19,11 +18,12 @@ from torch import Tensor, nn
 from dsl_kernels.fusion import code, vocabulary
 from dsl_kernels.fusion.experts.miniature import Miniature, stacked
 from dsl_kernels.fusion.experts.plan import Plan, Strays
-from dsl_kernels.fusion.experts.tracing import RoutedTrace
+from dsl_kernels.fusion.experts.tracing import CLAMPS, RoutedTrace
 from dsl_kernels.fusion.guards import Guards
 from dsl_kernels.fusion.probing import are_equal, constants_in
-from dsl_kernels.fusion.routines.tracing import viewed
 from dsl_kernels.fusion.routines.readings import by_place
+from dsl_kernels.fusion.routines.routine import Place
+from dsl_kernels.fusion.routines.tracing import viewed
 from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape
 from dsl_kernels.ops.experts import formula
 from dsl_kernels.policy.experts import ACTIVATIONS
@@ -33,6 +33,8 @@ _OTHER_VALUES = "its values are not those of stacked experts"
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "grouped_mm", "einsum"}
 _RACES = {"setitem", "scatter", "index_put", "index_copy"}
 """With an expert that a token names twice, two writes of these would race."""
+_GATES = {1.0: ["none"], 2.0: ["halves", "interleaved"]}
+"""By the activation's inputs for each of its results."""
 _SCALES = 1.0, 1e-3, 30.0, 1e5, 1e30
 
 
@@ -76,6 +78,13 @@ class Trial:
         vocabulary.check_unreplaced(code.words(formula.experts))
         return _as_traced(self._with_strays(plan, first, skewed), trace.tape)
 
+    def places(self, plan: Plan) -> tuple[Place | None, ...]:
+        """The call's place for each of the first three tensors, and the names of the others."""
+        tape = self.trace.tape if self.trace else Tape()
+        names: dict[Any, Place] = {each.source: each.name for each in tape.of_kind(Kind.HELD)}
+        passed = (each.source for each in tape.arguments)
+        return tuple(map((names | dict(zip(passed, self._places, strict=True))).get, plan.sources))
+
     def _the_ids(self) -> Tensor:
         given = self._given
         ids = [each for each in given if each.dtype in (torch.int32, torch.int64)]
@@ -101,7 +110,9 @@ class Trial:
     def _skewed(self, miniature: Miniature) -> Tensor:
         """Each token chooses different experts, and every token chooses one and the same."""
         experts, shape = miniature.size(self._experts), miniature.of_call(self._ids)
-        draw = functools.partial(torch.rand, generator=torch.Generator().manual_seed(0), device="cpu")
+        draw = functools.partial(
+            torch.rand, generator=torch.Generator().manual_seed(0), device="cpu"
+        )
         scores = draw(*shape[:-1], max(experts, shape[-1]))
         scores[..., 0] = 1
         ids = scores.topk(shape[-1]).indices % experts
@@ -137,10 +148,10 @@ class _Values:
     def agree_with(self, plan: Plan) -> bool:
         for scale in _SCALES:
             inputs, theirs = self._samples.get(scale) or self._sample(scale)
-            given = [inputs.get(source) for source in plan.sources]
+            given: Any = [inputs.get(source) for source in plan.sources]
             if {*inputs} != {*plan.sources} - {"None"}:
                 return False
-            if not are_equal(theirs, plan.serve(formula.experts, *given)):
+            if not are_equal(theirs, plan.serve(formula.results, *given)):
                 return False
         return True
 
@@ -165,25 +176,25 @@ def _plans(tape: Tape) -> Iterator[Plan]:
     """Every way in which the tape's tensors could be the op's."""
     held, given = tape.of_kind(Kind.HELD), tape.of_kind(Kind.ARGUMENT)
     stacks, biases = ([x for x in held if len(x.result.shape) == rank] for rank in (3, 2))
-    if len(stacks) == 3:
-        raise Mismatch("its gate's weights are in a tensor of their own")
+    if len(stacks) > 2:
+        raise Mismatch("its weights are in more than two stacks")
     floats = [each for each in given if each.result.dtype.is_floating_point]
     if (len(stacks), len(floats), len(given)) != (2, 2, 3) or len(biases) > 2:
         raise Mismatch("it has another input")
     (ids,), spare = {*given} - {*floats}, [*biases, None, None][:2]
-    orders = (dict.fromkeys(itertools.permutations(each)) for each in (floats, stacks, spare))
+    orders: Any = (dict.fromkeys(itertools.permutations(each)) for each in (floats, stacks, spare))
     for (x, weights), pair, own in itertools.product(*orders):
+        sources = tuple(str(each and each.source) for each in (x, ids, weights, *pair, *own))
         for transposed in itertools.product((False, True), repeat=2):
-            up, down = map(_with_outputs_first, pair, transposed)
+            up, down = sides = [*map(_with_outputs_first, pair, transposed)]
             fits = [
                 weights.result.shape == ids.result.shape,
                 up[0] == down[0] and up[2] == down[1] == x.result.shape[-1],
-                *(b is None or b.result.shape == w[:2] for b, w in zip(own, (up, down), strict=True)),
+                *(b is None or b.result.shape == w[:2] for b, w in zip(own, sides, strict=True)),
             ]
-            gates = {1: ["none"], 2: ["halves", "interleaved"]}.get(up[1] / down[2], [])
-            sources = tuple(str(each and each.source) for each in (x, ids, weights, *pair, *own))
-            for form in _forms(tape, gates) if all(fits) else ():
-                yield Plan(sources, transposed, form)
+            if all(fits):
+                forms = _forms(tape, _GATES.get(up[1] / down[2], ()))
+                yield from (Plan(sources, transposed, form) for form in forms)
 
 
 def _with_outputs_first(stack: Action, is_transposed: bool) -> tuple[int, ...]:
@@ -193,9 +204,9 @@ def _with_outputs_first(stack: Action, is_transposed: bool) -> tuple[int, ...]:
 
 def _forms(tape: Tape, gates: Sequence[str]) -> Iterator[tuple[str, str, float, float]]:
     usual = formula.Arguments._field_defaults
-    clamps = [x for x in tape.actions if x.name.startswith(("clamp", "clip"))]
+    clamps = [x for x in tape.actions if x.name in CLAMPS]
     bounds = (n for x in clamps if x.result.dtype.is_floating_point for n in x.leaves)
-    limits = {float(n) for n in bounds if isinstance(n, numbers.Real) and 0 < n < math.inf}
+    limits = {float(n) for n in bounds if type(n) in (int, float) and 0 < n < math.inf}
     for gate, name in itertools.product(gates, ACTIVATIONS):
         if name != "clamped":
             yield name, gate, usual["alpha"], usual["limit"]

@@ -9,7 +9,7 @@ A loop's tape is true of one length only, so no part of it can be run again, as 
     sizes     notice when the code tests them
     trial     finds the reading and the form that give those values
     site      serves eager calls
-    compiled  serves calls that Dynamo traces
+    compiled  serves calls that Dynamo traces, which it tries on their `likeness`
 
 The routines themselves are in `delta_rule`, `mamba` and `convolution`.
 """

@@ -28,10 +28,7 @@ class Form(NamedTuple):
 def forms(clues: Clues) -> Iterator[Form]:
     products = [each for each in clues.tape.actions if each.name == "conv1d"]
     kept = [
-        viewed(x)
-        for each in products
-        for x in each.operands
-        if x.result.dtype == each.result.dtype
+        viewed(x) for each in products for x in each.operands if x.result.dtype == each.result.dtype
     ]
     for silu in True, False:
         yield Form(silu, *(clues.actions[name] in kept for name in ("x", "weight")))

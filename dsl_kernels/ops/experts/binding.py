@@ -24,7 +24,7 @@ from dsl_kernels.ops.experts import formula
 from dsl_kernels.ops.experts.formula import DIFFERENTIABLE, Arguments
 from dsl_kernels.policy import experts as policy
 from dsl_kernels.policy.experts import ExpertsCall, arguments
-from dsl_kernels.policy.gemm import COLUMNS, ROWS
+from dsl_kernels.policy.gemm import COLUMNS
 from dsl_kernels.policy.sizes import ceil_div
 
 _BUILDER = "dsl_kernels.ops.experts.kernels.build:build"
@@ -52,7 +52,7 @@ def problem_of(given: Arguments) -> str | None:
 
 
 def describe(*args: Any) -> ExpertsCall | Decline:
-    given = Arguments(*args)
+    given = Arguments(*args[:-1])
     x, parameters = given.x, [each for each in given[3:7] if each is not None]
     if problem := problem_of(given):
         return Decline(problem)
@@ -63,12 +63,12 @@ def describe(*args: Any) -> ExpertsCall | Decline:
     transposed = not given.up.is_contiguous()
     if any(tuple(w.stride()) != _strides(w, transposed) or misalignment(w) for w in given[3:5]):
         return Decline("up and down must be aligned, and both contiguous or both transposed")
-    experts, width, inner = given.down.shape
-    sizes = x.shape[0], width, inner, experts, given.ids.shape[1]
-    form: Any = {"activation": given.activation, "gate": given.gate, "transposed": transposed}
-    gradients = host.needed_gradients("".join(DIFFERENTIABLE), *_differentiable(given))
-    return ExpertsCall(
-        *sizes, host.dtype_name(x.dtype), **form, bias=len(parameters) > 2, gradients=gradients
+    return replace(
+        given.call,
+        dtype=host.dtype_name(x.dtype),
+        transposed=transposed,
+        bias=len(parameters) > 2,
+        gradients=host.needed_gradients("".join(DIFFERENTIABLE), *_differentiable(given)),
     )
 
 
@@ -82,10 +82,12 @@ def _differentiable(given: Arguments) -> list[Any]:
 
 
 def launch_record(spec: Spec, call: ExpertsCall, device: torch.device, *args: Any) -> LaunchRecord:
-    given: Any = Arguments(*args)
+    given: Any = Arguments(*args[:-1])
+    gives_kept = args[-1]
     dtype, out = given.x.dtype, Buffer.dense(given.x.shape, given.x.dtype)
-    before = Buffer.dense((call.slots, call.outer), dtype) if call.gradients else None
-    tables: Any = [Buffer.dense((size,), torch.int32) for size in _table_sizes(call)]
+    is_kept = call.gradients or gives_kept
+    before = Buffer.dense((call.slots, call.outer), dtype) if is_kept else None
+    tables: Any = [Buffer.dense((size,), torch.int32) for size in call.table_sizes]
     counts: Any = Buffer.dense((ceil_div(call.entries, call.chunk), call.experts), torch.int32)
     ids, weights = (
         host.contiguous(given.ids, torch.int64),
@@ -99,20 +101,21 @@ def launch_record(spec: Spec, call: ExpertsCall, device: torch.device, *args: An
         passed = Gradient(out), before, *tables, call.gradients, *given._replace(**kept)
         gradients = Gradients(of=_differentiable(given), arguments=passed)
     choices = arguments.Choices(ids, weights, counts, call.chunk)
+    results = [out, *(each if gives_kept else None for each in (before, *tables))]
     return LaunchRecord(
-        arguments=(launch, choices, LaunchRecord.STREAM), results=[out], gradients=gradients
+        arguments=(launch, choices, LaunchRecord.STREAM), results=results, gradients=gradients
     )
 
 
 def describe_backward(*passed: Any) -> ExpertsCall | Decline:
     grad, before, tables, letters, args = formula.split_backward(*passed)
-    if isinstance(call := describe(*args), Decline):
+    if isinstance(call := describe(*args, False), Decline):
         return call
     found = [(tuple(each.shape), each.dtype) for each in (grad, before, *tables)]
     rows = [
         (shape, args.x.dtype) for shape in ((call.tokens, call.width), (call.slots, call.outer))
     ]
-    if found != rows + [((size,), torch.int32) for size in _table_sizes(call)]:
+    if found != rows + [((size,), torch.int32) for size in call.table_sizes]:
         return Decline("the gradient, or what the forward kept, does not fit the inputs")
     return replace(call, gradients=letters)
 
@@ -179,10 +182,6 @@ def _call(
     )
 
 
-def _table_sizes(call: ExpertsCall) -> tuple[int, ...]:
-    return call.entries, call.slots, call.slots, 2 * (call.slots // ROWS), 2 * call.experts + 1
-
-
 def _readable(x: Any) -> Any:
     return Buffer.copy_of(x) if x is not None and misalignment(x) else host.contiguous(x)
 
@@ -192,6 +191,9 @@ _ARGUMENTS = (
     "Tensor? down_bias, str activation, str gate, float alpha, float limit"
 )
 _TABLES = ", ".join(f"Tensor {name}" for name in arguments.Tables._fields)
+BACKWARD_ARGUMENTS = f"Tensor grad, Tensor before, {_TABLES}, str gradients, {_ARGUMENTS}"
+ARGUMENTS = f"{_ARGUMENTS}, bool gives_kept"
+_SIX = ", ".join(["Tensor?"] * 6)
 BACKWARD = rowwise.op(
     policy.BACKWARD,
     policy,
@@ -199,8 +201,7 @@ BACKWARD = rowwise.op(
     builder=_BUILDER,
     describe=describe_backward,
     launch_record=backward_record,
-    schema=f"(Tensor grad, Tensor before, {_TABLES}, str gradients, {_ARGUMENTS}) "
-    "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+    schema=f"({BACKWARD_ARGUMENTS}) -> ({_SIX})",
     stock=formula.gradients,
 )
 OP = register(
@@ -211,8 +212,8 @@ OP = register(
         builder=_BUILDER,
         describe=describe,
         launch_record=launch_record,
-        schema=f"({_ARGUMENTS}) -> Tensor",
-        stock=formula.experts,
+        schema=f"({ARGUMENTS}) -> (Tensor, {_SIX})",
+        stock=formula.results,
         backward=Backward(op=BACKWARD),
         benchmarks="dsl_kernels.ops.experts.benchmarks:cases",
         features=policy.features,

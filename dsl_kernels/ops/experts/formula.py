@@ -10,6 +10,9 @@ from torch.nn import functional
 
 from dsl_kernels.ops.derivatives import pull_back
 from dsl_kernels.ops.gated.formula import ACTIVATIONS
+from dsl_kernels.policy.experts import ExpertsCall
+from dsl_kernels.policy.experts.arguments import Tables
+from dsl_kernels.policy.gemm import ROWS
 
 DIFFERENTIABLE = {
     "x": "x",
@@ -23,7 +26,7 @@ DIFFERENTIABLE = {
 
 
 class Arguments(NamedTuple):
-    """The op's arguments, in the order of its schema."""
+    """The op's arguments but the last, `gives_kept`."""
 
     x: Tensor
     ids: Tensor
@@ -36,6 +39,13 @@ class Arguments(NamedTuple):
     gate: str = "halves"
     alpha: float = 1.702
     limit: float = 7.0
+
+    @property
+    def call(self) -> ExpertsCall:
+        """It has the sizes and the form alone."""
+        (experts, width, inner), (tokens, chosen) = self.down.shape, self.ids.shape
+        form: Any = {"activation": self.activation, "gate": self.gate}
+        return ExpertsCall(tokens, width, inner, experts, chosen, **form)
 
 
 def experts(*args: Any) -> Tensor:
@@ -51,6 +61,38 @@ def experts(*args: Any) -> Tensor:
             (tokens,), rows * given.weights[tokens, choices, None].to(dtype), accumulate=True
         )
     return out.to(x.dtype)
+
+
+def results(*args: Any) -> tuple[Tensor | None, ...]:
+    """The op's. What the backward's kernels read may follow, for a compiled graph to keep."""
+    *own, gives_kept = args
+    kept = _kept(Arguments(*own)) if gives_kept else [None] * (1 + len(Tables._fields))
+    return experts(*own), *kept
+
+
+@torch.no_grad()
+def _kept(given: Arguments) -> list[Tensor]:
+    """The activation's inputs, and the tables of slots, as the forward's kernels leave them."""
+    call, ids, start = given.call, given.ids.flatten(), 0
+    before = given.x.new_zeros(call.slots, call.outer)
+    slot_of, token_of, weight_of, tiles, spans = tables = [
+        ids.new_full((size,), fill, dtype=torch.int32)
+        for size, fill in zip(call.table_sizes, (-1, -1, 0, 0, 0), strict=True)
+    ]
+    for expert, up in enumerate(given.up):
+        (entries,) = torch.where(ids == expert)
+        slots, tokens = slice(start, end := start + len(entries)), entries // call.chosen
+        slot_of[entries] = torch.arange(start, end).to(slot_of)
+        token_of[slots] = tokens
+        weight_of.view(torch.float32)[slots] = given.weights.flatten()[entries]
+        bias = None if given.up_bias is None else given.up_bias[expert]
+        before[slots] = _linear(given.x[tokens], up, bias)
+        spans[2 * expert], spans[2 * expert + 1] = start, len(entries)
+        while start < end:
+            tiles[2 * start // ROWS], tiles[2 * start // ROWS + 1] = expert, end - start
+            start += ROWS
+    spans[-1] = start
+    return [before, *tables]
 
 
 def split_backward(*passed: Any) -> tuple[Any, Any, list[Any], str, Any]:

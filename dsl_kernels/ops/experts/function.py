@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from dsl_kernels import direct
+from dsl_kernels.ops.experts import traced
 from dsl_kernels.ops.experts.binding import OP, problem_of
 from dsl_kernels.ops.experts.formula import Arguments
 
-_run = direct(OP)
+_run = direct(OP, traced=traced.experts)
 
 
 def experts(
@@ -34,7 +35,7 @@ def experts(
     if problem := problem_of(given):
         raise ValueError(problem)
     if not torch.is_autocast_enabled(kind := x.device.type) or x.dtype == torch.float64:
-        return _run(*given)
+        return _run(*given, False)[0]
     dtype, tensors = torch.get_autocast_dtype(kind), (x, up, down, up_bias, down_bias)
     narrow, *parameters = (each if each is None else each.to(dtype) for each in tensors)
-    return _run(narrow, ids, weights, *parameters, *form)
+    return _run(narrow, ids, weights, *parameters, *form, False)[0]

@@ -7,7 +7,9 @@ import jobs
 import pytest
 import torch
 import transformers
+from compiled_code import our_ops
 from expert_cases import CASES, GPT_OSS, USUAL, errors, in_float64, make
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from dsl_kernels import Decline, experts
 from dsl_kernels.ops.experts import formula
@@ -61,6 +63,29 @@ def test_the_backwards_fallback_gives_autograds_gradients():
     torch.testing.assert_close(found, tuple(both_passes(experts, given)[1:]))
 
 
+@pytest.mark.parametrize("name", ["awkward", "frozen", "inference", "gpt-oss"])
+def test_a_compiled_call_is_one_op_with_the_same_gradients(name, fresh_compiler):
+    given, counter = make(*CASES[name], device="cpu"), CompileCounterWithBackend("aot_eager")
+    found = both_passes(torch.compile(experts, backend=counter, fullgraph=True), given)
+    torch.testing.assert_close(found, both_passes(formula.experts, given))
+    assert our_ops(counter) == ["dsl_kernels.experts.default"]
+
+
+def test_the_fallback_keeps_each_entry_in_a_slot_of_its_expert():
+    given = make(replace(CASES["other-ranks"][0], tokens=700), CASES["other-ranks"][1], "cpu")
+    _, before, slot_of, token_of, weight_of, tiles, spans = formula.results(*given, True)
+    ids, is_placed = given.ids.flatten(), slot_of >= 0
+    slots = slot_of[is_placed].long()
+    assert torch.equal(is_placed, (ids >= 0) & (ids < 6)) and len(slots.unique()) == len(slots)
+    assert torch.equal(tiles[2 * (slots // ROWS)], ids[is_placed].int())
+    assert torch.equal(token_of[slots], is_placed.nonzero()[:, 0].int() // 2)
+    assert torch.equal(
+        weight_of.view(torch.float32)[slots], given.weights.flatten()[is_placed].float()
+    )
+    assert spans[1::2].tolist() == ids[is_placed].bincount().tolist()
+    assert (token_of >= 0).sum() == before.any(1).sum() == len(slots)
+
+
 def test_autocast_narrows_the_inputs_and_not_their_gradients():
     given = make(replace(USUAL, dtype="float32"), device="cpu")
     with torch.autocast("cpu", torch.bfloat16):
@@ -96,7 +121,10 @@ def test_a_call_that_means_nothing_is_refused(field, change, message):
 )
 def test_tensors_that_the_kernels_cannot_read_are_declined(field, change, reason):
     given = make(USUAL, device="cpu")
-    assert reason in OP.describe(*given._replace(**{field: change(getattr(given, field))})).reason
+    assert (
+        reason
+        in OP.describe(*given._replace(**{field: change(getattr(given, field))}), False).reason
+    )
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,27 @@ def test_a_checkpoint_gives_the_same_gradients():
         assert all(map(torch.equal, found, both_passes(experts, given)))
 
 
+@pytest.mark.parametrize("name", ["many-tiles", "other-ranks", "gpt-oss"])
+def test_the_backward_reads_what_either_forward_has_kept(name):
+    """In a compiled graph the forward may fall back, and the backward still find its kernel."""
+    given = make(*CASES[name])
+    letters, grad = CASES[name][0].gradients, given.x.detach()
+    backward = torch.ops.dsl_kernels.experts_backward
+    with served(BACKWARD), torch.no_grad():
+        for forward in formula.results, torch.ops.dsl_kernels.experts:
+            out, *kept = forward(*given, True)
+            found = [out, *backward(grad, *kept, letters, *given)]
+            with torch.enable_grad():
+                assert max(errors(found, given)) < 0.02
+
+
+def test_a_compiled_call_gives_the_same_bits(fresh_compiler):
+    given = make(*CASES["gpt-oss"])
+    with served(BACKWARD):
+        found = both_passes(torch.compile(experts, fullgraph=True), given)
+    assert all(map(torch.equal, found, both_passes(experts, given)))
+
+
 def test_a_captured_call_follows_new_choices():
     given, graph = make(replace(USUAL, gradients="")), torch.cuda.CUDAGraph()
     with served(FORWARD):
