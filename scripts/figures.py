@@ -113,9 +113,8 @@ HOST = {"Stock": "stock", "Routing on": "on", "Routing off again": "off", "Pytho
 BIASES = "padded-.*|full-bias|t5-layout|swin.*"
 ORDERING = "sort", "cumsum", "index_add", "embedding_backward"
 EAGER_GROUPS = "masked", "changing", "sampling", "host-bound"
-KINDS = {"fine-tuning": "Fine-tuning", "hybrid": "Hybrid", "compiled": "Compiled"} | dict.fromkeys(
-    EAGER_GROUPS, "Eager"
-)
+KINDS = {each: each.capitalize() for each in ("fine-tuning", "hybrid", "mixtures", "compiled")}
+KINDS |= dict.fromkeys(EAGER_GROUPS, "Eager")
 
 TABLES = {
     "jobs": Table(

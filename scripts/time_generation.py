@@ -51,6 +51,13 @@ MODELS = {
         | {"num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2}
         | {"linear_num_value_heads": 16},
     ),
+    "Qwen3-30B-A3B-half": (
+        "qwen3_moe",
+        QWEN3
+        | {"num_hidden_layers": 24, "num_attention_heads": 32, "num_key_value_heads": 4}
+        | {"head_dim": 128, "norm_topk_prob": True, "tie_word_embeddings": False},
+    ),
+    "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
     "T5-base": ("t5", {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}),
     "Whisper-small": (
         "whisper",

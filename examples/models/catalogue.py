@@ -10,6 +10,7 @@ import fine_tuning
 import host_bound
 import hybrid
 import masked
+import mixtures
 import sampling
 from job import BY_HAND, ENABLED, FUSED, STOCK, Job
 
@@ -25,6 +26,12 @@ GROUPS: dict[str, list[Callable[[str], Job]]] = {
         hybrid.qwen35_fine_tuning,
         hybrid.granite_prompt,
         hybrid.granite_fine_tuning,
+    ],
+    "mixtures": [
+        mixtures.qwen3_moe_fine_tuning,
+        mixtures.qwen35_moe_fine_tuning,
+        mixtures.gpt_oss_prompt,
+        mixtures.gpt_oss_fine_tuning,
     ],
     "compiled": [
         compiled.compiled_fine_tuning,
@@ -51,13 +58,13 @@ class Entry(NamedTuple):
     @property
     def is_large(self) -> bool:
         """Whether its sides need too much memory to be on the GPU together."""
-        return self.group in ("fine-tuning", "hybrid")
+        return self.group in ("fine-tuning", "hybrid", "mixtures")
 
     @property
     def sides(self) -> tuple[str, ...]:
         if self.group == "compiled" or self.build is sampling.search:  # There is nothing to fuse.
             return STOCK, ENABLED
-        if self.group == "hybrid":  # No hook can see their recurrences.
+        if self.group in ("hybrid", "mixtures"):  # No hook can see what takes their time.
             return STOCK, FUSED
         is_decoder = self.group == "fine-tuning" and self.build is not fine_tuning.masked_bert
         return STOCK, ENABLED, FUSED, *(BY_HAND if is_decoder else ())

@@ -10,6 +10,13 @@ from job import TOY
 from torch import Tensor
 
 _SMALL = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+_FEW_EXPERTS = {"head_dim": 8, "num_experts": 16, "moe_intermediate_size": 32}
+_LINEAR = {
+    "head_dim": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "layer_types": ["linear_attention", "full_attention"],
+}
 
 
 def build(kind: Any, config: transformers.PreTrainedConfig, **options: Any) -> Any:
@@ -50,10 +57,9 @@ def gemma3(layers: int) -> transformers.PreTrainedConfig:
 
 def qwen35() -> transformers.PreTrainedConfig:
     """The whole of Qwen3.5-2B. Three layers in four are linear attention."""
-    toy = {"head_dim": 8, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
     return sized(
         transformers.Qwen3_5TextConfig,
-        toy | {"layer_types": ["linear_attention", "full_attention"]},
+        _LINEAR,
         num_hidden_layers=24,
         hidden_size=2048,
         intermediate_size=6144,
@@ -62,6 +68,34 @@ def qwen35() -> transformers.PreTrainedConfig:
         linear_num_value_heads=16,
         tie_word_embeddings=True,
     )
+
+
+def qwen3_moe(layers: int) -> transformers.PreTrainedConfig:
+    """Qwen3-30B-A3B, which has 48 layers."""
+    return sized(
+        transformers.Qwen3MoeConfig,
+        _FEW_EXPERTS,
+        num_hidden_layers=layers,
+        hidden_size=2048,
+        head_dim=128,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        num_experts=128,
+        norm_topk_prob=True,
+    )
+
+
+def qwen35_moe(layers: int) -> transformers.PreTrainedConfig:
+    """Qwen3.5-35B-A3B, which has 40 layers."""
+    return sized(
+        transformers.Qwen3_5MoeTextConfig, _FEW_EXPERTS | _LINEAR, num_hidden_layers=layers
+    )
+
+
+def gpt_oss(layers: int) -> transformers.PreTrainedConfig:
+    """gpt-oss-20b, which has 24 layers."""
+    toy = {"head_dim": 8, "sliding_window": 16}
+    return sized(transformers.GptOssConfig, toy, num_hidden_layers=layers, num_local_experts=32)
 
 
 def granite(layers: int) -> transformers.PreTrainedConfig:

@@ -45,19 +45,7 @@ def search(side: str) -> Job:
 
 def _sampling(title: str, side: str, **options: Any) -> Job:
     """Top-k picks each token's experts and trims the vocabulary. The model is Qwen3-30B-A3B."""
-    config = configs.sized(
-        transformers.Qwen3MoeConfig,
-        {"head_dim": 8, "moe_intermediate_size": 16},
-        num_hidden_layers=2,
-        hidden_size=2048,
-        num_attention_heads=32,
-        num_key_value_heads=4,
-        head_dim=128,
-        num_experts=128,
-        num_experts_per_tok=8,
-        moe_intermediate_size=768,
-        norm_topk_prob=True,
-    )
+    config = configs.qwen3_moe(2)
     model = prepared(configs.build(transformers.AutoModelForCausalLM, config).eval(), side)
     prompts = torch.randint(config.vocab_size, (BATCH, PROMPT))
     mask = (torch.arange(PROMPT) >= torch.randint(PROMPT * 3 // 4, (BATCH, 1))).long()
