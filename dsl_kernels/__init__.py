@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from dsl_kernels.ops.flex_attention.trace import UnsupportedMod
     from dsl_kernels.ops.gated.binding import gated_activation
     from dsl_kernels.ops.gated_rms_norm.binding import gated_rms_norm
+    from dsl_kernels.ops.linear_cross_entropy.function import linear_cross_entropy
     from dsl_kernels.ops.minmax.function import maximum_backward, minimum_backward
     from dsl_kernels.ops.norm.function import rms_norm
     from dsl_kernels.ops.rotary.function import rotary_embedding
@@ -79,6 +80,7 @@ __all__ = [
     "gated_delta_rule",
     "gated_rms_norm",
     "launcher",
+    "linear_cross_entropy",
     "mamba2_scan",
     "maximum_backward",
     "minimum_backward",
@@ -114,6 +116,7 @@ _LAZY_NAMES = {
     "gated_delta_rule": "dsl_kernels.ops.delta_rule.function",
     "gated_rms_norm": "dsl_kernels.ops.gated_rms_norm.binding",
     "launcher": "dsl_kernels.runtime.records.launcher",
+    "linear_cross_entropy": "dsl_kernels.ops.linear_cross_entropy.function",
     "mamba2_scan": "dsl_kernels.ops.delta_rule.function",
     "maximum_backward": "dsl_kernels.ops.minmax.function",
     "minimum_backward": "dsl_kernels.ops.minmax.function",

@@ -32,6 +32,7 @@ LIBRARIES = {
 # An op shares code through `device` and the modules beside it, but for these.
 BUILT_ON = {
     "experts": {"gated"},
+    "linear_cross_entropy": {"cross_entropy"},
     "causal_conv1d": {"gated"},
     "flex_attention": {"attention"},
     "gated_rms_norm": {"gated", "norm"},
