@@ -14,6 +14,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -221,7 +222,9 @@ class _Tracing:
 
     def variable(self, name: str) -> Any:
         """The real object in a variable of the function that Dynamo is in, or None."""
-        return getattr(self._local(name), "value", None)
+        with suppress(AttributeError, KeyError):
+            return self._local(name).value
+        return None
 
     def guard_variable(self, name: str, *attributes: str) -> None:
         """Make the frame depend on a constant in whatever object will be in that variable."""

@@ -90,6 +90,15 @@ class Gathering(Loop):
         return (rows * weights.unsqueeze(-1)).sum(1)
 
 
+class Repeating(Loop):
+    def forward(self, x, ids, weights):
+        rows, flat = x.repeat_interleave(self.chosen, dim=0), ids.view(-1)
+        out = torch.empty_like(rows)
+        for number in range(self.count):
+            out[flat == number] = self.expert(rows[flat == number], number)
+        return (out.view(*weights.shape, -1) * weights.unsqueeze(-1)).sum(dim=1)
+
+
 class Biased(Loop):
     """It has its inputs first, no gate, and a width that is also its inner width."""
 
@@ -108,6 +117,41 @@ class InAMethod(Loop):
         return x + self.mixture(x, ids, weights)
 
     mixture = Loop.forward
+
+
+class Routed(Loop):
+    """The router is in the same method, with a shared expert and a loss that balances the load."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(WIDTH, EXPERTS)
+        self.shared = nn.Sequential(nn.Linear(WIDTH, 24), nn.GELU(), nn.Linear(24, WIDTH))
+
+    def forward(self, x):
+        batch, length, width = x.shape
+        flat = x.view(batch * length, width)
+        scores = self.router(flat).float().softmax(-1)
+        weights, ids = torch.topk(scores, self.chosen)
+        weights /= weights.sum(-1, keepdim=True)
+        out = Loop.forward(self, flat, ids, weights.to(x.dtype))
+        out += self.shared(flat)
+        load = F.one_hot(ids, self.count).float().mean((0, 1))
+        return out.reshape(batch, length, width), self.count * (load * scores.mean(0)).sum()
+
+
+class TopTwo(Biased):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Parameter(torch.randn(EXPERTS, WIDTH))
+
+    def forward(self, x):
+        best, out = (x @ self.router.T).topk(2, dim=-1), torch.zeros_like(x)
+        weights = best.values.softmax(-1)
+        for number in range(self.count):
+            *tokens, choices = torch.where(best.indices == number)
+            rows = self.expert(x[tuple(tokens)], number)
+            out[tuple(tokens)] += weights[(*tokens, choices)].unsqueeze(-1) * rows
+        return x + out, None
 
 
 def variant(**methods):
@@ -150,7 +194,9 @@ def served(launches):
     return launches().get("experts", 0)
 
 
-@pytest.mark.parametrize("kind", [Loop, Masks, Sorted, Grouped, Gathering, Biased, InAMethod])
+@pytest.mark.parametrize(
+    "kind", [Loop, Masks, Sorted, Grouped, Gathering, Repeating, Biased, InAMethod]
+)
 def test_any_spelling_is_served(kind, twins, launches):
     fused, stock = twins(kind)
     assert [each.formula for each in fused.report.fused] == ["stacked experts"]
@@ -158,6 +204,23 @@ def test_any_spelling_is_served(kind, twins, launches):
         given = inputs(stock, tokens)
         assert_close(passes(fused, given), passes(stock, given))
         assert served(launches) == 1 or (kind, tokens) == (Gathering, (4,))
+
+
+def with_its_loss(layer, x):
+    out, loss = layer(x)
+    return out if loss is None else (out + loss).to(out.dtype)
+
+
+@pytest.mark.parametrize("kind", [Routed, TopTwo])
+def test_a_router_in_the_same_method_runs_as_it_did(kind, twins, launches):
+    fused, stock = twins(kind)
+    assert [each.formula for each in fused.report.fused] == ["stacked experts"]
+    for tokens in (2, 15), (5, 5), (1, 9), (4, 1):
+        given = inputs(stock, tokens)[:1]
+        assert_close(
+            *(passes(x, given, functools.partial(with_its_loss, x)) for x in (fused, stock))
+        )
+        assert served(launches) == 1
 
 
 @pytest.mark.parametrize("sizes", [(4, 64, 32), (8, 8, 8), (64, 64, 64), (3, 16, 24), (40, 80, 40)])
@@ -190,7 +253,37 @@ def overwriting(self, x, ids, weights):
     return out
 
 
+def capped_by_choice(self, x, ids, weights):
+    out = torch.zeros_like(x)
+    for choice in range(self.chosen):
+        for number in range(self.count):
+            tokens = torch.where(ids[:, choice] == number)[0][: self.width]
+            out[tokens] += weights[tokens, choice, None] * self.expert(x[tokens], number)
+    return out
+
+
+def plus(extra):
+    return variant(forward=lambda m, *args: Loop.forward(m, *args).index_add(0, *extra(m, *args)))
+
+
+def copying_past_the_last(self, x, ids, weights):
+    tokens, _ = torch.where(ids == self.count + 1)
+    return tokens, x[tokens]
+
+
+def keeping_the_unrouted(self, x, ids, weights):
+    (tokens,) = torch.where((ids < 0).all(-1))
+    return tokens, x[tokens]
+
+
 OTHERS = {
+    "may limit": variant(rows=lambda m, *rows: [each[: 32 * m.count] for each in rows]),
+    "every choice of experts alike": variant(forward=capped_by_choice),
+    "also uses eq": plus(copying_past_the_last),
+    "also uses lt": plus(keeping_the_unrouted),
+    "some number of tokens": variant(
+        forward=lambda m, x, *rest: Loop.forward(m, x, *rest) if len(x) > m.count else x
+    ),
     "change course at a size of 4096": variant(capacity=4096, rows=capped),
     "not those of stacked experts": variant(capacity=WIDTH // 32, rows=capped),
     "limit the tokens": variant(forward=capped_by_share),
@@ -207,7 +300,7 @@ OTHERS = {
     "not those of stacked": variant(gated=lambda m, x: Loop.gated(m, x).clamp(-65000, 65000)),
     "not those of": variant(gated=lambda m, x: m.act(x[:, m.inner :]) * x[:, : m.inner]),
     "without gradients": variant(gated=without_gradient),
-    "detach": variant(gated=lambda m, x: Loop.gated(m, x).detach()),
+    "are not those": variant(gated=lambda m, x: Loop.gated(m, x).detach()),
     "dropout": variant(gated=lambda m, x: F.dropout(Loop.gated(m, x), 1e-9)),
     "a tensor's values": variant(gated=lambda m, x: Loop.gated(m, x) * (x[:, :1] < 1e38)),
     "overwrites an input": variant(forward=overwriting),
@@ -224,18 +317,32 @@ def test_a_layer_that_computes_something_else_is_left_with_the_reason(reason):
 
 
 def test_layers_that_the_kernels_cannot_take_are_reported():
-    class WithRouter(Loop):
-        def forward(self, x):
-            weights, ids = (x @ self.up[:, 0].T).softmax(-1).topk(2)
-            return Loop.forward(self, x, ids, weights)
-
     three = variant(expert=lambda m, x, n: Loop.expert(m, x, n) + F.linear(x, m.third[n]))()
     three.third = nn.Parameter(torch.randn(EXPERTS, WIDTH, WIDTH))
-    assert "not given the tokens, their experts" in repr(dsl_kernels.fuse(WithRouter()))
-    assert "more than two stacks" in repr(dsl_kernels.fuse(three))
-    normed = variant(expert=lambda m, x, n: m.norm(Loop.expert(m, x, n)))()
-    normed.norm = nn.RMSNorm(WIDTH)
-    assert "it also calls norm" in repr(dsl_kernels.fuse(normed))
+    assert "not in two stacks" in repr(dsl_kernels.fuse(three))
+    sorted_already = variant(forward=lambda m, x, counts: x[counts.nonzero()] @ m.up.mT)()
+    assert "not given the tokens alone" in repr(dsl_kernels.fuse(sorted_already))
+
+
+def written_through_a_view(self, x):
+    weights, ids = self.router(x).topk(self.chosen)
+    out = Loop.forward(self, x, ids, weights)
+    out[:, :2].mul_(2)
+    return out
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        written_through_a_view,
+        lambda m, x: Loop.forward(m, x, *(m.router(x) * m.width**-0.5).topk(2)[::-1]),
+        lambda m, x: Loop.forward(m, x, *m.router(F.dropout(x)).topk(2)[::-1]),
+        lambda m, x: Loop.forward(m, x, *m.router(x).topk(3)[::-1]),
+    ],
+)
+def test_a_router_that_would_not_run_again_as_it_did_is_left(forward):
+    report = dsl_kernels.fuse(type("Variant", (Routed,), {"forward": forward})())
+    assert [each.formula for each in report.near_misses] == ["stacked experts"] and not report.fused
 
 
 @pytest.mark.parametrize(("kind", "stray"), [(Loop, -1), (Loop, EXPERTS), (Gathering, -1)])
@@ -292,6 +399,21 @@ def test_under_autocast_few_tokens_do_not_cast_every_expert(device, twins, launc
         assert [x.dtype for x in found] == [x.dtype for x in expected]
         assert_close([x.bfloat16() for x in found], [x.bfloat16() for x in expected])
         assert served(launches) == count
+
+
+def test_a_layer_may_be_fused_before_it_has_weights(twins, launches):
+    _, stock = twins()
+    with torch.device("meta"):
+        fused = Loop()
+    dsl_kernels.fuse(fused)
+    fused.load_state_dict(stock.state_dict(), assign=True)
+    assert_close(*(passes(each, inputs(stock)) for each in (fused, stock)))
+    assert served(launches) == 1
+
+
+def test_other_stacked_weights_are_no_near_miss():
+    heads = variant(forward=lambda m, x: torch.einsum("th,eoh->teo", x, m.up))()
+    assert repr(dsl_kernels.fuse(heads)) == "fused nothing"
 
 
 def test_with_no_kernel_the_layer_runs_its_own_code(twins, launches):
@@ -373,7 +495,7 @@ def test_a_change_to_transformers_is_followed(change, model_twins, launches, mon
         doubled = {"grouped_mm": lambda *args: 2 * moe.batched_mm_experts_forward(*args)}
         monkeypatch.setattr(moe.ALL_EXPERTS_FUNCTIONS, "_local_mapping", doubled)
     assert_close(step(fused), step(stock))
-    assert served(launches) == 0
+    assert served(launches) == len(layers_of(fused)) * (change == "implementation")
 
 
 def test_a_checkpointed_model_runs_each_layer_again(model_twins, launches):
@@ -445,6 +567,19 @@ def test_a_compiled_model_has_our_op_in_one_graph(
     assert_close(step(fused), step(stock))
     assert our_ops(counter) == ONE_LAYER * len(layers_of(fused))
     assert device == "cpu" or served(launches) == len(layers_of(fused))
+
+
+@pytest.mark.parametrize("kind", [Routed, TopTwo])
+def test_a_compiled_router_is_in_the_same_graph(kind, twins, launches, fresh_compiler):
+    (fused, stock), counter = twins(kind), CompileCounterWithBackend("aot_eager")
+    call = torch.compile(
+        with_its_loss, backend=counter, fullgraph=True, dynamic=kind is TopTwo or None
+    )
+    for tokens in (2, 15), (3, 40), (5, 70):
+        given = inputs(stock, tokens)[:1]
+        found = passes(fused, given, functools.partial(call, fused))
+        assert_close(found, passes(stock, given, functools.partial(with_its_loss, stock)))
+    assert our_ops(counter) == ONE_LAYER * (1 if kind is TopTwo else 2)
 
 
 def test_compiled_layers_share_a_graph_while_they_are_alike(twins, launches, fresh_compiler):

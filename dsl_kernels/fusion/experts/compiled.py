@@ -6,18 +6,20 @@ about to run for, so layers that are alike can share one graph.
 
 from __future__ import annotations
 
+import functools
 import itertools
+import re
 import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.compiler import assume_constant_result
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from dsl_kernels.fusion import sites
-from dsl_kernels.fusion.experts.plan import Plan
-from dsl_kernels.fusion.experts.site import has_kernel
-from dsl_kernels.fusion.experts.trial import Trial
+from dsl_kernels.fusion.experts import site
+from dsl_kernels.fusion.experts.trial import Match, Trial
 from dsl_kernels.fusion.guards import Guarded
 from dsl_kernels.fusion.routines import likeness
 from dsl_kernels.fusion.routines.compiled import may_use
@@ -28,17 +30,31 @@ from dsl_kernels.fusion.tape import leaves_of
 from dsl_kernels.ops.experts import traced
 from dsl_kernels.ops.experts.binding import OP
 from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.dispatch import switches
 
 
 class _Finding(NamedTuple):
     key: Any
     call: likeness.Call
     check: Guarded
-    plan: Plan
+    match: Match
     places: tuple[Any, ...]
+    """Where the call has its tensors."""
+    paths: tuple[tuple[str, ...], ...]
+    """The attributes that lead from the module to each of the frame's other tensors."""
 
     def holds_for(self, module: nn.Module | None) -> bool:
         return self.check(module, *self.call) is None
+
+    def serve(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        frame, plan = self.match
+
+        def core(*tensors: Any) -> Any:
+            return plan.serve(traced.experts, *tensors) if plan.is_worthwhile(*tensors) else None
+
+        passed = [argument(place, args, kwargs) for place in self.places]
+        held = [functools.reduce(getattr, path, module) for path in self.paths]
+        return frame.run(core, *passed, *held)
 
 
 findings: dict[str, _Finding] = {}
@@ -52,10 +68,11 @@ class InGraph:
         self.function, self.module = function, weakref.ref(module)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if (name := _finding_for(*likeness.describe(args, kwargs))) is None:
-            return self.function(module, *args, **kwargs)
-        found = findings[name]
-        return found.plan.serve(traced.experts, *_tensors(found.places, module, args, kwargs))
+        for each in sites.tensors_in(args, kwargs):
+            guard_scalar(each.shape[-1] if each.ndim else 0)  # With `dynamic=True`, it is a symbol.
+        name = _finding_for(*likeness.describe(args, kwargs))  # It reads `self` and `module`.
+        result = None if name is None else findings[name].serve(module, args, kwargs)
+        return self.function(module, *args, **kwargs) if result is None else result
 
     def __getattr__(self, name: str) -> bool:
         if name not in findings:
@@ -63,14 +80,9 @@ class InGraph:
         return findings[name].holds_for(self.module())
 
 
-def _tensors(places: tuple[Any, ...], module: nn.Module, args: Any, kwargs: Any) -> list[Any]:
-    passed = [argument(place, args, kwargs) for place in places[:3]]
-    return passed + [name and getattr(module, name) for name in places[3:]]
-
-
 @assume_constant_result
 def _finding_for(args: Any, kwargs: Any) -> str | None:
-    if not may_use(OP):
+    if not may_use(OP) or switches.router_of(OP).off:
         return None
     layer, module = map(compat.tracing().variable, ("self", "module"))
     if module is None or layer.module() is not module:
@@ -81,9 +93,6 @@ def _finding_for(args: Any, kwargs: Any) -> str | None:
         if (found := _tried(key, module)) is None:
             return None
         findings[name := f"finding_{next(_numbers)}"] = found
-    found = findings[name]
-    if not has_kernel(found.plan, *_tensors(found.places, module, *found.call)):
-        return None
     compat.tracing().guard_variable("self", name)
     return name
 
@@ -91,17 +100,21 @@ def _finding_for(args: Any, kwargs: Any) -> str | None:
 def _tried(key: Any, module: nn.Module) -> _Finding | None:
     function, args, kwargs, _ = key
     call, described = likeness.call_like(args, kwargs), [*args, *dict(kwargs).values()]
-    shapes = [each[1] for each in described if type(each) is tuple and each[1:]]
-    if likeness.UNKNOWN in leaves_of(described) or any(each[-1:] == (None,) for each in shapes):
+    if likeness.UNKNOWN in leaves_of(described):
         return None
-    if not any(map(sites.is_served, sites.tensors_in(*call))):
+    if not any(map(sites.is_served, given := sites.tensors_in(*call))):
         return None
     trial = Trial(function, module, *call, sites.DEVICE_TYPE)
-    if not isinstance(plan := outcome_of(trial), Plan):
+    if not (isinstance(match := outcome_of(trial), Match) and trial.trace):
         return None
-    places = trial.places(plan)
-    if not all(name is None or hasattr(module, str(name)) for name in places[3:]):
+    by_source = {each.source: tuple(re.findall(r"\w+", each.name)) for each in trial.trace.held}
+    paths = tuple(by_source[source] for source in match.frame.sources[len(given) :])
+    own = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
+    if not own.issuperset(map(".".join, paths)):
+        return None
+    if site.obstacle(match.plan, trial.example, given[0].device):
         return None
     likeness.hollow(call)
     # Dynamo guards the modes itself, and they may be others where the graph starts.
-    return _Finding(key, call, trial.guards.compile_for_any_mode(["return None"]), plan, places)
+    check = trial.guards.compile_for_any_mode(["return None"])
+    return _Finding(key, call, check, match, tuple(trial.places), paths)

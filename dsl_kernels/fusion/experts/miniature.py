@@ -20,15 +20,18 @@ class Miniature(NamedTuple):
 
     sizes: Mapping[int, int]
     tokens: tuple[int, ...]
-    """The leading dimensions of the call's tensors."""
+    """The leading dimensions of the call's tensors. Each is 1, or a prime above all other sizes."""
 
     @classmethod
     def of(cls, real: Iterable[int], leading: Iterable[int], least: int) -> Miniature:
         sizes: dict[int, int] = {}
         for size in sorted({each for each in real if each > LITERAL}):
-            half = sizes.get(size // 2, LITERAL * (size == 2 * LITERAL)) if size % 2 == 0 else 0
-            sizes[size] = 2 * half or _prime_above(max([least - 1, *sizes.values()]))
-        tokens, last = [], max([least, *sizes.values()])
+            half, odd = divmod(size, 2)
+            if not odd and (half in sizes or half == LITERAL):
+                sizes[size] = 2 * sizes.get(half, half)
+            else:
+                sizes[size] = _prime_above(max([least - 1, *sizes.values()]))
+        tokens, last = [], max([least, *sizes.values()]) + 1
         for size in leading:
             last = _prime_above(last)
             tokens.append(last if size > 1 else size)
@@ -36,6 +39,20 @@ class Miniature(NamedTuple):
 
     def size(self, real: int) -> int:
         return self.sizes.get(real, real)
+
+    def is_of_tokens(self, size: int) -> bool:
+        return any(size and n > 1 and size % n == 0 for n in self.tokens)
+
+    def is_reached(self, size: int) -> bool:
+        """Whether a bound of this size would show in a trial, if it could in a real call."""
+        return abs(size) <= max([LITERAL, *self.sizes.values()]) + 1 or self.is_of_tokens(size)
+
+    def factors(self, size: int) -> tuple[int, tuple[int, ...]] | None:
+        """The real size and the leading dimensions whose product this one stands for."""
+        dims = tuple(dim for dim, n in enumerate(self.tokens) if n > 1 and size and size % n == 0)
+        rest = size // math.prod(self.tokens[dim] for dim in dims)
+        real = {small: each for each, small in self.sizes.items()}
+        return (real.get(rest, rest), dims) if rest in real or abs(rest) <= LITERAL else None
 
     def of_call(self, tensor: Tensor) -> tuple[int, ...]:
         return *self.tokens, self.size(tensor.shape[-1])

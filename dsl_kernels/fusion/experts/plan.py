@@ -1,4 +1,4 @@
-"""How a call of a layer of experts becomes one of the op."""
+"""How the core of a layer of experts becomes a call of the op."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ Strays = Literal["skipped", "wrapped", "clamped"]
 
 
 class Plan(NamedTuple):
-    sources: tuple[str, ...]
-    """Where a call finds x, the ids, the router's weights, up, down and their biases."""
     transposed: tuple[bool, ...]
     """For up and down: whether the layer holds it with its inputs first."""
     form: tuple[str, str, float, float]
@@ -25,26 +23,32 @@ class Plan(NamedTuple):
     keeps_weights: bool = True
     """Whether the code's own backward keeps up and down themselves, and not gathered copies."""
 
-    def serve(self, run: Callable[..., Any], x: Tensor, ids: Tensor, *tensors: Any) -> Any:
-        """The layer's result, or None if `run` declines."""
-        if (results := run(*self.arguments(self._in_dtype, x, ids, *tensors))) is None:
+    def serve(self, run: Callable[..., Any], *tensors: Any) -> Any:
+        """A row for each token, or None if `run` declines."""
+        if (results := run(*self.arguments(*tensors))) is None:
             return None
-        out = results[0] if x.ndim == 2 else results[0].view(x.shape)
-        return out if out.dtype == self.result_dtype else out.to(self.result_dtype)
+        return _as(results[0], self.result_dtype)
 
     def arguments(
-        self, cast: Callable[[Any], Any], x: Tensor, ids: Tensor, weights: Tensor, *parameters: Any
+        self, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Any
     ) -> tuple[Any, ...]:
-        """The op's. `cast` gives a tensor the products' dtype."""
-        if x.ndim != 2:
-            x, ids, weights = (each.reshape(-1, each.shape[-1]) for each in (x, ids, weights))
-        up, down, up_bias, down_bias = map(cast, parameters)
+        """The op's."""
+        x, ids, weights = (
+            t if t.ndim == 2 else t.reshape(-1, t.shape[-1]) for t in (x, ids, weights)
+        )
+        x, up, down, *biases = (_as(each, self.product_dtype) for each in (x, *parameters))
         if self.strays != "skipped":
             ids = ids % len(up) if self.strays == "wrapped" else ids.clamp(0, len(up) - 1)
         if not self.keeps_weights and torch.is_grad_enabled():
             up, down = up.clone(), down.clone()
         up, down = up.mT if self.transposed[0] else up, down.mT if self.transposed[1] else down
-        return cast(x), ids, weights, up, down, up_bias, down_bias, *self.form, False
+        return x, ids, weights, up, down, *biases, *self.form, False
 
-    def _in_dtype(self, x: Tensor | None) -> Tensor | None:
-        return x if x is None or x.dtype == self.product_dtype else x.to(self.product_dtype)
+    def is_worthwhile(self, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *_: Any) -> bool:
+        """A call that copies every expert's weights is not, if it has few tokens."""
+        is_cloned = not self.keeps_weights and torch.is_grad_enabled()
+        return not (is_cloned or up.dtype != self.product_dtype) or ids.numel() >= len(up)
+
+
+def _as(x: Any, dtype: torch.dtype) -> Any:
+    return x if x is None or x.dtype == dtype else x.to(dtype)

@@ -4,31 +4,35 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dsl_kernels.fusion import sites
+from dsl_kernels import Decline
+from dsl_kernels.fusion import code, sites
 from dsl_kernels.fusion.experts.miniature import stacked
 from dsl_kernels.fusion.experts.plan import Plan
-from dsl_kernels.fusion.experts.trial import OTHER_ARGUMENTS, Trial
+from dsl_kernels.fusion.experts.trial import OTHER_ARGUMENTS, Match, Trial
 from dsl_kernels.fusion.guards import STALE, Guarded
-from dsl_kernels.fusion.patterns import is_served, kernel_of
+from dsl_kernels.fusion.patterns import kernel_of
 from dsl_kernels.fusion.routines.site import outcome_of
 from dsl_kernels.fusion.sites import TRIED_WHEN_FULL, Outcome, Site, Verdict
 from dsl_kernels.ops.experts.binding import OP
+from dsl_kernels.runtime.dispatch import switches
 
 TITLE = "stacked experts"
-_HINTS = {"index_add", "one_hot", "where", "nonzero", "argsort", "sort", "bmm", "einsum", "any"}
+_OF_ROUTING = {"topk", "one_hot", "where", "nonzero", "index_add", "argsort", "bincount"}
+"""A method with none of these words is tried too, but is no near miss."""
 _GUESSED_TOKENS, _MOST_CHOSEN = 5, 64
 
 kernel = kernel_of(OP)
 
 
-def is_hinted(words: set[str]) -> bool:
-    return not _HINTS.isdisjoint(words)
+def is_hinted(module: nn.Module) -> bool:
+    """Only the module's weights tell, and it may be about to get its second stack."""
+    return bool(stacked(module))
 
 
 class ExpertsSite(Site):
@@ -44,70 +48,69 @@ class ExpertsSite(Site):
             if (verdict := self._guess(module, args)).is_match:
                 return verdict
             misses.append(verdict)
-        unknown = Verdict(False, OTHER_ARGUMENTS, is_near=True)
-        return max([unknown, *misses], key=lambda miss: miss.is_whole)
+        best = max(
+            [Verdict(False, OTHER_ARGUMENTS), *misses], key=lambda x: (x.is_whole, x.is_near)
+        )
+        words = code.words(self.function, type(module))
+        return best._replace(is_near=not _OF_ROUTING.isdisjoint(words))
 
     def _guess(self, module: nn.Module, args: tuple[Tensor, ...]) -> Verdict:
         for known in self._guesses:
             if (verdict := known(module, args, {})) is not STALE:
                 return verdict
         trial = Trial(self.function, module, args, {}, None)
-        if isinstance(found := outcome_of(trial), Plan):
-            verdict = Verdict(True, found.form[0])
+        if isinstance(found := outcome_of(trial), Match):
+            verdict = Verdict(True, found.plan.form[0])
         else:
-            is_whole = bool(trial.trace and not trial.trace.has_raised)
-            verdict = Verdict(False, found, is_near=True, is_whole=is_whole)
+            fits = bool(trial.trace and not trial.trace.has_raised)
+            is_whole = bool(trial.trace and not trial.trace.tape.refusal)
+            verdict = Verdict(False, found, is_near=fits, is_whole=is_whole)
         if trial.trace:
             known = trial.guards.compile([f"return {trial.guards.constant(verdict)}"])
             self._guesses[:] = known, *self._guesses[:TRIED_WHEN_FULL]
         return verdict
 
     def _traced(self, module: Any, args: Any, kwargs: Any) -> Outcome | None:
-        if sites.is_capturing():
+        if sites.is_capturing() or self._router.off:
             return None
         trial = Trial(self.function, module, args, kwargs, sites.DEVICE_TYPE)
         found, guards = outcome_of(trial), trial.guards
         if trial.trace is None:  # That took no time, so there is nothing to remember.
             self._decline(str(found))
             return None
-        if not isinstance(found, Plan):
+        if not isinstance(found, Match):
             return self._declining(guards, found)
-        call = (
-            f"{guards.constant(functools.partial(self._serve, found))}({', '.join(found.sources)})"
-        )
+        if reason := obstacle(found.plan, trial.example, sites.tensors_in(args, kwargs)[0].device):
+            return self._declining(guards, reason)
+        run = functools.partial(found.frame.run, functools.partial(self._core, found.plan))
+        call = f"{guards.constant(run)}({', '.join(found.frame.sources)})"
         body = [f"out = {call}", "return DECLINED if out is None else out"]
         return Outcome(guards, body, is_match=True)
 
-    def _serve(self, plan: Plan, *tensors: Any) -> Any:
-        _, ids, _, up, *_ = tensors
-        if up.dtype != plan.product_dtype or (not plan.keeps_weights and torch.is_grad_enabled()):
-            if ids.numel() < len(up):
-                return self._decline("few tokens would not repay a copy of every expert")
-            if not has_kernel(plan, *tensors):
-                return self._decline("no kernel serves its products")
+    def _core(self, plan: Plan, *tensors: Any) -> Any:
+        if not plan.is_worthwhile(*tensors):
+            self._decline("few tokens would not repay a copy of every expert")
+            return None
         return plan.serve(kernel, *tensors)
 
 
-def has_kernel(plan: Plan, *tensors: Any) -> bool:
-    """It copies nothing."""
-
-    def like(x: Tensor | None) -> Tensor | None:
-        return x if x is None else torch.empty_like(x, dtype=plan.product_dtype, device="meta")
-
-    stand_ins: Any = [x if x is None else torch.empty_like(x, device="meta") for x in tensors]
-    return is_served(OP, OP.describe(*plan.arguments(like, *stand_ins)), tensors[0].device)
+def obstacle(plan: Plan, example: Sequence[Any], device: torch.device) -> str | None:
+    """Why no kernel serves the core, if none does."""
+    found = call = OP.describe(*plan.arguments(*example))
+    if not isinstance(call, Decline):
+        found = switches.router_of(OP).kernels(call, device, use_rules=False)
+    return found.reason if isinstance(found, Decline) else None
 
 
-def _guessed_calls(module: nn.Module, stacks: list[Tensor]) -> Iterator[Any]:
+def _guessed_calls(module: nn.Module, stacks: list[Tensor]) -> Iterator[tuple[Tensor, ...]]:
     """The layer's width is a size that all its weights have. An attribute may give `chosen`."""
-    widths = [
-        n for n in dict.fromkeys(stacks[0].shape[1:]) if all(n in x.shape[1:] for x in stacks)
-    ]
+    widths = dict.fromkeys(n for n in stacks[0].shape[1:] if all(n in x.shape[1:] for x in stacks))
     most = min(len(stacks[0]) - 1, _MOST_CHOSEN)
     counts = [each for each in vars(module).values() if type(each) is int and 0 < each <= most]
     options: Any = {"dtype": stacks[0].dtype, "device": "cpu"}
-    leading = (_GUESSED_TOKENS,), (2, _GUESSED_TOKENS)
-    for tokens, chosen, width in itertools.product(leading, dict.fromkeys([2, *counts]), widths):
-        x, weights = (torch.empty(*tokens, n, **options) for n in (width, chosen))
-        ids = torch.empty_like(weights, dtype=torch.int64)
-        yield from ((x, ids, weights), (x, weights, ids))
+    for tokens, width in itertools.product([(_GUESSED_TOKENS,), (2, _GUESSED_TOKENS)], widths):
+        x = torch.empty(*tokens, width, **options)
+        for chosen in dict.fromkeys([2, *counts]):
+            weights = torch.empty(*tokens, chosen, **options)
+            yield from ((x, weights.long(), weights), (x, weights, weights.long()))
+        yield (x,)

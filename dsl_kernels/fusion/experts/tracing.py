@@ -7,29 +7,26 @@ integer attributes too, and is refused if it holds any other number against a si
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import numbers
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsl_kernels.fusion import examples, vocabulary
-from dsl_kernels.fusion.experts import implementations
 from dsl_kernels.fusion.experts.miniature import LITERAL, Miniature
+from dsl_kernels.fusion.experts.sandbox import Count, RoutedSandbox
 from dsl_kernels.fusion.guards import Guards
-from dsl_kernels.fusion.patterns import is_stateless
 from dsl_kernels.fusion.probing import SERVED_DTYPES
-from dsl_kernels.fusion.routines.sizes import Watched
+from dsl_kernels.fusion.routines.sizes import Meeting
 from dsl_kernels.fusion.routines.tracing import Shapes, Trace
 from dsl_kernels.fusion.sandbox import Sandbox
-from dsl_kernels.fusion.spies import Outer, StandIn, Traced, subject
-from dsl_kernels.fusion.stand_ins import Tensors
+from dsl_kernels.fusion.simulation import Simulation
+from dsl_kernels.fusion.spies import Outer, Traced
 from dsl_kernels.fusion.symbols import Tried
-from dsl_kernels.fusion.tape import Action, Kind, Layout, Mismatch, leaves_of, map_leaves
+from dsl_kernels.fusion.tape import Action, Kind, Layout, Mismatch, leaves_of
 from dsl_kernels.runtime.dispatch import tensors
 
 _OF_INTEGERS = """eq ne lt le gt ge greater less and or logical_and logical_or logical_not any all
@@ -38,38 +35,37 @@ _OF_INTEGERS = """eq ne lt le gt ge greater less and or logical_and logical_or l
 CLAMPS = "clamp", "clamp_min", "clamp_max", "clip"
 _OF_ANY = """where index_select gather index_add index_put index_copy scatter scatter_add relu mm
     addmm baddbmm grouped_mm"""
+OF_ROUTERS = "topk", "softmax", "log_softmax", "logsumexp", "log", "softplus", "normalize", "detach"
+"""The experts themselves may use none of these."""
+_LIMITS = "it may limit the tokens that an expert takes"
 _PLACED = vocabulary.CUTS | {"setitem", "roll", "tril", "triu"}
-_NOT_A_SIZE = re.compile("layer|idx|index|rank")
-_READS = {"item", "tolist", "any", "all"}
-
-
-class Count(Watched):
-    """What the code gets for one of the integers that it has computed."""
-
-    def item(self) -> Count:
-        return self
 
 
 class RoutedTrace(Trace):
-    """`ids` are the values for the call's one integer tensor."""
+    """`choose(shape)` gives the ids: the call's one integer tensor, or those of its one top-k."""
 
     def __init__(
         self,
         miniature: Miniature,
         given: Sequence[Tensor],
-        ids: Tensor,
+        choose: Callable[[Sequence[int]], Tensor],
         guards: Guards,
         device_type: str | None,
     ) -> None:
         small = {id(each): miniature.of_call(each) for each in given}
         shapes = Shapes(small, guards, set(), set(range(1, LITERAL + 1)))
-        super().__init__(
-            [*f"{_OF_INTEGERS} {_OF_ANY}".split(), *CLAMPS], shapes, guards, device_type
-        )
-        self.miniature, self.ids, self.has_gradients = miniature, ids, True
+        words = [*f"{_OF_INTEGERS} {_OF_ANY}".split(), *CLAMPS, *OF_ROUTERS]
+        super().__init__(words, shapes, guards, device_type)
+        self.miniature, self._choose, self._simulation = miniature, choose, _Unbounded()
+        self.ids: dict[Action, Tensor] = {}
+        self.held: dict[Action, Tensor] = {}
+        """Like the module's real tensors, but with no memory."""
+        self.chosen: int | None = None
+        """The `k` of a top-k, if it is not one of the miniature's sizes."""
+        self.has_gradients, self.is_transformers = True, False
 
     def sandbox(self) -> Sandbox:
-        return _Sandbox(self)
+        return RoutedSandbox(self)
 
     def operation(
         self,
@@ -79,7 +75,9 @@ class RoutedTrace(Trace):
         kwargs: dict[str, Any],
         overwrites: bool,
     ) -> Any:
-        result = super().operation(name, _PORTABLE.get(name, function), args, kwargs, overwrites)
+        if name == "topk":
+            return self._routed(function, args, kwargs)
+        result = super().operation(name, _IN_TRIALS.get(name, function), args, kwargs, overwrites)
         given = leaves_of((args, *kwargs.values()))
         reads_floats = any(x.zeros.is_floating_point() for x in given if type(x) is Traced)
         gives_floats = all(x.zeros.is_floating_point() for x in leaves_of(result))
@@ -87,47 +85,70 @@ class RoutedTrace(Trace):
             raise Mismatch("it depends on a tensor's values")
         if reads_floats and not self.has_gradients:
             raise Mismatch("it leaves a part without gradients")
-        self._check_numbers(name, [x for x in given if isinstance(x, numbers.Real)], gives_floats)
+        if name in _PLACED or not (gives_floats or name in vocabulary.AXES):
+            self._check_places(x for x in given if isinstance(x, numbers.Real))
         return result
 
-    def _check_numbers(self, name: str, given: list[Any], gives_floats: bool) -> None:
-        """A place or a count may be only a size of the miniature's, and a factor may not be one."""
-        is_placing = name in _PLACED or not (gives_floats or name in vocabulary.AXES)
-        is_computing = self.kinds[name] is Kind.ANALYTIC or name in CLAMPS
+    def _check_places(self, given: Iterable[Any]) -> None:
+        """A place or a bound may be only a size of the miniature's, or follow from the ids."""
         for number in given:
-            if is_placing and abs(number) > LITERAL and type(number) is not Tried:
+            if type(number) is Tried and not self.miniature.is_reached(number):
+                raise Mismatch(_LIMITS)
+            if not isinstance(number, Tried) and abs(number) > LITERAL:
                 raise Mismatch(f"it may change course at a size of {number}")
-            if is_computing and not is_placing and type(number) is Tried:
-                raise Mismatch("it computes with one of its sizes")
+
+    def _routed(self, topk: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        chosen = [*args[1:], kwargs.get("k")][0]
+        if type(chosen) is int and chosen > LITERAL:
+            self.chosen = chosen
+            raise Mismatch(f"it spells out that each token chooses {chosen}")
+        values, ids = super().operation("topk", topk, args, kwargs, False)
+        self._give_ids(ids)
+        return values, ids
+
+    def _give_ids(self, traced: Traced) -> None:
+        if self.ids:
+            raise Mismatch("its router chooses more than once")
+        self.ids[traced.action] = ids = self._choose(traced.zeros.shape).to(traced.zeros.dtype)
+        traced.zeros.copy_(ids)
 
     def child(self, outer: Outer, *args: Any) -> Traced:
-        raise Mismatch(f"it also calls {outer.label}, which has parameters or a hook")
+        raise Mismatch(f"it also calls {outer.label}, which has a hook or a wrapper")
 
     def check(self) -> None:
-        if any(isinstance(each, Tried) or abs(each) > LITERAL for each in self.noted):
-            raise Mismatch("it may limit the tokens that an expert takes")
+        for each in self.noted:
+            is_dividing = not each.is_test if type(each) is Meeting else abs(each) > LITERAL
+            if is_dividing:
+                raise Mismatch(_LIMITS)
+            if type(each) is Meeting and Count not in map(type, each):
+                first, second = (self.miniature.is_of_tokens(int(size)) for size in each[1:])
+                if first != second:
+                    raise Mismatch("it may change course at some number of tokens")
         for action in self.tape.actions:
             dtype = getattr(action.result, "dtype", torch.int64)
             if dtype not in SERVED_DTYPES and (dtype.is_floating_point or dtype.is_complex):
                 raise Mismatch(f"it computes in {dtype}")
-        if type(self.tape.result) is not Action:
-            raise Mismatch("it does not return one tensor")
+        if not self.ids:
+            raise Mismatch("it is given no ids, and takes no top-k")
 
     def _use(self, traced: Traced) -> Traced:
         if traced.zeros is not None or traced.outer is None:
             return traced
         action, real = traced.action, traced.outer.value
-        if action.kind is Kind.HELD and not tensors.are_plain([real]):
+        if action.kind is Kind.HELD and not (self._is_guess or tensors.are_plain([real])):
             raise Mismatch(f"its {action.name} is a {type(real).__name__}")
         super()._use(traced)
         if action.kind is Kind.HELD:
-            if not (real.is_floating_point() and real.ndim in (2, 3)):
+            if not real.is_floating_point():
                 raise Mismatch("it has another input")
+            self.held[action] = torch.empty_strided(
+                real.shape, real.stride(), dtype=real.dtype, device="meta"
+            )
             shape = tuple(map(self.miniature.size, real.shape))
             action.result = Layout.of(real)._replace(shape=shape)
             traced.zeros = examples.zeros(action.result, traced.zeros.device)
         elif not real.is_floating_point():
-            traced.zeros.copy_(self.ids)
+            self._give_ids(traced)
         return traced
 
     def _run(self, action: Action, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -141,99 +162,19 @@ class RoutedTrace(Trace):
         return super()._run(action, args, kwargs)
 
 
-class _Sandbox(Sandbox):
-    def __init__(self, trace: RoutedTrace) -> None:
-        super().__init__(trace, is_stateless)
-        self.trace, self.tensors = trace, _Tensors(self, trace)
-
-    def admit(self, value: Any, source: str, label: str, **how: bool) -> Any:
-        trace = self.trace
-        if value is torch.no_grad:
-            self.guards.identical(source, value)
-            return self._without_gradients
-        if type(value) in (tuple, torch.Size) and len(value) > LITERAL + 1:
-            raise Mismatch(f"it may look up each expert in {label}")
-        found = super().admit(value, source, label, **how)
-        if type(value) is int and value in trace.miniature.sizes and not _NOT_A_SIZE.search(label):
-            return Watched.of(trace.miniature.size(value), trace.noted)
-        return found
-
-    def reveal(self, value: Any) -> Any:
-        if type(value) in (Watched, Count):
-            raise Mismatch("it treats each expert in its own way")
-        return super().reveal(value)
-
-    def call(self, outer: Outer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        is_theirs = self.trace.tape.has_substitutes
-        if outer.value is torch.is_grad_enabled and is_theirs:
-            return False  # They would only sum in pieces, to save memory.
-        if implementations.is_chooser(outer.value):
-            return self._chosen(outer, *args)
-        if not is_theirs and (found := implementations.traceable(outer.value)):
-            return self._in_place_of(outer, *found)(*args, **kwargs)
-        # The code's own `super()` looks for the nearest frame that has used one.
-        return Sandbox.call(self, outer, args, kwargs)
-
-    def _chosen(self, chooser: Outer, registry: Any, name: str | None, default: Any) -> Any:
-        self.guards.identical(f"{chooser.source}.__code__", chooser.value.__code__)
-        registry = subject(registry)
-        source = f"{registry.source}.get({self.guards.constant(self.reveal(name))})"
-        found = self.admit(registry.value.get(name), source, f"the implementation {name}")
-        if found is None and name not in implementations.OWN:
-            raise KeyError(name)
-        return default if found is None else found
-
-    def _in_place_of(self, outer: Outer, space: dict[str, Any], name: str) -> Any:
-        guards, self.trace.tape.has_substitutes = self.guards, True
-        guards.identical(f"{outer.source}.__code__", outer.value.__code__)
-        for word, helper in implementations.helpers(outer.value).items():
-            guards.identical(f"{guards.constant(space)}[{word!r}]", helper)
-            if not implementations.is_unchanged(helper):
-                raise Mismatch(f"other code has replaced {word}")
-        return self.admit(space[name], f"{guards.constant(space)}[{name!r}]", name)
-
-    @contextlib.contextmanager
-    def _without_gradients(self) -> Iterator[None]:
-        before, self.trace.has_gradients = self.trace.has_gradients, False
-        yield
-        self.trace.has_gradients = before
+class _Unbounded(Simulation):
+    def _allocate(self, elements: int) -> None:
+        """Its estimates are far too high for indexing, and a miniature needs none."""
 
 
-class _Tensors(Tensors):
-    """The code may read its integers. One that has no dimensions is given to it as a `Count`."""
+def _with_nans(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """What the code leaves undefined then shows."""
 
-    def __init__(self, sandbox: Sandbox, trace: RoutedTrace) -> None:
-        super().__init__(sandbox)
-        self._trace = trace
+    def filled(*args: Any, **kwargs: Any) -> Tensor:
+        out = make(*args, **kwargs)
+        return out.fill_(torch.nan if out.is_floating_point() else 0)
 
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name = vocabulary.name_of(function)
-        if name not in _READS or type(args[0]) is not StandIn:
-            return super().call(function, args, kwargs)
-        if name in ("any", "all"):
-            return self._record(name, function, args, kwargs, False)
-        if (values := self._trace.inspect(subject(args[0]))).is_floating_point():
-            raise Mismatch("it depends on a tensor's values")
-        return map_leaves(self._count, function(values))
-
-    def _unwrapped(
-        self, args: Sequence[Any], kwargs: dict[str, Any], *, keeps_scalars: bool
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        def for_ops(value: Any) -> Any:
-            return map_leaves(lambda x: Tried(x) if type(x) in (Watched, Count) else x, value)
-
-        named = {key: for_ops(each) for key, each in kwargs.items()}
-        return super()._unwrapped(for_ops(tuple(args)), named, keeps_scalars=False)
-
-    def _wrapped(self, result: Any) -> Any:
-        if type(result) is tuple:
-            return tuple(map(self._wrapped, result))
-        if result.zeros.ndim or result.zeros.is_floating_point():
-            return super()._wrapped(result)
-        return self._count(result.zeros.item())
-
-    def _count(self, value: int) -> Watched:
-        return Count.of(int(value), self._trace.noted)
+    return filled
 
 
 def _grouped_product(rows: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
@@ -249,4 +190,8 @@ def _histogram(values: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return torch.histc(values.double(), *args, **kwargs).to(values.dtype)
 
 
-_PORTABLE: dict[str, Any] = {"grouped_mm": _grouped_product, "histc": _histogram}
+_IN_TRIALS: dict[str, Any] = {
+    "grouped_mm": _grouped_product,
+    "histc": _histogram,
+    **{x.__name__: _with_nans(x) for x in (torch.empty, torch.empty_like, Tensor.new_empty)},
+}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsl_kernels.fusion.spies import StandIn
 from dsl_kernels.fusion.symbols import Tried, is_symbol
@@ -20,14 +20,22 @@ _CUTS = "sub", *_DIVISIONS
 """With these, as in `size // 8`, a test against 0 or 1 can stand for one against any number."""
 
 
+class Meeting(NamedTuple):
+    """Two sizes that the code has compared, or else divided."""
+
+    is_test: bool
+    first: Watched
+    second: Watched
+
+
 class Watched(Tried):
-    noted: list[float]
-    """Gets the numbers that a length is cut by, and the sizes that it is divided by."""
+    noted: list[Any]
+    """Gets the numbers that a length is cut by, which a trial must exceed, and each `Meeting`."""
     is_length: bool
     """False for a batch, or a number of heads or channels, which no trial makes large."""
 
     @classmethod
-    def of(cls, value: int, noted: list[float], *, is_length: bool = True) -> Watched:
+    def of(cls, value: int, noted: list[Any], *, is_length: bool = True) -> Watched:
         size = cls(value)
         size.noted, size.is_length = noted, is_length
         return size
@@ -45,7 +53,8 @@ def _operator(name: str, is_reflected: bool) -> Callable[..., Any]:
     def method(self: Watched, other: Any) -> Any:
         other = other.value() if is_symbol(other) else other
         if isinstance(other, Watched):
-            self.noted += [other] * (name in _DIVISIONS)
+            if name in (*_TESTS, *_DIVISIONS):
+                self.noted.append(Meeting(name in _TESTS, self, other))
             other = int(other)
         elif type(other) not in (int, float, bool):
             return NotImplemented
@@ -65,7 +74,7 @@ for _name in *_TESTS, *_CUTS, "add", "mul":
         setattr(Watched, f"__r{_name}__", _operator(_name, True))
 
 
-def builtins_for(noted: list[float]) -> dict[Any, Callable[..., Any]]:
+def builtins_for(noted: list[Any]) -> dict[Any, Callable[..., Any]]:
     """In place of the built-ins that would give a size, or a loop's index, as a plain integer."""
 
     def watched_range(*bounds: Any) -> Any:

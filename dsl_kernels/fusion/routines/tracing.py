@@ -78,7 +78,7 @@ class Trace(Recorder):
         kinds |= dict.fromkeys([*_STRUCTURE.split(), *words], Kind.OTHER)
         super().__init__(shapes, kinds, device_type)
         self.shapes, self.guards, self.has_raised = shapes, guards, False
-        self.noted: list[float] = []
+        self.noted: list[Any] = []
         self.builtins = builtins_for(self.noted)
 
     def shape(self, traced: Traced) -> Shape:
@@ -138,14 +138,21 @@ class Trace(Recorder):
 
     def results(self, inputs: Mapping[Action, Tensor]) -> list[Tensor]:
         """The tensors that the function returns. It may change the inputs."""
-        values = dict(inputs)
+        values = self.values(inputs, self.tape.actions)
+        return [values[each] for each in actions_in(self.tape.result)]
+
+    def values(
+        self, given: Mapping[Action, Tensor], actions: Iterable[Action]
+    ) -> dict[Action, Any]:
+        """Runs those of the actions whose values are not given."""
+        values = dict(given)
 
         def look_up(leaf: Any) -> Any:
             if type(leaf) is Action:
                 return leaf.result if leaf.kind is Kind.NUMBER else values[leaf]
             return torch.device("cpu") if isinstance(leaf, torch.device) else leaf
 
-        for action in (each for each in self.tape.actions if each.function):
+        for action in (each for each in actions if each.function and each not in given):
             args, kwargs = action.arguments(look_up)
             if action.kind is Kind.CAST and action.result.dtype.is_floating_point:
                 is_copy = action.result.dtype != action.operands[0].result.dtype
@@ -159,7 +166,7 @@ class Trace(Recorder):
             value = args[0] if action.is_in_place else value
             is_float = isinstance(value, Tensor) and value.is_floating_point()
             values[action] = value.double() if is_float else value
-        return [values[each] for each in actions_in(self.tape.result)]
+        return values
 
     def check(self) -> None:
         """Raises `Mismatch` if the finished tape's values would prove nothing."""

@@ -53,7 +53,7 @@ def problem_of(given: Arguments) -> str | None:
 
 def describe(*args: Any) -> ExpertsCall | Decline:
     given = Arguments(*args[:-1])
-    x, parameters = given.x, [each for each in given[3:7] if each is not None]
+    x, parameters = given.x, [each for each in given.parameters if each is not None]
     if problem := problem_of(given):
         return Decline(problem)
     if any(each.device != x.device for each in (given.ids, given.weights, *parameters)):
@@ -61,7 +61,7 @@ def describe(*args: Any) -> ExpertsCall | Decline:
     if any(each.dtype != x.dtype for each in parameters):
         return Decline("x, the weights and the biases must have one dtype")
     transposed = not given.up.is_contiguous()
-    if any(tuple(w.stride()) != _strides(w, transposed) or misalignment(w) for w in given[3:5]):
+    if any(tuple(w.stride()) != _strides(w, transposed) or misalignment(w) for w in parameters[:2]):
         return Decline("up and down must be aligned, and both contiguous or both transposed")
     return replace(
         given.call,
@@ -167,7 +167,9 @@ def _call(
 ) -> arguments.Call:
     sizes = call.tokens, call.chosen, call.experts, call.width, call.inner, call.slots
     problem = arguments.Problem(*sizes, host.gpu(device).multiprocessors, given.alpha, given.limit)
-    parameters = arguments.Parameters(given.up, given.down, *map(_readable, given[5:7]))
+    parameters = arguments.Parameters(
+        given.up, given.down, _readable(given.up_bias), _readable(given.down_bias)
+    )
     hidden: Any = Buffer.dense((call.slots, call.inner), given.x.dtype) if keeps_hidden else None
     rows: Any = out and Buffer.dense((call.slots, call.width), given.x.dtype)
     return arguments.Call(

@@ -41,6 +41,10 @@ class Arguments(NamedTuple):
     limit: float = 7.0
 
     @property
+    def parameters(self) -> tuple[Any, ...]:
+        return self.up, self.down, self.up_bias, self.down_bias
+
+    @property
     def call(self) -> ExpertsCall:
         """It has the sizes and the form alone."""
         (experts, width, inner), (tokens, chosen) = self.down.shape, self.ids.shape
@@ -52,7 +56,7 @@ def experts(*args: Any) -> Tensor:
     given = Arguments(*args)
     x, dtype = given.x, torch.promote_types(given.x.dtype, torch.float32)
     out, count = x.new_zeros(x.shape, dtype=dtype), len(given.up)
-    parameters = ([None] * count if each is None else each.unbind() for each in given[3:7])
+    parameters = ([None] * count if each is None else each.unbind() for each in given.parameters)
     for number, (up, down, up_bias, down_bias) in enumerate(zip(*parameters, strict=True)):
         tokens, choices = torch.where(given.ids == number)
         hidden = activated(_linear(x[tokens], up, up_bias), given)

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 
 from dsl_kernels.ops.linear_cross_entropy.formula import Loss, wide
@@ -79,11 +78,11 @@ class Total(torch.autograd.Function):
         return losses.sum()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         def scaled(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
             return x if x is None else torch.mul(x, grad, out=torch.empty_like(x, dtype=dtype))
 
+        _check_that_no_graph_is_wanted()
         return *map(scaled, ctx.saved_tensors, ctx.dtypes), None
 
 
@@ -95,11 +94,17 @@ class EachRow(torch.autograd.Function):
         return head.losses()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _check_that_no_graph_is_wanted()
         head = Head._make([*ctx.saved_tensors, ctx.loss])
         with torch.autocast(grad.device.type, enabled=False):
             return *head.with_gradients(grad, ctx.needs_input_grad[:3])[1:], None
+
+
+def _check_that_no_graph_is_wanted() -> None:
+    """`once_differentiable` would say nothing, since a loss's incoming gradient is a constant."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("linear_cross_entropy has no second derivative, so no create_graph=True")
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

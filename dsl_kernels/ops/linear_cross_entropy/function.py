@@ -31,6 +31,8 @@ def linear_cross_entropy(
     `target` has a class for each row of `input`. Rows that it ignores cost nothing.
     """
     _check(input, linear_weight, linear_bias, target, weight, reduction)
+    if isinstance(scale, Tensor) or isinstance(softcap, Tensor):
+        raise ValueError("scale and softcap must be numbers. Multiply input by a learned scale.")
     loss = Loss(weight, ignore_index, label_smoothing, scale, softcap)
     x, classes = input.flatten(end_dim=-2) if input.ndim > 1 else input[None], target.flatten()
     out = _losses(x, linear_weight, linear_bias, classes, loss, is_summed=reduction != "none")
@@ -54,9 +56,11 @@ def _losses(
     x, bias = x.index_select(0, rows), bias if bias is None else bias.clone()
     operands = (each if each is None else each.detach().to(dtype) for each in (x, weight, bias))
     head = Head._make([*operands, target[rows], loss])
+    # float16's slopes would underflow without the loss scale, which only the backward is given.
+    # With few rows, the weight's gradient would be more to keep than all their logits.
+    is_early = is_summed and head.x.dtype != torch.float16 and len(x) >= x.shape[1]
     with torch.autocast(kind, enabled=False):
-        # float16's slopes would underflow without the loss scale, which only the backward is given.
-        if is_summed and head.x.dtype != torch.float16 and tensors.need_gradients(learned):
+        if is_early and tensors.need_gradients(learned):
             return Total.apply(x, weight, bias, head)
         out = EachRow.apply(x, weight, bias, head)
     return out.sum() if is_summed else out.new_zeros(len(target)).index_copy(0, rows, out)

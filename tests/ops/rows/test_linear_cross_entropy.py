@@ -145,9 +145,18 @@ def test_a_second_backward_gives_the_same_and_a_second_derivative_raises(device)
     out = linear_cross_entropy(x, w.requires_grad_(), target)
     first, second = (torch.autograd.grad(out * 3, w, retain_graph=True) for _ in range(2))
     assert torch.equal(*first, *second)
-    (grad,) = torch.autograd.grad(out, w, create_graph=True)
-    with pytest.raises(RuntimeError):
-        grad.sum().backward()
+    for reduction in "mean", "none":
+        out = linear_cross_entropy(x, w, target, reduction=reduction)
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(out.sum(), w, create_graph=True)
+
+
+def test_few_rows_keep_no_gradient_of_the_weight():
+    x, w, _, target = inputs("cpu")
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        linear_cross_entropy(x[0, :9], w.requires_grad_(), target[0, :9])
+    assert {each.data_ptr() for each in kept if each.shape == w.shape} == {w.data_ptr()}
 
 
 def test_a_transform_or_the_compiler_gets_the_same_gradients(device, fresh_compiler):
@@ -161,6 +170,7 @@ def test_a_transform_or_the_compiler_gets_the_same_gradients(device, fresh_compi
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"scale": torch.ones((), requires_grad=True)}, "must be numbers"),
         ({"reduction": "MEAN"}, "reduction must be"),
         ({"linear_weight": torch.ones(WIDTH, CLASSES)}, "input must be"),
         ({"target": torch.ones(3, ROWS // 3)}, "an int64 class for each row"),
