@@ -20,6 +20,7 @@ The other modules are shared between ops:
     histogram                the shared memory that radix selection needs
     expression               FlexAttention's score_mod and mask_mod as data
     profile                  the format of a card's profile; `profiles/` has the shipped ones
+    wording                  the words for each feature, from which a rule's reason is made
     workload                 the format of a workload file
 """
 

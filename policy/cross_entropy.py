@@ -9,6 +9,7 @@ from dsl_kernels.policy.rows import layouts
 from dsl_kernels.policy.rows.arguments import REDUCTIONS, Reduction, keeps_gradient
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES, Matrix
 from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.wording import Meaning, described
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
     )
 
 
+@described(smoothing=Meaning("label smoothing", true="on", false="off"))
 def features(call: CrossEntropyCall) -> dict[str, int | bool | str]:
     """`gradients` is not a feature, so results are bit-identical with and without autograd."""
     smoothing = call.label_smoothing > 0

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from dsl_kernels.policy import attention
+from dsl_kernels.policy import attention, wording
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.expression import ExpressionError, Node
 from dsl_kernels.policy.expression import cost as expression_cost
@@ -15,6 +15,7 @@ from dsl_kernels.policy.expression.gradient import differentiate, simplified
 from dsl_kernels.policy.expression.text import parse, write
 from dsl_kernels.policy.gradients import check_gradients
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
+from dsl_kernels.policy.wording import described
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,7 @@ def decide(call: FlexCall, card: Card) -> Spec | Decline:
     )
 
 
+@described(scores=wording.SCORES, products=wording.PRODUCTS)
 def features(call: FlexCall) -> dict[str, int] | None:
     """What a profile's rules can test, or None for a call that no rule may leave to stock.
 

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from dsl_kernels.policy import strided
+from dsl_kernels.policy import strided, wording
 from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.order import memory_order
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import Strides, Sweep
+from dsl_kernels.policy.wording import Meaning, described
 
 ITEM_SIZES = FLOAT_SIZES
 Activation = Literal["silu", "gelu", "gelu_tanh"]
@@ -79,6 +80,12 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
         yield from (Spec.of(op, dtype, arch, activation=each) for each in ACTIVATIONS)
 
 
+@described(
+    bytes=Meaning("the gate", "byte"),
+    item_size=wording.ITEM_SIZE,
+    by_vectors=Meaning("the input", true="readable 16 bytes at a time"),
+    training=wording.TRAINING,
+)
 def features(call: GatedCall) -> Features:
     return {
         "bytes": math.prod(call.shape) * ITEM_SIZES[call.dtype],

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dsl_kernels.policy import wording
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.gradients import check_gradients
 from dsl_kernels.policy.rows import layouts
@@ -14,6 +15,7 @@ from dsl_kernels.policy.rows.layouts import ITEM_SIZES, MOST_N, MOST_ROWS
 from dsl_kernels.policy.sizes import ceil_div, round_up
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES
+from dsl_kernels.policy.wording import Meaning, described
 
 CHANNELS_LAST = "group_norm_channels_last"
 
@@ -67,6 +69,14 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
     return (Spec.of(op, dtype, arch) for dtype in ITEM_SIZES)
 
 
+@described(
+    bytes=wording.BYTES,
+    rows="the number of groups in the batch",
+    n=Meaning("a group", "element"),
+    pixels=Meaning("a channel", "pixel"),
+    item_size=wording.ITEM_SIZE,
+    aligned=Meaning("a channel", true="aligned to 16 bytes"),
+)
 def features(call: GroupNormCall) -> dict[str, int | bool | str]:
     item_size = ITEM_SIZES[call.dtype]
     return {

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from dsl_kernels.policy import strided
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import Strides, Sweep
+from dsl_kernels.policy.wording import described
 
 ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
@@ -48,6 +49,7 @@ def decide(op: str, call: MinMaxCall, arch: str) -> Spec | Decline:
     return Spec.of(op, call.dtype, arch)
 
 
+@described(gradient_bytes="the gradients' size in bytes", gradients="the number of gradients")
 def features(call: MinMaxCall) -> dict[str, int] | None:
     """What a profile's rules can test, or None for a backward call.
 

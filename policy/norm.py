@@ -10,6 +10,7 @@ from dsl_kernels.policy.order import memory_order
 from dsl_kernels.policy.rows import layouts, plans
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES, Matrix
 from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.wording import Meaning, described
 
 
 @dataclass(frozen=True)
@@ -87,12 +88,14 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
     return (spec for call in calls if isinstance(spec := decide(op, call, arch), Spec))
 
 
+@described(mixed=Meaning("the call", true="in mixed dtypes", false="in one dtype"))
 def features(call: NormCall) -> dict[str, int | bool | str]:
     """`gradients` is not a feature, so results are bit-identical with and without autograd."""
     is_mixed = bool(call.weight_dtype or call.out_dtype)
     return layouts.features(call.matrix, call.dtype, call.strides) | {"mixed": is_mixed}
 
 
+@described(frozen=Meaning("the weight", true="frozen", false="trained"))
 def backward_features(call: NormCall) -> dict[str, int | bool | str]:
     """Where the parameters are frozen, as under LoRA, stock skips the slower of its two kernels."""
     return features(call) | {"frozen": not call.gradients.strip("x")}

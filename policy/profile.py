@@ -5,6 +5,7 @@ It is JSON that people can read and edit. A rule is text, such as `k > 512 and s
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections import Counter
@@ -12,11 +13,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from dsl_kernels.policy.wording import Meaning, Name, listed
+
 FORMAT_VERSION = 1
 MAX_BYTES = 4 * 2**20
 
 Features = Mapping[str, int | bool | str]
-"""The values that describe a call, for rules to test. An integer may be a traced integer."""
+"""The values that describe a call, for rules to test. An integer may be a traced integer.
+
+`wording.described` gives the keys their meanings, for the reasons that users see.
+"""
+
+COMPILED = Name.of("compiled", Meaning("the call", true="compiled"))
+"""The feature that every op has."""
 
 _AND = re.compile(r"(?<=\s)and(?=\s)")
 _BOUND = re.compile(r"(\w+) *(<=|>) *(\d{1,30}|\d{1,3}(?:,\d{3}){1,9})", re.ASCII)
@@ -105,6 +114,11 @@ class Rule:
     def holds(self, features: Features) -> bool:
         return all(condition.holds(features) for condition in self.conditions)
 
+    def in_words(self, features: Features) -> str:
+        """A clause to follow "where". A feature that has no words of its own goes by its name."""
+        meanings = {name: name.meaning for name in (*features, COMPILED) if isinstance(name, Name)}
+        return _clause(self.conditions, *(meanings.get(each.feature) for each in self.conditions))
+
     def __str__(self) -> str:
         return " and ".join(map(str, self.conditions)) or "always"
 
@@ -139,11 +153,12 @@ class Edges:
                             f"its values are {', '.join(value.among)}"
                         )
 
-    def rule_for(self, features: Features) -> Rule | None:
-        """The first rule that leaves such a call to stock."""
+    def rule_for(self, features: Features) -> str | None:
+        """The first rule that leaves such a call to stock, in words."""
         if any(rule.holds(features) for rule in self.ours_where):
             return None
-        return next((rule for rule in self.stock_where if rule.holds(features)), None)
+        holding = (rule for rule in self.stock_where if rule.holds(features))
+        return next((rule.in_words(features) for rule in holding), None)
 
 
 @dataclass(frozen=True)
@@ -191,6 +206,21 @@ def is_category(value: object) -> bool:
 
 def word_for(category: object) -> str:
     return json.dumps(category) if isinstance(category, bool) else str(category)
+
+
+@functools.lru_cache(maxsize=1024)  # A job may meet one rule with every new shape.
+def _clause(conditions: tuple[Condition, ...], *meanings: Meaning | None) -> str:
+    clauses, limits = {}, dict[str, dict[str, int]]()
+    for each, meaning in zip(conditions, meanings, strict=True):
+        meaning = meaning or Meaning(each.feature)
+        if isinstance(each, Choice):
+            clauses[str(each)] = meaning.among(each.words, holds=each.relation == "=")
+        else:  # The bounds of one feature make one clause.
+            known = limits.setdefault(each.feature, {})
+            tighter = max if each.relation == ">" else min
+            known[each.relation] = tighter(each.limit, known.get(each.relation, each.limit))
+            clauses[each.feature] = meaning.within(known.get(">"), known.get("<="))
+    return listed(clauses.values() or ["the op is called at all"])
 
 
 def _condition(text: str) -> Condition:

@@ -33,6 +33,13 @@ class Spec:
         )
 
 
+class Moot(str):
+    """The reason of a call that was never a candidate, such as one that another op serves.
+
+    `stats()` counts such calls like any other, and reports leave them out.
+    """
+
+
 @dataclass(frozen=True)
 class Decline:
     """Why stock PyTorch serves a call, in words that a user can act on."""

@@ -6,9 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dsl_kernels.policy import wording
 from dsl_kernels.policy.sizes import Wide
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.policy.strided import Strides, dense_strides, malformed
+from dsl_kernels.policy.wording import described
 
 MOST_ROW_DIMENSIONS = 4
 MOST_N = 1 << 28
@@ -95,6 +97,13 @@ def accepted(layout: Layout | Decline) -> Layout:
     return layout
 
 
+@described(
+    n=wording.ROW_LENGTH,
+    rows=wording.ROWS,
+    elements=wording.ELEMENTS,
+    item_size=wording.ITEM_SIZE,
+    strided=wording.STRIDED,
+)
 def features(layout: Layout, item_size: int) -> dict[str, int | bool]:
     return {
         "n": layout.n,

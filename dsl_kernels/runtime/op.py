@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 from dsl_kernels.policy import cards
 from dsl_kernels.policy.arch import HOST
 from dsl_kernels.policy.cards import Card
-from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.spec import Decline, Moot, Spec
 
 if TYPE_CHECKING:
     import torch
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 Kernel = Callable[..., Any]
 Launch = Callable[..., Any]
+
+_NO_GRADIENT = Decline(Moot("the call needs no gradient, and only its backward has a kernel"))
 
 
 class CallerError(Exception):
@@ -133,6 +135,8 @@ class Op:
 
     features: Callable[[Any], Features | None] | None = None
     """`features(call)`: named integers, bools and strings, which a card's profile tests.
+
+    Decorate it with `policy.wording.described`, so that a rule's reason is a plain sentence.
 
     It is called only for calls that `decide` accepts. Returning None exempts the call from the
     profile's rules. An op that sets this field is disabled, along with its backward, on any card
@@ -351,7 +355,7 @@ class Op:
                 raise ValueError(f"asked for a spec of {self.name} on {card}, decide gave {spec}")
             own.append((self, spec))
         if self.backward is None or (backward_call := self.backward.call(call)) is None:
-            return own or Decline("the call needs no gradient, and only its backward has a kernel")
+            return own or _NO_GRADIENT
         later = self.backward.op.kernels(backward_call, card)
         if isinstance(later, Decline):
             return Decline(f"for the backward, {later.reason}") if own else later

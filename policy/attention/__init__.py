@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from dsl_kernels.policy import wording
 from dsl_kernels.policy.attention.arguments import QUERY_TILE, SHORT_ROWS, WINDOW, Rung
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.gradients import check_gradients
 from dsl_kernels.policy.profile import Word
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, RungValue, Spec
+from dsl_kernels.policy.wording import Meaning, described
 
 ARCH = "sm_90a"
 DTYPES = ("bfloat16", "float16")
@@ -171,6 +173,41 @@ def _fits_a_window(call: AttentionCall) -> bool:
     return is_narrow and not is_grouped and 1 < call.q_len <= WINDOW and call.kv_len <= WINDOW
 
 
+@described(
+    mask=Meaning("the mask", none="absent", bool="boolean"),
+    mask_layout=Meaning(
+        "the mask tensor",
+        none="absent",
+        shared="shared by all heads",
+        keys="one row for all queries",
+        heads="one for each head",
+    ),
+    dropout=Meaning("dropout", true="on", false="off"),
+    kernel=Meaning(
+        "our kernel",
+        long="the one for many queries",
+        short="the one for few queries",
+        window="the one for small windows",
+        packed="the one that packs grouped heads",
+    ),
+    head_dim=wording.HEAD_SIZE,
+    padded_heads=Meaning("the head size", true="in need of padding"),
+    q_len="the query length",
+    kv_len="the key length",
+    group=wording.GROUP,
+    group_rows="the number of queries per key head",
+    key_heads="the number of key heads in the batch",
+    keys="the number of keys in all heads",
+    rows="the number of queries in all heads",
+    scores=wording.SCORES,
+    products=wording.PRODUCTS,
+    visible_products=Meaning("the product of queries and visible keys", "multiply-add"),
+    elements="the number of elements in the queries and keys",
+    work="the work in multiply-adds, counting memory traffic,",
+    more_queries_than_keys=Meaning("the query length", true="over the key length"),
+    expanded_keys=Meaning("each key head", true="a view of the same one", false="its own"),
+    four_dims=Meaning("the query", true="four-dimensional"),
+)
 def features(call: AttentionCall) -> dict[str, int | bool | str] | None:
     """What a profile's rules can test, or None for a call that no rule may leave to stock.
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dsl_kernels.policy import attention
+from dsl_kernels.policy import attention, wording
 from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention.arguments import Rung
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.wording import described
 
 NAME = "multi_head_attention"
 
@@ -40,6 +41,12 @@ def decide(call: MultiHeadCall, card: Card) -> Spec | Decline:
     return spec if isinstance(spec, Decline) else _renamed(spec)
 
 
+@described(
+    length=wording.LENGTH,
+    head_dim=wording.HEAD_SIZE,
+    elements=wording.ELEMENTS,
+    scores=wording.SCORES,
+)
 def features(call: MultiHeadCall) -> Features:
     tokens = call.batch * call.length
     return {

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from dsl_kernels.policy import wording
 from dsl_kernels.policy.causal_conv1d import plans
 from dsl_kernels.policy.causal_conv1d.arguments import MOST_WIDTH, Plan
 from dsl_kernels.policy.dtypes import FLOAT_SIZES
@@ -16,6 +17,7 @@ from dsl_kernels.policy.gradients import check_gradients
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES, Strides, dense_strides
+from dsl_kernels.policy.wording import Meaning, described
 
 FORWARD, BACKWARD, UPDATE = "causal_conv1d", "causal_conv1d_backward", "causal_conv1d_update"
 ITEM_SIZES = FLOAT_SIZES
@@ -122,6 +124,12 @@ def update_grid(arch: str) -> Iterator[Spec]:
         yield _spec(UPDATE, UpdateCall(1, 1, dtype, width, silu=silu), arch, kept=width)
 
 
+@described(
+    bytes=wording.BYTES,
+    length=wording.LENGTH,
+    channels_last=Meaning("the input", true="channels-last"),
+    packed=Meaning("the batch", true="packed"),
+)
 def features(call: ConvCall) -> Features:
     return {
         "bytes": math.prod(call.shape) * ITEM_SIZES[call.dtype],
@@ -131,6 +139,7 @@ def features(call: ConvCall) -> Features:
     }
 
 
+@described(bytes=wording.BYTES)
 def update_features(call: UpdateCall) -> Features:
     return {"bytes": call.batch * call.channels * ITEM_SIZES[call.dtype]}
 

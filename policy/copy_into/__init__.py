@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dsl_kernels.policy import dtypes, strided
+from dsl_kernels.policy import dtypes, strided, wording
 from dsl_kernels.policy.copy_into import tiles as copy_tiles
 from dsl_kernels.policy.copy_into.tiles import DST, SRC, Cell, Tiling
 from dsl_kernels.policy.profile import Word
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES, Dimension, Sweep
+from dsl_kernels.policy.wording import Meaning, described
 
 # If both tensors share runs of at least this many bytes, accesses coalesce well without tiling.
 LONG_RUN_BYTES = 128
@@ -55,6 +56,16 @@ def decide(call: CopyCall, arch: str) -> Spec | Decline:
     return _rows(chosen.item_size, arch) if isinstance(chosen, Rows) else _tiles(chosen.cell, arch)
 
 
+@described(
+    bytes=Meaning("the copy", "byte"),
+    item_size=wording.ITEM_SIZE,
+    kernel=Meaning("our kernel", rows="the one for rows", tiles="the one for tiles"),
+    dst_run=Meaning("the target's innermost dimension", "element"),
+    dst_step="the target's least stride",
+    src_run=Meaning("the source's innermost dimension", "element"),
+    src_step="the source's least stride",
+    dense=Meaning("the copy", true="contiguous on both sides"),
+)
 def features(call: CopyCall) -> dict[str, int | bool | str]:
     dimensions, item_size = _elements(call)
     first = copy_tiles.source_order(dimensions)[0]

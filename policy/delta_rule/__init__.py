@@ -6,11 +6,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dsl_kernels.policy import wording
 from dsl_kernels.policy.delta_rule.arguments import CHUNK, MOST_STRIPS, STEP_COLUMNS, STRIP
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.sizes import ceil_div, round_up
 from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.wording import described
 
 FORWARD, BACKWARD, STEP = "gated_delta_rule", "gated_delta_rule_backward", "gated_delta_step"
 DTYPES = ("bfloat16", "float16")
@@ -64,6 +66,7 @@ def decide(op: str, call: DeltaCall, arch: str) -> Spec | Decline:
     return Spec.of(op, call.dtype, arch, family=family, width=call.width)
 
 
+@described(length=wording.LENGTH, heads="the number of heads in the batch", width=wording.HEAD_SIZE)
 def features(call: DeltaCall) -> Features:
     return {"length": call.length, "heads": call.sequences * call.heads, "width": call.width}
 

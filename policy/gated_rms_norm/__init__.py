@@ -14,6 +14,7 @@ from dsl_kernels.policy.rows.arguments import RowPlan
 from dsl_kernels.policy.rows.layouts import ITEM_SIZES, MOST_N, MOST_ROWS, Matrix
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.wording import described
 
 FORWARD, BACKWARD = "gated_rms_norm", "gated_rms_norm_backward"
 
@@ -71,6 +72,7 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
             yield spec
 
 
+@described(groups="the number of groups")
 def features(call: GatedNormCall) -> Features:
     group = Matrix.along((call.matrix.rows * call.groups, call.matrix.n // call.groups), -1)
     return layouts.features(group, call.dtype) | {"groups": call.groups}

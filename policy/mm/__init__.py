@@ -14,7 +14,8 @@ from dsl_kernels.policy.dtypes import ANY
 from dsl_kernels.policy.mm.arguments import VECTOR
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.sizes import ceil_div, round_up
-from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.spec import Decline, Moot, Spec
+from dsl_kernels.policy.wording import Meaning, described
 
 NAME = "mm"
 DTYPES = "bfloat16", "float16"
@@ -70,10 +71,11 @@ def band_rows(call: ProductCall) -> int:
 def needs_no_padding(call: ProductCall) -> Decline | None:
     """Why the call is no concern of this op's. That holds for nearly all of a job's products."""
     if call.dtype not in DTYPES:
-        return Decline(f"mm pads only products in {' and '.join(DTYPES)}")
+        return Decline(Moot(f"mm pads only products in {' and '.join(DTYPES)}"))
     padded = padding(call)
     if not (padded.copies_a or padded.copies_b):
-        return Decline("the rows are aligned to 16 bytes, so cuBLAS already uses its best kernels")
+        why = Moot("the rows are aligned to 16 bytes, so cuBLAS already uses its best kernels")
+        return Decline(why)
     return None
 
 
@@ -94,6 +96,13 @@ def grid(arch: str) -> Iterator[Spec]:
     yield Spec.of(NAME, ANY, arch)
 
 
+@described(
+    multiplies=Meaning("the product", "multiply-add"),
+    multiplies_per_copied="the number of multiply-adds per element that padding copies",
+    odd=Meaning("an unaligned size", true="odd", false="even"),
+    pads_inputs=Meaning("the first matrix", true="in need of padding"),
+    pads_result=Meaning("the result", true="in need of padding"),
+)
 def features(call: ProductCall) -> Features:
     m, k, n, copies_a, copies_b, copies_result = padding(call)
     copied = m * k * copies_a + k * n * copies_b + m * n * copies_result

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dsl_kernels.policy import strided
+from dsl_kernels.policy import strided, wording
 from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.order import memory_order
 from dsl_kernels.policy.profile import Features
@@ -18,6 +18,7 @@ from dsl_kernels.policy.rotary.arguments import HEADS_PER_THREAD, HeadStrides, O
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import VECTOR_BYTES, Strides
+from dsl_kernels.policy.wording import Meaning, described
 
 ITEM_SIZES = FLOAT_SIZES
 FORWARD, BACKWARD = "rotary_embedding", "rotary_embedding_backward"
@@ -119,6 +120,13 @@ def is_common(spec: Spec) -> bool:
     return not (rung["interleaved"] or rung["per_pair"])
 
 
+@described(
+    bytes="the size of q and k in bytes",
+    item_size=wording.ITEM_SIZE,
+    vector=Meaning("a thread's load", "element"),
+    heads="the number of query heads",
+    training=wording.TRAINING,
+)
 def features(call: RotaryCall) -> Features:
     chosen, item_size = call.plan, ITEM_SIZES[call.dtype]
     assert isinstance(chosen, RotaryPlan)

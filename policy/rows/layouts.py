@@ -6,9 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dsl_kernels.policy import wording
 from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.rows.arguments import Rows
 from dsl_kernels.policy.strided import Strides, dense_strides, malformed
+from dsl_kernels.policy.wording import Meaning, described
 
 ITEM_SIZES = FLOAT_SIZES
 MOST_N = 1 << 30
@@ -99,6 +101,14 @@ def outside_contract(
     return malformed(shape, layouts)
 
 
+@described(
+    bytes=wording.BYTES,
+    rows=wording.ROWS,
+    n=wording.ROW_LENGTH,
+    item_size=wording.ITEM_SIZE,
+    strided=wording.STRIDED,
+    aligned=Meaning("each row", true="aligned to 16 bytes"),
+)
 def features(matrix: Matrix, dtype: str, *layouts: Strides | None) -> dict[str, int | bool | str]:
     """What a card's profile may test of any row-wise call."""
     item_size, steps = ITEM_SIZES[dtype], matrix.n

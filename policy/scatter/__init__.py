@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dsl_kernels.policy import strided, strided_rows
+from dsl_kernels.policy import strided, strided_rows, wording
 from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.scatter.arguments import Slices
 from dsl_kernels.policy.sort import plans as sorting
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import Strides
+from dsl_kernels.policy.wording import Meaning, described
 
 MOST_ELEMENTS = 1 << 32
 MOST_SLICES = strided_rows.MOST_N
@@ -96,6 +97,17 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
     return (Spec.of(op, dtype, arch, sort=each) for dtype in FLOAT_SIZES for each in sorts)
 
 
+@described(
+    indices="the number of indices",
+    slices="the number of slices in the result",
+    width=Meaning("a slice", "element"),
+    elements=Meaning("the source", "element"),
+    result_elements=Meaning("the result", "element"),
+    item_size=wording.ITEM_SIZE,
+    aligned=Meaning("a slice", true="aligned to 16 bytes"),
+    indices_per_slice="the number of indices per slice",
+    deterministic=Meaning("deterministic mode", true="on", false="off"),
+)
 def features(call: ScatterCall) -> dict[str, int | bool]:
     columns = call.batches * call.width
     return {

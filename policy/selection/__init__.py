@@ -9,6 +9,7 @@ from dsl_kernels.policy import strided, strided_rows
 from dsl_kernels.policy.dtypes import KEY_SIZES
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided_rows import Layout
+from dsl_kernels.policy.wording import Meaning, described
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
     return (Spec.of(op, dtype, arch) for dtype in KEY_SIZES)
 
 
+@described(whole=Meaning("the statistic", true="of the whole tensor", false="along one dimension"))
 def features(call: SelectCall) -> dict[str, int | bool]:
     shared = strided_rows.features(strided_rows.accepted(call.layout()), KEY_SIZES[call.dtype])
     return shared | {"whole": call.dim is None}

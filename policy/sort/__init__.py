@@ -12,6 +12,7 @@ from dsl_kernels.policy.sort import plans
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import Strides, dense_strides
 from dsl_kernels.policy.strided_rows import Layout
+from dsl_kernels.policy.wording import Meaning, described
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ def grid(op: str, arch: str) -> Iterator[Spec]:
     return (Spec.of(op, dtype, arch, family=each) for dtype in KEY_SIZES for each in plans.FAMILIES)
 
 
+@described(float=Meaning("the dtype", true="floating-point"))
 def features(call: SortCall) -> dict[str, int | bool]:
     shared = strided_rows.features(strided_rows.accepted(call.layout()), KEY_SIZES[call.dtype])
     return shared | {"float": call.dtype in FLOAT_SIZES}

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dsl_kernels.policy import wording
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.rows.arguments import has_clusters
 from dsl_kernels.policy.sizes import ceil_div
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.step_attention.arguments import KEYS, ROWS
+from dsl_kernels.policy.wording import Meaning, described
 
 OP = "step_attention"
 DTYPES = ("bfloat16", "float16")
@@ -65,6 +67,11 @@ def decide(call: StepCall, arch: str) -> Spec | Decline:
     return Spec.of(OP, call.dtype, arch, size=call.size, table=call.table_dtype or call.dtype)
 
 
+@described(
+    slots=Meaning("the cache, over all heads,", "slot"),
+    size=wording.HEAD_SIZE,
+    group=wording.GROUP,
+)
 def features(call: StepCall) -> Features:
     slots = call.batch * call.key_heads * call.capacity
     return {"slots": slots, "size": call.size, "group": call.group}

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dsl_kernels.policy import wording
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.rows.arguments import has_clusters
@@ -18,6 +19,7 @@ from dsl_kernels.policy.thin_linear.arguments import (
     Norm,
     Tiling,
 )
+from dsl_kernels.policy.wording import Meaning, described
 
 NAME = "thin_linear"
 DTYPES = ("bfloat16", "float16")
@@ -103,6 +105,11 @@ def malformed(call: ThinCall) -> str | None:
     return None
 
 
+@described(
+    rows=wording.ROWS,
+    weights="the number of elements in the weights",
+    bare=Meaning("the call", true="one plain product"),
+)
 def features(call: ThinCall) -> Features:
     return {"rows": call.rows, "weights": sum(call.widths) * call.k, "bare": call.is_bare}
 

@@ -6,11 +6,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dsl_kernels.policy import wording
 from dsl_kernels.policy.dtypes import FLOAT_SIZES
 from dsl_kernels.policy.sizes import ceil_div, next_power_of_two
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.policy.strided import dense_strides, malformed
 from dsl_kernels.policy.strided_rows import MOST_ROWS, MOST_STEP, Layout, layout_of
+from dsl_kernels.policy.wording import Meaning, described
 
 ITEM_SIZES = FLOAT_SIZES
 MOST_K = 4096
@@ -57,6 +59,16 @@ def decide(call: TopKCall, arch: str) -> Spec | Decline:
     return _block(call.dtype, arch, call.largest, strided=layout.step != 1)
 
 
+@described(
+    k="k",
+    n=wording.ROW_LENGTH,
+    rows=wording.ROWS,
+    elements=wording.ELEMENTS,
+    n_over_k="a row's length divided by k",
+    item_size=wording.ITEM_SIZE,
+    sorted=Meaning("the result", true="sorted", false="unsorted"),
+    strided=wording.STRIDED,
+)
 def features(call: TopKCall) -> dict[str, int | bool]:
     """Our time grows with k. Stock's grows with the row, and includes a sort only if `sorted`."""
     layout = call.layout()

@@ -47,7 +47,8 @@ def test_a_rule_leaves_its_calls_to_stock_and_is_their_reason(profile, shrink, e
     with cutedsl.enabled():
         routes = [shrink(n, function=function) for n in (9, 10, 11, 12, 10, 11)]
     assert routes == ["stock", "stock", "jit", "jit", "stock", "jit"]
-    why = "stock can be as fast where n <= 10 and dtype != float64, by the profile for a test"
+    why = "stock can be as fast where n is at most 10 and dtype is not float64"
+    why += ", by the profile for a test"
     assert cutedsl.stats()["reasons"] == {"shrink": {why: 3}}
 
 
@@ -121,15 +122,15 @@ def test_the_variable_goes_before_the_cache_and_that_before_bundles(
 ):
     monkeypatch.setenv("DSL_KERNELS_AOT_PATH", str(tmp_path / "bundle"))
     write(tmp_path / "bundle", {"shrink": {"stock_where": ["n > 1"]}})
-    assert "n > 1" in reason()
+    assert "n is over 1" in reason()
     write(cold, {"shrink": {"off": "2 results were wrong"}})
-    assert "n > 1" in reason()  # A process keeps what it first read.
+    assert "n is over 1" in reason()  # A process keeps what it first read.
     restart()
     assert reason() == "the profile for host turns shrink off: 2 results were wrong"
     profile(other=[])
     assert "turns shrink off" in reason()
     profile(shrink=["n > 3"])
-    assert "n > 3" in reason()
+    assert "n is over 3" in reason()
 
 
 def test_tuning_an_op_opts_it_in_on_that_card_alone(cold):
@@ -175,7 +176,7 @@ def test_a_damaged_profile_gets_one_warning_and_the_next_one_speaks(
     write(tmp_path / "bundle", {"shrink": {"stock_where": ["n > 1"]}})
     (path := write(cold, {})).unlink()
     os.mkfifo(path) if text is None else path.write_text(text)
-    assert "n > 1" in reason() and "n > 1" in reason(hostop.ShrinkCall(9))
+    assert "n is over 1" in reason() and "n is over 1" in reason(hostop.ShrinkCall(9))
     (warning,) = warned()
     assert str(path) in warning and cause in warning
 
