@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import importlib.machinery
+import importlib.util
 import os
 import pkgutil
 import runpy
@@ -17,6 +18,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 
 import dsl_kernels
+from dsl_kernels.cli.output import BadInput
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,15 @@ class Job:
         elif not is_safe:
             script_folder = os.path.dirname(os.path.realpath(self._file))
             sys.path.insert(0, os.getcwd() if self.is_module else script_folder)
+
+    def check(self) -> None:
+        """Raises if there is nothing to run. A module is looked for where `set_path` has said."""
+        name = self.argv[0]
+        package = name.partition(".")[0]  # Looking deeper would run the package's own code.
+        if self.is_module and not (package and importlib.util.find_spec(package)):
+            raise BadInput(f"there is no module named {name}")
+        if not self.is_module and not os.path.exists(name):
+            raise BadInput(f"there is no script named {name}")
 
     def run(self) -> int:
         main = ModuleType("__main__")

@@ -27,6 +27,17 @@ Imports = Annotated[
     typer.Option("--import", metavar="MODULE", help="Import a module that registers ops."),
 ]
 Ops = Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op.")]
+Script = Annotated[str, typer.Argument(metavar="SCRIPT", hidden=True)]
+IsModule = Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as in python -m.")]
+RoutedOps = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ops", "--op", metavar="OPS", help="Route only these ops, as in topk,attention."
+    ),
+]
+Fuses = Annotated[
+    bool, typer.Option("--fuse", help="Also fuse the layers that models spell out by hand.")
+]
 Dtypes = Annotated[
     list[str] | None,
     typer.Option("--dtype", metavar="DTYPE", help="Only this dtype, such as bf16."),

@@ -6,8 +6,7 @@ import pytest
 import remotes
 
 from dsl_kernels.cache import Key
-from dsl_kernels.cli import remote
-from dsl_kernels.cli.run import _lines
+from dsl_kernels.cli import remote, summary
 from dsl_kernels.runtime.reporting import stats
 
 PREWARM = "prewarm --import hostop --op shrink --dtype fp32 --jobs 1"
@@ -41,10 +40,10 @@ def test_prewarm_fills_the_remote_and_draws_from_it(cli, cold, remote_server, re
 
 def test_run_reports_the_remote_only_if_it_was_used():
     stats.tally("shrink", "jit").count += 1
-    assert "remote" not in "".join(_lines(stats.snapshot()))
+    assert "remote" not in "".join(summary.lines(stats.snapshot(), {}))
     stats.hits["remote"].count += 2
     line = "remote cache: hits 2, misses 0, rejected 0, uploads 0, faults 0"
-    assert _lines(stats.snapshot())[-1] == line
+    assert summary.lines(stats.snapshot(), {})[-1] == line
 
 
 def test_doctor_shows_the_remote_without_its_credentials(cli, remote_server, monkeypatch):

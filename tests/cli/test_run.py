@@ -33,11 +33,13 @@ def test_a_job_is_routed_recorded_and_reported(recorded):
     folder, result = recorded
     assert (result.status, result.out) == (0, "False\n")
     lines = result.err.splitlines()
-    assert lines[:2] == [
-        "dsl-kernels: shrink: 0 aot, 3 jit, 1 stock",
-        "dsl-kernels:   1 stock: dtype must be one of float32, float64",
+    assert lines[-5:-1] == [
+        "dsl-kernels: Our kernels served:",
+        "dsl-kernels:   shrink: 3 of 4 calls",
+        "dsl-kernels: Stock PyTorch kept:",
+        "dsl-kernels:   shrink: 1 call, because dtype must be one of float32, float64.",
     ]
-    assert lines[2].startswith("dsl-kernels: 2 compiles in ")
+    assert lines[-1].startswith("dsl-kernels: The job compiled 2 kernels in ")
     assert json.loads((folder / "job.json").read_text())["calls"] == [
         {"op": "shrink", "n": 5, "dtype": "float32"},
         {"op": "shrink", "n": 8, "dtype": "float32"},
@@ -83,7 +85,7 @@ print(sorted(globals()), type(__builtins__))
 atexit.register(save)
 threading.Thread(target=save_late).start()
 """
-REPORT = "dsl-kernels: this process called no op that has kernels\n"
+REPORT = "dsl-kernels: Nothing was routed, since the job made no call that we could speed up.\n"
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ def deploy(*arguments, **environment):
         timeout=jobs.TIMEOUT,
     )
     assert process.returncode == 0, process.stderr
-    lines = [line.removeprefix("dsl-kernels: ") for line in process.stderr.splitlines()]
-    assert lines[-1].startswith("0 compiles") and "0 from the cache" in lines[-1], lines
+    lines = [line.removeprefix("dsl-kernels: ").strip() for line in process.stderr.splitlines()]
+    assert lines[-1] == "The job compiled nothing.", lines
     return lines
 
 
@@ -37,20 +37,20 @@ def test_the_steps_work_with_no_gpu(tmp_path):
     job.write_text((DEPLOY / "job.py").read_text() + "torch.hardshrink(torch.ones(8))\n")
     path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
     lines = deploy(tmp_path / "out", job, PYTHONPATH=path, CUDA_VISIBLE_DEVICES="")
-    assert "shrink: 1 aot, 0 jit, 0 stock" in lines
+    assert "shrink: 1 call, from a bundle" in lines
 
 
 @pytest.mark.gpu
 def test_the_bundle_serves_the_job(tmp_path):
     lines = deploy(tmp_path)
-    assert {"attention: 1 aot, 0 jit, 0 stock", "topk: 1 aot, 0 jit, 0 stock"} <= set(lines)
+    assert {"attention: 1 call, from a bundle", "topk: 1 call, from a bundle"} <= set(lines)
 
 
 @pytest.mark.gpu
 def test_the_bundle_serves_both_passes_of_a_training_job(tmp_path):
     lines = deploy(tmp_path, DEPLOY / "train.py", DSL_KERNELS_DISABLE_NATIVE_HOOK="")
     ops = "attention", "attention_backward", "cross_entropy", "cross_entropy_backward"
-    assert {f"{op}: 3 aot, 0 jit, 0 stock" for op in ops} <= set(lines), "\n".join(lines)
+    assert {f"{op}: 3 calls, from a bundle" for op in ops} <= set(lines), "\n".join(lines)
 
 
 def test_the_training_job_learns():

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
+from dsl_kernels.policy.spec import Moot
+
 RouteName = Literal["aot", "jit", "stock"]
 
 _MAX_REASONS = 100
@@ -57,7 +59,7 @@ def snapshot(*, compiled_too_early: int = 0) -> Stats:
             if count := counted.total():
                 calls.setdefault(op, {"aot": 0, "jit": 0, "stock": 0})[route] += count
                 if reason:
-                    reasons.setdefault(op, {})[reason] = count
+                    reasons.setdefault(op, {})[str(reason)] = count
     return Stats(
         calls=calls,
         reasons=reasons,
@@ -68,6 +70,14 @@ def snapshot(*, compiled_too_early: int = 0) -> Stats:
         failures=failures.count,
         compiled_too_early=compiled_too_early,
     )
+
+
+def moot_reasons() -> dict[str, list[str]]:
+    """For each op, those of a snapshot's reasons whose calls were never candidates."""
+    return {
+        op: [str(reason) for _, reason in tallies.copy() if isinstance(reason, Moot)]
+        for op, tallies in _calls.copy().items()
+    }
 
 
 def reset() -> None:
