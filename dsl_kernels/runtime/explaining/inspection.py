@@ -13,6 +13,7 @@ from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.dispatch import devices, rivals, switches, tensors, torch_overrides
 from dsl_kernels.runtime.dispatch.router import describe
 from dsl_kernels.runtime.explaining.explain import Explanation, explain_call
+from dsl_kernels.runtime.explaining.models import explain_model
 from dsl_kernels.runtime.op import CallerError, Op
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -23,9 +24,11 @@ def explain(
 ) -> Explanation:
     if not callable(function):
         raise TypeError(f"explain takes a function such as torch.topk, not {function!r}")
+    if isinstance(function, torch.nn.Module):
+        return explain_model(ops, _explain_hooked, function, args, kwargs)
     if isinstance(owner := getattr(function, "__self__", None), torch.Tensor):
         args = (owner, *args)
-    name = getattr(function, "__name__", repr(function)).partition(".")[0]
+    name = getattr(function, "__name__", type(function).__name__).partition(".")[0]
     matches = [op for op in ops if function is op.stock or _answers_to(op, name, args, kwargs)]
     if not matches:
         return Explanation.stock(Decline(f"no registered op serves {name}"))
@@ -37,6 +40,11 @@ def explain(
         if (explanation := _explain(op, name, function, args, kwargs)).route != "stock":
             break
     return explanation
+
+
+def _explain_hooked(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
+    """For the arguments that one of the op's overloads gets from the dispatcher."""
+    return _explain(op, op.name, op.stock, args, kwargs)
 
 
 def _explain(
