@@ -116,7 +116,9 @@ class Rule:
 
     def in_words(self, features: Features) -> str:
         """A clause to follow "where". A feature that has no words of its own goes by its name."""
-        meanings = {name: name.meaning for name in (*features, COMPILED) if isinstance(name, Name)}
+        meanings: dict[str, Meaning] = {
+            name: name.meaning for name in (*features, COMPILED) if isinstance(name, Name)
+        }
         return _clause(self.conditions, *(meanings.get(each.feature) for each in self.conditions))
 
     def __str__(self) -> str:

@@ -14,6 +14,7 @@ import typer
 from dsl_kernels import __version__
 from dsl_kernels.cache import BundleError
 from dsl_kernels.cli import aot, bench, cache, doctor, explain, package, prewarm, run, tune
+from dsl_kernels.cli.compare import command as comparison
 from dsl_kernels.cli.job import Job
 from dsl_kernels.cli.output import BadInput, complain
 from dsl_kernels.policy.workload import WorkloadError
@@ -27,6 +28,7 @@ app = typer.Typer(
 app.command()(prewarm.prewarm)
 app.command(context_settings=explain.PARSING)(explain.explain)
 app.command(context_settings=run.PARSING)(run.run)
+app.command(context_settings=run.PARSING)(comparison.compare)
 app.command()(package.package)
 app.command()(bench.bench)
 app.command()(tune.tune)

@@ -1,0 +1,245 @@
+"""Times each series of calls that may be the script's steps, and decides which series counts.
+
+No step waits for the GPU. Its ends are events in the GPU's stream, which are read afterwards, so
+the host runs ahead just as it does in the script alone.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dsl_kernels.cli.compare import messages, samples, watching
+from dsl_kernels.cli.compare.messages import WARM_UP, Kind, Plan, Source, Step
+from dsl_kernels.cli.compare.profiling import Profiler
+from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.reporting import stats
+
+PATIENCE = 60.0
+"""The seconds for which a series with enough steps waits for a more telling one that is due."""
+_ENOUGH = (1000, 0.0), (20, 2.0), (3, 30.0)
+"""Any one of these numbers of steps is enough, once it has taken that many seconds."""
+_SAMPLED_STEPS = 10  # After many steps of training, any difference in rounding has grown.
+_RANKS = {kind: rank for rank, kind in enumerate(get_args(Kind))}
+_STATELESS = len(_RANKS)  # Such a module is more often a loss or a transform than a model.
+
+
+def compiles() -> Hashable:
+    """A value that changes whenever a kernel or a graph is compiled or loaded."""
+    counters = stats.hits["disk"], stats.hits["remote"], stats.failures
+    return len(compat.compiled_code()), len(stats.compile_seconds), *(x.count for x in counters)
+
+
+class Series:
+    """One source's steps. A step of `generate` is a call, and any other lasts until the next."""
+
+    def __init__(self, source: Source, rank: int, state: Iterable[Tensor]) -> None:
+        self.source, self.rank, self.is_periodic = source, rank, source.kind != "generate"
+        self.outputs: list[Tensor] = []
+        self.last_call = 0
+        self.full_since: float | None = None
+        self._gpu = next((each.device.index for each in state if each.is_cuda), None)
+        if self._gpu is None and torch.cuda.is_initialized():
+            self._gpu = torch.cuda.current_device()
+        self._steps: list[tuple[Any, Any, int, bool]] = []
+        self._warm_since = 0.0
+        self.begin()
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    @property
+    def is_usable(self) -> bool:
+        """Nothing marks the start of a periodic source's first step."""
+        return len(self) > self.is_periodic
+
+    def begin(self) -> None:
+        self._start, self._compiles = self._mark(), compiles()
+
+    def end(self, tokens: int) -> None:
+        end, compiled = self._mark(), compiles()
+        self._steps.append((self._start, end, tokens, compiled != self._compiles))
+        self._start, self._compiles = end, compiled
+        if len(self) <= WARM_UP:
+            self._warm_since = time.monotonic()
+
+    def has_enough(self, wanted: int | None) -> bool:
+        spare = 0 if self._gpu is None else messages.profiled_steps(self.source.kind)
+        timed, seconds = len(self) - WARM_UP - spare, time.monotonic() - self._warm_since
+        return any(timed >= n and seconds >= s for n, s in ([(wanted, 0)] if wanted else _ENOUGH))
+
+    def steps(self) -> list[Step]:
+        return [
+            Step(self._between(a, b), tokens, compiled) for a, b, tokens, compiled in self._steps
+        ]
+
+    def _mark(self) -> Any:
+        if self._gpu is None:
+            return time.perf_counter()
+        return torch.cuda.current_stream(self._gpu).record_event(
+            torch.cuda.Event(enable_timing=True)
+        )
+
+    def _between(self, start: Any, end: Any) -> float:
+        if self._gpu is None:
+            return end - start
+        start.synchronize()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+
+class Timer:
+    """Listens to a `Watcher`. It calls `on_enough` once, when a series has all of its steps."""
+
+    def __init__(self, plan: Plan, on_enough: Callable[[], None]) -> None:
+        self.profiler = Profiler()
+        self.start: list[Tensor] = []
+        self.losses: list[Tensor] = []
+        self.has_slow_optimizer = False
+        self._plan, self._on_enough, self._lock = plan, on_enough, threading.RLock()
+        self._all: list[Series] = []
+        self._by_owner, self._by_generator = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._models: list[weakref.ref[nn.Module]] = []
+        self._chosen: Series | None = None
+        self._calls = itertools.count(1)
+        self._last_signs = {_RANKS["module"]: time.monotonic()}
+        """By rank, when there was last a reason to expect such a step."""
+
+    def chosen(self) -> Series | None:
+        """The series that has enough steps, or else the most telling one."""
+        wanted = [each for each in self._all if self._is_wanted(each) and each.is_usable]
+        best = min(wanted, key=lambda each: (each.rank, -len(each)), default=None)
+        return best if self._chosen is None else self._chosen
+
+    def outputs(self) -> list[Tensor]:
+        candidates = self.chosen(), *sorted(self._all, key=lambda each: each.rank)
+        return next((x.outputs for x in candidates if x is not None and x.outputs), [])
+
+    def models(self) -> list[nn.Module]:
+        return [model for each in self._models if (model := each()) is not None]
+
+    def optimizer_made(self) -> None:
+        self._last_signs[_RANKS["optimizer"]] = time.monotonic()
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._by_owner:
+            groups = optimizer.param_groups
+            self.has_slow_optimizer |= not all(each.get("fused", True) for each in groups)
+            state = (each for group in groups for each in group["params"])
+            self._by_owner[optimizer] = self._new("optimizer", type(optimizer).__name__, state)
+        self._end(self._by_owner[optimizer])
+
+    def backward_ended(self, loss: Any) -> None:
+        if _RANKS["optimizer"] in self._last_signs:  # Gradients are being accumulated for it.
+            self.optimizer_made()
+        if len(self.losses) < _SAMPLED_STEPS and isinstance(loss, Tensor) and loss.numel() == 1:
+            self.losses += samples.take(loss)
+        if torch.autograd not in self._by_owner:
+            self._by_owner[torch.autograd] = self._new("backward", "backward", self.losses)
+        self._end(self._by_owner[torch.autograd])
+
+    def module_began(self, module: nn.Module, inputs: Any) -> None:
+        if module in self._by_owner:
+            return
+        watching.look_away(itertools.islice(module.modules(), 1, None))
+        kind, state = type(module), [*module.parameters(), *module.buffers()]
+        if state:
+            self._meet(module, inputs)
+            self._by_owner[module] = self._new("module", kind.__name__, state)
+            return
+        if kind not in self._by_owner:  # A script may make a new one for each call.
+            self._by_owner[kind] = self._new("module", kind.__name__, [], _STATELESS)
+        self._by_owner[module] = self._by_owner[kind]
+
+    def module_ended(self, module: nn.Module, result: Any) -> None:
+        if (series := self._by_owner.get(module)) is not None:
+            self._end(series, result)
+
+    def generate_began(self, model: Any, inputs: Any) -> None:
+        if model not in self._by_generator:
+            self._meet(model, inputs)
+            self._by_generator[model] = self._new(
+                "generate", type(model).__name__, model.parameters()
+            )
+        series = self._by_generator[model]
+        self._profile_from_here(series)
+        series.begin()
+
+    def generate_ended(self, model: Any, new_tokens: Tensor | None) -> None:
+        tokens = 1 if new_tokens is None else max(1, new_tokens.shape[-1])
+        self._end(self._by_generator[model], new_tokens, tokens)
+
+    def _meet(self, model: nn.Module, inputs: Any) -> None:
+        self._models.append(weakref.ref(model))
+        self.start = self.start or samples.take(inputs) + samples.take([*model.parameters()])
+
+    def _new(self, kind: Kind, name: str, state: Iterable[Tensor], rank: int = 0) -> Series:
+        source = Source(kind, name, sum(each.source[:2] == (kind, name) for each in self._all))
+        self._all.append(series := Series(source, rank or _RANKS[kind], state))
+        return series
+
+    def _is_wanted(self, series: Series) -> bool:
+        if self._plan.is_stock:
+            return self._plan.kind in (None, series.source.kind)
+        return self._plan.course is not None and self._plan.course.source == series.source
+
+    def _end(self, series: Series, result: Any = None, tokens: int = 1) -> None:
+        with self._lock:
+            now = self._last_signs[series.rank] = time.monotonic()
+            is_part = self._is_part_of_another(series)
+            series.last_call = next(self._calls)
+            if is_part or self._chosen is not None:
+                return
+            if series.full_since is None:
+                series.end(tokens)
+                if len(series) <= _SAMPLED_STEPS:
+                    series.outputs += samples.take(result)
+                if self._is_full(series):
+                    series.full_since = now
+                elif series.is_periodic:
+                    self._profile_from_here(series)
+            if self._is_wanted(series) and self._may_finish(series, now):
+                self._chosen = series
+                self.profiler.stop()
+                self._on_enough()
+
+    def _is_part_of_another(self, series: Series) -> bool:
+        """Whether a more telling source has been called since this one was. It goes untimed."""
+        if not series.is_periodic:
+            return False
+        rivals = (each for each in self._all if self._plan.kind in (None, each.source.kind))
+        is_earlier = True
+        for each in rivals:
+            is_earlier &= each is not series
+            outranks = each.rank < series.rank or (each.rank == series.rank and is_earlier)
+            if outranks and each.last_call > series.last_call:
+                return True
+        return False
+
+    def _is_full(self, series: Series) -> bool:
+        if (course := self._plan.course) and course.source == series.source:
+            return len(series) == course.steps
+        return series.has_enough(self._plan.steps)
+
+    def _may_finish(self, series: Series, now: float) -> bool:
+        if series.full_since is None:
+            return False
+        if self._plan.kind or not self._plan.is_stock:
+            return True
+        signs = [when for rank, when in self._last_signs.items() if rank < series.rank]
+        return not signs or now - max(*signs, series.full_since) > PATIENCE
+
+    def _profile_from_here(self, series: Series) -> None:
+        course = self._plan.course
+        is_ours = course and course.profiled and course.source == series.source
+        if course and is_ours and len(series) == course.steps - course.profiled:
+            self.profiler.start()
