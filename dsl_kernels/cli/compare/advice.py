@@ -17,7 +17,7 @@ def advise(found: Findings, ours: Outcome) -> dict[str, str]:
 
 def _advice(found: Findings, ours: Outcome) -> Iterator[tuple[str, str]]:
     steps, time = found.steps, found.gpu_time
-    if steps.include_compiles:
+    if steps.include_compiles and ours.stats and ours.stats["compiles"]:
         yield "again", "Compare again, now that our kernels are in the cache."
     if steps.kind == "script":
         yield "steps", "Call the model or the optimizer in a loop, in the script's own process."

@@ -37,10 +37,12 @@ def judge(stock: Outcome, ours: Outcome) -> Agreement | None:
     if not pairs:
         return None
     error = _error(pairs)
-    verdict: Verdict = "close" if error else "identical"
-    if error > _TOLERANCES[of]:
-        start = _error(list(zip(stock.start, ours.start, strict=False)), is_strict=True)
-        verdict = "other inputs" if start > _TOLERANCES["outputs"] else "different"
+    start = _error(list(zip(stock.start, ours.start, strict=False)), is_strict=True)
+    verdict: Verdict = "close" if error <= _TOLERANCES[of] else "different"
+    if not error:
+        verdict = "identical"
+    elif start > _TOLERANCES["outputs"]:
+        verdict = "other inputs"
     return Agreement(of, verdict, error if math.isfinite(error) else None)
 
 

@@ -81,7 +81,11 @@ def compare(
 
 def _run(plan: Plan) -> Outcome:
     name, side = plan.job.argv[0], "as stock" if plan.is_stock else "with us"
-    print(f"dsl-kernels: Running {name} {side}.", file=sys.stderr, flush=True)
+    print(
+        f"dsl-kernels: Running {name} {side}, until it has taken enough steps or ends.",
+        file=sys.stderr,
+        flush=True,
+    )
     try:
         return sides.run(plan)
     except sides.Failure as failure:

@@ -65,7 +65,7 @@ def compare(stock: Outcome, ours: Outcome) -> Findings:
     """Each step is set against the same step of the other side, since steps may differ in size."""
     course = course_of(stock)
     count = min(len(stock.steps) - (course.profiled if course else 0), len(ours.steps))
-    warm_up = min(WARM_UP, count // 2)
+    warm_up = WARM_UP if stock.was_stopped and count > WARM_UP else min(WARM_UP, count // 2)
     pairs = list(zip(stock.steps[warm_up:count], ours.steps[warm_up:count], strict=True))
     clean = [(a, b) for a, b in pairs if not (a.compiled or b.compiled)]
     times = [(a.seconds / a.tokens, b.seconds / b.tokens) for a, b in clean or pairs]

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 OPTIMIZER = "the optimizer"
+"""The name of the block round an optimizer's step, and of the kernels in it."""
 _OURS = "dsl_kernels"
-_OPTIMIZER_STEP = "Optimizer.step#"
 _SHOWN = 5
 
 
@@ -104,7 +104,7 @@ def _cause(
     kernel: str, callers: list[str], forward: list[str], hooked: Mapping[str, Hooked]
 ) -> tuple[str, str]:
     """The op that a kernel of stock's belongs to, and why it is not ours."""
-    if any(name.startswith(_OPTIMIZER_STEP) for name in callers):
+    if OPTIMIZER in callers:
         return OPTIMIZER, "we have no kernels for optimizers"
     if kernel.startswith("triton_"):
         return "compiled code", "Inductor generated it"

@@ -35,7 +35,7 @@ class Step(NamedTuple):
     tokens: int = 1
     """How many tokens a call of `generate` added to each text."""
     compiled: bool = False
-    """Whether a kernel or a graph was compiled or loaded during it."""
+    """Whether a kernel or a graph was compiled during it."""
 
 
 class Sample(NamedTuple):

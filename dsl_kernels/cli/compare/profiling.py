@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.autograd import DeviceType
-from torch.autograd.profiler import profile
+from torch.profiler import ProfilerActivity, profile, record_function
 
-from dsl_kernels.cli.compare.gpu_time import DeviceEvent, Hooked, HostEvent
+from dsl_kernels.cli.compare.gpu_time import OPTIMIZER, DeviceEvent, Hooked, HostEvent
 from dsl_kernels.cli.summary import MootReasons
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.op import Op
@@ -25,37 +26,55 @@ class Profiler:
         self.host: list[HostEvent] = []
         self.device: list[DeviceEvent] = []
         self._running: profile | None = None
+        self._gpu: int | None = None
+        self._blocks = ExitStack()
 
-    def start(self) -> None:
+    def start(self, gpu: int | None) -> None:
         """Does nothing while the script runs a profiler of its own."""
         if compat.look_up(_IS_PROFILING):
             return
-        is_on_gpu = torch.cuda.is_initialized()
-        if is_on_gpu:
-            torch.cuda.synchronize()  # What is queued belongs to earlier steps.
-        self._running = profile(use_device="cuda" if is_on_gpu else None, use_kineto=True)
-        self._running.__enter__()
+        self._gpu = gpu
+        self._drain()
+        on_gpu = [] if gpu is None else [ProfilerActivity.CUDA]
+        self._running = profile(activities=[ProfilerActivity.CPU, *on_gpu])
+        with warnings.catch_warnings():  # It warns about cycles, of which we have only one.
+            warnings.simplefilter("ignore")
+            self._running.start()
 
     def stop(self) -> None:
         running, self._running = self._running, None
         if running:
-            running.__exit__(None, None, None)  # It waits for the GPU.
-            # Building the profiler's own tree of events takes minutes for a long `generate`.
-            self._read(running.kineto_results.events() if running.kineto_results else ())
+            self._drain()
+            running.stop()
+            # The profiler's own tree of events is slow to build for a long `generate`.
+            results = running.profiler and running.profiler.kineto_results
+            for each in results.events() if results else ():
+                if not each.is_hidden_event():
+                    self._read(each)
 
-    def _read(self, events: Iterable[Any]) -> None:
-        for each in events:
-            name, start, end = each.name(), each.start_ns(), each.end_ns()
-            if each.device_type() == DeviceType.CUDA:
-                if not each.is_user_annotation():  # A block's span is drawn on the GPU too.
-                    launcher = each.linked_correlation_id()
-                    self.device.append(DeviceEvent(name, start, end, each.device_index(), launcher))
-            # The driver's calls are host events too, with ids from another count.
-            elif ("::" in name or each.is_user_annotation()) and not each.linked_correlation_id():
-                end = end if end > start else sys.maxsize  # It was open when the profiler stopped.
-                numbers = each.start_thread_id(), each.correlation_id()
-                node = each.sequence_nr(), each.fwd_thread_id()
-                self.host.append(HostEvent(name, start, end, *numbers, *node))
+    def begin_optimizer(self) -> None:
+        """PyTorch's own block is still open when we stop, and some releases then drop it."""
+        if self._running:
+            self._blocks.enter_context(record_function(OPTIMIZER))
+
+    def end_optimizer(self) -> None:
+        self._blocks.close()
+
+    def _drain(self) -> None:
+        if self._gpu is not None:
+            torch.cuda.synchronize(self._gpu)
+
+    def _read(self, event: Any) -> None:
+        name, start, end = event.name(), event.start_ns(), event.end_ns()
+        is_block, launcher = event.is_user_annotation(), event.linked_correlation_id()
+        if event.device_type() == DeviceType.CUDA:
+            if not is_block:  # A block's span is drawn on the GPU too.
+                self.device.append(DeviceEvent(name, start, end, event.device_index(), launcher))
+        # The driver's calls are host events too, with ids from another count.
+        elif (is_block or "::" in name) and not launcher:
+            numbers = event.start_thread_id(), event.correlation_id()
+            node = event.sequence_nr(), event.fwd_thread_id()
+            self.host.append(HostEvent(name, start, end, *numbers, *node))
 
 
 def hooked(ops: Iterable[Op], stats: Stats, moot: MootReasons) -> Mapping[str, Hooked]:

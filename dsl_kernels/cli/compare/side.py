@@ -117,16 +117,16 @@ class _Side:
         self._file.flush()
 
     def _measure(self) -> Outcome:
-        timer, is_on_gpu = self._timer, torch.cuda.is_initialized()
-        if is_on_gpu:
-            torch.cuda.synchronize()
+        timer, gpu = self._timer, _fullest_gpu()
+        if gpu is not None:
+            torch.cuda.synchronize(gpu)
         (began, compiles), series = self._began, timer.chosen()
         whole = Step(time.perf_counter() - began, compiled=timing.compiles() != compiles)
         timer.profiler.stop()
         outcome = Outcome(
             source=None if series is None else series.source,
             steps=[whole] if series is None else series.steps(),
-            gpu=torch.cuda.get_device_name() if is_on_gpu else None,
+            gpu=None if gpu is None else torch.cuda.get_device_name(gpu),
             start=samples.read(timer.start),
             losses=samples.read(timer.losses),
             outputs=samples.read(timer.outputs()),
@@ -171,9 +171,15 @@ def _keep_us_out() -> None:
         os.environ[f"DSL_KERNELS_DISABLE_{part}"] = "1"
 
 
+def _fullest_gpu() -> int | None:
+    if not torch.cuda.is_initialized():
+        return None
+    return max(range(torch.cuda.device_count()), key=torch.cuda.max_memory_allocated)
+
+
 def _peak_bytes() -> int:
     """The most that tensors took on any one GPU, or with no GPU, the most that the process took."""
-    if torch.cuda.is_initialized():
-        return max(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))
+    if (gpu := _fullest_gpu()) is not None:
+        return torch.cuda.max_memory_allocated(gpu)
     [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(kibibytes) * 1024

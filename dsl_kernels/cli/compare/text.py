@@ -71,7 +71,7 @@ def _method(steps: Steps) -> Iterator[str]:
         else:
             yield f"Only one step was timed{', with its warm-up' if steps.include_warm_up else ''}."
     if steps.include_compiles:
-        yield "The times include compiling or loading kernels."
+        yield "The times include compiles."
     elif steps.left_out:
         yield f"Compiles ruled out {counted(steps.left_out, 'more step')}."
 

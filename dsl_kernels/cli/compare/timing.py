@@ -29,14 +29,14 @@ PATIENCE = 60.0
 _ENOUGH = (1000, 0.0), (20, 2.0), (3, 30.0)
 """Any one of these numbers of steps is enough, once it has taken that many seconds."""
 _SAMPLED_STEPS = 10  # After many steps of training, any difference in rounding has grown.
+_MOST_ACCUMULATED = 1024
 _RANKS = {kind: rank for rank, kind in enumerate(get_args(Kind))}
 _STATELESS = len(_RANKS)  # Such a module is more often a loss or a transform than a model.
 
 
 def compiles() -> Hashable:
-    """A value that changes whenever a kernel or a graph is compiled or loaded."""
-    counters = stats.hits["disk"], stats.hits["remote"], stats.failures
-    return len(compat.compiled_code()), len(stats.compile_seconds), *(x.count for x in counters)
+    """A value that changes whenever a kernel or a graph is compiled."""
+    return len(stats.compile_seconds), stats.failures.count, len(compat.compiled_code())
 
 
 class Series:
@@ -47,9 +47,9 @@ class Series:
         self.outputs: list[Tensor] = []
         self.last_call = 0
         self.full_since: float | None = None
-        self._gpu = next((each.device.index for each in state if each.is_cuda), None)
-        if self._gpu is None and torch.cuda.is_initialized():
-            self._gpu = torch.cuda.current_device()
+        self.gpu = next((each.device.index for each in state if each.is_cuda), None)
+        if self.gpu is None and torch.cuda.is_initialized():
+            self.gpu = torch.cuda.current_device()
         self._steps: list[tuple[Any, Any, int, bool]] = []
         self._warm_since = 0.0
         self.begin()
@@ -73,7 +73,7 @@ class Series:
             self._warm_since = time.monotonic()
 
     def has_enough(self, wanted: int | None) -> bool:
-        spare = 0 if self._gpu is None else messages.profiled_steps(self.source.kind)
+        spare = 0 if self.gpu is None else messages.profiled_steps(self.source.kind)
         timed, seconds = len(self) - WARM_UP - spare, time.monotonic() - self._warm_since
         return any(timed >= n and seconds >= s for n, s in ([(wanted, 0)] if wanted else _ENOUGH))
 
@@ -83,14 +83,14 @@ class Series:
         ]
 
     def _mark(self) -> Any:
-        if self._gpu is None:
+        if self.gpu is None:
             return time.perf_counter()
-        return torch.cuda.current_stream(self._gpu).record_event(
+        return torch.cuda.current_stream(self.gpu).record_event(
             torch.cuda.Event(enable_timing=True)
         )
 
     def _between(self, start: Any, end: Any) -> float:
-        if self._gpu is None:
+        if self.gpu is None:
             return end - start
         start.synchronize()
         end.synchronize()
@@ -110,6 +110,8 @@ class Timer:
         self._by_owner, self._by_generator = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._models: list[weakref.ref[nn.Module]] = []
         self._chosen: Series | None = None
+        self._accumulated = 0
+        """The backward passes since an optimizer last stepped."""
         self._calls = itertools.count(1)
         self._last_signs = {_RANKS["module"]: time.monotonic()}
         """By rank, when there was last a reason to expect such a step."""
@@ -130,7 +132,12 @@ class Timer:
     def optimizer_made(self) -> None:
         self._last_signs[_RANKS["optimizer"]] = time.monotonic()
 
+    def optimizer_began(self) -> None:
+        self.profiler.begin_optimizer()
+
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        self.profiler.end_optimizer()
+        self._accumulated = 0
         if optimizer not in self._by_owner:
             groups = optimizer.param_groups
             self.has_slow_optimizer |= not all(each.get("fused", True) for each in groups)
@@ -139,8 +146,9 @@ class Timer:
         self._end(self._by_owner[optimizer])
 
     def backward_ended(self, loss: Any) -> None:
-        if _RANKS["optimizer"] in self._last_signs:  # Gradients are being accumulated for it.
-            self.optimizer_made()
+        self._accumulated += 1
+        if _RANKS["optimizer"] in self._last_signs and self._accumulated <= _MOST_ACCUMULATED:
+            self._last_signs[_RANKS["optimizer"]] = time.monotonic()
         if len(self.losses) < _SAMPLED_STEPS and isinstance(loss, Tensor) and loss.numel() == 1:
             self.losses += samples.take(loss)
         if torch.autograd not in self._by_owner:
@@ -242,4 +250,4 @@ class Timer:
         course = self._plan.course
         is_ours = course and course.profiled and course.source == series.source
         if course and is_ours and len(series) == course.steps - course.profiled:
-            self.profiler.start()
+            self.profiler.start(series.gpu)

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -34,6 +34,7 @@ class Listener(Protocol):
     """Is told only of outermost calls, and of none that is being traced or captured."""
 
     def optimizer_made(self) -> None: ...
+    def optimizer_began(self) -> None: ...
     def optimizer_stepped(self, optimizer: Optimizer) -> None: ...
     def backward_ended(self, loss: Any) -> None: ...
     def module_began(self, module: nn.Module, inputs: Any) -> None: ...
@@ -46,6 +47,13 @@ def look_away(modules: Iterable[nn.Module]) -> None:
     """Has these modules called exactly as they are in stock."""
     for each in modules:
         vars(each).setdefault(_COMPILED_CALL, None)
+
+
+class _Untrue(functools.partial[Any]):
+    """PEFT takes a module for a compiled one if this is true. PyTorch asks only if it is None."""
+
+    def __bool__(self) -> bool:
+        return False
 
 
 class _Thread(threading.local):
@@ -78,6 +86,7 @@ class Watcher:
     def _watch_optimizers(self) -> None:
         def before(optimizer: Optimizer, *_: Any) -> None:
             self._stepping.add(id(optimizer))
+            self._tell("optimizer_began")
 
         def after(optimizer: Optimizer, *_: Any) -> None:
             if id(optimizer) in self._stepping:  # A subclass's step may call its base's.
@@ -120,8 +129,11 @@ class Watcher:
             self._tell("module_ended", module, result)
             return result
 
-        def default(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return watched(module, getattr(module, _PLAIN_CALL), *args, **kwargs)
+        class Default:
+            def __get__(self, module: nn.Module | None, owner: type) -> Any:
+                if module is None or is_dynamo_compiling() or thread.is_in_module:
+                    return None
+                return _Untrue(watched, module, getattr(module, _PLAIN_CALL))
 
         @_around(nn.Module, "compile")
         def compile(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
@@ -129,8 +141,8 @@ class Watcher:
             own = vars(module)
             own[_COMPILED_CALL] = functools.partial(watched, module, own[_COMPILED_CALL])
 
-        setattr(nn.Module, _COMPILED_CALL, default)
-        _never_compile(watched, default)
+        setattr(nn.Module, _COMPILED_CALL, Default())
+        _never_compile(watched, Default.__get__)
 
     def _watch_generate(self, generation: ModuleType) -> None:
         thread = self._thread
