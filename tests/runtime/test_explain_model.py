@@ -1,5 +1,6 @@
 """`explain(model, x)` says what each layer gets, and leaves all as it was."""
 
+import contextlib
 import copy
 import functools
 
@@ -10,9 +11,12 @@ import torch
 import torch.nn.functional as F
 from fusion_cases import Block, tokens
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import dsl_kernels
 from dsl_kernels import cutedsl
+from dsl_kernels.policy.cards import Card
+from dsl_kernels.runtime.dispatch import devices
 
 dsl_kernels.register(hostpair.FORWARD)
 
@@ -92,6 +96,22 @@ def test_it_says_what_fuse_would_do_and_what_it_has_done():
     ]
     dsl_kernels.fuse(model)
     assert "1 x Mlp (mlp): its gated activation is fused" in str(cutedsl.explain(model, x))
+
+
+@pytest.mark.no_profile
+def test_on_a_fake_gpu_composite_ops_and_other_overloads_are_followed(monkeypatch):
+    class Ranker(nn.Linear):
+        def forward(self, x):
+            scores = super().forward(F.scaled_dot_product_attention(x, x, x, is_causal=True))
+            return scores.sort(), scores.kthvalue(3), scores.softmax(-1)
+
+    monkeypatch.setattr(devices, "card", lambda device: Card("sm_90a"))
+    monkeypatch.setattr(torch.random, "fork_rng", contextlib.nullcontext)
+    with FakeTensorMode():
+        like = {"device": "cuda", "dtype": torch.bfloat16}
+        [layer] = cutedsl.explain(Ranker(64, 512, **like), torch.ones(2, 4, 512, 64, **like)).layers
+    served = [op for op, how in layer.calls if how.route == "jit"]
+    assert served == ["attention", "sort", "kthvalue", "softmax"] and "mm" not in dict(layer.calls)
 
 
 def test_a_lazy_model_is_refused_and_stays_lazy():

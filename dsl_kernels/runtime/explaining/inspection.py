@@ -25,7 +25,7 @@ def explain(
     if not callable(function):
         raise TypeError(f"explain takes a function such as torch.topk, not {function!r}")
     if isinstance(function, torch.nn.Module):
-        return explain_model(ops, _explain_hooked, function, args, kwargs)
+        return explain_model(ops, _explain_dispatched, function, args, kwargs)
     if isinstance(owner := getattr(function, "__self__", None), torch.Tensor):
         args = (owner, *args)
     name = getattr(function, "__name__", type(function).__name__).partition(".")[0]
@@ -42,9 +42,16 @@ def explain(
     return explanation
 
 
-def _explain_hooked(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
-    """For the arguments that one of the op's overloads gets from the dispatcher."""
-    return _explain(op, op.name, op.stock, args, kwargs)
+def _explain_dispatched(
+    op: Op, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Explanation | None:
+    """An overload that is not hooked may end in one that is, as `sort` does in `sort.stable`."""
+    if overload.name() in dict(op.places):
+        return _explain(op, op.name, op.stock, args, kwargs)
+    try:
+        return _explain(op, op.name, overload, args, kwargs)
+    except TypeError:  # It is another form of the op.
+        return None
 
 
 def _explain(

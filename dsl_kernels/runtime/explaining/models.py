@@ -15,7 +15,7 @@ from dsl_kernels.runtime.explaining.explain import Explanation
 from dsl_kernels.runtime.explaining.rehearsal import rehearse
 from dsl_kernels.runtime.op import Op
 
-ExplainCall = Callable[[Op, tuple[Any, ...], dict[str, Any]], Explanation]
+ExplainCall = Callable[[Op, Any, tuple[Any, ...], dict[str, Any]], Explanation | None]
 
 # Like an op, `fuse` is built on the runtime, which therefore knows it only by a name.
 _FUSION = "dsl_kernels.fusion.outlook:sentences"
@@ -68,24 +68,23 @@ def explain_model(
     kwargs: dict[str, Any],
 ) -> ModelExplanation:
     hooked: dict[str, list[Op]] = {}
-    for op in ops:
-        for overload in op.overrides:
-            # A hook at an autograd key runs before one at the backend's.
-            rivals = hooked.setdefault(overload.removesuffix(".default"), [])
-            rivals.insert(0 if op.dispatch_keys else len(rivals), op)
+    # A hook at an autograd key runs before one at the backend's.
+    for op in sorted(ops, key=lambda op: not op.dispatch_keys):
+        for name in {overload.partition(".")[0] for overload in op.overrides}:
+            hooked.setdefault(name, []).append(op)
     calls: dict[int, dict[tuple[str, Explanation], None]] = {}
     devices = set[str]()
 
-    def visit(layer: nn.Module | None, overload: str, args: Any, kwargs: Any) -> bool:
+    def visit(layer: nn.Module | None, overload: Any, args: Any, kwargs: Any) -> bool:
         own = calls.setdefault(id(model if layer is None else layer), {})
         present = {each.device.type for each in tensors.among(args, kwargs)}
         devices.update(present)
-        for op in (each for each in hooked[overload] if each.device in present):
-            how = explain_call(op, args, kwargs)
-            if not isinstance(how.reason, Moot):
-                own[op.public_name, how] = None
-            if how.route != "stock":
-                return True
+        for op in hooked[overload.name().partition(".")[0]]:
+            if op.device in present and (how := explain_call(op, overload, args, kwargs)):
+                if not isinstance(how.reason, Moot):
+                    own[op.public_name, how] = None
+                if how.route != "stock":
+                    return True
         return False
 
     rehearse(model, args, kwargs, set(hooked), visit)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.dispatch import bypass, tensors
 
-Visit = Callable[[nn.Module | None, str, tuple[Any, ...], dict[str, Any]], bool]
+Visit = Callable[[nn.Module | None, Any, tuple[Any, ...], dict[str, Any]], bool]
 """`visit(layer, overload, args, kwargs)` says whether to skip the calls that the op is made of."""
 
 _NEEDS_GRADIENT = "needs_gradient"
@@ -24,7 +24,7 @@ _NEEDS_GRADIENT = "needs_gradient"
 def rehearse(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: set[str], visit: Visit
 ) -> None:
-    """Visits the calls of the `wanted` overloads, as a hook would get them."""
+    """Visits the calls of the `wanted` ops, such as `aten::sort`, as a hook would get them."""
     state = [*model.parameters(), *model.buffers()]
     if any(map(nn.parameter.is_lazy, state)):
         raise ValueError("the model has lazy layers, so call it once before explaining it")
@@ -76,8 +76,8 @@ class _Visitor(compat.TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
         kwargs, overload, is_whole = kwargs or {}, function.name(), False
         inputs = tensors.among(args, kwargs)
-        if overload in self._wanted:
-            is_whole = self._visit(self._layer(), overload, tuple(map(_as_hooked, args)), kwargs)
+        if overload.partition(".")[0] in self._wanted:
+            is_whole = self._visit(self._layer(), function, tuple(map(_as_hooked, args)), kwargs)
         backend = "CUDA" if any(each.is_cuda for each in inputs) else "CPU"
         has_parts = overload.startswith("aten::") and compat.is_composite(overload, backend)
         if has_parts and not is_whole:
