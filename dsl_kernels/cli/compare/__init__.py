@@ -11,7 +11,7 @@ Each side is a new process:
 
     side       prepares it, runs the script, and reports
     watching   notices the script's calls that may be steps, without changing what `fuse` sees
-    timing     times each series of such calls, and decides which one counts and when to stop
+    timing     keeps a timed `series` of each, and decides which one counts and when to stop
     samples    keeps a few of the values that the script computes
     profiling  profiles our side's last steps, and `gpu_time` says where their time went
 """

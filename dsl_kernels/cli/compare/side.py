@@ -24,6 +24,7 @@ import dsl_kernels
 from dsl_kernels.cli import options
 from dsl_kernels.cli.compare import gpu_time, profiling, samples, timing
 from dsl_kernels.cli.compare.messages import Outcome, Plan, Step
+from dsl_kernels.cli.compare.series import compiles
 from dsl_kernels.cli.compare.watching import Watcher
 from dsl_kernels.fusion.report import Report
 from dsl_kernels.runtime import registry
@@ -65,7 +66,7 @@ class _Side:
         random.seed(_SEED)
         torch.manual_seed(_SEED)
         when_imported("numpy.random", lambda module: module.seed(_SEED))
-        self._began = time.perf_counter(), timing.compiles()
+        self._began = time.perf_counter(), compiles()
         self._plan.job.run()
 
     def _route(self) -> None:
@@ -93,15 +94,17 @@ class _Side:
         if self._plan.course and not self._plan.course.stops:
             self._outcome = self._measure()  # Its models may be gone by the end.
             return
+        status = 1
         try:
             self._report(was_stopped=True)
+            status = 0
         except BaseException:
             traceback.print_exc()
         finally:
             for stream in sys.stdout, sys.stderr:
                 with suppress(Exception):
                     stream.flush()
-            os._exit(0)
+            os._exit(status)
 
     def _report(self, *, was_stopped: bool = False) -> None:
         self._watcher.close()
@@ -120,8 +123,8 @@ class _Side:
         timer, gpu = self._timer, _fullest_gpu()
         if gpu is not None:
             torch.cuda.synchronize(gpu)
-        (began, compiles), series = self._began, timer.chosen()
-        whole = Step(time.perf_counter() - began, compiled=timing.compiles() != compiles)
+        (began, compiled), series = self._began, timer.chosen()
+        whole = Step(time.perf_counter() - began, compiled=compiles() != compiled)
         timer.profiler.stop()
         outcome = Outcome(
             source=None if series is None else series.source,

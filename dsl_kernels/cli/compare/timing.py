@@ -1,16 +1,13 @@
-"""Times each series of calls that may be the script's steps, and decides which series counts.
-
-No step waits for the GPU. Its ends are events in the GPU's stream, which are read afterwards, so
-the host runs ahead just as it does in the script alone.
-"""
+"""Times each source that may mark the script's steps, and decides which one counts."""
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
 import torch
@@ -18,83 +15,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dsl_kernels.cli.compare import messages, samples, watching
-from dsl_kernels.cli.compare.messages import WARM_UP, Kind, Plan, Source, Step
+from dsl_kernels.cli.compare import samples, watching
+from dsl_kernels.cli.compare.messages import Course, Kind, Plan, Source
 from dsl_kernels.cli.compare.profiling import Profiler
-from dsl_kernels.runtime import compat
-from dsl_kernels.runtime.reporting import stats
+from dsl_kernels.cli.compare.series import Series
 
 PATIENCE = 60.0
 """The seconds for which a series with enough steps waits for a more telling one that is due."""
-_ENOUGH = (1000, 0.0), (20, 2.0), (3, 30.0)
-"""Any one of these numbers of steps is enough, once it has taken that many seconds."""
 _SAMPLED_STEPS = 10  # After many steps of training, any difference in rounding has grown.
 _MOST_ACCUMULATED = 1024
 _RANKS = {kind: rank for rank, kind in enumerate(get_args(Kind))}
 _STATELESS = len(_RANKS)  # Such a module is more often a loss or a transform than a model.
-
-
-def compiles() -> Hashable:
-    """A value that changes whenever a kernel or a graph is compiled."""
-    return len(stats.compile_seconds), stats.failures.count, len(compat.compiled_code())
-
-
-class Series:
-    """One source's steps. A step of `generate` is a call, and any other lasts until the next."""
-
-    def __init__(self, source: Source, rank: int, state: Iterable[Tensor]) -> None:
-        self.source, self.rank, self.is_periodic = source, rank, source.kind != "generate"
-        self.outputs: list[Tensor] = []
-        self.last_call = 0
-        self.full_since: float | None = None
-        self.gpu = next((each.device.index for each in state if each.is_cuda), None)
-        if self.gpu is None and torch.cuda.is_initialized():
-            self.gpu = torch.cuda.current_device()
-        self._steps: list[tuple[Any, Any, int, bool]] = []
-        self._warm_since = 0.0
-        self.begin()
-
-    def __len__(self) -> int:
-        return len(self._steps)
-
-    @property
-    def is_usable(self) -> bool:
-        """Nothing marks the start of a periodic source's first step."""
-        return len(self) > self.is_periodic
-
-    def begin(self) -> None:
-        self._start, self._compiles = self._mark(), compiles()
-
-    def end(self, tokens: int) -> None:
-        end, compiled = self._mark(), compiles()
-        self._steps.append((self._start, end, tokens, compiled != self._compiles))
-        self._start, self._compiles = end, compiled
-        if len(self) <= WARM_UP:
-            self._warm_since = time.monotonic()
-
-    def has_enough(self, wanted: int | None) -> bool:
-        spare = 0 if self.gpu is None else messages.profiled_steps(self.source.kind)
-        timed, seconds = len(self) - WARM_UP - spare, time.monotonic() - self._warm_since
-        return any(timed >= n and seconds >= s for n, s in ([(wanted, 0)] if wanted else _ENOUGH))
-
-    def steps(self) -> list[Step]:
-        return [
-            Step(self._between(a, b), tokens, compiled) for a, b, tokens, compiled in self._steps
-        ]
-
-    def _mark(self) -> Any:
-        if self.gpu is None:
-            return time.perf_counter()
-        return torch.cuda.current_stream(self.gpu).record_event(
-            torch.cuda.Event(enable_timing=True)
-        )
-
-    def _between(self, start: Any, end: Any) -> float:
-        if self.gpu is None:
-            return end - start
-        start.synchronize()
-        end.synchronize()
-        return start.elapsed_time(end) / 1000
 
 
 class Timer:
@@ -107,6 +38,7 @@ class Timer:
         self.has_slow_optimizer = False
         self._plan, self._on_enough, self._lock = plan, on_enough, threading.RLock()
         self._all: list[Series] = []
+        """The most telling come first: by rank, and then in the order of their first calls."""
         self._by_owner, self._by_generator = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._models: list[weakref.ref[nn.Module]] = []
         self._chosen: Series | None = None
@@ -123,7 +55,7 @@ class Timer:
         return best if self._chosen is None else self._chosen
 
     def outputs(self) -> list[Tensor]:
-        candidates = self.chosen(), *sorted(self._all, key=lambda each: each.rank)
+        candidates = self.chosen(), *self._all
         return next((x.outputs for x in candidates if x is not None and x.outputs), [])
 
     def models(self) -> list[nn.Module]:
@@ -192,13 +124,18 @@ class Timer:
 
     def _new(self, kind: Kind, name: str, state: Iterable[Tensor], rank: int = 0) -> Series:
         source = Source(kind, name, sum(each.source[:2] == (kind, name) for each in self._all))
-        self._all.append(series := Series(source, rank or _RANKS[kind], state))
+        series = Series(source, rank or _RANKS[kind], state)
+        bisect.insort(self._all, series, key=lambda each: each.rank)
         return series
 
     def _is_wanted(self, series: Series) -> bool:
         if self._plan.is_stock:
             return self._plan.kind in (None, series.source.kind)
-        return self._plan.course is not None and self._plan.course.source == series.source
+        return self._course_of(series) is not None
+
+    def _course_of(self, series: Series) -> Course | None:
+        course = self._plan.course
+        return course if course and course.source == series.source else None
 
     def _end(self, series: Series, result: Any = None, tokens: int = 1) -> None:
         with self._lock:
@@ -224,17 +161,14 @@ class Timer:
         """Whether a more telling source has been called since this one was. It goes untimed."""
         if not series.is_periodic:
             return False
-        rivals = (each for each in self._all if self._plan.kind in (None, each.source.kind))
-        is_earlier = True
-        for each in rivals:
-            is_earlier &= each is not series
-            outranks = each.rank < series.rank or (each.rank == series.rank and is_earlier)
-            if outranks and each.last_call > series.last_call:
-                return True
-        return False
+        rivals = itertools.takewhile(lambda each: each is not series, self._all)
+        return any(
+            each.last_call > series.last_call and self._plan.kind in (None, each.source.kind)
+            for each in rivals
+        )
 
     def _is_full(self, series: Series) -> bool:
-        if (course := self._plan.course) and course.source == series.source:
+        if course := self._course_of(series):
             return len(series) == course.steps
         return series.has_enough(self._plan.steps)
 
@@ -247,7 +181,6 @@ class Timer:
         return not signs or now - max(*signs, series.full_since) > PATIENCE
 
     def _profile_from_here(self, series: Series) -> None:
-        course = self._plan.course
-        is_ours = course and course.profiled and course.source == series.source
-        if course and is_ours and len(series) == course.steps - course.profiled:
+        course = self._course_of(series)
+        if course and course.profiled and len(series) == course.steps - course.profiled:
             self.profiler.start(series.gpu)

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -59,6 +60,15 @@ class _Untrue(functools.partial[Any]):
 class _Thread(threading.local):
     is_in_module = is_in_generate = False
 
+    @contextmanager
+    def looking_away(self) -> Iterator[None]:
+        before = self.is_in_module, self.is_in_generate
+        self.is_in_module = self.is_in_generate = True
+        try:
+            yield
+        finally:
+            self.is_in_module, self.is_in_generate = before
+
 
 class Watcher:
     def __init__(self, listener: Listener) -> None:
@@ -74,6 +84,7 @@ class Watcher:
         self._watch_backward()
         self._watch_modules()
         when_imported("transformers.generation.utils", self._watch_generate)
+        when_imported("dsl_kernels.fusion.models", self._ignore_trials)
 
     def close(self) -> None:
         self._listener = None
@@ -144,6 +155,14 @@ class Watcher:
         setattr(nn.Module, _COMPILED_CALL, Default())
         _never_compile(watched, Default.__get__)
 
+    def _ignore_trials(self, models: ModuleType) -> None:
+        """`fuse` calls some layers to see what they compute, and does so on our side alone."""
+
+        @_around(models.Fuser, "examine")
+        def examine(original: Any, /, *args: Any) -> Any:
+            with self._thread.looking_away():
+                return original(*args)
+
     def _watch_generate(self, generation: ModuleType) -> None:
         thread = self._thread
 
@@ -153,12 +172,8 @@ class Watcher:
                 return original(model, *args, **kwargs)
             look_away(model.modules())
             self._tell("generate_began", model, (args, kwargs))
-            was_in_module = thread.is_in_module
-            thread.is_in_module = thread.is_in_generate = True
-            try:
+            with thread.looking_away():
                 result = original(model, *args, **kwargs)
-            finally:
-                thread.is_in_module, thread.is_in_generate = was_in_module, False
             self._tell("generate_ended", model, _new_tokens(model, result, args, kwargs))
             return result
 

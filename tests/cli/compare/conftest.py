@@ -8,6 +8,7 @@ from transformers import GenerationMixin
 
 from dsl_kernels.cli.compare import timing, watching
 from dsl_kernels.cli.compare.messages import Plan
+from dsl_kernels.fusion.models import Fuser
 
 
 class Enough(BaseException):
@@ -23,6 +24,7 @@ def watch(monkeypatch):
         (nn.Module, "compile"),
         (nn.Module, "_compiled_call_impl"),
         (GenerationMixin, "generate"),
+        (Fuser, "examine"),
     ):
         monkeypatch.setattr(owner, name, getattr(owner, name))
     for when in "pre", "post":
