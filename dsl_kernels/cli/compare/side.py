@@ -140,7 +140,7 @@ class _Side:
         return outcome
 
     def _add_what_is_left(self, outcome: Outcome) -> None:
-        from dsl_kernels.fusion import outlook
+        from dsl_kernels.fusion import prospects
 
         course, profiler = self._plan.course, self._timer.profiler
         stats = dsl_kernels.cutedsl.stats()
@@ -151,7 +151,7 @@ class _Side:
         if not self._plan.fuses:
             generates = course is not None and course.source.kind == "generate"
             outcome.may_fuse = (generates and "generate" not in stats["calls"]) or any(
-                map(outlook.would_gain, self._timer.models())
+                map(prospects.would_gain, self._timer.models())
             )
 
 

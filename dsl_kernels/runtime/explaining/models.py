@@ -18,7 +18,7 @@ from dsl_kernels.runtime.op import Op
 ExplainCall = Callable[[Op, Any, tuple[Any, ...], dict[str, Any]], Explanation | None]
 
 # Like an op, `fuse` is built on the runtime, which therefore knows it only by a name.
-_FUSION = "dsl_kernels.fusion.outlook:sentences"
+_FUSION = "dsl_kernels.fusion.prospects:sentences"
 
 
 @dataclass(frozen=True)

@@ -142,7 +142,7 @@ def test_a_small_call_is_left_to_inductor(routing, device, profile):
     found = torch.compile(flex_attention, fullgraph=True)(*inputs, enable_gqa=True)
     assert_close([found], [attend(*(each.double() for each in inputs), masking(None), None)])
     (reason,) = cutedsl.stats()["reasons"]["flex_attention"]
-    assert "scores <= 10,000" in reason and both_passes() == (0, 0)
+    assert "the number of scores is at most 10,000" in reason and both_passes() == (0, 0)
 
 
 @on_each_device
