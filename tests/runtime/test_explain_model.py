@@ -121,6 +121,19 @@ def test_a_lazy_model_is_refused_and_stays_lazy():
     assert model.has_uninitialized_params()
 
 
+def test_a_sharded_model_is_refused(tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        model = fully_shard(Clipped(), mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        with pytest.raises(ValueError, match="before FSDP wraps it"):
+            cutedsl.explain(model, torch.ones(3, 4))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_no_callable_s_repr_is_a_reason():
     reason = cutedsl.explain(functools.partial(Block()), tokens("cpu")).reason
     assert reason == "no registered op serves partial"

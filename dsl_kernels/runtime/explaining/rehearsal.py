@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -26,8 +27,7 @@ def rehearse(
 ) -> None:
     """Visits the calls of the `wanted` ops, such as `aten::sort`, as a hook would get them."""
     state = [*model.parameters(), *model.buffers()]
-    if any(map(nn.parameter.is_lazy, state)):
-        raise ValueError("the model has lazy layers, so call it once before explaining it")
+    _check(model, state)
     given = tensors.among(args, kwargs)
     args, kwargs = copy.deepcopy((args, kwargs), {id(each): _copy_of(each) for each in given})
     gpus = {each.device.index for each in (*state, *given) if each.is_cuda}
@@ -41,6 +41,16 @@ def rehearse(
         stack.enter_context(compat.BelowAutograd())
         with _Visitor(set(map(id, model.modules())), wanted, visit):
             model(*args, **kwargs)
+
+
+def _check(model: nn.Module, state: list[Tensor]) -> None:
+    """Refuses a model whose forward pass changes it in a way that cannot be undone."""
+    if any(map(nn.parameter.is_lazy, state)):
+        raise ValueError("the model has lazy layers, so call it once before explaining it")
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        sharded = fsdp.FSDPModule, fsdp.FullyShardedDataParallel
+        if any(isinstance(each, sharded) for each in model.modules()):
+            raise ValueError("the model is sharded, so explain it before FSDP wraps it")
 
 
 def _copy_of(tensor: Tensor) -> Tensor:
