@@ -84,7 +84,8 @@ def disable() -> None:
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """How `function(*args, **kwargs)` would be served, and why. Runs and compiles nothing.
 
-    Where no switch has been set, it answers for `enabled()`.
+    Where no switch has been set, it answers for `enabled()`. For a model it says what each layer
+    gets, which takes one forward pass in stock.
     """
     return inspection.explain(load_all_ops(), function, args, kwargs)
 

@@ -15,5 +15,5 @@ DSL_KERNELS_DISABLE_JIT=1 python3 -m dsl_kernels run --record "$folder/job.json"
 CUDA_VISIBLE_DEVICES='' python3 -m dsl_kernels aot build --arch sm_90 \
     --workload "$folder/job.json" --out "$folder/kernels"
 
-# In production. The report counts every call under "aot", and says "0 compiles".
+# In production. The report says "from a bundle" of every op, and "The job compiled nothing."
 DSL_KERNELS_AOT_PATH="$folder/kernels" python3 -m dsl_kernels run "$job"

@@ -13,6 +13,7 @@ from dsl_kernels.policy.gradients import check_gradients
 from dsl_kernels.policy.profile import Features
 from dsl_kernels.policy.sizes import ceil_div, round_up
 from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.policy.wording import Meaning, described
 
 FORWARD, BACKWARD = "experts", "experts_backward"
 DTYPES = "bfloat16", "float16"
@@ -98,6 +99,11 @@ def _problem(call: ExpertsCall, arch: str) -> str | None:
     return None
 
 
+@described(
+    entries="the number of tokens times their experts",
+    experts="the number of experts",
+    weights=Meaning("an expert's matrix", "element"),
+)
 def features(call: ExpertsCall) -> Features:
     return {"entries": call.entries, "experts": call.experts, "weights": call.width * call.inner}
 

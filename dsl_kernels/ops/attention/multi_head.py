@@ -20,6 +20,7 @@ from dsl_kernels.policy.attention import AttentionCall
 from dsl_kernels.policy.attention import multi_head as policy
 from dsl_kernels.policy.attention.arguments import Rung
 from dsl_kernels.policy.attention.multi_head import MultiHeadCall
+from dsl_kernels.policy.spec import Moot
 from dsl_kernels.policy.strided import dense_strides
 from dsl_kernels.runtime import compat
 
@@ -45,7 +46,7 @@ def describe(
     if need_weights:
         return Decline("need_weights is set, and our kernels never hold the weights")
     if mask is None:
-        return Decline("without a mask, stock calls scaled_dot_product_attention itself")
+        return Decline(Moot("without a mask, stock calls scaled_dot_product_attention itself"))
     if query.dim() != 3 or num_head <= 0 or embed_dim % num_head:
         return Decline("the query must have three dimensions, and the heads must divide its width")
     (batch, length, _), width = query.shape, embed_dim

@@ -29,6 +29,7 @@ from dsl_kernels.ops.group_norm import contiguous
 from dsl_kernels.policy import group_norm as policy
 from dsl_kernels.policy.group_norm import GroupNormCall
 from dsl_kernels.policy.rows.layouts import Matrix
+from dsl_kernels.policy.spec import Moot
 from dsl_kernels.runtime import compat
 
 LAST_RELEASE = (2, 14)
@@ -44,7 +45,7 @@ def describe(
     cudnn_enabled: bool = True,
 ) -> GroupNormCall | Decline:
     if x.ndim < 3 or x.is_contiguous() or not Matrix.along(tuple(x.shape), 1).is_dense(x.stride()):
-        return Decline("the input is not channels-last, so the group_norm op handles it")
+        return Decline(Moot("the input is not channels-last, so the group_norm op handles it"))
     if compat.RELEASE > LAST_RELEASE:
         return Decline("this PyTorch has a kernel of its own for channels-last")
     if misalignment(x):

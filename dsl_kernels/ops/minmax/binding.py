@@ -27,6 +27,7 @@ from dsl_kernels.ops import host
 from dsl_kernels.ops.minmax import backward, formula
 from dsl_kernels.policy import minmax as policy
 from dsl_kernels.policy.minmax import MinMaxCall
+from dsl_kernels.policy.spec import Moot
 
 
 def signature(a: Tensor, b: Tensor) -> Hashable:
@@ -47,7 +48,7 @@ def signature(a: Tensor, b: Tensor) -> Hashable:
 def describe(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> MinMaxCall | Decline:
     """Describes the future backward call, as far as the forward's arguments determine it."""
     if out is not None or not (awaited := _awaited_gradients(a, b)):
-        return Decline("no input needs a gradient, so there is no backward to serve")
+        return Decline(Moot("no input needs a gradient, so there is no backward to serve"))
     if mismatch := backward.mismatch(a, b):
         return mismatch
     if (shape := formula.broadcast_shape(a, b)) is None:

@@ -19,6 +19,7 @@ from dsl_kernels.ops.norm import formula, launches
 from dsl_kernels.ops.norm.formula import Form
 from dsl_kernels.policy import norm as policy
 from dsl_kernels.policy.norm import NormCall
+from dsl_kernels.policy.spec import Moot
 
 
 def describe(
@@ -35,7 +36,9 @@ def describe(
     call = replace(call, eps=launches.rms_eps(eps), gradients=gradients)
     if not form:
         is_general = call.strides or call.weight_dtype
-        return call if is_general else Decline("rms_norm handles contiguous inputs of one dtype")
+        return (
+            call if is_general else Decline(Moot("rms_norm handles contiguous inputs of one dtype"))
+        )
     offset, rounds_first, out_dtype, _ = Form(*form)
     return replace(
         call,

@@ -27,6 +27,7 @@ from dsl_kernels.ops import host, rowwise
 from dsl_kernels.policy import softmax as policy
 from dsl_kernels.policy.rows import plans
 from dsl_kernels.policy.softmax import SoftmaxCall
+from dsl_kernels.policy.spec import Moot
 
 BUILDER = "dsl_kernels.ops.softmax.kernels:build"
 _BENCHMARKS = "dsl_kernels.ops.softmax.benchmarks"
@@ -95,7 +96,7 @@ def describe_widening(
     input: Tensor, dim: int, dtype: torch.dtype | None = None
 ) -> SoftmaxCall | Decline:
     if (input.dtype, dtype) != (torch.bfloat16, torch.float32):
-        return Decline("the call does not convert bfloat16 to float32")
+        return Decline(Moot("the call does not convert bfloat16 to float32"))
     strides, gradients = host.strides_of(input), bool(host.needed_gradients("x", input))
     return SoftmaxCall(tuple(input.shape), "bfloat16", dim, True, strides, gradients=gradients)
 

@@ -30,6 +30,7 @@ from dsl_kernels.ops.softmax.binding import BUILDER
 from dsl_kernels.policy import softmax as policy
 from dsl_kernels.policy.rows import plans
 from dsl_kernels.policy.softmax import SoftmaxCall
+from dsl_kernels.policy.spec import Moot
 
 
 def describe(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> SoftmaxCall | Decline:
@@ -89,7 +90,7 @@ BACKWARD = rowwise.op(
 
 def describe_node(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> SoftmaxCall | Decline:
     if not host.needed_gradients("x", x):
-        return Decline("the input needs no gradient, so there is no backward to serve")
+        return Decline(Moot("the input needs no gradient, so there is no backward to serve"))
     return describe(x, dim, keepdim)
 
 

@@ -12,7 +12,15 @@ from dsl_kernels import policy
 from dsl_kernels.cache.files import PROFILES, open_regular
 from dsl_kernels.policy import arch as archs
 from dsl_kernels.policy.cards import Card
-from dsl_kernels.policy.profile import MAX_BYTES, Edges, Features, Profile, ProfileError, file_name
+from dsl_kernels.policy.profile import (
+    COMPILED,
+    MAX_BYTES,
+    Edges,
+    Features,
+    Profile,
+    ProfileError,
+    file_name,
+)
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import registry, signals
 from dsl_kernels.runtime.log import warn_once
@@ -21,7 +29,6 @@ from dsl_kernels.runtime.settings import NO_PROFILE, Environment
 
 SHIPPED = Path(policy.__file__).with_name(PROFILES)
 HOPPER = "sm_90a"
-COMPILED = "compiled"
 
 
 class Source(NamedTuple):
