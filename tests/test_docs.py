@@ -37,7 +37,7 @@ def script_of(page):
     return script
 
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SCRIPTS = {page.name: script for page in PAGES if (script := script_of(page))}
 GPU_PAGES = [page for page, script in SCRIPTS.items() if "cuda" in script]
 
