@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,12 +24,14 @@ class Batch:
     """The stand-in sizes of one trace.
 
     Sizes of 0 and 1 stay as they are. The others keep their order, and equal ones stay equal.
+    `free(tensor)` are the dimensions whose sizes may change from call to call.
     """
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        sizes = {
-            size for each in tensors for size in each.shape[: examples.batch_rank(each)] if size > 1
-        }
+    def __init__(
+        self, tensors: Iterable[Tensor], free: Callable[[Tensor], Iterable[int]] = examples.leading
+    ) -> None:
+        sizes = {each.shape[dim] for each in tensors for dim in free(each)} - {0, 1}
+        self._free = free
         self._small = dict(zip(sorted(sizes), examples.SMALL_SIZES, strict=False))
         self._sources: dict[int, str] = {}
         self._compared: set[Action] = set()
@@ -39,7 +41,7 @@ class Batch:
         """The dimensions whose sizes the function was given as plain integers."""
 
     def shrink(self, action: Action, tensor: Tensor) -> Layout:
-        sizes = enumerate(tensor.shape[: examples.batch_rank(tensor)])
+        sizes = ((dim, tensor.shape[dim]) for dim in self._free(tensor))
         self.dims[action] = {dim: self._small[size] for dim, size in sizes if size in self._small}
         return examples.with_sizes(Layout.of(tensor), self.dims[action])
 
@@ -86,7 +88,7 @@ class Batch:
             action.varying = _varying(action, action in cut)
             if action.name in SPLITS and _along(action) & action.operands[0].varying:
                 raise Mismatch("it takes its batch in pieces")
-            if type(value) is tuple:
+            if isinstance(value, tuple):
                 action.resized = None
         if any(dim in action.varying for action, dim in self.revealed):
             raise Mismatch(DEPENDS)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,14 @@ class Example(NamedTuple):
         return torch.empty(self.shape, dtype=self.dtype, device="cpu")
 
 
+CALLER: Any = object()
+"""In a guessed call of a function, the module that calls it."""
+
+
+def leading(tensor: Tensor) -> range:
+    return range(batch_rank(tensor))
+
+
 def batch_rank(tensor: Tensor) -> int:
     """How many dimensions are batch dimensions: all but a float tensor's last, its features."""
     return tensor.ndim - 1 if tensor.is_floating_point() and tensor.ndim else tensor.ndim
@@ -36,9 +44,7 @@ def batch_rank(tensor: Tensor) -> int:
 def zeros(layout: Layout, device: torch.device) -> Tensor:
     if math.prod(layout.shape) > MOST_ELEMENTS:
         raise Mismatch("its rows are too long to trace")
-    slow = iter(layout.order)
-    order = [next(slow) if size > 1 else dim for dim, size in enumerate(layout.shape)]
-    strides = dense_strides(layout.shape, tuple(order[::-1]))
+    strides = dense_strides(layout.shape, layout.dims[::-1])
     return torch.empty_strided(layout.shape, strides, dtype=layout.dtype, device=device).zero_()
 
 

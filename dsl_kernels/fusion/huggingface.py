@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -18,8 +18,10 @@ from dsl_kernels.fusion.slots import original_of
 
 _LAYER_MODULES = "kernels._internals.layer.layer", "kernels.layer.layer"
 _HUB_WRAPPERS = "transformers.integrations.hub_kernels"
+_WRAPPERS = "accelerate.hooks"
 _UTILITIES = "transformers.utils.import_utils"
 _FLAGS = "is_torchdynamo_compiling", "is_torchdynamo_exporting"
+_CAPTURES, _MODELS = "transformers.utils.output_capturing", "transformers.modeling_utils"
 _KERNELIZES, _CHOSEN, _ACTIVE = "set_use_kernels", "implementation", "_ACTIVE_KERNEL_FUNCS"
 
 
@@ -114,6 +116,34 @@ def is_fallback_notice(name: str, callers: list[FunctionType]) -> bool:
     """Whether this is transformers' warning that it runs its slow code, which a kernel replaces."""
     is_wrapper = bool(callers) and callers[-1].__globals__.get("__name__") == _HUB_WRAPPERS
     return is_wrapper and name == "warning_once"
+
+
+def in_use(module: nn.Module, named: dict[str, Any]) -> dict[str, Any]:
+    """A method's globals, where the module's own attention function stands for their registry."""
+    kind = getattr(sys.modules.get(_MODELS), "AttentionInterface", ())
+    registries = {word: each for word, each in named.items() if isinstance(each, kind)}
+    chosen = registries and getattr(getattr(module, "config", None), "_attn_implementation", None)
+    if not chosen or chosen == "eager":
+        return named
+    others = {word: each for word, each in named.items() if "eager_attention" not in word}
+    return others | {word: each.get(chosen) for word, each in registries.items()}
+
+
+def is_idle_collector(hook: Any) -> bool:
+    """Whether it is the hook behind `output_attentions` and the like, with nothing to collect."""
+    if getattr(hook, "__module__", None) != _CAPTURES or "key" not in hook.__code__.co_freevars:
+        return False
+    key = hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents
+    collector = hook.__globals__.get("_active_collector")
+    return collector is not None and key not in (collector.get() or ())
+
+
+def only_moves_results(frame: FrameType) -> bool:
+    """Whether it is accelerate's wrapper of a `forward`, with the hook that `device_map` adds."""
+    if (frame.f_globals.get("__name__"), frame.f_code.co_name) != (_WRAPPERS, "new_forward"):
+        return False
+    hook = getattr(frame.f_locals.get("module"), "_hf_hook", None)
+    return type(hook) is frame.f_globals.get("AlignDevicesHook")
 
 
 def _bound(module: nn.Module, value: Any) -> Any:

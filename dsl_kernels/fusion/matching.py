@@ -5,18 +5,17 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from dsl_kernels.fusion import code, sites, substitutes, vocabulary
-from dsl_kernels.fusion.batches import Batch
-from dsl_kernels.fusion.examples import Example
+from dsl_kernels.fusion import code, readers, sites, substitutes, vocabulary
+from dsl_kernels.fusion.examples import CALLER, Example
 from dsl_kernels.fusion.guards import STALE, Guarded
 from dsl_kernels.fusion.patterns import Pattern, is_stateless
 from dsl_kernels.fusion.resuming import resume
-from dsl_kernels.fusion.rewriting import Writer
+from dsl_kernels.fusion.rewriting import Rewrite, Writer
 from dsl_kernels.fusion.sandbox import Sandbox
 from dsl_kernels.fusion.sites import (
     TRIED_WHEN_FULL,
@@ -27,11 +26,20 @@ from dsl_kernels.fusion.sites import (
     reason_of,
     tensors_in,
 )
-from dsl_kernels.fusion.tape import Mismatch, map_leaves
+from dsl_kernels.fusion.tape import Mismatch, Needless, map_leaves
 from dsl_kernels.fusion.tracing import Recorder
 from dsl_kernels.runtime import compat
 
 _WIDEST_GUESS = 1 << 15
+
+
+class _Attempt(NamedTuple):
+    recorder: Recorder
+    verdict: Verdict
+    body: list[str]
+    """If the trace matches, the lines that are to serve the call."""
+    rewrite: Rewrite | None
+    is_needless: bool
 
 
 class PatternSite(Site):
@@ -41,12 +49,13 @@ class PatternSite(Site):
         self, pattern: Pattern, function: Any, owner: type | None, hub: Any | None = None
     ) -> None:
         super().__init__(pattern.op, function)
-        self.pattern, self._hub = pattern, hub
+        self.pattern, self._hub, self._is_method = pattern, hub, owner is not None
         self._arguments = code.required_arguments(function) - (owner is not None)
         self._words = code.words(function, owner)
         self._guesses = defaultdict[Any, list[Guarded]](list)
 
     def guess(self, module: nn.Module | None) -> Verdict:
+        """`module` has the method, or calls the function."""
         best, sizes = Verdict(False, "it takes other arguments"), dict[int, None]()
         with torch.inference_mode(False), torch.enable_grad(), compat.DisableTorchFunction():
             for examples in self._examples(module, sizes):
@@ -62,13 +71,15 @@ class PatternSite(Site):
         if sizes:
             yield from self.pattern.examples(module, self._arguments, list(sizes))
 
-    def _guess(self, module: nn.Module | None, examples: tuple[Any, ...]) -> Verdict:
-        args = map_leaves(lambda each: each.make() if type(each) is Example else each, examples)
+    def _guess(self, caller: nn.Module | None, examples: tuple[Any, ...]) -> Verdict:
+        def made(leaf: Any) -> Any:
+            return leaf.make() if type(leaf) is Example else caller if leaf is CALLER else leaf
+
+        args, module = map_leaves(made, examples), caller if self._is_method else None
         for known in self._guesses[examples]:
             if (verdict := known(module, args, {})) is not STALE:
                 return verdict
-        recorder = self._recorder(args, {}, None)
-        verdict, _ = self._judge(recorder, module, args, {})
+        recorder, verdict, *_ = next(self._attempts(module, args, {}, None))
         if not verdict.is_match:
             recorder.tape.words = _words_of(module, self._words)
             verdict = verdict._replace(is_near=self.pattern.is_near(recorder.tape))
@@ -79,29 +90,38 @@ class PatternSite(Site):
 
     def _traced(self, module: Any, args: Any, kwargs: Any) -> Outcome | None:
         with compat.DisableTorchFunction():
-            recorder = self._recorder(args, kwargs, sites.DEVICE_TYPE)
-            verdict, body = self._judge(recorder, module, args, kwargs)
-        reason = verdict.detail
-        if verdict.is_match:
+            attempts = self._attempts(module, args, kwargs, sites.DEVICE_TYPE)
+            if not ((first := next(attempts)).rewrite or first.is_needless):
+                first = next((each for each in attempts if each.rewrite), first)
+        recorder, verdict, body, rewrite, is_needless = first
+        reason, guards = verdict.detail, recorder.guards
+        if is_needless:
+            return Outcome(guards, ["return DECLINED"], is_match=False)
+        if rewrite and rewrite.unread:
+            is_read = readers.are_read(rewrite.unread)
+            guards.require(f"{guards.constant(readers.are_read)}({rewrite.unread})", is_read)
+            if is_read:
+                return self._declining(guards, "its caller or a hook may read all that it returns")
+        if rewrite:
             if recorder.hub_calls and is_capturing():
                 return None
             try:
                 for call in recorder.hub_calls:
                     substitutes.check(call)
-                return Outcome(recorder.guards, body, is_match=True)
+                return Outcome(guards, body, is_match=True)
             except Exception as error:
                 reason = reason_of(error, "its steps are unusual")
         recorder.guard_devices()
-        return self._declining(recorder.guards, reason)
+        return self._declining(guards, reason)
 
-    def _recorder(self, args: Any, kwargs: Any, device_type: str | None) -> Recorder:
+    def _attempts(
+        self, module: nn.Module | None, args: Any, kwargs: Any, device_type: str | None
+    ) -> Iterator[_Attempt]:
         kinds = {**vocabulary.KINDS, **self.pattern.vocabulary}
-        return Recorder(Batch(tensors_in(args, kwargs)), kinds, device_type)
+        for batch in self.pattern.batches(tensors_in(args, kwargs)):
+            yield self._judge(Recorder(batch, kinds, device_type), module, args, kwargs)
 
-    def _judge(
-        self, recorder: Recorder, module: nn.Module | None, args: Any, kwargs: Any
-    ) -> tuple[Verdict, list[str]]:
-        """Traces a call. If it matches, the lines that are to serve it come with the verdict."""
+    def _judge(self, recorder: Recorder, module: nn.Module | None, args: Any, kwargs: Any) -> _Attempt:
         pattern, tape, body = self.pattern, recorder.tape, list[str]()
         tape.function = self.function
         sandbox = Sandbox(recorder, pattern.enters)
@@ -117,12 +137,13 @@ class PatternSite(Site):
             rewrite = pattern.match(tape)
             writer = Writer(tape, rewrite, recorder.guards)
             body += writer.lines(functools.partial(resume, self.function))
-            verdict = Verdict(True, rewrite.form)
+            attempt = _Attempt(recorder, Verdict(True, rewrite.form), body, rewrite, False)
         except Exception as error:
             reason = reason_of(error, "its steps are unusual")
             verdict = Verdict(False, reason, is_whole=not tape.refusal, integers=integers)
+            attempt = _Attempt(recorder, verdict, [], None, isinstance(error, Needless))
         recorder.guard_assumptions()
-        return verdict, body
+        return attempt
 
 
 def _words_of(module: nn.Module | None, words: set[str]) -> set[str]:

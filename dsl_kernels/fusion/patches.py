@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -82,6 +82,45 @@ class FunctionPatch(Patch):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return slots.reduced_to(self.__wrapped__)
+
+
+class RegistryPatch(FunctionPatch):
+    """Takes the place of transformers' registry of attention functions, and patches one of them."""
+
+    def __init__(self, registry: Any, patch: FunctionPatch) -> None:
+        super().__init__(registry, patch.find)
+        self._patch = patch
+
+    def get_interface(self, /, *args: Any, **kwargs: Any) -> Any:
+        found = self._registry.get_interface(*args, **kwargs)
+        return self._patch if found is self._patch.__wrapped__ else found
+
+    def __getitem__(self, name: str) -> Any:
+        found = self._registry[name]
+        return self._patch if found is self._patch.__wrapped__ else found
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._registry)
+
+    @property
+    def _registry(self) -> Any:
+        return self.__wrapped__
+
+
+def either(first: Patch, second: Patch) -> Patch:
+    """A patch of a method that leaves to `second` the calls that `first` declines."""
+
+    def run(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for patch in first, second:
+            if (result := patch.run(module, args, kwargs)) is STALE:
+                result = patch.find(patch, module, args, kwargs)
+            if result is not DECLINED:
+                break
+        return result
+
+    both = Patch(first.__wrapped__, first.find)
+    both.run, both.traced = run, second.traced
+    return both
 
 
 class _Traced:

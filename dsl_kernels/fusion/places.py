@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import FunctionType
@@ -13,7 +14,7 @@ from torch import nn
 
 from dsl_kernels.fusion import code, huggingface, patches
 from dsl_kernels.fusion.matching import PatternSite
-from dsl_kernels.fusion.patches import FunctionPatch, Patch
+from dsl_kernels.fusion.patches import FunctionPatch, Patch, RegistryPatch
 from dsl_kernels.fusion.patterns import Pattern, Where, registered
 from dsl_kernels.fusion.rebinding import Rebinder
 from dsl_kernels.fusion.report import Layer
@@ -33,9 +34,25 @@ class Finding:
     layers: list[Layer] = field(default_factory=list)
     edits: dict[str, tuple[Install, Patch]] = field(default_factory=dict)
     """For each attribute that is to be patched, how and with what."""
+    is_part: bool = False
+    """Whether the method that is patched may call other formulas too."""
 
     def __or__(self, other: Finding) -> Finding:
-        return Finding(self.layers + other.layers, self.edits | other.edits)
+        """Where both patch one method, `other` gets the calls that this one declines."""
+        edits = self.edits | other.edits
+        for name in self.edits.keys() & other.edits.keys():
+            (install, first), (_, second) = self.edits[name], other.edits[name]
+            edits[name] = install, patches.either(first, second)
+        return Finding(self.layers + other.layers, edits)
+
+    def or_within(self, find: Callable[[], Finding]) -> Finding:
+        """This finding for a whole method, or else what there is in the code that it calls."""
+        if self.edits and not self.is_part:
+            return self
+        inner = find()
+        if self.edits:
+            return self | Finding([each for each in inner.layers if each.is_fused], inner.edits)
+        return inner if inner.layers else self
 
 
 class Finder:
@@ -49,13 +66,9 @@ class Finder:
 
     def examine(self, module: nn.Module) -> Finding:
         """What can be fused in the module's own code, and not in its children's."""
+        parts = (self._member(module, name) for name in self._members(type(module)))
         whole = self._method(module, "forward", Where.FORWARD)
-        if whole.edits:
-            return whole
-        parts = Finding()
-        for name in self._members(type(module)):
-            parts |= self._member(module, name)
-        return parts if parts.layers else whole
+        return whole.or_within(lambda: functools.reduce(operator.or_, parts, Finding()))
 
     def is_hinted(self, module: nn.Module) -> bool:
         """Whether `examine` might find anything. It traces nothing, and reads only the class."""
@@ -74,30 +87,30 @@ class Finder:
             return self._property(module, name, member)
         if isinstance(member, staticmethod):
             return self._function(
-                member.__func__, Where.FUNCTION, name, patches.patch_static_method
+                module, member.__func__, Where.FUNCTION, name, patches.patch_static_method
             )
         own = Finding() if name == "forward" else self._method(module, name, Where.METHOD)
-        if own.edits:
-            return own
-        called = self._globals(module, name, member)
-        return called if called.layers else own
+        return own.or_within(lambda: self._globals(module, name, member))
 
     def _method(self, module: nn.Module, name: str, where: Where) -> Finding:
         function = original_of(type(module), name)
         hub = next(huggingface.hub_forwards(module), None) if name == "forward" else None
-        site, layers = self._judge(where, function, module, hub)
+        site, layers = self._judge(where, function, module, type(module), hub)
         if site is None:
             return Finding(layers)
-        return _method_finding(module, name, Patch(hub or function, site.find), layers)
+        found = _method_finding(module, name, Patch(hub or function, site.find), layers)
+        return replace(found, is_part=isinstance(site, PatternSite) and site.pattern.is_part)
 
-    def _function(self, function: Any, where: Where, name: str, install: Install) -> Finding:
-        site, layers = self._judge(where, function, None)
+    def _function(
+        self, module: nn.Module, function: Any, where: Where, name: str, install: Install
+    ) -> Finding:
+        site, layers = self._judge(where, function, module)
         return Finding(
             layers, {name: (install, FunctionPatch(function, site.find))} if site else {}
         )
 
     def _globals(self, module: nn.Module, name: str, method: FunctionType) -> Finding:
-        found, layers = self._callees(method, is_helper=False)
+        found, layers = self._callees(module, method, is_helper=False)
         if not found:
             return Finding(layers)
         fused, missed = ([x for x in layers if x.is_fused is each] for each in (True, False))
@@ -107,18 +120,22 @@ class Finder:
             return Finding(_missed(fused, str(error)) + missed)
         return _method_finding(module, name, patch, fused) | Finding(missed)
 
-    def _callees(self, caller: Any, *, is_helper: bool) -> tuple[Callees, list[Layer]]:
+    def _callees(self, module: nn.Module, caller: Any, *, is_helper: bool) -> tuple[Callees, list[Layer]]:
         """Patches for the global functions that `caller` calls. A helper may call only routines."""
         space, found, layers = inspect.unwrap(caller).__globals__, Callees(), list[Layer]()
-        for word in sorted(code.own_words(caller).intersection(space)):
-            function = space[word]
-            site, own = self._judge(None if is_helper else Where.FUNCTION, function, None)
-            if site:
+        named = {word: space[word] for word in sorted(code.own_words(caller).intersection(space))}
+        for word, function in huggingface.in_use(module, named).items():
+            site, own = self._judge(None if is_helper else Where.FUNCTION, function, module)
+            if site and function is not space[word]:
+                found[word] = RegistryPatch(space[word], FunctionPatch(function, site.find))
+            elif function is not space[word]:
+                continue
+            elif site:
                 found[word] = FunctionPatch(function, site.find)
                 if isinstance(site, RoutineSite) and site.routine.traced:
                     found[word].traced = compiled.in_place_of(function, site.routine)
             elif not is_helper and code.is_users(helper := huggingface.function_in(function)):
-                inner, within = self._callees(helper, is_helper=True)
+                inner, within = self._callees(module, helper, is_helper=True)
                 try:
                     found |= {word: self._rebinder(function, inner).helper(inner)} if inner else {}
                 except Mismatch as error:
@@ -129,28 +146,33 @@ class Finder:
 
     def _rebinder(self, caller: Any, found: Callees) -> Rebinder:
         functions = {word: patch.__wrapped__ for word, patch in found.items()}
-        if (key := (caller, *functions.values())) not in self._rebinders:
+        if (key := (caller, *map(id, functions.values()))) not in self._rebinders:
             self._rebinders[key] = Rebinder(caller, functions)
         return self._rebinders[key]
 
     def _property(self, module: nn.Module, name: str, accessor: property) -> Finding:
         """A function that a settable property gives, such as a transformers model's loss."""
         function = patches.unpatched(getattr(module, name, None))
-        found = self._function(function, Where.PROPERTY, name, patches.patch_property)
+        found = self._function(module, function, Where.PROPERTY, name, patches.patch_property)
         if found.edits and code.READS_ATTRIBUTE in code.own_words(accessor.fset):
             return Finding(_missed(found.layers, "it is kept outside the module"))
         return found
 
     def _judge(
-        self, where: Where | None, function: Any, module: nn.Module | None, hub: Any = None
+        self, where: Where | None, function: Any, module: nn.Module, owner: type | None = None, hub: Any = None
     ) -> tuple[Site | None, list[Layer]]:
-        """The site of the first pattern or routine that matches, and what there is to report."""
+        """The site of the first pattern or routine that matches, and what there is to report.
+
+        `function` is a method of `owner`, or else one that `module` calls.
+        """
         if not isinstance(function, (FunctionType, nn.Module)):
             return None, []
-        owner, missed = None if module is None else type(module), list[Layer]()
+        missed = list[Layer]()
         routines = ROUTINES if where in (Where.FUNCTION, None) else ()
         for each in *(x for x in registered() if where and where in x.where), *routines:
-            if each.is_hinted(self._words(function, owner)):
+            is_own = owner and isinstance(each, Pattern) and each.is_part
+            words = set(code.own_words(function)) if is_own else self._words(function, owner)
+            if each.is_hinted(words):
                 site = self._site(each, function, owner, hub)
                 verdict = site.guess(module)
                 title = _title(function, owner)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,13 @@ class Rewrite:
     outputs: Action | Sequence[Action]
     skipped: Action | None = None
     """A cast before the inputs that is left out, since the kernel reads the other dtype."""
+    proven: Collection[Action] = ()
+    """Actions that the pattern has itself shown the kernel to cover, at every size.
+
+    A dropout may be among them, if the kernel draws its own.
+    """
+    unread: tuple[int, ...] = ()
+    """The places in the function's result that get None. A caller that reads one is not served."""
 
 
 class Writer:
@@ -48,7 +55,11 @@ class Writer:
         self._names = {action: f"t{place}" for place, action in enumerate(tape.actions)}
         inputs, self._outputs = actions_in(rewrite.inputs), actions_in(rewrite.outputs)
         self._replaced = tape.between(inputs, self._outputs)
-        kept = tape.between(self._outputs, [*inputs, *actions_in(tape.result)], by="inputs")
+        self._result = tape.result
+        if rewrite.unread:
+            items = (None if at in rewrite.unread else each for at, each in enumerate(tape.result))
+            self._result = type(tape.result)(items)
+        kept = tape.between(self._outputs, [*inputs, *actions_in(self._result)], by="inputs")
         later = set(self._outputs)
         for action in kept:
             if not later.isdisjoint(action.inputs):
@@ -60,7 +71,7 @@ class Writer:
 
     def lines(self, resume: Callable[..., Any]) -> Iterator[str]:
         """`resume(module, args, kwargs, done)` lets the original code finish a call."""
-        rewrite, result = self._rewrite, self._text(self._tape.result)
+        rewrite, result = self._rewrite, self._text(self._result)
         done, fall_back = list[str](), "DECLINED"
         for action in self._before:
             yield from self._statement(action)
@@ -76,8 +87,9 @@ class Writer:
         if self._is_replayed():
             needed = self._tape.between(self._before, actions_in(self._tape.result), by="inputs")
             yield "if out is None:"
-            yield from (f"    {line}" for line in self._freeing(needed, self._before))
-            yield f"    return {result}"
+            lines = self._freeing(needed, self._before, self._tape.result)
+            yield from (f"    {line}" for line in lines)
+            yield f"    return {self._text(self._tape.result)}"
         else:
             yield f"if out is None: return {fall_back}"
         if self._tape.result is rewrite.outputs:
@@ -86,7 +98,7 @@ class Writer:
         for place, action in enumerate(self._outputs):
             yield f"{self._names[action]} = out" + f"[{place}]" * (action is not rewrite.outputs)
         yield "del out"
-        yield from self._freeing(self._after, [*self._before, *self._outputs])
+        yield from self._freeing(self._after, [*self._before, *self._outputs], self._result)
         yield f"return {result}"
 
     def _is_replayed(self) -> bool:
@@ -101,7 +113,7 @@ class Writer:
         for action in tape.actions:
             if action not in kept and action.kind is not Kind.NUMBER:
                 self._check_left_out(action, inputs)
-        effects = [each for each in tape.actions if each.has_effect]
+        effects = [x for x in tape.actions if x.has_effect and x not in self._rewrite.proven]
         if effects != [each for each in (*self._before, *self._after) if each.has_effect]:
             raise Mismatch("its children would run in another order")
         first = tape.actions.index(replaced[0])
@@ -126,6 +138,10 @@ class Writer:
             raise Mismatch("it depends on the shape or dtype of its last projection")
 
     def _check_left_out(self, action: Action, inputs: list[Action]) -> None:
+        numbers = (each for each in action.inputs if each.kind is Kind.NUMBER)
+        self._tape.assumed.update(each for each in numbers if each not in inputs)
+        if action in self._rewrite.proven:
+            return
         is_replaced = action in self._replaced
         if action.has_effect and is_replaced:
             raise Mismatch(f"it also uses {action.name}")
@@ -134,8 +150,6 @@ class Writer:
         if action.kind in _GIVEN and is_replaced:
             raise Mismatch("it has another input")
         batches.check_uniform(action)
-        numbers = (each for each in action.inputs if each.kind is Kind.NUMBER)
-        self._tape.assumed.update(each for each in numbers if each not in inputs)
 
     def _surprise(self, action: Action) -> str | None:
         """The condition on which a real result is not what the trace took it to be."""
@@ -156,12 +170,12 @@ class Writer:
             tests.append(f"{name}.device != {x}.device")
         return " or ".join(tests)
 
-    def _freeing(self, actions: list[Action], live: list[Action]) -> Iterator[str]:
+    def _freeing(self, actions: list[Action], live: list[Action], result: Any) -> Iterator[str]:
         """The statements of `actions`. Each tensor is let go after its last use, as it would be."""
         live = [each for each in live if each.function and each.kind is not Kind.NUMBER]
         for place, action in enumerate(actions):
             needed = {x for each in actions[place:] for x in each.inputs}
-            needed.update(actions_in(self._tape.result))
+            needed.update(actions_in(result))
             if spent := [each for each in live if each not in needed]:
                 yield f"del {', '.join(self._names[each] for each in spent)}"
             live = [each for each in live if each in needed]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
@@ -144,6 +145,8 @@ class Sandbox:
             return handler(self, *args, **kwargs)
         if vocabulary.is_pure_of_constants(function):
             return function(*map(self.reveal, args), **kwargs)
+        if function is Mapping.get and subject(args[0]).value is os.environ and not kwargs:
+            return self._variable(subject(args[0]), *map(self.reveal, args[1:]))
         if (vocabulary.is_flag(function) or huggingface.is_flag(function)) and not kwargs:
             args = tuple(map(self.reveal, args))
             source = f"{outer.source}({', '.join(map(self.guards.constant, args))})"
@@ -196,6 +199,12 @@ class Sandbox:
         with self.guards.of_modes():
             self.guards.equal(source, value)
         return value
+
+    def _variable(self, environ: Outer, name: str, default: Any = None) -> Any:
+        """`os.environ.get`."""
+        constant = self.guards.constant
+        source = f"{environ.source}.get({constant(name)}, {constant(default)})"
+        return self.admit(os.environ.get(name, default), source, name)
 
     def _argument(self, value: Any, source: str, label: str) -> Any:
         if type(value) not in (int, float):

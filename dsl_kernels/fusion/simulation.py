@@ -41,6 +41,8 @@ class Simulation:
             return self._product(args[0], action.function(args[0].shape))
         if action.kind is Kind.MATMUL:
             return self._product(args[0], _matmul_shape(action.name, args[0].shape, args[1].shape))
+        if action.name == "scaled_dot_product_attention":
+            return self._product(args[0], (*args[0].shape[:-1], args[2].shape[-1]))
         if action.kind is Kind.LOSS:
             return args[0].new_zeros(args[1].shape if kwargs.get("reduction") == "none" else ())
         if action.kind is Kind.RANDOM:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
@@ -39,6 +39,13 @@ class Traced:
     """The real tensor, unless the function computed this one."""
     is_guess: bool = False
     """Whether it follows from the result of a child that was not run."""
+
+
+class Maxima(NamedTuple):
+    """What `max` returns along a dimension."""
+
+    values: Any
+    indices: Any
 
 
 class _Proxy:

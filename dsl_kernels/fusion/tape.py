@@ -17,6 +17,10 @@ class Mismatch(Exception):
     """Why a function is left alone. The message is a clause, such as "it uses clamp"."""
 
 
+class Needless(Mismatch):
+    """A call that has nothing to gain, so that `stats()` does not count it."""
+
+
 class Kind(enum.Enum):
     ARGUMENT = enum.auto()
     """A tensor that the call passes."""
@@ -59,6 +63,12 @@ class Layout(NamedTuple):
         dims = [dim for dim, size in enumerate(tensor.shape) if size > 1]
         order = sorted(dims, key=tensor.stride().__getitem__, reverse=True)
         return cls(tensor.dtype, tuple(tensor.shape), tuple(order))
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """All the dimensions, slowest first."""
+        slow = iter(self.order)
+        return tuple(next(slow) if size > 1 else dim for dim, size in enumerate(self.shape))
 
     @property
     def is_contiguous(self) -> bool:
@@ -137,6 +147,8 @@ class Tape:
     """The numbers that the call passes and whose values a pattern has relied on."""
     has_substitutes: bool = False
     """Whether some actions are those of code that a kernel from elsewhere stands in for."""
+    device: torch.device | None = None
+    """Where the call's first tensor is, or None for a guessed call."""
 
     def names(self) -> set[str]:
         return {action.name for action in self.actions}

@@ -14,7 +14,7 @@ from dsl_kernels.fusion import batches, examples, symbols
 from dsl_kernels.fusion.batches import Batch
 from dsl_kernels.fusion.guards import Guards, is_constant
 from dsl_kernels.fusion.simulation import Simulation, autocast_dtype
-from dsl_kernels.fusion.spies import Outer, StandIn, Traced, subject
+from dsl_kernels.fusion.spies import Maxima, Outer, StandIn, Traced, subject
 from dsl_kernels.fusion.substitutes import HubCall
 from dsl_kernels.fusion.symbols import Scalar, Size
 from dsl_kernels.fusion.tape import (
@@ -123,12 +123,13 @@ class Recorder:
             return args[0]
         if isinstance(result, tuple):
             self.tape.inspected.add(action.operands[0])  # The number of pieces tells a size.
-            return tuple(
+            pieces = tuple(
                 self._track(
                     each, self._add(kind, "piece", operator.getitem, (action, at), {}), args
                 )
                 for at, each in enumerate(result)
             )
+            return Maxima(*pieces) if name == "max" else pieces
         if not isinstance(result, Tensor):
             raise Mismatch(f"it uses {name}")
         first = args[0] if args and type(args[0]) is Traced else None
@@ -175,6 +176,8 @@ class Recorder:
 
         self.tape.result = map_leaves(recorded, result)
         self.tape.arguments = [each for each in self._passed if each.result]
+        if not self._is_guess:
+            self.tape.device = next(iter(self._devices.values()), None)
         self._tensors.clear()
         self.batch.resize(self.tape, self._devices)
 

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from dsl_kernels import Decline, Op
-from dsl_kernels.fusion.examples import Example
+from dsl_kernels.fusion.batches import Batch
+from dsl_kernels.fusion.examples import CALLER, Example
 from dsl_kernels.fusion.probing import Probe
 from dsl_kernels.fusion.rewriting import Rewrite
 from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape
@@ -20,7 +21,9 @@ from dsl_kernels.runtime.dispatch import switches
 from dsl_kernels.runtime.dispatch.direct import for_plain_calls
 
 __all__ = [
+    "CALLER",
     "Action",
+    "Batch",
     "Example",
     "Kind",
     "Mismatch",
@@ -40,7 +43,7 @@ __all__ = [
 
 Examples = Iterable[tuple[Any, ...]]
 
-_BUILT_IN = "gated_norm", "norm", "gated", "rotary", "loss"
+_BUILT_IN = "gated_norm", "norm", "gated", "rotary", "loss", "attention", "grouped"
 _KEEP_INPUT = {"square", "silu", "gelu", "norm", "linalg_norm", "linalg_vector_norm", "pow"}
 _plug_ins: list[Pattern] = []
 
@@ -72,6 +75,7 @@ class Pattern:
     examples: Callable[[nn.Module | None, int, list[int]], Examples]
     """`examples(module, count, sizes)`: guessed calls with `count` arguments, to trace with.
 
+    `module` has the method, or calls the function. `CALLER` stands for it among the arguments.
     `sizes` are the integer attributes that the code has read, of which one may be a row's width.
     """
     match: Callable[[Tape], Rewrite]
@@ -82,6 +86,13 @@ class Pattern:
     """Whether a child is traced into. Any other is one action, as is one with a hook."""
     vocabulary: Mapping[str, Kind] = field(default_factory=dict)
     """More of PyTorch's functions that the code may call, by name."""
+    batches: Callable[[list[torch.Tensor]], Iterable[Batch]] = lambda tensors: [Batch(tensors)]
+    """The ways to shrink a call's tensors, which are tried in turn."""
+    is_part: bool = False
+    """Whether a method with this formula may call other formulas too, which are then fused as well.
+
+    Such a method is traced only if its own code has the hint.
+    """
 
 
 def register(pattern: Pattern) -> Pattern:

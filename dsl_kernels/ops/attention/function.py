@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dsl_kernels import Decline, custom_op, direct
-from dsl_kernels.ops.attention import backward, dropout, shapes
+from dsl_kernels.ops.attention import backward, dropout, general, shapes
 from dsl_kernels.ops.attention.arguments import Arguments, BackwardArguments, InGraph
 from dsl_kernels.ops.attention.binding import OP, deliver
 from dsl_kernels.ops.attention.shapes import HALF
@@ -166,15 +166,21 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     *,
+    sinks: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`scaled_dot_product_attention` on our kernels, with no need for `cutedsl.enabled()`.
 
     Where no kernel applies, and inside `cutedsl.disabled()`, it is PyTorch's function. `out` must
     have the result's shape, dtype and device, and may have any strides.
+
+    `sinks` has a score for each query head, which joins each of that head's rows in the softmax
+    and adds nothing to the result.
     """
     scale = scale if scale is None or isinstance(scale, (float, torch.SymFloat)) else float(scale)
     given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    if sinks is not None:
+        return deliver(general.with_sinks(Arguments(*given), sinks), out)
     if out is not None and need_gradients([x for x in (*given[:4], out) if x is not None]):
         return deliver(_entry(*given, None), out)  # Autograd must see the write.
     result: Tensor = _entry(*given, out)
