@@ -79,7 +79,7 @@ class PatternSite(Site):
         for known in self._guesses[examples]:
             if (verdict := known(module, args, {})) is not STALE:
                 return verdict
-        recorder, verdict, *_ = next(self._attempts(module, args, {}, None))
+        recorder, verdict, *_ = self._attempt(module, args, {}, None)
         if not verdict.is_match:
             recorder.tape.words = _words_of(module, self._words)
             verdict = verdict._replace(is_near=self.pattern.is_near(recorder.tape))
@@ -90,10 +90,8 @@ class PatternSite(Site):
 
     def _traced(self, module: Any, args: Any, kwargs: Any) -> Outcome | None:
         with compat.DisableTorchFunction():
-            attempts = self._attempts(module, args, kwargs, sites.DEVICE_TYPE)
-            if not ((first := next(attempts)).rewrite or first.is_needless):
-                first = next((each for each in attempts if each.rewrite), first)
-        recorder, verdict, body, rewrite, is_needless = first
+            attempt = self._attempt(module, args, kwargs, sites.DEVICE_TYPE)
+        recorder, verdict, body, rewrite, is_needless = attempt
         reason, guards = verdict.detail, recorder.guards
         if is_needless:
             return Outcome(guards, ["return DECLINED"], is_match=False)
@@ -114,12 +112,14 @@ class PatternSite(Site):
         recorder.guard_devices()
         return self._declining(guards, reason)
 
-    def _attempts(
-        self, module: nn.Module | None, args: Any, kwargs: Any, device_type: str | None
-    ) -> Iterator[_Attempt]:
+    def _attempt(self, module: Any, args: Any, kwargs: Any, device_type: str | None) -> _Attempt:
+        """The first way to shrink the call that settles it, or else the likeliest."""
         kinds = {**vocabulary.KINDS, **self.pattern.vocabulary}
-        for batch in self.pattern.batches(tensors_in(args, kwargs)):
-            yield self._judge(Recorder(batch, kinds, device_type), module, args, kwargs)
+        batches = self.pattern.batches(tensors_in(args, kwargs))
+        tried = (self._judge(Recorder(x, kinds, device_type), module, args, kwargs) for x in batches)
+        if (first := next(tried)).rewrite or first.is_needless:
+            return first
+        return next((each for each in tried if each.rewrite), first)
 
     def _judge(self, recorder: Recorder, module: nn.Module | None, args: Any, kwargs: Any) -> _Attempt:
         pattern, tape, body = self.pattern, recorder.tape, list[str]()

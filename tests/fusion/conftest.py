@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict
 
 import pytest
+import simulated_attention
 import torch
 
 from dsl_kernels import cutedsl
@@ -62,4 +63,22 @@ def launches(device, monkeypatch):
         monkeypatch.setattr(compiled, "is_served", lambda op, *call: not switches.router_of(op).off)
         for name, module in PATTERNS.items():
             monkeypatch.setattr(module, "kernel", in_place_of(name, module.PATTERN.op))
+    return taken
+
+
+@pytest.fixture
+def attended(device, launches, monkeypatch):
+    """Like `launches`, for attention's kernels in both passes."""
+
+    def taken():
+        if device == "cpu":
+            found = dict(simulated_attention.launches)
+            simulated_attention.launches.clear()
+            return found
+        calls = cutedsl.stats(reset=True)["calls"]
+        counts = {name.replace("_back", " back"): each["jit"] for name, each in calls.items()}
+        return {name: count for name, count in counts.items() if count and "attention" in name}
+
+    if device == "cpu":
+        simulated_attention.install(monkeypatch.setattr)
     return taken

@@ -4,10 +4,10 @@ They get the arguments that the real ops get, and the real policy decides on eac
 knows only the output and the statistics, as a kernel does, and so nothing of any sink.
 """
 
+import dataclasses
 import math
 from collections import Counter
 
-import eager_graphs
 import torch
 
 from dsl_kernels import Decline
@@ -20,6 +20,7 @@ from dsl_kernels.ops.flex_attention import backward as flex_backward
 from dsl_kernels.ops.flex_attention import binding as flex
 from dsl_kernels.ops.flex_attention import capped
 from dsl_kernels.ops.flex_attention.formula import Formula as FlexFormula
+from dsl_kernels.policy.cards import Card
 from dsl_kernels.runtime.dispatch import switches
 
 launches = Counter()
@@ -27,9 +28,17 @@ calls = []
 """Each op that has run, with its description of the call."""
 
 
+def obstacle(op, call, device=None):
+    """As on an H100, and in float32 too, where a fault cannot hide behind rounding."""
+    if getattr(call, "dtype", None) == "float32":
+        call = dataclasses.replace(call, dtype="bfloat16")
+    found = call if isinstance(call, Decline) else op.kernels(call, Card("sm_90a"))
+    return found if isinstance(found, Decline) else None
+
+
 def is_served(op, name, *args):
     call = op.describe(*args)
-    if switches.router_of(op).off or not eager_graphs.is_served(op, call, None):
+    if switches.router_of(op).off or obstacle(op, call):
         return False
     launches[name] += 1
     calls.append((op, call))
@@ -107,10 +116,6 @@ def capped_gradients(*args):
 
 def in_groups(*args):
     return OP.stock(*args) if is_served(OP, "attention", *args) else None
-
-
-def obstacle(op, call, device):
-    return None if eager_graphs.is_served(op, call, device) else Decline("no kernel serves it")
 
 
 def install(setattr=setattr):

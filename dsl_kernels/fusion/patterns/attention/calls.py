@@ -44,10 +44,12 @@ def _options(dtype: torch.dtype) -> list[tuple[Any, ...]]:
 def _heads(module: nn.Module | None, sizes: list[int], dtype: torch.dtype) -> Iterator[Any]:
     """A tensor of the module's may have a value for each head, and a size may be a group's."""
     held = [each.numel() for each in (module.parameters(recurse=False) if module else ())]
-    for group in sizes or [1]:
+    for group in sizes or [1, 2]:
         for heads in dict.fromkeys([*held[:1], 2 * group]):
             if heads % group == 0 and heads <= _MOST_HEADS:
-                yield [Example((_BATCH, n, _LENGTH, _SIZE), dtype) for n in (heads, heads // group)]
+                counts = heads, heads // group
+                yield [Example((_BATCH, n, _LENGTH, _SIZE), dtype) for n in counts]
+                yield [Example((_BATCH, _LENGTH, n, _SIZE), dtype) for n in counts]
 
 
 def batches(tensors: list[Tensor]) -> Iterator[Batch]:
@@ -69,7 +71,9 @@ def _free_dims(tensors: list[Tensor], heads: int, are_masks: bool) -> dict[int, 
     counts = {each.shape[heads] for each in main if each.ndim == 4}
     for each in tensors:
         dims = [*leading(each)]
-        if each.ndim == 4 and (each.shape[1] in counts or each.shape[1] not in lengths):
+        if each.ndim > 2 and each.shape[-3] in counts:
+            dims.remove(each.ndim - 3)
+        elif each.ndim == 4 and each.shape[1] not in lengths:
             dims.remove(1)
         if are_masks and each.is_floating_point() and each.ndim and each.shape[-1] in lengths:
             dims.append(each.ndim - 1)
