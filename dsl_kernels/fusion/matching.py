@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import nn
 
 from dsl_kernels.fusion import code, readers, sites, substitutes, vocabulary
 from dsl_kernels.fusion.examples import CALLER, Example
-from dsl_kernels.fusion.guards import STALE, Guarded
+from dsl_kernels.fusion.guards import STALE, Guarded, Guards
 from dsl_kernels.fusion.patterns import Pattern, is_stateless
 from dsl_kernels.fusion.resuming import resume
 from dsl_kernels.fusion.rewriting import Rewrite, Writer
@@ -31,6 +31,7 @@ from dsl_kernels.fusion.tracing import Recorder
 from dsl_kernels.runtime import compat
 
 _WIDEST_GUESS = 1 << 15
+_MOST_REFUSALS = 4
 
 
 class _Attempt(NamedTuple):
@@ -53,6 +54,7 @@ class PatternSite(Site):
         self._arguments = code.required_arguments(function) - (owner is not None)
         self._words = code.words(function, owner)
         self._guesses = defaultdict[Any, list[Guarded]](list)
+        self._refusals = Counter[str]()
 
     def guess(self, module: nn.Module | None) -> Verdict:
         """`module` has the method, or calls the function."""
@@ -110,18 +112,26 @@ class PatternSite(Site):
             except Exception as error:
                 reason = reason_of(error, "its steps are unusual")
         recorder.guard_devices()
+        if self.pattern.is_part and recorder.tape.refusal:
+            self._refusals[reason] += 1
+            if self._refusals[reason] > _MOST_REFUSALS:
+                guards = _of_kinds(args, kwargs)
         return self._declining(guards, reason)
 
     def _attempt(self, module: Any, args: Any, kwargs: Any, device_type: str | None) -> _Attempt:
         """The first way to shrink the call that settles it, or else the likeliest."""
         kinds = {**vocabulary.KINDS, **self.pattern.vocabulary}
         batches = self.pattern.batches(tensors_in(args, kwargs))
-        tried = (self._judge(Recorder(x, kinds, device_type), module, args, kwargs) for x in batches)
+        tried = (
+            self._judge(Recorder(x, kinds, device_type), module, args, kwargs) for x in batches
+        )
         if (first := next(tried)).rewrite or first.is_needless:
             return first
         return next((each for each in tried if each.rewrite), first)
 
-    def _judge(self, recorder: Recorder, module: nn.Module | None, args: Any, kwargs: Any) -> _Attempt:
+    def _judge(
+        self, recorder: Recorder, module: nn.Module | None, args: Any, kwargs: Any
+    ) -> _Attempt:
         pattern, tape, body = self.pattern, recorder.tape, list[str]()
         tape.function = self.function
         sandbox = Sandbox(recorder, pattern.enters)
@@ -129,6 +139,7 @@ class PatternSite(Site):
             recorder.finish(sandbox.run(self.function, module, args, kwargs, self._hub))
         except Exception as error:
             tape.refusal = reason_of(error, f"tracing it raised {type(error).__name__}")
+            tape.has_raised = not isinstance(error, Mismatch)
         integers = tuple(sandbox.integers)
         sandbox.close()
         try:
@@ -144,6 +155,18 @@ class PatternSite(Site):
             attempt = _Attempt(recorder, verdict, [], None, isinstance(error, Needless))
         recorder.guard_assumptions()
         return attempt
+
+
+def _of_kinds(args: Any, kwargs: Any) -> Guards:
+    """Guards for all the calls that have arguments of these classes, in this grad mode.
+
+    Code that updates a cache is refused at each step, and never meets the same guards twice.
+    """
+    guards = Guards()
+    guards.equal(f"{guards.constant(torch.is_grad_enabled)}()", torch.is_grad_enabled())
+    kinds = [*map(type, (*args, *kwargs.values()))]
+    guards.require(f"[*map(type, (*args, *kwargs.values()))] == {guards.constant(kinds)}")
+    return guards
 
 
 def _words_of(module: nn.Module | None, words: set[str]) -> set[str]:

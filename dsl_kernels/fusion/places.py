@@ -21,7 +21,7 @@ from dsl_kernels.fusion.report import Layer
 from dsl_kernels.fusion.routines import ROUTINES, compiled
 from dsl_kernels.fusion.routines.routine import Routine
 from dsl_kernels.fusion.routines.site import RoutineSite
-from dsl_kernels.fusion.sites import Site
+from dsl_kernels.fusion.sites import Site, unwarned
 from dsl_kernels.fusion.slots import original_of
 from dsl_kernels.fusion.tape import Mismatch
 
@@ -120,7 +120,9 @@ class Finder:
             return Finding(_missed(fused, str(error)) + missed)
         return _method_finding(module, name, patch, fused) | Finding(missed)
 
-    def _callees(self, module: nn.Module, caller: Any, *, is_helper: bool) -> tuple[Callees, list[Layer]]:
+    def _callees(
+        self, module: nn.Module, caller: Any, *, is_helper: bool
+    ) -> tuple[Callees, list[Layer]]:
         """Patches for the global functions that `caller` calls. A helper may call only routines."""
         space, found, layers = inspect.unwrap(caller).__globals__, Callees(), list[Layer]()
         named = {word: space[word] for word in sorted(code.own_words(caller).intersection(space))}
@@ -159,7 +161,12 @@ class Finder:
         return found
 
     def _judge(
-        self, where: Where | None, function: Any, module: nn.Module, owner: type | None = None, hub: Any = None
+        self,
+        where: Where | None,
+        function: Any,
+        module: nn.Module,
+        owner: type | None = None,
+        hub: Any = None,
     ) -> tuple[Site | None, list[Layer]]:
         """The site of the first pattern or routine that matches, and what there is to report.
 
@@ -174,7 +181,8 @@ class Finder:
             words = set(code.own_words(function)) if is_own else self._words(function, owner)
             if each.is_hinted(words):
                 site = self._site(each, function, owner, hub)
-                verdict = site.guess(module)
+                with unwarned():
+                    verdict = site.guess(module)
                 title = _title(function, owner)
                 layer = Layer("", title, each.title, verdict.is_match, verdict.detail)
                 if verdict.is_match:

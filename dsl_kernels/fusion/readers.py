@@ -9,7 +9,6 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-import itertools
 import re
 import sys
 from collections.abc import Iterator
@@ -27,17 +26,23 @@ _WITH_HOOKS = [x for x in compat.MODULE_CALLS["_call_impl"].__code__.co_consts i
 _IDLE = {"NOP", "EXTENDED_ARG", "POP_BLOCK", "CACHE", "NOT_TAKEN", "DELETE_FAST"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # With these, a frame sees its variables unnamed, or gets its callee's result from native code.
-_OPAQUE = {"locals", "vars", "eval", "exec", "map", "starmap", "reduce", "accumulate"}
+_OPAQUE = {"locals", "vars", "eval", "exec", "map"}
 _TAKE_NONE = {"LOAD_FAST", "LOAD_CONST", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL", "KW_NAMES"}
-_TAKE_ONE = {"POP_TOP", "STORE_FAST", "LOAD_ATTR", "LOAD_METHOD", "DUP_TOP"}
-_GIVE_ONE = "CALL", "PRECALL", "BINARY_", "BUILD_"
+_TAKE_ONE = {"POP_TOP", "STORE_FAST", "LOAD_ATTR", "LOAD_METHOD", "DUP_TOP", "POP_EXCEPT"}
+_GIVE_ONE = "CALL", "PRECALL", "BINARY_", "BUILD_", "COMPARE_OP", "IS_OP", "TO_BOOL"
 _MOST_KNOWN, _DEEPEST = 4096, 4
 
 _known: dict[tuple[int, int, Paths], tuple[CodeType, Paths | None]] = {}
 
 
-class _Read(Exception):
-    pass
+class _Holder(NamedTuple):
+    """A value on a frame's stack, which is the item or holds it."""
+
+    place: int
+    """The instruction that runs next."""
+    depth: int
+    """How many values lie above this one."""
+    path: tuple[int, ...]
 
 
 class _Step(NamedTuple):
@@ -86,44 +91,49 @@ def _returned(code: CodeType, offset: int, paths: Paths) -> Paths | None:
     """Where the items of the call at `offset` are in what the code returns, or None if read."""
     steps = [*_steps(code)]
     place = max(at for at, each in enumerate(steps) if each.offset <= offset)
-    is_opaque = code.co_flags & _SUSPENDS or not _OPAQUE.isdisjoint(code.co_names)
+    named = {each.value for each in steps if each.name == "LOAD_GLOBAL"}
+    is_opaque = code.co_flags & _SUSPENDS or named & _OPAQUE or "starmap" in code.co_names
     if is_opaque or not steps[place].name.startswith("CALL"):
         return None
-    try:
-        return frozenset(x for path in paths for x in _follow(steps, place + 1, path, set()))
-    except _Read:
-        return None
-
-
-def _follow(
-    steps: list[_Step], start: int, path: tuple[int, ...], seen: set[Any]
-) -> Iterator[tuple[int, ...]]:
-    """Each place in the code's result that the item gets to, from the top of the stack."""
-    depth = 0  # How many values lie above the one that holds the item.
-    for last, (_, name, value, effect) in itertools.pairwise(steps[start - 1 :]):
-        if depth == 0 and name in ("RETURN_VALUE", "POP_TOP", "STORE_FAST"):
-            break
-        if name in ("SWAP", "ROT_TWO") and depth == 0:
-            depth = (value or 2) - 1
-        elif name == "UNPACK_SEQUENCE" and depth == 0 and path:
-            depth, path = path[0], path[1:]
-        elif name == "BUILD_TUPLE" and depth < value and len(path) < _DEEPEST:
-            depth, path = 0, (value - 1 - depth, *path)
-        elif name == "BINARY_SUBSCR" and depth == 1 and path and _is_index(last):
-            if last.value != path[0]:
-                return
-            depth, path = 0, path[1:]
-        elif _leaves_alone(name, depth, effect):
-            depth += effect
+    waiting = [_Holder(place + 1, 0, path) for path in paths]
+    seen, returned = set(waiting), set()
+    while waiting:
+        holder = waiting.pop()
+        if steps[holder.place].name == "RETURN_VALUE" and holder.depth == 0:
+            returned.add(holder.path)
+        elif (later := _after(holder, steps)) is None:
+            return None
         else:
-            raise _Read
-    if name == "RETURN_VALUE":
-        yield path
-    elif name == "STORE_FAST" and (value, path) not in seen:
-        seen.add((value, path))
-        for place, each in enumerate(steps):
-            if (each.name, each.value) == ("LOAD_FAST", value):
-                yield from _follow(steps, place + 1, path, seen)
+            waiting += set(later) - seen
+            seen.update(later)
+    return frozenset(returned)
+
+
+def _after(holder: _Holder, steps: list[_Step]) -> list[_Holder] | None:
+    """Where the item may be once the next instruction has run, or None if that reads it."""
+    place, depth, path = holder
+    _, name, value, effect = step = steps[place]
+    if depth == 0:
+        if name == "POP_TOP":
+            return []
+        if name == "STORE_FAST":
+            loads = (at for at, x in enumerate(steps) if (x.name, x.value) == ("LOAD_FAST", value))
+            return [_Holder(at + 1, 0, path) for at in loads]
+        if name in ("SWAP", "ROT_TWO"):
+            return [_Holder(place + 1, (value or 2) - 1, path)]
+        if name == "UNPACK_SEQUENCE" and path:
+            return [_Holder(place + 1, path[0], path[1:])]
+        if path and _is_index(step) and steps[place + 1].name == "BINARY_SUBSCR":
+            return [_Holder(place + 2, 0, path[1:])] * (value == path[0])
+    if name == "BUILD_TUPLE" and depth < value and len(path) < _DEEPEST:
+        return [_Holder(place + 1, 0, (value - 1 - depth, *path))]
+    if name == "JUMP_FORWARD" or (name.startswith("POP_JUMP") and depth > 0):
+        target = min(at for at, each in enumerate(steps) if each.offset >= value)
+        places = [target] if name == "JUMP_FORWARD" else [target, place + 1]
+        return [_Holder(at, depth + effect, path) for at in places]
+    return (
+        [_Holder(place + 1, depth + effect, path)] if _leaves_alone(name, depth, effect) else None
+    )
 
 
 def _is_index(step: _Step) -> bool:

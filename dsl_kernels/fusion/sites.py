@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import abc
 import functools
+import threading
+import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -98,7 +101,9 @@ class Site(abc.ABC):
             self._decline("its arguments or attributes keep changing")
             return
         yield from self._outcomes[::-1]
-        if outcome := self._traced(module, args, kwargs):
+        with unwarned():
+            outcome = self._traced(module, args, kwargs)
+        if outcome:
             self._outcomes.append(outcome)
             yield outcome
 
@@ -127,6 +132,28 @@ def _unheard(outcomes: Iterator[Outcome], listener: modes.Listener) -> Iterator[
         if outcome is None:
             return
         yield outcome
+
+
+class _ThisThread:
+    """Stands for the module's pattern in a filter of warnings."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def match(self, module: str) -> bool:
+        return threading.get_ident() == self._thread
+
+
+@contextmanager
+def unwarned() -> Iterator[None]:
+    """A warning about stand-ins is none of the job's. `catch_warnings` would affect every thread."""
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", None, Warning, _ThisThread(), 0))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # Another thread may have reset them.
+            filters.remove(entry)
 
 
 def is_served(tensor: Tensor) -> bool:

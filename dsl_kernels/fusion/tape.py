@@ -119,6 +119,11 @@ class Action:
         """Whether it must run exactly once, and in its turn."""
         return self.kind in (Kind.CHILD, Kind.RANDOM)
 
+    def give(self, args: tuple[Any, ...]) -> None:
+        """Replaces the arguments with others that have the same result."""
+        self.args = args
+        vars(self).pop("leaves", None)
+
     def arguments(self, look_up: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         kwargs = {key: map_leaves(look_up, value) for key, value in self.kwargs.items()}
         return map_leaves(look_up, self.args), kwargs
@@ -131,6 +136,8 @@ class Tape:
     """An action, or a tuple or list of actions and constants."""
     refusal: str | None = None
     """Why the trace is incomplete or cannot be trusted, or None."""
+    has_raised: bool = False
+    """Whether the code itself raised, as it does for a call that was guessed wrongly."""
     words: Collection[str] = ()
     """The names in the code, which hint at what an incomplete trace would have done."""
     function: Any = None

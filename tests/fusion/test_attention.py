@@ -4,15 +4,17 @@ import copy
 import functools
 import math
 
+import jobs
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_layers import HEADS, LAYERS, LONGEST, NanoGpt, OneHead, calling, heads
+from attention_layers import HEADS, LAYERS, LONGEST, NanoGpt, OneHead, calling, heads, repeated
 from fusion_cases import Mixer, assert_like_original, passes, tokens
 from torch.utils.checkpoint import checkpoint
 
 import dsl_kernels
 from dsl_kernels import cutedsl
+from dsl_kernels.fusion.sandbox import Sandbox
 
 BOTH = {"attention": 1, "attention backward": 1}
 CAPPED = {"flex_attention": 1, "flex_attention backward": 1}
@@ -238,10 +240,16 @@ def with_sinks(q, k, v, mask, sinks=None):
 
 
 @pytest.mark.parametrize("function", [biased, with_sinks])
-@pytest.mark.parametrize("run", [lambda f, *args: f(*args), functools.partial(checkpoint, use_reentrant=False)])
-def test_whatever_the_original_lets_the_caller_change_may_be_changed(function, run, device, dtype, attended):
+@pytest.mark.parametrize(
+    "run", [lambda f, *args: f(*args), functools.partial(checkpoint, use_reentrant=False)]
+)
+def test_whatever_the_original_lets_the_caller_change_may_be_changed(
+    function, run, device, dtype, attended
+):
     leaves = [*heads(device, dtype, 70), bias_of(padded(device, 70, 70), -3e4, dtype)]
-    leaves += [torch.randn(HEADS, device=device).to(dtype).requires_grad_()] * (function is with_sinks)
+    leaves += [torch.randn(HEADS, device=device).to(dtype).requires_grad_()] * (
+        function is with_sinks
+    )
 
     def step(attend, *leaves):
         inputs = [each.clone() for each in leaves]
@@ -275,7 +283,9 @@ def test_a_second_derivative_is_the_originals(function, device, dtype, attended)
         total = attend(*operands, mask).square().sum()
         return torch.autograd.grad(total, operands[0], create_graph=True)[0].contiguous()
 
-    found, expected = (both_passes(functools.partial(slope, f), *operands) for f in (fused(function), function))
+    found, expected = (
+        both_passes(functools.partial(slope, f), *operands) for f in (fused(function), function)
+    )
     assert attended()
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).norm() <= 3 * tolerance(dtype) * theirs.norm()
@@ -291,7 +301,9 @@ def test_dropout_is_drawn_once_and_its_backward_agrees(device, dtype, attended):
     assert attended() == BOTH
     is_kept = found[0] != 0  # The values are the identity, so the result is the weights.
     assert abs(is_kept.float().mean() - 0.75) < 0.02 and not model(q, k, v).equal(found[0])
-    expected = both_passes(lambda q, k, v: ((q @ k.mT / 4).softmax(-1) * is_kept / 0.75) @ v, q, k, v)
+    expected = both_passes(
+        lambda q, k, v: ((q @ k.mT / 4).softmax(-1) * is_kept / 0.75) @ v, q, k, v
+    )
     assert_close(found, expected)
 
 
@@ -335,3 +347,73 @@ def test_a_fused_layer_compiles_as_the_original(fresh_compiler):
     expected = model(x)
     dsl_kernels.fuse(model)
     assert torch.compile(model, backend="eager", fullgraph=True)(x).equal(expected)
+
+
+def test_keys_are_not_repeated_for_stocks_function(device, dtype, attended):
+    model = calling(repeated)
+    assert [each.formula for each in dsl_kernels.fuse(model).fused] == ["grouped attention"]
+    args = *heads(device, dtype, 9, 16, kv_heads=2), padded(device, 9, 16)[1:]
+    assert_close(both_passes(model, *args), both_passes(repeated, *args))
+    assert attended()["attention"] == 1
+    with torch.autocast(device, torch.bfloat16):
+        args = *heads(device, torch.float32, kv_heads=2), torch.randn(9, 9, device=device)
+        assert_close([model(*args)], [repeated(*args)])
+    assert attended()["attention"] == 1
+
+
+def test_a_mask_that_is_longer_than_the_keys_needs_one_trace(device, dtype, attended):
+    model = fused(lambda q, k, v, mask: biased(q, k, v, mask[:, :, :, : k.shape[-2]]))
+    for length in range(20, 160):
+        q, k, v = heads(device, dtype, 1, length)
+        mask = torch.randn(2, 1, 1, length + 1, device=device).to(dtype)
+        assert_close([model(q, k, v, mask)], [biased(q, k, v, mask[..., :-1])])
+    assert attended() == {"attention": 140}
+
+
+class Caches(OneHead):
+    past = None
+
+    def forward(self, x, is_cached=False):
+        keys = self.key(x)
+        if is_cached:
+            self.past = keys = keys if self.past is None else torch.cat([self.past, keys], 1)
+        return (self.query(x) @ keys.mT).softmax(-1) @ keys
+
+
+def test_a_layer_that_updates_a_cache_is_not_traced_at_every_step(
+    device, dtype, attended, monkeypatch
+):
+    model, traces, run = Caches().to(device, dtype), [], Sandbox.run
+    dsl_kernels.fuse(model)
+    monkeypatch.setattr(Sandbox, "run", lambda *args: traces.append(1) or run(*args))
+    for _ in range(30):
+        model(tokens(device, dtype, (2, 1, 64)), True)
+    assert len(traces) < 10 and model.past.shape[1] == 30 and not attended()
+    model(tokens(device, dtype))
+    assert attended() == {"attention": 1}
+
+
+@pytest.mark.python_hook
+def test_the_real_ops_take_what_the_simulation_does():
+    """Only the kernels are stubs here. The routers, the policy and the launch records are real."""
+    found = jobs.run("""
+        import attention_layers as layers, dsl_kernels, stub_kernels
+        from dsl_kernels.fusion import sites
+
+        stub_kernels.install()
+        sites.DEVICE_TYPE, sites.is_served = "cpu", lambda tensor: True
+        x, mask = torch.zeros(2, 40, 64).bfloat16(), torch.zeros(1024, 1024).bfloat16()
+        calls = [
+            (layers.NanoGpt(dropout=0.1), x),
+            (layers.Method(), x),
+            (layers.calling(layers.capped), *layers.heads("cpu", x.dtype, 1024), mask),
+            (layers.calling(layers.repeated), *layers.heads("cpu", x.dtype, 1024, kv_heads=2), mask),
+        ]
+        for model, *args in calls:
+            dsl_kernels.fuse(model.bfloat16())
+            model(*args).sum().backward()
+        report(specs=[spec for spec, _ in stub_kernels.launches])
+    """).report
+    words = "mask=bool,dropout", "mask=none", "mask=blocks", "mask=bfloat16"
+    assert not found["reasons"] and len(found["specs"]) == 2 * len(words), found
+    assert all(words[at // 2] in spec for at, spec in enumerate(found["specs"])), found["specs"]

@@ -115,7 +115,6 @@ def flag(owner, name):
 
 
 BRANCHES = {
-    "environ": (lambda self, x: os.environ.get("FUSE_ON"), patched("setenv", "FUSE_ON", "1")),
     "getenv": (lambda self, x: os.getenv("FUSE_ON"), patched("setenv", "FUSE_ON", "1")),
     "in environ": (lambda self, x: "FUSE_ON" in os.environ, patched("setenv", "FUSE_ON", "1")),
     "thread-local": (lambda self, x: getattr(LOCAL, "on", 0), assigned(LOCAL, "on", 1)),
@@ -132,6 +131,7 @@ BRANCHES = {
     ),
 }
 GUARDED = {
+    "environ": (lambda self, x: os.environ.get("FUSE_ON"), patched("setenv", "FUSE_ON", "1")),
     "context": (
         lambda self, x: VARIABLE.get(),
         lambda *_: undone(lambda: VARIABLE.set(True), VARIABLE.reset),

@@ -141,20 +141,3 @@ def test_stacked_experts_are_one_launch(device, launches, counts):
     dsl_kernels.fuse(model)
     assert_like_original(model, tokens(device, shape=(2, 1, 9, WIDTH)))
     assert (counts(), launches()) == ({"experts": 1}, {})
-
-
-def attend(q, k, v, scale=0.25):
-    return (q @ k.transpose(2, 3) * scale).softmax(-1) @ v, None
-
-
-class Attends(nn.Module):
-    def forward(self, x):
-        q, k, v = x.unflatten(-1, (4, -1)).transpose(1, 2).chunk(3, 2)
-        return attend(q, k, v, scale=0.5)[0].cumsum(2)
-
-
-def test_a_function_of_the_models_file_is_one_launch(device, counts):
-    model = Attends()
-    assert [each.code for each in dsl_kernels.fuse(model).fused] == ["attend"]
-    assert_like_original(model, tokens(device, shape=(2, 27, WIDTH)))
-    assert counts() == {"attention": 1}

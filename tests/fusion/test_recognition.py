@@ -1,6 +1,7 @@
 """A formula is fused however it is spelt, and what only resembles one is left alone."""
 
 import math
+import warnings
 from collections import deque
 from types import SimpleNamespace
 
@@ -386,3 +387,35 @@ def test_a_lazy_module_is_left_alone():
     model = Norm()
     model.weight = nn.UninitializedParameter()
     assert not dsl_kernels.fuse(model).fused and "forward" not in vars(model)
+
+
+POOLS = [
+    lambda self, x: F.normalize(x.mean(1), dim=-1),
+    lambda self, x: x.sum(1) / x.pow(2).sum((1, 2)).sqrt()[:, None],
+    lambda self, x: F.normalize(x.mean(1).cumsum(1)),
+    lambda self, x: F.avg_pool1d(x.pow(3), 2).pow(1 / 3).mean(-1),
+    lambda self, x: x["tokens"].sum(1) / x["mask"].sum(1).sqrt(),
+]
+
+
+@pytest.mark.parametrize("forward", POOLS)
+def test_a_layer_that_pools_is_not_like_a_norm(forward):
+    assert str(dsl_kernels.fuse(variant(Norm, forward))) == "fused nothing"
+
+
+def test_a_trace_lets_no_warning_out(device, launches):
+    def forward(self, x):
+        return rms(x.T.T)  # PyTorch warns that `T` of three dimensions is deprecated.
+
+    model, filters = variant(Norm, forward).to(device), [*warnings.filters]
+    torch.set_warn_always(True)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert dsl_kernels.fuse(model).fused
+            model(tokens(device))
+            assert not caught and launches() == {"norm": 1}
+            forward(model, tokens(device))
+    finally:
+        torch.set_warn_always(False)
+    assert "deprecated" in str(caught[0].message) and warnings.filters == filters

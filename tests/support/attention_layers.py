@@ -108,3 +108,12 @@ def heads(device, dtype, q_len=9, kv_len=None, kv_heads=HEADS, batch=2, size=SIZ
     sizes = (q_len, HEADS), *[(kv_len or q_len, kv_heads)] * 2
     made = (torch.randn(batch, *each, size, device=device).to(dtype) for each in sizes)
     return [each.transpose(1, 2).requires_grad_() for each in made]
+
+
+def capped(q, k, v, mask):
+    return ((q @ k.mT / 8).tanh() * 2 + mask).softmax(-1) @ v
+
+
+def repeated(q, k, v, mask):
+    k, v = (each.repeat_interleave(2, 1) for each in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).contiguous()

@@ -131,27 +131,3 @@ EXPERTS = Pattern(
     enters=lambda child: True,
     match=match_experts,
 )
-
-
-def match_attention(tape):
-    result = tape.result[0]
-    probe = Probe(tape, tape.arguments, [result])
-    for scale in probe.constants():
-
-        def formula(q, k, v, scale=scale):
-            return F.scaled_dot_product_attention(q, k, v, scale=scale)
-
-        if probe.agrees_with(lambda *inputs, formula=formula: [formula(*inputs)]):
-            return Rewrite("no mask", counted("attention", formula), tape.arguments, result)
-    raise Mismatch("its values are not those of attention")
-
-
-ATTENTION = Pattern(
-    title="attention",
-    op=OP,
-    where=Where.FUNCTION,
-    is_hinted=lambda words: "softmax" in words,
-    examples=lambda module, count, sizes: [(Example((3, 5, 7, 16), torch.float32),) * count],
-    vocabulary={"softmax": Kind.ANALYTIC},
-    match=match_attention,
-)

@@ -87,8 +87,9 @@ def gradients(*args):
     dp = dropped(grad_out @ value.repeat_interleave(group, 1).mT, given.seed, given.dropout_p)
     ds = p * (dp - (grad_out * out).sum(-1, keepdim=True))
     by_head = ds.mT @ query * scale, dropped(p, given.seed, given.dropout_p).mT @ grad_out
-    found = ds @ key.repeat_interleave(group, 1) * scale, *(
-        each.unflatten(1, (-1, group)).sum(2) for each in by_head
+    found = (
+        ds @ key.repeat_interleave(group, 1) * scale,
+        *(each.unflatten(1, (-1, group)).sum(2) for each in by_head),
     )
     pairs = zip("qkvm", [*found, ds], [*given[:3], given.attn_mask], strict=True)
     return [
@@ -110,8 +111,12 @@ def capped_forward(*args):
 def capped_gradients(*args):
     if not is_served(flex_backward.OP, "flex_attention backward", *args):
         return None
-    (query, key, value, _, grad_out), _, _, scores, *_ = args
-    return FlexFormula(query, key, value, *scores).backward(grad_out, None, ())
+    (query, key, value, out, grad_out), statistics, _, scores, *_ = args
+    formula = FlexFormula(query, key, value, *scores)
+    # The formula has statistics of its own, so the given ones come in by way of the gradients.
+    share = (formula.forward()[1] - statistics).sum(-1, keepdim=True).exp().nan_to_num(1)
+    to_lse = ((1 - share) * grad_out * out).sum(-1)
+    return formula.backward(grad_out * share, to_lse, ())
 
 
 def in_groups(*args):

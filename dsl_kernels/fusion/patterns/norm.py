@@ -19,7 +19,8 @@ from dsl_kernels.fusion.patterns import (
     only_result,
 )
 from dsl_kernels.fusion.probing import Probe
-from dsl_kernels.fusion.tape import Kind, Mismatch, Tape
+from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape
+from dsl_kernels.fusion.vocabulary import REDUCTIONS
 from dsl_kernels.ops.norm import formula
 from dsl_kernels.ops.norm.formula import Form
 from dsl_kernels.ops.norm.general_rms import OP
@@ -39,6 +40,18 @@ def examples(module: nn.Module | None, arguments: int, sizes: list[int]) -> Exam
         for width, batch in itertools.product(held or [*sizes, 64], [(3, 5), (3, 3, 5)]):
             if width > 1:
                 yield (Example((*batch, width), dtype_of(module)),)
+
+
+def is_near(tape: Tape) -> bool:
+    """A norm keeps every row, where a layer that pools them also has a mean and a root."""
+    shapes = [each.result.shape for each in tape.of_kind(Kind.ARGUMENT)][:1]
+    if isinstance(tape.result, Action):
+        return [tape.result.result.shape] == shapes
+    reduced = (x.result.shape for x in tape.actions if x.name in REDUCTIONS and x.result)
+    if any(each[:2] != shape[:2] for each in reduced for shape in shapes):
+        return False
+    is_pool = any("pool" in each for each in tape.words)
+    return bool(tape.refusal) and not is_pool and ("rsqrt" in tape.words or not tape.has_raised)
 
 
 def match(tape: Tape) -> Rewrite:
@@ -95,5 +108,6 @@ PATTERN = Pattern(
     where=Where.FORWARD,
     is_hinted=is_hinted,
     examples=examples,
+    is_near=is_near,
     match=match,
 )

@@ -14,12 +14,16 @@ from torch import Tensor
 
 from dsl_kernels.fusion.decoding.program import Instruction, Memory, Operand
 from dsl_kernels.fusion.decoding.rewrites.flow import Flow, is_dense, is_settled, reshaped
+from dsl_kernels.fusion.patterns.attention.launch import IN_A_STEP
 from dsl_kernels.ops.rotary import binding as rotary
 from dsl_kernels.ops.step_attention.binding import OP
 from dsl_kernels.ops.step_attention.formula import Arguments
 from dsl_kernels.runtime import compat
 
 _CLONE, _UPDATE = "aten::clone", "aten::index_copy_"
+_ON_MASKS = {
+    f"aten::{name}" for name in ("amax", "clamp", "eq", "add", "where", "isneginf", "_to_copy")
+}
 
 
 class _Attention(NamedTuple):
@@ -34,7 +38,10 @@ class _Attention(NamedTuple):
 
 
 def rewrite(flow: Flow) -> None:
-    for each in flow.named("aten::scaled_dot_product_attention"):
+    calls = flow.named("aten::scaled_dot_product_attention")
+    if flow.named(IN_A_STEP) and not calls:
+        _prepare_masks_once(flow)
+    for each in calls:
         if (attention := _read(flow, each)) is None:
             continue
         out, edits = _output(flow, each, (*attention.q.shape[:3], attention.values.shape[3]))
@@ -44,6 +51,32 @@ def rewrite(flow: Flow) -> None:
         if call:
             flow.edits |= edits
             flow.edits[each] = [call, *edits.get(each, [])]
+
+
+def _prepare_masks_once(flow: Flow) -> None:
+    """Every layer with attention by hand has done the same to the same mask."""
+    firsts, same = dict[Any, Instruction](), dict[Memory, Memory]()
+
+    def shared(value: Any) -> Any:
+        if type(value) is Operand:
+            return replace(value, memory=same.get(value.memory, value.memory))
+        return [*map(shared, value)] if type(value) is list else value
+
+    for each in flow.place:
+        kwargs = {name: shared(value) for name, value in each.kwargs.items()}
+        new = replace(each, args=tuple(map(shared, each.args)), kwargs=kwargs)
+        flow.edits[each] = [new]
+        is_fixed = not any(x.is_written or None in flow.readers[x] for x in each.reads + each.makes)
+        if each.name.partition(".")[0] in _ON_MASKS and is_fixed:
+            first = firsts.setdefault((each.name, *new.reads), new)
+            if first is not new and _what_it_does(first) == _what_it_does(new):
+                same |= zip(each.makes, first.makes, strict=True)
+                flow.edits[each] = []
+
+
+def _what_it_does(instruction: Instruction) -> tuple[Any, ...]:
+    """The dtypes tell a number from an equal one of another class."""
+    return instruction.args, instruction.kwargs, [x and x.dtype for x in instruction.results]
 
 
 def _read(flow: Flow, instruction: Instruction) -> _Attention | None:

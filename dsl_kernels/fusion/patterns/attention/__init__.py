@@ -18,7 +18,7 @@ from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape, actions_in
 from dsl_kernels.ops.attention.binding import OP
 
 _PRODUCTS = {"@", *products.NAMES}
-_OTHERS = """softmax masked_fill where max amax einsum eq ne lt le gt ge invert and or logical_not
+_OTHERS = """softmax logsumexp masked_fill where max amax einsum eq ne lt le gt ge invert and or logical_not
     logical_and logical_or tril triu arange tensor full ones zeros ones_like zeros_like full_like
     new_ones new_zeros new_full"""
 VOCABULARY = dict.fromkeys(_OTHERS.split(), Kind.OTHER) | {"bmm": Kind.MATMUL, "bool": Kind.CAST}
@@ -31,7 +31,8 @@ def is_hinted(words: set[str]) -> bool:
 def is_near(tape: Tape) -> bool:
     """Whether the trace got as far as scores, which have two dimensions that follow the length."""
     found = (each for each in tape.actions if each.name in products.NAMES and each.result)
-    return any(len(each.result.shape) > 2 and each.result.shape[-1] in SMALL_SIZES for each in found)
+    shapes = [each.result.shape for each in found]
+    return not tape.has_raised and any(len(x) > 2 and x[-1] in SMALL_SIZES for x in shapes)
 
 
 def match(tape: Tape) -> Rewrite:
@@ -51,15 +52,19 @@ def _rewrite(tape: Tape, first: Action, second: Action) -> Rewrite:
     live = tape.after([first])
     operands = products.operands(tape, first, second, live)
     found = scores.read(tape, first, operands.weights, live)
-    weights = live - tape.after([second])
+    result = scores.read_gate(tape, found, second, live) or second
+    products.measure_operands(tape, first, operands, live - tape.after([second]))
+    weights = live - tape.after([result])
     items = tape.result if type(tape.result) in (tuple, list) else ()
     unread = tuple(at for at, each in enumerate(items) if type(each) is Action and each in weights)
     rest = [x for at, x in enumerate(items) if at not in unread] if unread else tape.result
     inputs = [*(each.action for each in operands.heads), found.sinks, *found.tensors]
-    if not weights.isdisjoint(tape.between([second], actions_in([rest, inputs]), by="inputs")):
+    if not weights.isdisjoint(tape.between([result], actions_in([rest, inputs]), by="inputs")):
         raise Mismatch("it uses its scores or its weights again")
-    plan = launch.plan(tape, operands, found, products.memory_order(tape, second) or second.result.dims)
-    return Rewrite(found.form(), plan, inputs, second, proven=found.actions, unread=unread)
+    plan = launch.plan(
+        tape, operands, found, products.memory_order(tape, result) or result.result.dims
+    )
+    return Rewrite(found.form(), plan, inputs, result, proven=found.actions, unread=unread)
 
 
 PATTERN = Pattern(

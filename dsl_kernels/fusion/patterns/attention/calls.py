@@ -75,7 +75,9 @@ def _free_dims(tensors: list[Tensor], heads: int, are_masks: bool) -> dict[int, 
             dims.remove(each.ndim - 3)
         elif each.ndim == 4 and each.shape[1] not in lengths:
             dims.remove(1)
-        if are_masks and each.is_floating_point() and each.ndim and each.shape[-1] in lengths:
+        is_longer = each.ndim == 4 and counts and each.shape[-1] != main[0].shape[-1]
+        is_mask = each.ndim and (each.shape[-1] in lengths or is_longer)
+        if are_masks and is_mask and each.is_floating_point():
             dims.append(each.ndim - 1)
         free.setdefault(id(each), dims)
     return free

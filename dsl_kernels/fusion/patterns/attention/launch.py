@@ -26,6 +26,8 @@ from dsl_kernels.runtime.records import modes
 
 Order = tuple[int, ...]
 
+IN_A_STEP = "dsl_kernels::fused_attention"
+
 
 def kernels_for(cap: float | None) -> Kernels:
     if cap is None:
@@ -51,7 +53,8 @@ def check_served(tape: Tape, heads: Sequence[Heads], dtype: torch.dtype) -> None
 
 def plan(tape: Tape, operands: Operands, scores: Scores, in_memory: Order) -> Launch:
     """`in_memory` has the result's dimensions, slowest first."""
-    masking = Masking(scores.steps, operands.dtype, has_sinks=scores.sinks is not None)
+    has_sinks = scores.sinks is not None
+    masking = Masking(scores.steps, operands.dtype, has_sinks=has_sinks, is_gated=scores.is_gated)
     if not all(each <= HIDING for each in masking.values):
         raise Mismatch("it fills scores with a number that may not hide them")
     if scores.cap and scores.dropout_p:
@@ -66,6 +69,7 @@ def plan(tape: Tape, operands: Operands, scores: Scores, in_memory: Order) -> La
         dtype=operands.dtype,
         powers=[power for _, power in scores.factors],
         masking=masking,
+        sinks_lack_keys=scores.sinks_lack_keys,
         scale=scores.scale,
         cap=scores.cap,
         dropout_p=scores.dropout_p,
@@ -81,6 +85,7 @@ class Launch:
     dtype: torch.dtype
     powers: Sequence[int]
     masking: Masking
+    sinks_lack_keys: bool
     scale: float
     cap: float | None
     dropout_p: float
@@ -99,10 +104,13 @@ class Launch:
 
         # The code's own backward may keep only copies of these, so the caller may change them.
         is_trained = tensors.need_gradients(given)
-        q, k, v = (self._heads(x, by, is_trained) for x, by in zip(inputs, self.orders, strict=False))
+        q, k, v = (
+            self._heads(x, by, is_trained) for x, by in zip(inputs, self.orders, strict=False)
+        )
         sinks, rest = inputs[3], inputs[4:]
         if sinks is not None:
-            sinks = (sinks.clone() if is_trained else sinks)[(None,) * (4 - sinks.ndim)]
+            sinks = sinks.clone() if is_trained else sinks
+            sinks = (sinks[..., None] if self.sinks_lack_keys else sinks).expand(*q.shape[:3], 1)
         for factor, power in zip(rest, self.powers, strict=False):
             q = (q * factor if power > 0 else q / factor).to(self.dtype)
         mask = self.masking(rest[len(self.powers) :], is_kept=is_trained)
@@ -153,7 +161,7 @@ def _fit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     return is_masked and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
 
 
-@torch.library.custom_op("dsl_kernels::fused_attention", mutates_args=())
+@torch.library.custom_op(IN_A_STEP, mutates_args=())
 def _in_a_step(
     q: Tensor,
     k: Tensor,

@@ -55,10 +55,16 @@ class Mask(NamedTuple):
 
 
 class Masking:
-    """With sinks, a row whose keys are all masked gives its weight to the sink, as a kernel's does."""
+    """With sinks, a row whose keys are all masked gives its weight to the sink, as a kernel's does.
 
-    def __init__(self, steps: Sequence[Step], dtype: torch.dtype, *, has_sinks: bool) -> None:
+    A row of -inf is still NaN if the code `is_gated`, since its softmax then has no sink.
+    """
+
+    def __init__(
+        self, steps: Sequence[Step], dtype: torch.dtype, *, has_sinks: bool, is_gated: bool
+    ) -> None:
         self._steps, self._dtype, self._has_sinks = tuple(steps), dtype, has_sinks
+        self._has_nan = is_gated or not has_sinks
         self._fills = [each for each in steps if each.name == "fill"]
         fills = (at for at, each in enumerate(steps) if each.name == "fill")
         self.values = {steps[at].value_after(steps[at + 1 :]) for at in fills}
@@ -79,10 +85,12 @@ class Masking:
     def _boolean(self, tensors: Sequence[Tensor]) -> Mask:
         pairs = zip(self._fills, tensors, strict=True)
         shown = functools.reduce(torch.logical_and, (~x if by.hides else x for by, x in pairs))
+        if -math.inf in self.values:
+            return Mask(shown, nan_rows=~shown.any(-1, keepdim=True) if self._has_nan else None)
         if self._has_sinks:
             return Mask(shown)
         rows = ~shown.any(-1, keepdim=True)
-        return Mask(shown, nan_rows=rows) if -math.inf in self.values else Mask(shown | rows, rows)
+        return Mask(shown | rows, rows)
 
     def _additive(self, tensors: Sequence[Tensor], *, copies: bool) -> Mask:
         bias = self._bias(tensors)
@@ -90,12 +98,12 @@ class Masking:
         bias = bias[(None,) * (4 - bias.ndim)]
         if bias.dtype not in (self._dtype, torch.float32):
             bias = bias.float()
-        if self._has_sinks:
+        if not self._has_nan:
             return Mask(_copy(bias) if copies else bias)
         peak, even_rows = bias.detach().amax(-1, keepdim=True), None
-        if self.values - {-math.inf}:
+        if self.values - {-math.inf} and not self._has_sinks:
             even_rows = peak <= HIDING
-        elif self._is_narrow:
+        elif self._is_narrow and not self._has_sinks:
             wide = bias.float() if bias.dtype == torch.float16 else bias
             is_lost = peak.to(wide.dtype).clamp(_BEYOND_FLOAT32, HIDING) == peak
             bias, copies = torch.where(is_lost, wide.add(wide.detach(), alpha=_GAIN), wide), False
@@ -112,7 +120,9 @@ class Masking:
             elif step.name == "fill":
                 condition = next(given)
                 bias = condition.new_zeros((), dtype=step.dtype) if bias is None else bias
-                bias = bias.to(step.dtype).masked_fill(condition if step.hides else ~condition, step.value)
+                bias = bias.to(step.dtype).masked_fill(
+                    condition if step.hides else ~condition, step.value
+                )
             elif step.name == "scale":
                 bias = bias.to(step.dtype) * step.value
             if not (bias.is_floating_point() and step.dtype == torch.float32):
@@ -128,7 +138,7 @@ class Masking:
         states = (
             (x.data_ptr(), x.dtype, x.shape, x.stride(), compat.version_of(x)) for x in tensors
         )
-        return self._steps, self._dtype, self._has_sinks, stream, *states
+        return self._steps, self._dtype, self._has_sinks, self._has_nan, stream, *states
 
 
 _masks: dict[Any, tuple[Any, ...]] = {}

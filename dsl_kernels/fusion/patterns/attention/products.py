@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dsl_kernels.fusion.examples import SMALL_SIZES
 from dsl_kernels.fusion.probing import Probe
+from dsl_kernels.fusion.symbols import size_of
 from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape, actions_in
 
 NAMES = {"matmul", "bmm", "einsum"}
@@ -45,7 +47,10 @@ def operands(tape: Tape, first: Action, second: Action, live: set[Action]) -> Op
     factors, (*batch, row, column) = _letters(first)
     (query, of_query), (key, of_key) = factors if row in factors[0][1] else factors[::-1]
     inner = set(of_query).difference(batch, row)
-    q, k = _heads(query, of_query, [*batch, row, *inner]), _heads(key, of_key, [*batch, column, *inner])
+    q, k = (
+        _heads(query, of_query, [*batch, row, *inner]),
+        _heads(key, of_key, [*batch, column, *inner]),
+    )
 
     factors, of_result = _letters(second)
     (weights, of_weights), (value, of_value) = factors if factors[0][0] in live else factors[::-1]
@@ -61,6 +66,10 @@ def operands(tape: Tape, first: Action, second: Action, live: set[Action]) -> Op
         q, k = (_narrow(tape, each, dtype) for each in (q, k))
     if q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or k.shape[1] not in (1, q.shape[1]):
         raise Mismatch("it broadcasts its queries, keys or values")
+    if any(
+        each.order[-1] in each.action.varying and each.shape[3] in SMALL_SIZES for each in (q, v)
+    ):
+        raise Mismatch("the size of its heads follows the batch")
     has_heads = any(len(each.result.shape) == 4 for each in tape.arguments)
     sizes = [*enumerate(first.result.shape)][-2:]
     if has_heads and any(size > 1 and dim not in first.varying for dim, size in sizes):
@@ -73,6 +82,17 @@ def unrepeated(tape: Tape, key: Heads, value: Heads) -> tuple[Heads, Heads]:
     keys, values = ({x.shape[1]: x for x in _sources(tape, each)} for each in (key, value))
     heads = min(keys.keys() & values.keys())
     return (key, value) if heads == key.shape[1] else (keys[heads], values[heads])
+
+
+def measure_operands(tape: Tape, first: Action, operands: Operands, scores: set[Action]) -> None:
+    """Has the code take from q and k the sizes that it took from its scores, which are not made."""
+    (query, key, _), rank = operands.heads, len(first.result.shape)
+    for number in tape.of_kind(Kind.NUMBER):
+        if number.function is size_of and number.args[0] in scores:
+            source, dim = number.args
+            if source.resized.shape == first.resized.shape:
+                heads, dim = (key, dim - 1) if dim == rank - 1 else (query, dim)
+                number.give((heads.action, heads.order[dim]))
 
 
 def memory_order(tape: Tape, result: Action) -> tuple[int, ...] | None:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dsl_kernels.fusion.patterns.attention.masking import Step
-from dsl_kernels.fusion.probing import SERVED_DTYPES
+from dsl_kernels.fusion.probing import SERVED_DTYPES, Probe
 from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape
 
 _TIMES, _OVER = {"mul", "multiply"}, {"div", "truediv", "divide", "true_divide"}
@@ -29,6 +30,10 @@ class Scores:
     masks: list[Action] = field(default_factory=list)
     """The tensors that the steps take, in order."""
     sinks: Action | None = None
+    is_gated: bool = False
+    """Whether the sinks are no part of the softmax, and scale its result."""
+    sinks_lack_keys: bool = False
+    """Whether the sinks have no last dimension of 1."""
     dropout_p: float = 0.0
     actions: list[Action] = field(default_factory=list)
     """All that have been read."""
@@ -61,6 +66,30 @@ def read(tape: Tape, product: Action, weights: Action, live: set[Action]) -> Sco
     if odd := {x.result.dtype for x in found.actions if x.result}.difference(SERVED_DTYPES):
         raise Mismatch(f"it computes in {odd.pop()}")
     return found
+
+
+def read_gate(tape: Tape, found: Scores, product: Action, live: set[Action]) -> Action | None:
+    """`product * sigmoid(logsumexp(scores) - sinks)`, which is the other way to write sinks."""
+    softmax = next(each for each in found.actions if each.name == "softmax")
+    totals = (x for x in tape.actions if x.name == "logsumexp" and x.operands == softmax.operands)
+    gates = (x for x in tape.actions if x.name in _TIMES and product in x.operands)
+    total, gated = next(totals, None), next(gates, None)
+    if found.sinks or not (total and gated and _is_along_keys(total)):
+        return None
+    steps = [each for each in tape.between([total, product], [gated]) if each in live]
+    sinks = [x for each in steps for x in each.operands if x not in live]
+    if len(sinks) != 1 or gated.result != product.result:
+        return None
+    found.sinks_lack_keys = len(total.result.shape) < len(product.result.shape)
+
+    def formula(total: Tensor, sinks: Tensor, out: Tensor) -> list[Tensor]:
+        gate = (total - sinks).sigmoid()
+        return [out * (gate[..., None] if found.sinks_lack_keys else gate)]
+
+    if not Probe(tape, [total, *sinks, product], [gated]).agrees_with(formula):
+        return None
+    found.sinks, found.is_gated = sinks[0], True
+    return gated
 
 
 def _softmax(found: Scores, weights: Action) -> tuple[Action, slice | None]:
