@@ -6,6 +6,7 @@ tracing     records on a `tape` what it does to `stand_ins` for its tensors and 
 batches     tells which dimensions on the tape are the batch's
 patterns    find their formula on the tape, check it numerically by `probing`, and give a rewrite
 rewriting   turns the `guards` and the rewritten tape into one flat Python function
+nesting     keeps the kernels of the fused functions that such a function calls
 readers     tell whether anyone will read a result that a kernel does not make
 sites       keep those functions, and trace again by `matching` when none of them fits a call
 routines    replace whole functions that loop over a sequence, and have a map of their own

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from dsl_kernels.fusion import code, readers, sites, substitutes, vocabulary
+from dsl_kernels.fusion import code, nesting, readers, sites, substitutes, vocabulary
 from dsl_kernels.fusion.examples import CALLER, Example
 from dsl_kernels.fusion.guards import STALE, Guarded, Guards
 from dsl_kernels.fusion.patterns import Pattern, is_stateless
@@ -55,6 +55,8 @@ class PatternSite(Site):
         self._words = code.words(function, owner)
         self._guesses = defaultdict[Any, list[Guarded]](list)
         self._refusals = Counter[str]()
+        self.callees: Mapping[Any, Callable[..., Any]] = {}
+        """The patch of each fused function that this one may call."""
 
     def guess(self, module: nn.Module | None) -> Verdict:
         """`module` has the method, or calls the function."""
@@ -133,7 +135,7 @@ class PatternSite(Site):
         self, recorder: Recorder, module: nn.Module | None, args: Any, kwargs: Any
     ) -> _Attempt:
         pattern, tape, body = self.pattern, recorder.tape, list[str]()
-        tape.function = self.function
+        tape.function, recorder.patches = self.function, self.callees
         sandbox = Sandbox(recorder, pattern.enters)
         try:
             recorder.finish(sandbox.run(self.function, module, args, kwargs, self._hub))
@@ -145,6 +147,7 @@ class PatternSite(Site):
         try:
             if tape.refusal:
                 raise Mismatch(tape.refusal)
+            nesting.delegate(tape)
             rewrite = pattern.match(tape)
             writer = Writer(tape, rewrite, recorder.guards)
             body += writer.lines(functools.partial(resume, self.function))

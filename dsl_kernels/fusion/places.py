@@ -63,6 +63,8 @@ class Finder:
         self._words: Callable[..., set[str]] = functools.cache(code.words)
         self._members: Callable[..., list[str]] = functools.cache(_members)
         self._rebinders: dict[Any, Rebinder] = {}
+        self._functions: dict[Any, FunctionPatch] = {}
+        """Patches for the calls that a fused method makes."""
 
     def examine(self, module: nn.Module) -> Finding:
         """What can be fused in the module's own code, and not in its children's."""
@@ -99,7 +101,9 @@ class Finder:
         if site is None:
             return Finding(layers)
         found = _method_finding(module, name, Patch(hub or function, site.find), layers)
-        return replace(found, is_part=isinstance(site, PatternSite) and site.pattern.is_part)
+        if isinstance(site, PatternSite) and site.pattern.is_part:
+            site.callees, found.is_part = self._functions, True
+        return found
 
     def _function(
         self, module: nn.Module, function: Any, where: Where, name: str, install: Install
@@ -128,12 +132,12 @@ class Finder:
         named = {word: space[word] for word in sorted(code.own_words(caller).intersection(space))}
         for word, function in huggingface.in_use(module, named).items():
             site, own = self._judge(None if is_helper else Where.FUNCTION, function, module)
-            if site and function is not space[word]:
-                found[word] = RegistryPatch(space[word], FunctionPatch(function, site.find))
-            elif function is not space[word]:
-                continue
+            if function is not space[word]:
+                if site:
+                    found[word] = RegistryPatch(space[word], FunctionPatch(function, site.find))
             elif site:
                 found[word] = FunctionPatch(function, site.find)
+                self._functions.setdefault(function, FunctionPatch(function, site.find))
                 if isinstance(site, RoutineSite) and site.routine.traced:
                     found[word].traced = compiled.in_place_of(function, site.routine)
             elif not is_helper and code.is_users(helper := huggingface.function_in(function)):

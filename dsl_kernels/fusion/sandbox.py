@@ -161,7 +161,8 @@ class Sandbox:
                 *args, **kwargs
             )
         if type(function) is FunctionType and _may_enter(function):
-            return self._enter(outer, args, kwargs)
+            run = functools.partial(self._enter, outer, args, kwargs)
+            return self.recorder.nested(function, run, args, kwargs)
         if compat.is_torchs(function):
             if type(function) is FunctionType:
                 self._guard_leaf(outer)

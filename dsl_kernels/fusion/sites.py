@@ -146,7 +146,7 @@ class _ThisThread:
 
 @contextmanager
 def unwarned() -> Iterator[None]:
-    """A warning about stand-ins is none of the job's. `catch_warnings` would affect every thread."""
+    """Hides the warnings about stand-ins. `catch_warnings` would hide every thread's."""
     filters: Any = warnings.filters
     filters.insert(0, entry := ("ignore", None, Warning, _ThisThread(), 0))
     try:

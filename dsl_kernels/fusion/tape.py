@@ -119,14 +119,27 @@ class Action:
         """Whether it must run exactly once, and in its turn."""
         return self.kind in (Kind.CHILD, Kind.RANDOM)
 
-    def give(self, args: tuple[Any, ...]) -> None:
-        """Replaces the arguments with others that have the same result."""
-        self.args = args
+    def become(
+        self, name: str, function: Any, args: Any, kwargs: Any, kind: Kind | None = None
+    ) -> None:
+        """Gets the same result in another way."""
+        self.name, self.function, self.args, self.kwargs = name, function, args, kwargs
+        self.kind, self.is_in_place = kind or self.kind, False
         vars(self).pop("leaves", None)
 
     def arguments(self, look_up: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         kwargs = {key: map_leaves(look_up, value) for key, value in self.kwargs.items()}
         return map_leaves(look_up, self.args), kwargs
+
+
+class Call(NamedTuple):
+    """A call of a function that has a patch of its own, and the actions that it added."""
+
+    patch: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    actions: set[Action]
 
 
 @dataclass
@@ -144,6 +157,7 @@ class Tape:
     """The function that was traced."""
     entered: list[FunctionType] = field(default_factory=list)
     """The Python functions that the trace went into."""
+    calls: list[Call] = field(default_factory=list)
     arguments: list[Action] = field(default_factory=list)
     """The tensors that the call passes, in order."""
     inspected: set[Action] = field(default_factory=set)

@@ -19,6 +19,7 @@ from dsl_kernels.fusion.substitutes import HubCall
 from dsl_kernels.fusion.symbols import Scalar, Size
 from dsl_kernels.fusion.tape import (
     Action,
+    Call,
     Kind,
     Layout,
     Mismatch,
@@ -44,6 +45,8 @@ class Recorder:
         self.hub_calls: list[HubCall] = []
         self.builtins: Mapping[Any, Callable[..., Any]] = {}
         """What the code gets in the place of some of Python's functions."""
+        self.patches: Mapping[Any, Callable[..., Any]] = {}
+        """For each function that is fused by itself, what a generated function may call."""
         self.autocasts = 0
         """How many of the function's own autocast blocks are open."""
         self._is_guess, self._device_type = device_type is None, device_type or "cpu"
@@ -145,8 +148,9 @@ class Recorder:
     def child(
         self, outer: Outer, args: tuple[Any, ...], kwargs: dict[str, Any], is_wrapped: bool
     ) -> Traced:
-        """A child that is not run. Unless it has `out_features`, it is guessed to be square."""
-        width = vars(outer.value).get("out_features")
+        """A child that is not run. Unless it tells its width, it is guessed to be square."""
+        own = vars(outer.value)
+        width = own.get("out_features", own.get("nf"))  # The second is that of GPT-2's `Conv1D`.
         shape_of = functools.partial(_with_width, width if type(width) is int else None)
         action = self._add(Kind.CHILD, outer.label, shape_of, args, kwargs)
         action.source = outer.source
@@ -167,6 +171,25 @@ class Recorder:
         named = {key: map_leaves(zeros, value) for key, value in kwargs.items()}
         self.tape.has_substitutes = True
         self.hub_calls.append(HubCall(module, forward, map_leaves(zeros, tuple(args)), named))
+
+    def nested(self, function: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """`run()` traces a call of the function, which is noted if the function has a patch."""
+
+        def recorded(leaf: Any) -> Any:
+            return self._recorded(subject(leaf) if type(leaf) is StandIn else leaf)
+
+        is_noted = function in self.patches and all(
+            type(each) is StandIn or symbols.is_symbol(each) or is_constant(each)
+            for each in leaves_of((tuple(args), *kwargs.values()))
+        )
+        if not is_noted:
+            return run()
+        named = {key: map_leaves(recorded, value) for key, value in kwargs.items()}
+        given, start = map_leaves(recorded, tuple(args)), len(self.tape.actions)
+        found = map_leaves(recorded, result := run())
+        added = {each for each in self.tape.actions[start:] if each.function}
+        self.tape.calls.append(Call(self.patches[function], given, named, found, added))
+        return result
 
     def finish(self, result: Any) -> None:
         def recorded(leaf: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_layers import HEADS, LAYERS, LONGEST, NanoGpt, OneHead, calling, heads, repeated
-from fusion_cases import Mixer, assert_like_original, passes, tokens
+from fusion_cases import Mixer, assert_like_original, passes, tokens, turn
 from torch.utils.checkpoint import checkpoint
 
 import dsl_kernels
@@ -101,9 +101,10 @@ MASKINGS = {
     "fill with -10000": lambda s, m: s.masked_fill(m == 0, -1e4),
     "where": lambda s, m: torch.where(m, s, torch.tensor(-5e4, dtype=s.dtype, device=s.device)),
     "add the least": lambda s, m: s + bias_of(m, least(s), s.dtype),
-    "add -10000": lambda s, m: s + (1 - m.to(s.dtype)) * -1e4,
+    "add -10000": lambda s, m: s + (1 - m.type_as(s)) * -1e4,
     "subtract": lambda s, m: s - (~m).to(s.dtype) * 3e4,
     "add, then fill": lambda s, m: (s + m.to(s.dtype)).masked_fill(~m, -3e4),
+    "sized by the scores": lambda s, m: s.masked_fill(~m[..., : s.shape[-1]], -3e4),
     "two fills": lambda s, m: s.masked_fill(~m, -3e4).masked_fill(~m.flip(0), -3e4),
     "capped": lambda s, m: (s / 2).tanh() * 2 + bias_of(m, least(s), s.dtype),
     "capped and filled": lambda s, m: (3 * torch.tanh(s / 3)).masked_fill(~m, -3e4),
@@ -136,6 +137,7 @@ def test_rows_with_every_key_masked_are_the_originals(name, precision, device, a
     [
         lambda s, m: s.masked_fill(~m, -math.inf),
         lambda s, m: s + bias_of(m, -math.inf, s.dtype),
+        lambda s, m: torch.where(m, s, torch.tensor(-1e39, dtype=torch.float64)),
         lambda s, m: s.tanh() + bias_of(m, -math.inf, s.dtype),
     ],
 )
@@ -234,6 +236,28 @@ def test_a_layer_keeps_its_rotation_where_attention_is_not_served(device, launch
     assert launches() == {"rotary": 2}
 
 
+def turn_both(q, k, cos, sin):
+    return turn(q, cos, sin), turn(k, cos, sin)
+
+
+class TurnsBoth(Mixer):
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        angles = self.angles[: x.shape[1]]
+        q, k = turn_both(q, k, angles.cos(), angles.sin())
+        return (q @ k.mT).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(("kind", "rotations"), [(Mixer, 2), (TurnsBoth, 1)])
+def test_a_layer_gets_both_kernels(kind, rotations, device, dtype, launches, attended):
+    model = kind().to(device, dtype)
+    dsl_kernels.fuse(model)
+    for count, expected in (launches, {"rotary": rotations}), (attended, BOTH):
+        attended(), launches()
+        assert_like_original(model, tokens(device, dtype), tolerance(dtype))
+        assert count() == expected
+
+
 def with_sinks(q, k, v, mask, sinks=None):
     column = q[..., :1] if sinks is None else sinks[:, None, None].expand(*q.shape[:3], 1)
     return torch.cat([q @ k.mT / 4 + mask, column], -1).softmax(-1)[..., :-1] @ v
@@ -272,6 +296,14 @@ def test_layers_keep_one_copy_of_a_mask_until_it_changes(device, dtype, attended
         results.append(model(*operands, mask.mul_(2)))
     assert len({x.data_ptr() for x in kept if x.shape[-2:] == (20, 20)}) == 2
     assert_close(results[-1:], [biased(*operands, mask)])
+
+
+def test_an_expanded_bias_gets_a_gradient_for_each_row(device, dtype, attended):
+    row = torch.randn(9, device=device).to(dtype).expand(9, 9)
+    for bias in row, row.detach().requires_grad_():
+        args = *heads(device, dtype), bias
+        assert_close(both_passes(fused(biased), *args), both_passes(biased, *args))
+        assert attended() == BOTH
 
 
 @pytest.mark.parametrize("function", [biased, with_sinks, masked(MASKINGS["capped"])])
@@ -403,11 +435,12 @@ def test_the_real_ops_take_what_the_simulation_does():
         stub_kernels.install()
         sites.DEVICE_TYPE, sites.is_served = "cpu", lambda tensor: True
         x, mask = torch.zeros(2, 40, 64).bfloat16(), torch.zeros(1024, 1024).bfloat16()
+        heads = layers.heads("cpu", x.dtype, 1024, kv_heads=2)
         calls = [
             (layers.NanoGpt(dropout=0.1), x),
             (layers.Method(), x),
             (layers.calling(layers.capped), *layers.heads("cpu", x.dtype, 1024), mask),
-            (layers.calling(layers.repeated), *layers.heads("cpu", x.dtype, 1024, kv_heads=2), mask),
+            (layers.calling(layers.repeated), *heads, mask),
         ]
         for model, *args in calls:
             dsl_kernels.fuse(model.bfloat16())

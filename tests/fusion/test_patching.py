@@ -34,9 +34,10 @@ def test_the_report_groups_the_layers():
     model = Block().to("meta")
     model.mlp.act = nn.ReLU()
     report = dsl_kernels.fuse(model)
-    assert [layer.name for layer in report.fused] == ["first", "mixer", "second"]
+    assert [layer.name for layer in report.fused] == ["first", "mixer", "mixer", "second"]
     assert str(report).splitlines() == [
         "fused 2 x Norm: RMS norm (weight)",
+        "fused 1 x Mixer: attention (plain)",
         "fused 1 x turn: rotary embedding (halves)",
         "left 1 x Mlp (mlp): like gated activation, but it also uses relu",
     ]

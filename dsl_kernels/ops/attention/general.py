@@ -27,6 +27,8 @@ from dsl_kernels.runtime.dispatch.direct import in_python
 Results = tuple[Tensor, Tensor]
 """The output, and for each row the maximum score and the LSE minus that maximum."""
 
+_OPTIONS = "dropout_p", "is_causal", "scale", "cap"
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -146,14 +148,13 @@ class _Attention(torch.autograd.Function):
         # Autograd refuses to save a tensor that was made in inference mode.
         kept = (x.clone() if x is not None and x.is_inference() else x for x in inputs)
         ctx.save_for_backward(*results, call.seed, *kept)
-        ctx.kernels, ctx.options = kernels, (call.dropout_p, call.is_causal, call.scale)
-        ctx.cap = call.cap
+        ctx.kernels, ctx.options = kernels, {name: getattr(call, name) for name in _OPTIONS}
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         out, statistics, seed, query, key, value, mask, sinks = ctx.saved_tensors
-        call = Formula(query, key, value, mask, seed, *ctx.options, sinks, ctx.cap)
+        call = Formula(query, key, value, mask, seed, sinks=sinks, **ctx.options)
         needs = ctx.needs_input_grad[3:]
         wanted = "".join(name for name, needed in zip("qkvm", needs, strict=False) if needed)
         found: Any = None

@@ -18,9 +18,9 @@ from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape, actions_in
 from dsl_kernels.ops.attention.binding import OP
 
 _PRODUCTS = {"@", *products.NAMES}
-_OTHERS = """softmax logsumexp masked_fill where max amax einsum eq ne lt le gt ge invert and or logical_not
-    logical_and logical_or tril triu arange tensor full ones zeros ones_like zeros_like full_like
-    new_ones new_zeros new_full"""
+_OTHERS = """softmax logsumexp masked_fill where max amax einsum eq ne lt le gt ge invert and or
+    logical_not logical_and logical_or tril triu arange tensor full ones zeros ones_like zeros_like
+    full_like new_ones new_zeros new_full"""
 VOCABULARY = dict.fromkeys(_OTHERS.split(), Kind.OTHER) | {"bmm": Kind.MATMUL, "bool": Kind.CAST}
 
 

@@ -18,25 +18,27 @@ _MOST_HEADS = 256
 
 
 def examples(module: nn.Module | None, count: int, sizes: list[int]) -> Examples:
-    """Calls with heads, as a function gets, and then with rows, as a layer with projections does."""
+    """Calls with heads, as a function gets, and then with rows, as a whole layer does."""
     dtype = dtype_of(module)
     for query, key in _heads(module, sizes, dtype):
         for head, tail in itertools.product([(CALLER,), ()], _options(dtype)):
             if len(call := (*head, query, key, key, *tail)) == count:
                 yield call
     widths = (getattr(each, "in_features", None) for each in (module.modules() if module else ()))
-    width = next((each for each in widths if type(each) is int), _SIZE)
-    rows = Example((_BATCH, _LENGTH, width), dtype)
+    known = [each for each in widths if type(each) is int][:1]
     tables = [(Example((_LENGTH, n), dtype),) * 2 for size in sizes for n in (size, size // 2)]
-    for inputs, rest, tail in itertools.product((1, 3, 2), [(), *tables], _options(dtype)):
-        if len(call := (*[rows] * inputs, *rest, *tail)) == count:
-            yield call
+    for width in known or sizes or [_SIZE]:
+        rows = Example((_BATCH, _LENGTH, width), dtype)
+        for inputs, rest, tail in itertools.product((1, 3, 2), [(), *tables], _options(dtype)):
+            if len(call := (*[rows] * inputs, *rest, *tail)) == count:
+                yield call
 
 
 def _options(dtype: torch.dtype) -> list[tuple[Any, ...]]:
     """What may follow the tensors: a mask, a scale and a probability."""
-    masks = [Example((_LENGTH, _LENGTH), torch.bool), None]
-    masks.insert(0, Example((_BATCH, 1, _LENGTH, _LENGTH), dtype))
+    shapes = (_LENGTH, _LENGTH), (_BATCH, _LENGTH), (_BATCH, 1, _LENGTH)
+    additive = Example((_BATCH, 1, _LENGTH, _LENGTH), dtype)
+    masks = [additive, *(Example(shape, torch.bool) for shape in shapes), None]
     tails = [(mask, *numbers) for numbers in [(), (0.125,), (0.125, 0.0)] for mask in masks]
     return [(), *tails, (0.125,)]
 

@@ -43,7 +43,7 @@ def obstacle(op: Op, call: Any, device: torch.device) -> Decline | None:
 
 
 def check_served(tape: Tape, heads: Sequence[Heads], dtype: torch.dtype) -> None:
-    """Raises `Mismatch` if the card, the dtype or the heads rule the kernels out at every length."""
+    """Raises `Mismatch` if the card, the dtype or the heads rule the kernels out at any length."""
     (_, count, _, size), (_, kv_heads, _, value_size) = heads[0].shape, heads[2].shape
     sizes = {"heads": count, "kv_heads": kv_heads, "head_dim": size, "value_dim": value_size}
     call = OP.call(**sizes, q_len=1, kv_len=1, dtype=host.dtype_name(dtype))
@@ -104,9 +104,7 @@ class Launch:
 
         # The code's own backward may keep only copies of these, so the caller may change them.
         is_trained = tensors.need_gradients(given)
-        q, k, v = (
-            self._heads(x, by, is_trained) for x, by in zip(inputs, self.orders, strict=False)
-        )
+        q, k, v = map(self._heads, inputs[:3], self.orders, [is_trained] * 3)
         sinks, rest = inputs[3], inputs[4:]
         if sinks is not None:
             sinks = sinks.clone() if is_trained else sinks
@@ -158,7 +156,7 @@ def _are_usual(given: Sequence[Tensor], device: torch.device) -> bool:
 def _fit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     scores = *q.shape[:3], k.shape[2]
     is_masked = mask is None or (mask.device == q.device and broadcasts(mask, scores))
-    return is_masked and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
+    return is_masked and k.shape == (q.shape[0], *v.shape[1:3], q.shape[3])
 
 
 @torch.library.custom_op(IN_A_STEP, mutates_args=())

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,19 +39,20 @@ class Step(NamedTuple):
     """Whether a fill's tensor is true for the hidden keys, and not for the others."""
 
     def value_after(self, later: Sequence[Step]) -> float:
-        value = torch.tensor(self.value, dtype=torch.float64).to(self.dtype)
+        value = self.value
         for each in later:
-            value = (value.double() * (each.value if each.name == "scale" else 1)).to(each.dtype)
-        return value.item()
+            value = rounded(value * (each.value if each.name == "scale" else 1), each.dtype)
+        return value
 
 
 class Mask(NamedTuple):
-    """Each has four dimensions. The last two say which rows are meant."""
+    """The kernel's mask, and the rows that it would get wrong. Each has four dimensions."""
 
     tensor: Tensor | None = None
     even_rows: Tensor | None = None
     """Where the scores are all replaced, as they would be by a query of zeros."""
     nan_rows: Tensor | None = None
+    """Where the scores are all -inf."""
 
 
 class Masking:
@@ -95,11 +96,13 @@ class Masking:
     def _additive(self, tensors: Sequence[Tensor], *, copies: bool) -> Mask:
         bias = self._bias(tensors)
         copies &= any(compat.is_alias_of(bias, each) for each in tensors)
+        if 0 in bias.stride() and not bias.requires_grad:  # A copy need not be expanded.
+            bias = bias[tuple(slice(None if step else 1) for step in bias.stride())]
         bias = bias[(None,) * (4 - bias.ndim)]
         if bias.dtype not in (self._dtype, torch.float32):
             bias = bias.float()
         if not self._has_nan:
-            return Mask(_copy(bias) if copies else bias)
+            return Mask(bias.clone() if copies else bias)
         peak, even_rows = bias.detach().amax(-1, keepdim=True), None
         if self.values - {-math.inf} and not self._has_sinks:
             even_rows = peak <= HIDING
@@ -107,7 +110,7 @@ class Masking:
             wide = bias.float() if bias.dtype == torch.float16 else bias
             is_lost = peak.to(wide.dtype).clamp(_BEYOND_FLOAT32, HIDING) == peak
             bias, copies = torch.where(is_lost, wide.add(wide.detach(), alpha=_GAIN), wide), False
-        return Mask(_copy(bias) if copies else bias, even_rows, peak.isneginf())
+        return Mask(bias.clone() if copies else bias, even_rows, peak.isneginf())
 
     def _bias(self, tensors: Sequence[Tensor]) -> Tensor:
         """What the steps make of scores of zero."""
@@ -144,19 +147,18 @@ class Masking:
 _masks: dict[Any, tuple[Any, ...]] = {}
 
 
-def _shared(key: Any, sources: Sequence[Tensor], make: Any) -> Mask:
+def _shared(key: Any, sources: Sequence[Tensor], make: Callable[[], Mask]) -> Mask:
     """One copy for all the layers that are given one mask, for as long as a backward keeps it."""
     storages = [each.untyped_storage() for each in sources]
     if known := _masks.get(key):
-        tensor, rows, references = known[0](), known[1], known[2]
-        if tensor is not None and all(x() is y for x, y in zip(references, storages, strict=True)):
+        reference, rows, known_storages = known
+        if (tensor := reference()) is not None and [x() for x in known_storages] == storages:
             return Mask(tensor, *rows)
-    mask: Mask = make()
+    mask = make()
     reference = weakref.ref(mask.tensor, lambda _: _masks.pop(key, None))
     _masks[key] = reference, mask[1:], [*map(weakref.ref, storages)]
     return mask
 
 
-def _copy(bias: Tensor) -> Tensor:
-    """It is as small as what the bias is expanded from."""
-    return bias[tuple(slice(None if step else 1) for step in bias.stride())].clone()
+def rounded(number: float, dtype: torch.dtype) -> float:
+    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()

@@ -47,10 +47,8 @@ def operands(tape: Tape, first: Action, second: Action, live: set[Action]) -> Op
     factors, (*batch, row, column) = _letters(first)
     (query, of_query), (key, of_key) = factors if row in factors[0][1] else factors[::-1]
     inner = set(of_query).difference(batch, row)
-    q, k = (
-        _heads(query, of_query, [*batch, row, *inner]),
-        _heads(key, of_key, [*batch, column, *inner]),
-    )
+    q = _heads(query, of_query, [*batch, row, *inner])
+    k = _heads(key, of_key, [*batch, column, *inner])
 
     factors, of_result = _letters(second)
     (weights, of_weights), (value, of_value) = factors if factors[0][0] in live else factors[::-1]
@@ -64,35 +62,42 @@ def operands(tape: Tape, first: Action, second: Action, live: set[Action]) -> Op
     dtype = second.result.dtype
     if first.result.dtype != dtype:  # Some code widens q and k, which the kernel does too.
         q, k = (_narrow(tape, each, dtype) for each in (q, k))
+    _check_sizes(tape, first, q, k, v)
+    return Operands((q, *unrepeated(tape, k, v)), weights, dtype, order)
+
+
+def _check_sizes(tape: Tape, first: Action, q: Heads, k: Heads, v: Heads) -> None:
     if q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or k.shape[1] not in (1, q.shape[1]):
         raise Mismatch("it broadcasts its queries, keys or values")
-    if any(
-        each.order[-1] in each.action.varying and each.shape[3] in SMALL_SIZES for each in (q, v)
-    ):
+    if q.shape[3] in SMALL_SIZES or v.shape[3] in SMALL_SIZES:
         raise Mismatch("the size of its heads follows the batch")
+    # A length that was taken for the heads would need a trace for each of its values.
     has_heads = any(len(each.result.shape) == 4 for each in tape.arguments)
     sizes = [*enumerate(first.result.shape)][-2:]
     if has_heads and any(size > 1 and dim not in first.varying for dim, size in sizes):
         raise Mismatch("it has a length that is fixed")
-    return Operands((q, *unrepeated(tape, k, v)), weights, dtype, order)
 
 
 def unrepeated(tape: Tape, key: Heads, value: Heads) -> tuple[Heads, Heads]:
-    """The keys and the values with the fewest heads that, each repeated in its place, give these."""
+    """The keys and values with the fewest heads that give these when each head is repeated."""
     keys, values = ({x.shape[1]: x for x in _sources(tape, each)} for each in (key, value))
     heads = min(keys.keys() & values.keys())
     return (key, value) if heads == key.shape[1] else (keys[heads], values[heads])
 
 
 def measure_operands(tape: Tape, first: Action, operands: Operands, scores: set[Action]) -> None:
-    """Has the code take from q and k the sizes that it took from its scores, which are not made."""
+    """Has the code take from q and k the sizes and dtype of its scores, which are not made."""
     (query, key, _), rank = operands.heads, len(first.result.shape)
     for number in tape.of_kind(Kind.NUMBER):
         if number.function is size_of and number.args[0] in scores:
             source, dim = number.args
             if source.resized.shape == first.resized.shape:
                 heads, dim = (key, dim - 1) if dim == rank - 1 else (query, dim)
-                number.give((heads.action, heads.order[dim]))
+                number.become("size", size_of, (heads.action, heads.order[dim]), {})
+    for cast in set(tape.of_kind(Kind.CAST)).difference(scores):
+        x, like = (*cast.args, None)[:2]
+        if like in scores and like.result.dtype == query.action.result.dtype:
+            cast.become(cast.name, cast.function, (x, query.action), cast.kwargs)
 
 
 def memory_order(tape: Tape, result: Action) -> tuple[int, ...] | None:
@@ -113,7 +118,7 @@ def memory_order(tape: Tape, result: Action) -> tuple[int, ...] | None:
             return tuple(order) if is_copy and last.result.is_contiguous else None
 
 
-def _letters(product: Action) -> tuple[list[tuple[Action, str]], str]:
+def _letters(product: Action) -> tuple[list[tuple[Action, list[str]]], list[str]]:
     """Each factor with its subscripts, and those of the result."""
     rank = len(product.result.shape)
     if rank not in (3, 4) or [len(each.result.shape) for each in product.operands] != [rank] * 2:
@@ -125,10 +130,10 @@ def _letters(product: Action) -> tuple[list[tuple[Action, str]], str]:
     terms = [each.replace("...", "0123"[: rank + 3 - len(each)]) for each in terms]
     if [len(set(each)) for each in terms] != [rank] * 3:
         raise Mismatch(_UNUSUAL)
-    return [*zip(product.operands, terms, strict=False)], terms[2]
+    return [*zip(product.operands, map(list, terms), strict=False)], list(terms[2])
 
 
-def _heads(action: Action, letters: str, wanted: Sequence[str]) -> Heads:
+def _heads(action: Action, letters: Sequence[str], wanted: Sequence[str]) -> Heads:
     if sorted(letters) != sorted(wanted):
         raise Mismatch(_UNUSUAL)
     return Heads(action, tuple(map(letters.index, wanted)))
@@ -143,7 +148,7 @@ def _narrow(tape: Tape, heads: Heads, dtype: torch.dtype) -> Heads:
 
 
 def _sources(tape: Tape, heads: Heads) -> Iterator[Heads]:
-    """`heads`, and each earlier tensor whose heads, repeated, have been moved or widened into it."""
+    """`heads`, and each earlier tensor that has only been moved, widened or repeated into it."""
     yield heads
     action, rank = heads.action, len(heads.order)
     orders = dict.fromkeys([heads.order, *(_ORDERS if rank == 4 else [(0, 1, 2)])])

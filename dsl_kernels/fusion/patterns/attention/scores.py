@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.fusion.patterns.attention.masking import Step
+from dsl_kernels.fusion.patterns.attention.masking import Step, rounded
 from dsl_kernels.fusion.probing import SERVED_DTYPES, Probe
 from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape
 
@@ -188,7 +188,7 @@ def _fill(action: Action, scores: Action) -> tuple[Step, Action] | None:
     number = _number(value if shown is scores else shown)
     if number is None or condition.result.dtype != torch.bool:
         return None
-    return Step("fill", action.result.dtype, number, hides), condition
+    return Step("fill", dtype := action.result.dtype, rounded(number, dtype), hides), condition
 
 
 def _number(value: Any) -> float | None:
@@ -202,7 +202,7 @@ def _number(value: Any) -> float | None:
     if value.result.shape or value.name not in ("tensor", "full", "to"):
         return None
     number = _number(value.args[1 if value.name == "full" else 0]) if value.args else None
-    return number and torch.tensor(number, dtype=torch.float64).to(value.result.dtype).item()
+    return number and rounded(number, value.result.dtype)
 
 
 def _is_tensor(value: Any) -> bool:
