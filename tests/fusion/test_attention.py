@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.fusion.sandbox import Sandbox
+from dsl_kernels.policy.attention import by_hand
 
 BOTH = {"attention": 1, "attention backward": 1}
 CAPPED = {"flex_attention": 1, "flex_attention backward": 1}
@@ -228,6 +229,18 @@ def test_what_no_kernel_serves_runs_its_own_code(device, attended):
     assert "its own code" in reasons() and not attended()
 
 
+def test_a_small_call_runs_its_own_code(device, dtype, attended, profile, monkeypatch):
+    profile()
+    monkeypatch.setattr(by_hand, "LEAST_ELEMENTS", 2 * HEADS * 20 * 20)
+    model = NanoGpt().to(device, dtype)
+    dsl_kernels.fuse(model)
+    with cutedsl.enabled():
+        assert_like_original(model, tokens(device, dtype, (2, 19, 64)), tolerance(dtype))
+        assert "too few scores" in reasons() and not attended()
+        model(tokens(device, dtype, (2, 20, 64)))
+        assert attended() == {"attention": 1}
+
+
 def test_a_layer_keeps_its_rotation_where_attention_is_not_served(device, launches):
     model = Mixer().to(device)
     report = dsl_kernels.fuse(model)
@@ -426,6 +439,7 @@ def test_a_layer_that_updates_a_cache_is_not_traced_at_every_step(
 
 
 @pytest.mark.python_hook
+@pytest.mark.no_profile
 def test_the_real_ops_take_what_the_simulation_does():
     """Only the kernels are stubs here. The routers, the policy and the launch records are real."""
     found = jobs.run("""

@@ -20,6 +20,7 @@ from dsl_kernels.ops.flex_attention import backward as flex_backward
 from dsl_kernels.ops.flex_attention import binding as flex
 from dsl_kernels.ops.flex_attention import capped
 from dsl_kernels.ops.flex_attention.formula import Formula as FlexFormula
+from dsl_kernels.policy.attention import by_hand
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.runtime.dispatch import switches
 
@@ -132,3 +133,4 @@ def install(setattr=setattr):
     setattr(capped, "_run_backward", capped_gradients)
     setattr(grouped, "kernel", in_groups)
     setattr(launch, "obstacle", obstacle)
+    setattr(by_hand, "LEAST_ELEMENTS", 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,13 +21,17 @@ from dsl_kernels.ops.attention.binding import OP
 from dsl_kernels.ops.attention.folding import broadcasts
 from dsl_kernels.ops.attention.formula import Formula
 from dsl_kernels.ops.attention.general import Kernels
+from dsl_kernels.policy.attention import by_hand
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.dispatch import checkpoints, switches, tensors
+from dsl_kernels.runtime.dispatch.router import Router
 from dsl_kernels.runtime.records import modes
+from dsl_kernels.runtime.settings import NO_PROFILE
 
 Order = tuple[int, ...]
 
 IN_A_STEP = "dsl_kernels::fused_attention"
+_AS_IT_IS = 0, 1, 2, 3
 
 
 def kernels_for(cap: float | None) -> Kernels:
@@ -96,9 +101,12 @@ class Launch:
 
     def __call__(self, *inputs: Any) -> Tensor | None:
         """`inputs` are q, k, v, the sinks or None, the factors, and the masks."""
+        router, is_written_down = switches.router_of(self.kernels.op), modes.listener.get()
+        if not (is_written_down or self._is_worth_it(*inputs[:2], router)):
+            router.decline(by_hand.TOO_SMALL).tally.count += not router.off
+            return None
         given, device = [each for each in inputs if each is not None], inputs[0].device
-        is_written_down = modes.listener.get() is not None
-        is_on = not switches.router_of(self.kernels.op).off and _are_usual(given, device)
+        is_on = not router.off and _are_usual(given, device)
         if not self._as_at_first("is on", is_on, device) or (is_written_down and self.dropout_p):
             return None
 
@@ -129,6 +137,12 @@ class Launch:
             out = general.tracked(self.kernels, call, results)
         return self._laid_out(out, mask.nan_rows, is_trained)
 
+    def _is_worth_it(self, query: Tensor, key: Tensor, router: Router) -> bool:
+        *batch, heads, q_len, size = map(query.shape.__getitem__, self.orders[0])
+        kv_heads, kv_len = (key.shape[dim] for dim in self.orders[1][-3:-1])
+        sizes = math.prod(batch) * heads, q_len, kv_len, size * (kv_heads < heads)
+        return by_hand.is_worth_it(*sizes) or router.environment().profile == NO_PROFILE
+
     def _as_at_first(self, name: str, value: bool, device: torch.device) -> bool:
         """A checkpoint's second pass must save what its first did, and draw the same numbers."""
         if compat.CHECKPOINTS.missing:
@@ -136,7 +150,8 @@ class Launch:
         return checkpoints.as_in_first_pass(value, name, device if self.dropout_p else None)
 
     def _heads(self, x: Tensor, order: Order, copies: bool) -> Tensor:
-        x = x.permute(order).to(self.dtype, copy=copies)
+        x = x if order == _AS_IT_IS else x.permute(order)
+        x = x.to(self.dtype, copy=copies) if copies or x.dtype != self.dtype else x
         return x if len(order) == 4 else x[None]
 
     def _laid_out(self, out: Tensor, nan_rows: Tensor | None, copies: bool) -> Tensor:
