@@ -102,7 +102,7 @@ class Launch:
     def __call__(self, *inputs: Any) -> Tensor | None:
         """`inputs` are q, k, v, the sinks or None, the factors, and the masks."""
         router, is_written_down = switches.router_of(self.kernels.op), modes.listener.get()
-        if not (is_written_down or self._is_worth_it(*inputs[:2], router)):
+        if not (is_written_down or self._is_worth_it(inputs[0], inputs[1], router)):
             router.decline(by_hand.TOO_SMALL).tally.count += not router.off
             return None
         given, device = [each for each in inputs if each is not None], inputs[0].device
