@@ -10,6 +10,7 @@ nesting     keeps the kernels of the fused functions that such a function calls
 readers     tell whether anyone will read a result that a kernel does not make
 sites       keep those functions, and trace again by `matching` when none of them fits a call
 routines    replace whole functions that loop over a sequence, and have a map of their own
+experts     replaces the code that runs a mixture's stacked experts, and has a map of its own
 patches     lead one module's calls to a site, and leave the module itself as it was
 automatic   fuses every model of a job, for `dsl-kernels run --fuse`
 prospects   says what `fuse` does or would do for a model, for `explain` and `compare`

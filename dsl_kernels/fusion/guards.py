@@ -57,12 +57,15 @@ class Guards:
         self._of_modes: set[str] = set()
         self._locals: dict[str, str] = {}
         self._names: dict[int, str] = {}
+        self._equals: dict[Any, Any] = {}
         self._globals = {"STALE": STALE, "DECLINED": DECLINED, "is_same": is_same, "stale": _stale}
 
     def constant(self, value: Any) -> str:
-        """A source for this very object."""
+        """A source for this very object, or for an equal device or shape."""
         if value is None or type(value) in (bool, int, str):
             return repr(value)
+        if type(value) in (torch.device, torch.Size):  # Equal ones then make one guard.
+            value = self._equals.setdefault(value, value)
         if id(value) not in self._names:
             has_name = isinstance(value, (type, ModuleType)) or inspect.isroutine(value)
             word = re.sub(r"\W", "", getattr(value if has_name else type(value), "__name__", ""))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any
@@ -13,6 +13,9 @@ from typing import Any
 from torch import nn
 
 from dsl_kernels.fusion import code, huggingface, patches
+from dsl_kernels.fusion.experts import site as experts
+from dsl_kernels.fusion.experts.compiled import InGraph
+from dsl_kernels.fusion.experts.site import ExpertsSite
 from dsl_kernels.fusion.matching import PatternSite
 from dsl_kernels.fusion.patches import FunctionPatch, Patch, RegistryPatch
 from dsl_kernels.fusion.patterns import Pattern, Where, registered
@@ -73,14 +76,14 @@ class Finder:
         return whole.or_within(lambda: functools.reduce(operator.or_, parts, Finding()))
 
     def is_hinted(self, module: nn.Module) -> bool:
-        """Whether `examine` might find anything. It traces nothing, and reads only the class."""
+        """Whether `examine` might find anything. It traces nothing."""
         kind = type(module)
         members = (original_of(kind, name) for name in self._members(kind))
         if any(isinstance(each, property) for each in members):
             return True
         words = self._words(kind.forward, kind)
         formulas: list[Pattern | Routine] = [*registered(), *ROUTINES]
-        return any(each.is_hinted(words) for each in formulas)
+        return experts.is_hinted(module) or any(each.is_hinted(words) for each in formulas)
 
     def _member(self, module: nn.Module, name: str) -> Finding:
         """A member that `forward` uses, or else the global functions that it calls."""
@@ -100,7 +103,9 @@ class Finder:
         site, layers = self._judge(where, function, module, type(module), hub)
         if site is None:
             return Finding(layers)
-        found = _method_finding(module, name, Patch(hub or function, site.find), layers)
+        found = _method_finding(module, name, patch := Patch(hub or function, site.find), layers)
+        if isinstance(site, ExpertsSite):
+            patch.traced = InGraph(function, module)
         if isinstance(site, PatternSite) and site.pattern.is_part:
             site.callees, found.is_part = self._functions, True
         return found
@@ -179,28 +184,34 @@ class Finder:
         if not isinstance(function, (FunctionType, nn.Module)):
             return None, []
         missed = list[Layer]()
-        routines = ROUTINES if where in (Where.FUNCTION, None) else ()
-        for each in *(x for x in registered() if where and where in x.where), *routines:
-            is_own = owner and isinstance(each, Pattern) and each.is_part
-            words = set(code.own_words(function)) if is_own else self._words(function, owner)
-            if each.is_hinted(words):
-                site = self._site(each, function, owner, hub)
-                with unwarned():
-                    verdict = site.guess(module)
-                title = _title(function, owner)
-                layer = Layer("", title, each.title, verdict.is_match, verdict.detail)
-                if verdict.is_match:
-                    return site, [layer]
-                missed = missed or [layer] * verdict.is_near
+        for formula, site in self._hinted_sites(where, function, module, owner, hub):
+            with unwarned():
+                verdict = site.guess(module)
+            layer = Layer("", _title(function, owner), formula, verdict.is_match, verdict.detail)
+            if verdict.is_match:
+                return site, [layer]
+            if verdict.is_near and (isinstance(site, ExpertsSite) or not missed):
+                missed = [layer]
         return None, missed
 
-    def _site(self, formula: Pattern | Routine, function: Any, *rest: Any) -> Site:
-        if (key := (formula, function, *rest)) not in self._sites:
-            self._sites[key] = (
-                RoutineSite(formula, function)
-                if isinstance(formula, Routine)
-                else PatternSite(formula, function, *rest)
-            )
+    def _hinted_sites(
+        self, where: Where | None, function: Any, module: nn.Module, owner: type | None, hub: Any
+    ) -> Iterator[tuple[str, Site]]:
+        """Each with its formula's title."""
+        for pattern in (each for each in registered() if where and where in each.where):
+            is_own = owner and pattern.is_part
+            words = set(code.own_words(function)) if is_own else self._words(function, owner)
+            if pattern.is_hinted(words):
+                yield pattern.title, self._site(PatternSite, pattern, function, owner, hub)
+        if owner and not hub and experts.is_hinted(module):
+            yield experts.TITLE, self._site(ExpertsSite, function)
+        for routine in ROUTINES if where in (Where.FUNCTION, None) else ():
+            if routine.is_hinted(self._words(function, owner)):
+                yield routine.title, self._site(RoutineSite, routine, function)
+
+    def _site(self, kind: Callable[..., Site], *arguments: Any) -> Site:
+        if (key := (kind, *arguments)) not in self._sites:
+            self._sites[key] = kind(*arguments)
         return self._sites[key]
 
 

@@ -41,8 +41,8 @@ class Traced:
     """Whether it follows from the result of a child that was not run."""
 
 
-class Maxima(NamedTuple):
-    """What `max` returns along a dimension."""
+class Ranked(NamedTuple):
+    """What `max`, `topk` and `sort` return along a dimension."""
 
     values: Any
     indices: Any

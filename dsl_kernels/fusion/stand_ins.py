@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dsl_kernels.fusion import vocabulary
 from dsl_kernels.fusion.slots import ABSENT, member_of
-from dsl_kernels.fusion.spies import Maxima, Outer, Spy, StandIn, subject
+from dsl_kernels.fusion.spies import Outer, Ranked, Spy, StandIn, subject
 from dsl_kernels.fusion.symbols import Scalar, Size
 from dsl_kernels.fusion.tape import Mismatch, map_leaves
 from dsl_kernels.runtime import compat
@@ -164,6 +164,6 @@ class Tensors:
         return map_leaves(unwrap, tuple(args)), named
 
     def _wrapped(self, result: Any) -> Any:
-        if type(result) is Maxima:
-            return Maxima(*map(self._wrapped, result))
+        if type(result) is Ranked:
+            return Ranked(*map(self._wrapped, result))
         return map_leaves(lambda each: each and StandIn(self._sandbox, each), result)

@@ -14,7 +14,7 @@ from dsl_kernels.fusion import batches, examples, symbols
 from dsl_kernels.fusion.batches import Batch
 from dsl_kernels.fusion.guards import Guards, is_constant
 from dsl_kernels.fusion.simulation import Simulation, autocast_dtype
-from dsl_kernels.fusion.spies import Maxima, Outer, StandIn, Traced, subject
+from dsl_kernels.fusion.spies import Outer, Ranked, StandIn, Traced, subject
 from dsl_kernels.fusion.substitutes import HubCall
 from dsl_kernels.fusion.symbols import Scalar, Size
 from dsl_kernels.fusion.tape import (
@@ -132,7 +132,7 @@ class Recorder:
                 )
                 for at, each in enumerate(result)
             )
-            return Maxima(*pieces) if name == "max" else pieces
+            return Ranked(*pieces) if name in ("max", "topk", "sort") else pieces
         if not isinstance(result, Tensor):
             raise Mismatch(f"it uses {name}")
         first = args[0] if args and type(args[0]) is Traced else None

@@ -358,7 +358,7 @@ is_transformed = prefer(
     "torch._C._functorch.is_functorch_wrapped_tensor", lambda tensor: not _has_storage(tensor)
 )
 increment_version = prefer("torch._C._increment_version", torch.autograd.graph.increment_version)
-version_of = prefer("torch.Tensor._version", property(lambda tensor: object())).__get__
+
 # Without these two, reading a copy-on-write tensor's address forces the copy.
 is_copy_on_write = prefer("torch._C._is_cow_tensor", lambda tensor: False)
 storage_address = prefer(

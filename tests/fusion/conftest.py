@@ -8,13 +8,14 @@ import torch
 
 from dsl_kernels import cutedsl
 from dsl_kernels.fusion import automatic, sites
+from dsl_kernels.fusion.experts import site as experts
 from dsl_kernels.fusion.patterns import gated, gated_norm, loss, norm, rotary
 from dsl_kernels.fusion.routines import ROUTINES, compiled, site
 from dsl_kernels.runtime.dispatch import switches
 
 PATTERNS = {"norm": norm, "rotary": rotary, "gated": gated, "loss": loss, "gated norm": gated_norm}
 OPS = {name: module.PATTERN.op for name, module in PATTERNS.items()}
-OPS |= {each.op.name: each.op for each in ROUTINES}
+OPS |= {each.op.name: each.op for each in ROUTINES} | {"experts": experts.OP}
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -61,6 +62,8 @@ def launches(device, monkeypatch):
         monkeypatch.setattr(sites, "is_served", lambda tensor: True)
         monkeypatch.setattr(site, "kernel_for", lambda op: in_place_of(op.name, op))
         monkeypatch.setattr(compiled, "is_served", lambda op, *call: not switches.router_of(op).off)
+        monkeypatch.setattr(experts, "kernel", in_place_of("experts", experts.OP))
+        monkeypatch.setattr(experts, "obstacle", lambda *call: None)
         for name, module in PATTERNS.items():
             monkeypatch.setattr(module, "kernel", in_place_of(name, module.PATTERN.op))
     return taken

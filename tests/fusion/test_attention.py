@@ -301,14 +301,23 @@ def test_whatever_the_original_lets_the_caller_change_may_be_changed(
     assert attended()["attention backward"] == 1
 
 
-def test_layers_keep_one_copy_of_a_mask_until_it_changes(device, dtype, attended):
-    model, kept = fused(biased), []
-    *operands, mask = *heads(device, dtype, 20), torch.randn(20, 20, device=device).to(dtype)
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-        results = [model(*operands, mask[:]) for _ in range(3)]
-        results.append(model(*operands, mask.mul_(2)))
-    assert len({x.data_ptr() for x in kept if x.shape[-2:] == (20, 20)}) == 2
-    assert_close(results[-1:], [biased(*operands, mask)])
+def test_a_mask_may_change_while_a_backward_waits(device, dtype, attended):
+    grads, operands = [], heads(device, dtype, 20)
+    for attend in fused(biased), biased:
+        mask = torch.linspace(-3, 3, 400, device=device).view(20, 20).to(dtype)
+        first = attend(*operands, mask)
+        mask.data.mul_(-9)
+        grads.append(torch.autograd.grad((first * attend(*operands, mask)).sum(), operands))
+    assert_close(*grads)
+    assert attended() == dict.fromkeys(BOTH, 2)
+
+
+def test_a_finite_fill_beside_an_added_mask_is_left():
+    def attend(q, k, v, mask):
+        scores = (q @ k.mT).masked_fill(torch.ones_like(mask).triu(1) > 0, -1e4)
+        return (scores + mask).softmax(-1) @ v
+
+    assert "has another kind of mask too" in repr(dsl_kernels.fuse(calling(attend)))
 
 
 def test_an_expanded_bias_gets_a_gradient_for_each_row(device, dtype, attended):

@@ -2,8 +2,8 @@
 
 import copy
 import functools
-import os
 import sys
+import time
 
 import eager_graphs
 import pytest
@@ -304,7 +304,7 @@ OTHERS = {
     "dropout": variant(gated=lambda m, x: F.dropout(Loop.gated(m, x), 1e-9)),
     "a tensor's values": variant(gated=lambda m, x: Loop.gated(m, x) * (x[:, :1] < 1e38)),
     "overwrites an input": variant(forward=overwriting),
-    "environ": variant(gated=lambda m, x: Loop.gated(m, x) * int(os.environ.get("GAIN", "1"))),
+    "it uses time": variant(gated=lambda m, x: Loop.gated(m, x) * (time.time() > 0)),
 }
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,7 +14,7 @@ from dsl_kernels.fusion.experts import implementations
 from dsl_kernels.fusion.experts.miniature import LITERAL
 from dsl_kernels.fusion.routines.sizes import Watched
 from dsl_kernels.fusion.sandbox import Sandbox
-from dsl_kernels.fusion.spies import Outer, StandIn, subject
+from dsl_kernels.fusion.spies import Outer, Ranked, StandIn, subject
 from dsl_kernels.fusion.stand_ins import Tensors
 from dsl_kernels.fusion.symbols import Tried
 from dsl_kernels.fusion.tape import Mismatch, map_leaves
@@ -35,11 +35,6 @@ class Count(Watched):
 
 class Counted(Tried):
     """A `Count` on the tape. It is true of one choice of ids alone."""
-
-
-class _Ranking(NamedTuple):
-    values: Any
-    indices: Any
 
 
 _FOR_OPS: dict[type, Any] = {Watched: Tried, Count: Counted}
@@ -130,10 +125,9 @@ class _Tensors(Tensors):
         return super()._unwrapped(for_ops(tuple(args)), named, keeps_scalars=False)
 
     def _wrapped(self, result: Any) -> Any:
-        if type(result) is tuple:
+        if isinstance(result, tuple):
             pieces = tuple(map(self._wrapped, result))
-            is_ranking = pieces and result[0].action.operands[0].name in ("topk", "sort")
-            return _Ranking(*pieces) if is_ranking else pieces
+            return Ranked(*pieces) if type(result) is Ranked else pieces
         if result.zeros.ndim or result.zeros.is_floating_point():
             return super()._wrapped(result)
         return self._count(result.zeros.item())

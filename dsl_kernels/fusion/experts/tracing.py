@@ -80,7 +80,8 @@ class RoutedTrace(Trace):
         result = super().operation(name, _IN_TRIALS.get(name, function), args, kwargs, overwrites)
         given = leaves_of((args, *kwargs.values()))
         reads_floats = any(x.zeros.is_floating_point() for x in given if type(x) is Traced)
-        gives_floats = all(x.zeros.is_floating_point() for x in leaves_of(result))
+        results = result if isinstance(result, tuple) else [result]
+        gives_floats = all(x.zeros.is_floating_point() for x in results)
         if reads_floats and (name in _OF_INTEGERS.split() or not gives_floats):
             raise Mismatch("it depends on a tensor's values")
         if reads_floats and not self.has_gradients:
@@ -102,9 +103,9 @@ class RoutedTrace(Trace):
         if type(chosen) is int and chosen > LITERAL:
             self.chosen = chosen
             raise Mismatch(f"it spells out that each token chooses {chosen}")
-        values, ids = super().operation("topk", topk, args, kwargs, False)
-        self._give_ids(ids)
-        return values, ids
+        best = super().operation("topk", topk, args, kwargs, False)
+        self._give_ids(best.indices)
+        return best
 
     def _give_ids(self, traced: Traced) -> None:
         if self.ids:

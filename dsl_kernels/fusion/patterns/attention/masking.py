@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dsl_kernels.fusion import sites
+from dsl_kernels.fusion.tape import Mismatch
 from dsl_kernels.runtime import compat
 
 HIDING = -9984.0
@@ -71,6 +70,9 @@ class Masking:
         self.values = {steps[at].value_after(steps[at + 1 :]) for at in fills}
         """What the fills have come to at the softmax."""
         self._is_boolean = len(self.values) == 1 and all(each.name != "add" for each in steps)
+        if self.values - {-math.inf} and not (self._is_boolean or has_sinks):
+            # In a row with every key masked, some scores would have gradients and some not.
+            raise Mismatch("it fills scores with a finite number, and has another kind of mask too")
         self._is_narrow = any(each.dtype.itemsize == 2 for each in steps)
 
     def __call__(self, tensors: Sequence[Tensor], *, is_kept: bool) -> Mask:
@@ -79,8 +81,6 @@ class Masking:
             return Mask()
         if self._is_boolean:
             return self._boolean([each[(None,) * (4 - each.ndim)] for each in tensors])
-        if is_kept and (key := self._key(tensors)):
-            return _shared(key, tensors, lambda: self._additive(tensors, copies=True))
         return self._additive(tensors, copies=is_kept)
 
     def _boolean(self, tensors: Sequence[Tensor]) -> Mask:
@@ -103,14 +103,12 @@ class Masking:
             bias = bias.float()
         if not self._has_nan:
             return Mask(bias.clone() if copies else bias)
-        peak, even_rows = bias.detach().amax(-1, keepdim=True), None
-        if self.values - {-math.inf} and not self._has_sinks:
-            even_rows = peak <= HIDING
-        elif self._is_narrow and not self._has_sinks:
+        peak = bias.detach().amax(-1, keepdim=True)
+        if self._is_narrow and not self._has_sinks:
             wide = bias.float() if bias.dtype == torch.float16 else bias
             is_lost = peak.to(wide.dtype).clamp(_BEYOND_FLOAT32, HIDING) == peak
             bias, copies = torch.where(is_lost, wide.add(wide.detach(), alpha=_GAIN), wide), False
-        return Mask(bias.clone() if copies else bias, even_rows, peak.isneginf())
+        return Mask(bias.clone() if copies else bias, nan_rows=peak.isneginf())
 
     def _bias(self, tensors: Sequence[Tensor]) -> Tensor:
         """What the steps make of scores of zero."""
@@ -131,33 +129,6 @@ class Masking:
             if not (bias.is_floating_point() and step.dtype == torch.float32):
                 bias = bias.to(step.dtype)
         return bias
-
-    def _key(self, tensors: Sequence[Tensor]) -> Any:
-        """What the mask depends on, if that can be told without reading it."""
-        if sites.is_capturing() or any(x.requires_grad or x.is_inference() for x in tensors):
-            return None
-        device = tensors[0].device
-        stream = device.type == "cuda" and compat.current_stream(device.index)
-        states = (
-            (x.data_ptr(), x.dtype, x.shape, x.stride(), compat.version_of(x)) for x in tensors
-        )
-        return self._steps, self._dtype, self._has_sinks, self._has_nan, stream, *states
-
-
-_masks: dict[Any, tuple[Any, ...]] = {}
-
-
-def _shared(key: Any, sources: Sequence[Tensor], make: Callable[[], Mask]) -> Mask:
-    """One copy for all the layers that are given one mask, for as long as a backward keeps it."""
-    storages = [each.untyped_storage() for each in sources]
-    if known := _masks.get(key):
-        reference, rows, known_storages = known
-        if (tensor := reference()) is not None and [x() for x in known_storages] == storages:
-            return Mask(tensor, *rows)
-    mask = make()
-    reference = weakref.ref(mask.tensor, lambda _: _masks.pop(key, None))
-    _masks[key] = reference, mask[1:], [*map(weakref.ref, storages)]
-    return mask
 
 
 def rounded(number: float, dtype: torch.dtype) -> float:
