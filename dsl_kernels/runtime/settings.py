@@ -16,6 +16,7 @@ CompileMode = Literal["wait", "background", "never"]
 
 TIMEOUT = "DSL_KERNELS_COMPILE_TIMEOUT"
 NO_NATIVE_HOOK = "DSL_KERNELS_DISABLE_NATIVE_HOOK"
+QUIET = "DSL_KERNELS_QUIET"
 NO_PROFILE = "none"
 _DEFAULT_TIMEOUT_SECONDS = 120.0
 
@@ -66,6 +67,10 @@ def compile_timeout() -> float:
     except ValueError as error:
         warn_once(TIMEOUT, f"Ignoring {TIMEOUT}: {error}.")
     return _DEFAULT_TIMEOUT_SECONDS
+
+
+def is_quiet() -> bool:
+    return _is_set(QUIET)
 
 
 def _absolute(variable: str, path: str) -> str:

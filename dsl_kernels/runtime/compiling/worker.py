@@ -1,4 +1,4 @@
-"""The process that runs the compiler. `compiler.py` starts it and talks to it.
+"""The processes that run the compiler: a fork server, and a worker that it forks for each compile.
 
 The compiler is not thread-safe, can initialise the driver, and may crash or hang. None of that
 can hurt a job from here.
@@ -14,47 +14,58 @@ import os
 import signal
 import sys
 from collections.abc import Collection
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
-from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
-from dsl_kernels.policy.arch import HOST, ROUTED
-from dsl_kernels.policy.spec import Spec
-from dsl_kernels.runtime.compiling import sources
+from dsl_kernels.runtime.compiling import forking, sources
 from dsl_kernels.runtime.compiling.scratch import path_to, scratch_file
 from dsl_kernels.runtime.compiling.toolchain import ENTRY_POINT, OPTIONS, baseline
 
 _PR_SET_PDEATHSIG = 1
 
 
-def main(descriptor: int, parent: int, builder: str, digest: str) -> None:
-    """Answer each spec with an object file. Any failure ends the process, with a traceback."""
+def main(descriptor: int, parent: int) -> None:
+    """Be the fork server. In each worker, any failure ends the process, with a traceback."""
     _die_with(parent)
-    gc.disable()  # Collecting only between compiles cuts a compile's latency by a tenth.
+    _prepare()
+    server = os.getpid()
+    request, result = forking.serve(descriptor)
+    _die_with(server)
+    builder, digest, *fields = json.loads(os.pread(request, os.fstat(request).st_size, 0))
+    importlib.invalidate_caches()
     _ignore_bytecode_of(sources.dependencies(builder))
-    connection = Connection(descriptor)
-    while True:
-        op, dtype, rung, arch = json.loads(connection.recv_bytes())
-        code = _compile(builder, Spec(op, dtype, tuple(map(tuple, rung)), arch))
-        if sources.fresh_digest(builder) != digest:
-            # This code comes from the new sources, so it must not be stored under the old key.
-            sys.exit(f"The sources of {builder} changed while this job was running. Restart it.")
-        connection.send_bytes(code)
-        gc.collect()
+    code = _compile(builder, *fields)
+    if sources.fresh_digest(builder) != digest:
+        # This code comes from the new sources, so it must not be stored under the old key.
+        sys.exit(f"The sources of {builder} changed while this job was running. Restart it.")
+    with open(result, "wb") as file:
+        file.write(code)
+    os._exit(0)  # Python would take a while to tear the compiler down.
 
 
-def _compile(builder: str, spec: Spec) -> bytes:
-    # With no arch set, the compiler queries device 0. A host-only kernel ignores the arch, but
-    # still has to name one.
-    arch = os.environ["CUTE_DSL_ARCH"] = ROUTED[0] if spec.arch == HOST else spec.arch
+def _prepare() -> None:
+    """What all of a server's workers share."""
+    with suppress(OSError):  # If memory runs out, Linux is to kill a compile and not the job.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    gc.disable()  # Collections would add a tenth to a compile.
     _import_without("tvm_ffi", "torch")
     _import_without("cutlass", "jax")
-    module, _, name = builder.partition(":")
-    function, arguments = getattr(importlib.import_module(module), name)(spec)
+    # These may be among a kernel's sources, which a worker must read for itself.
+    for name in [each for each in sys.modules if each.startswith("dsl_kernels.policy")]:
+        del sys.modules[name]
 
+
+def _compile(builder: str, op: str, dtype: str, rung: list[Any], arch: str) -> bytes:
     from cutlass import cute
 
-    options = f"{OPTIONS} --gpu-arch {arch}"
+    from dsl_kernels.policy.spec import Spec
+
+    module, _, name = builder.partition(":")
+    spec = Spec(op, dtype, tuple(map(tuple, rung)), arch)
+    function, arguments = getattr(importlib.import_module(module), name)(spec)
+    options = f"{OPTIONS} --gpu-arch {os.environ['CUTE_DSL_ARCH']}"
     compiled = cute.compile(function, *arguments, options=options, no_jit_engine=True)
     _target_the_baseline_cpu(compiled.ir_module)
     with scratch_file() as file:

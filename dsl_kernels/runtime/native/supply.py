@@ -9,17 +9,18 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from dsl_kernels.cache import BundleError, Entry
-from dsl_kernels.runtime import compat, settings, signals
+from dsl_kernels.runtime import compat, progress, settings, signals
 from dsl_kernels.runtime.log import logger, warn_once
 from dsl_kernels.runtime.native import build
 from dsl_kernels.runtime.native.library import Library
-from dsl_kernels.runtime.resolving import aot
+from dsl_kernels.runtime.resolving import aot, jit, layers
 from dsl_kernels.runtime.settings import Environment
 
 if TYPE_CHECKING:
     from dsl_kernels.cache.store import Store
 
 THREAD = "dsl-kernels-hook"
+TASK = progress.Task("the native hook")
 
 library: Library | None = None
 """The loaded native hook. It is never unloaded."""
@@ -50,14 +51,16 @@ def request(environment: Environment, on_built: Callable[[], None], *, may_build
         if not is_loaded and environment.jit and may_build:
             build.find_compiler()
             _builder = threading.Thread(
-                target=_build, args=[_store(), on_built], name=THREAD, daemon=True
+                target=_build, args=[jit.quiet_store(), on_built], name=THREAD, daemon=True
             )
             _builder.start()
 
 
-def await_build() -> None:
-    if _builder is not None:
-        _builder.join()
+def await_build(environment: Environment) -> None:
+    """Wait for the build, if there is one, and have the other cores compile what is foreseen."""
+    if _builder is not None and _builder.is_alive():
+        with progress.waiting(TASK), layers.looking_ahead("switch", environment):
+            _builder.join()
 
 
 def is_expected() -> bool:
@@ -72,11 +75,11 @@ def built(environment: Environment) -> Iterator[tuple[str, Library]]:
         with suppress(BundleError, OSError):
             if (bundle := aot.open_bundle(path)) and (entry := bundle.get(build.key())):
                 yield f"the bundle {path}", Library(entry)
-    if environment.jit and (entry := _store().get(build.key())):
+    if environment.jit and (entry := jit.quiet_store().get(build.key())):
         try:
             yield "the cache", Library(entry)
         except OSError:  # It may come from a host with a newer C++ library.
-            _store().discard(entry.key)
+            jit.quiet_store().discard(entry.key)
 
 
 def prewarm() -> tuple[Entry, bool]:
@@ -84,7 +87,7 @@ def prewarm() -> tuple[Entry, bool]:
 
     Raises CompileError or OSError.
     """
-    store = _store()
+    store = jit.quiet_store()
     was_cached = store.peek(build.key()) is not None
     return store.get_or_build(build.key(), build.compile_entry), not was_cached
 
@@ -111,13 +114,6 @@ def _build(store: Store, on_built: Callable[[], None]) -> None:
         loaded = Library(store.get_or_build(build.key(), build.compile_entry))
         library = library or loaded
         on_built()
-
-
-def _store() -> Store:
-    """The disk cache, with its faults logged as info: a job may need no kernel from it."""
-    from dsl_kernels.cache.store import Store
-
-    return Store.from_environment(warn=logger.info)
 
 
 @contextmanager

@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 import threading
 import time
-from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from dsl_kernels.cache import Entry
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.runtime.compiling import linker
 from dsl_kernels.runtime.compiling.compiler import Compiler
-from dsl_kernels.runtime.log import warn_once
+from dsl_kernels.runtime.log import logger, warn_once
 from dsl_kernels.runtime.op import Kernel, Op
 from dsl_kernels.runtime.reporting import stats
 from dsl_kernels.runtime.resolving import keys, loader, remote
@@ -27,12 +26,31 @@ _turns: dict[Spec, threading.RLock] = {}
 os.register_at_fork(after_in_child=_turns.clear)  # A forked child lacks the threads that hold them.
 
 
+class Built(NamedTuple):
+    entry: Entry
+    seconds: float | None
+    """How long its compile took. None if the cache had it."""
+
+    def counted(self) -> tuple[Entry, bool]:
+        """The entry, and whether it was compiled, which `stats()` now shows."""
+        if self.seconds is not None:
+            stats.compile_seconds.append(self.seconds)
+        return self.entry, self.seconds is not None
+
+
 def store() -> Store:
     """The disk cache. Each folder keeps one store, which remembers the faults it has reported."""
     from dsl_kernels.cache.store import Store  # A job served by bundles alone never imports it.
 
     current = Store.from_environment(warn=lambda message: warn_once(message, message))
     return _stores.setdefault(current.root, current)
+
+
+def quiet_store() -> Store:
+    """The disk cache, with its faults logged as info, for work that a job may never need."""
+    from dsl_kernels.cache.store import Store
+
+    return Store.from_environment(warn=logger.info)
 
 
 def is_loaded(spec: Spec) -> bool:
@@ -51,7 +69,7 @@ def built_kernel(op: Op, spec: Spec) -> Kernel | None:
     if (entry := store().get(keys.key(op, spec))) is None:
         return None
     try:
-        loaded = _loaded.setdefault(spec, loader.load(_linked(entry)))
+        loaded = _loaded.setdefault(spec, loader.load(_linked(entry, store())))
     except OSError as error:  # It may come from a host with a newer C library.
         warn_once("unloadable", f"The cached {spec} does not load and needs compiling: {error}.")
         store().discard(entry.key)
@@ -80,13 +98,13 @@ def turn(spec: Spec) -> threading.RLock:
     return _turns.setdefault(spec, threading.RLock())
 
 
-def compile_kernel(op: Op, spec: Spec) -> Kernel:
-    """The kernel, compiled by this process or by the one that holds its lock."""
+def compile_kernel(op: Op, spec: Spec, built: Built | None = None) -> Kernel:
+    """The kernel, compiled by this process or by the one that holds its lock, unless `built`."""
     if loaded := _loaded.get(spec):
         stats.hits["memory"].count += 1
         return loaded
-    with closing(Compiler(meanwhile=loader.load_libraries)) as compiler:
-        entry, compiled = build(op, spec, compiler)
+    built = built or build(op, spec, Compiler(meanwhile=loader.load_libraries))
+    entry, compiled = built.counted()
     loaded = _loaded.setdefault(spec, loader.load(entry))
     if not compiled:
         stats.hits["disk"].count += 1
@@ -95,28 +113,27 @@ def compile_kernel(op: Op, spec: Spec) -> Kernel:
     return loaded
 
 
-def build(op: Op, spec: Spec, compiler: Compiler) -> tuple[Entry, bool]:
-    """Get or build the cache's entry for `spec`. Also returns whether it had to be compiled."""
-    key, compiled = keys.key(op, spec), False
+def build(op: Op, spec: Spec, compiler: Compiler, cache: Store | None = None) -> Built:
+    """Get or build the entry for `spec`, in `cache` or else in `store()`."""
+    key, cache, seconds = keys.key(op, spec), cache or store(), None
 
     def compile_entry() -> Entry:
-        nonlocal compiled
+        nonlocal seconds
         start = time.perf_counter()
         entry = linker.link(Entry(key, compiler.compile(op.builder, spec), linked=False))
-        stats.compile_seconds.append(time.perf_counter() - start)
-        compiled = True
+        seconds = time.perf_counter() - start
         return entry
 
-    entry = store().get_or_build(key, compile_entry)
-    return entry if compiled else _linked(entry), compiled
+    entry = cache.get_or_build(key, compile_entry)
+    return Built(_linked(entry, cache) if seconds is None else entry, seconds)
 
 
-def _linked(entry: Entry) -> Entry:
+def _linked(entry: Entry, cache: Store) -> Entry:
     """Link an entry that a host with no linker stored, and store the result.
 
     Later processes can then load it without importing the compiler.
     """
     linked = linker.link(entry)
     if linked is not entry:
-        store().put(linked)
+        cache.put(linked)
     return linked

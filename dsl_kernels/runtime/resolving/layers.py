@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from dsl_kernels.policy.spec import Decline, Spec
-from dsl_kernels.runtime import signals
+from dsl_kernels.runtime import progress, signals
 from dsl_kernels.runtime.compiling import toolchain
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import Kernel, Op
 from dsl_kernels.runtime.reporting import stats
-from dsl_kernels.runtime.resolving import aot, background, jit, keys, loader, remote
+from dsl_kernels.runtime.resolving import ahead, aot, background, jit, keys, loader, remote
+from dsl_kernels.runtime.resolving.ahead import Needed
 from dsl_kernels.runtime.settings import CompileMode, Environment
 
 JIT_IS_OFF = Decline(
@@ -124,10 +125,14 @@ class _Compiler(Layer):
     def find(self, op: Op, spec: Spec) -> Found | Decline:
         with jit.turn(spec):
             try:
-                return failed.get(spec) or Found("jit", jit.compile_kernel(op, spec))
+                if spec in failed:
+                    return failed[spec]
+                return Found("jit", jit.compile_kernel(op, spec, ahead.take(spec)))
             except Exception as error:
                 # Still under the lock, so that the next thread sees the failure.
                 return give_up(spec, error)
+            finally:
+                progress.finish(ahead.task_of(spec))
 
     def look(self, op: Op, spec: Spec) -> Seen:
         return Seen("jit", str(spec), "the kernel will be compiled on first use", step="compiled")
@@ -172,34 +177,80 @@ class _Stock(Layer):
 
 
 def resolve_all(
-    kernels: Iterable[tuple[Op, Spec]],
+    kernels: Sequence[Needed],
     environment: Environment,
     mode: CompileMode,
     on_ready: Callable[[], None],
 ) -> Found | Decline:
     """Resolve all of a call's kernels. Returns the first kernel, or else the first `Decline`.
 
-    It does not stop at a `Decline`, so in background mode every missing kernel is queued.
+    It does not stop at a `Decline`, so every missing kernel is compiled or queued. `on_ready` is
+    called when a background compile that this call started has ended.
     """
-    answers = [resolve(op, spec, environment, mode, on_ready) for op, spec in kernels]
-    return next((each for each in answers if isinstance(each, Decline)), answers[0])
+    answers = {each: _resolve(*each, environment, mode, on_ready) for each in kernels}
+    if mode == "wait" and (missing := [each for each in kernels if answers[each] is NOT_BUILT]):
+        answers |= _compile(missing, environment)
+    declines = (each for each in answers.values() if isinstance(each, Decline))
+    return next(declines, answers[kernels[0]])
 
 
-def resolve(
+def _resolve(
     op: Op, spec: Spec, environment: Environment, mode: CompileMode, on_ready: Callable[[], None]
 ) -> Found | Decline:
-    """Find one kernel. Errors in our own code become a `Decline`.
-
-    `on_ready` is called when a background compile that this call started has ended.
-    """
+    """Find one kernel, but wait for no compile. Errors in our own code become a `Decline`."""
     if spec in failed:
         return failed[spec]
-    search = functools.partial(find, ordered(environment, mode, on_ready), op, spec)
+    layers = ordered(environment, "never" if mode == "wait" else mode, on_ready)
+    search = functools.partial(find, layers, op, spec)
     is_known = aot.is_loaded(spec, environment.bundles) or jit.is_loaded(spec)
     if is_known or (mode == "background" and spec in background.pending):
         # Search on this thread: a job whose shapes never repeat comes here on every call.
         return search()
-    return EXITING if sys.is_finalizing() else signals.sheltered(search)
+    if sys.is_finalizing():
+        return EXITING
+    if mode == "wait" and environment.jit and ahead.has(spec):
+        return NOT_BUILT  # It may be on disk by now, but it counts as a compile of ours.
+    return signals.sheltered(search)
+
+
+def _compile(missing: Sequence[Needed], environment: Environment) -> dict[Needed, Found | Decline]:
+    """Compile the first kernel here, while other cores take the rest and all that is foreseen."""
+
+    def each_in_turn() -> dict[Needed, Found | Decline]:
+        return {each: find([_Compiler()], *each) for each in missing}
+
+    tasks = [ahead.task_of(spec) for _, spec in missing]
+    with progress.waiting(*tasks), looking_ahead("call", environment, missing):
+        return signals.sheltered(each_in_turn)
+
+
+@contextmanager
+def looking_ahead(
+    occasion: ahead.Occasion, environment: Environment, needed: Sequence[Needed] = ()
+) -> Iterator[None]:
+    """For a wait: starts the compiles that can go on beside it, and stops them if it is cut short.
+
+    The first of the `needed` kernels is left to the caller.
+    """
+    foreseen = [each for each in ahead.foreseen(occasion) if each not in needed]
+
+    def is_missing(op: Op, spec: Spec) -> bool:
+        if spec in failed or ahead.has(spec):
+            return False
+        seen = look(ordered(environment, "wait"), op, spec)
+        return isinstance(seen, Seen) and seen.step == "compiled"
+
+    def start() -> None:
+        with ahead.tolerating_faults():
+            ahead.start(needed[1:], is_urgent=True)
+            ahead.start([each for each in foreseen if is_missing(*each)])
+
+    try:
+        signals.sheltered(start)
+        yield
+    except BaseException:
+        ahead.cancel()
+        raise
 
 
 def prepare(op: Op, environment: Environment) -> None:

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import queue
 import threading
 import time
 from collections.abc import Generator, Iterable
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
 from dsl_kernels.cache import Entry
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.runtime import registry
-from dsl_kernels.runtime.compiling import linker
+from dsl_kernels.runtime.compiling import capacity, linker
 from dsl_kernels.runtime.compiling.compiler import Compiler
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.reporting import stats
 from dsl_kernels.runtime.resolving import jit, keys, remote
 
-_MAX_DEFAULT_JOBS = 16  # A worker takes about half a gigabyte.
 _CANCEL_SECONDS = 2.0
 
 
@@ -36,7 +33,7 @@ class Outcome:
 def prewarm(specs: Iterable[Spec], jobs: int | None = None) -> Generator[Outcome, None, None]:
     """Yield each distinct spec's outcome as it comes. Closing the generator ends the workers."""
     if jobs is None:
-        jobs = min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_JOBS)
+        jobs = max(1, len(capacity.cores()))
     if jobs < 1:
         raise ValueError(f"jobs must be at least 1, not {jobs}")
     pending = list(dict.fromkeys(specs))[::-1]
@@ -44,13 +41,12 @@ def prewarm(specs: Iterable[Spec], jobs: int | None = None) -> Generator[Outcome
     outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
 
     def work(compiler: Compiler) -> None:
-        with closing(compiler):
-            while True:
-                try:
-                    spec = pending.pop()
-                except IndexError:
-                    return
-                outcomes.put(_build(spec, compiler))
+        while True:
+            try:
+                spec = pending.pop()
+            except IndexError:
+                return
+            outcomes.put(_build(spec, compiler))
 
     # Daemons, since one may be waiting for another process's lock when Ctrl-C comes.
     compilers = [Compiler() for _ in range(min(jobs, total))]
@@ -63,7 +59,7 @@ def prewarm(specs: Iterable[Spec], jobs: int | None = None) -> Generator[Outcome
     finally:
         pending.clear()
         for compiler in compilers:
-            compiler.cancel()
+            compiler.close()
         deadline = time.monotonic() + _CANCEL_SECONDS
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join(max(0, deadline - time.monotonic()))
@@ -81,7 +77,7 @@ def _build(spec: Spec, compiler: Compiler) -> Outcome:
 def _fill_caches(op: Op, spec: Spec, compiler: Compiler) -> tuple[Entry, bool]:
     """Each cache gets the kernel from the other, and it is compiled only if both lack it."""
     if (cache := remote.current()) is None:
-        return jit.build(op, spec, compiler)
+        return jit.build(op, spec, compiler).counted()
     key = keys.key(op, spec)
     shared = cache.fetch(key)
     if shared and jit.store().peek(key) is None:
@@ -89,7 +85,7 @@ def _fill_caches(op: Op, spec: Spec, compiler: Compiler) -> tuple[Entry, bool]:
         jit.store().put(shared)
         stats.hits["remote"].count += 1
         return shared, False
-    entry, compiled = jit.build(op, spec, compiler)
+    entry, compiled = jit.build(op, spec, compiler).counted()
     if shared is None:
         cache.upload(entry)
     return entry, compiled

@@ -1,0 +1,140 @@
+"""Says what a job is waiting for, once it has waited long enough to look like a hang.
+
+A cold start is many short waits, so waits that come close together count as one.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from dsl_kernels.runtime import settings
+from dsl_kernels.runtime.claims import claim
+
+PATIENCE_SECONDS = 2.0
+_PAUSE_SECONDS = 10.0  # A wait that comes this long after the last is a new one.
+_FRAME_SECONDS = 0.1
+_MOST_NAMED = 4
+
+
+class Task(NamedTuple):
+    title: str
+    key: Hashable = None
+
+
+class _Spell:
+    """Waits that come close together."""
+
+    def __init__(self) -> None:
+        self.is_done: dict[Task, bool] = {}
+        self.waited, self.ended_at = 0.0, time.monotonic()
+        self.is_told = False
+
+    def titles(self, most: int) -> str:
+        left = dict.fromkeys(task.title for task, done in self.is_done.copy().items() if not done)
+        titles = [*left][:most] + [f"{len(left) - most} more"] * (len(left) > most)
+        return " and ".join(filter(None, [", ".join(titles[:-1]), *titles[-1:]]))
+
+
+_spell = _Spell()
+
+
+def expect(task: Task) -> None:
+    """Adds work that goes on beside the wait."""
+    _spell.is_done.setdefault(task, False)
+
+
+def finish(task: Task) -> None:
+    if task in (is_done := _spell.is_done):
+        is_done[task] = True
+
+
+@contextmanager
+def waiting(*tasks: Task) -> Iterator[None]:
+    """For a block that waits for these tasks. Nothing is written once it has ended."""
+    global _spell
+    start = time.monotonic()
+    if start > _spell.ended_at + _PAUSE_SECONDS:
+        _spell = _Spell()
+    spell, ended = _spell, threading.Event()
+    spell.is_done = dict.fromkeys(tasks, False) | spell.is_done | dict.fromkeys(tasks, False)
+    teller = threading.Thread(target=_tell, args=[spell, ended], name="dsl-kernels", daemon=True)
+    try:
+        if not settings.is_quiet():
+            with suppress(RuntimeError):  # No thread can start, as when Python is exiting.
+                teller.start()
+        yield
+    finally:
+        ended.set()
+        spell.is_done |= dict.fromkeys(tasks, True)
+        spell.ended_at = time.monotonic()
+        spell.waited += spell.ended_at - start
+        if teller.is_alive():
+            teller.join(timeout=1)
+
+
+def _tell(spell: _Spell, ended: threading.Event) -> None:
+    # A kernel that is ready by the time of its call is no wait, however long the earlier ones were.
+    if ended.wait(max(PATIENCE_SECONDS - spell.waited, _FRAME_SECONDS)):
+        return
+    with suppress(OSError, ValueError, AttributeError):  # The job may have no stderr to write to.
+        stream = os.fstat(2)
+        was_told, spell.is_told = spell.is_told, True
+        if turn := claim("stream", stream.st_dev, stream.st_ino):  # One rank speaks for all.
+            with turn:
+                if not _showed_bar(spell, ended) and not was_told:
+                    sys.stderr.write(_line(spell))
+                    sys.stderr.flush()
+                ended.wait()
+
+
+def _line(spell: _Spell) -> str:
+    return (
+        f"dsl-kernels: Compiling {spell.titles(_MOST_NAMED)}. This happens once, and later runs "
+        f"use the cache. {settings.QUIET}=1 hides this message.\n"
+    )
+
+
+def _showed_bar(spell: _Spell, ended: threading.Event) -> bool:
+    """Shows a bar until the wait ends, if stderr is a terminal that can erase it."""
+    if not sys.stderr.isatty():
+        return False
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
+
+    if not (console := Console(stderr=True)).is_interactive:
+        return False
+    bar = Progress(
+        SpinnerColumn(),
+        "dsl-kernels: compiling, this once",
+        BarColumn(bar_width=12),
+        MofNCompleteColumn(),
+        "{task.description}",
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    with bar:
+        console.show_cursor()  # A job that is killed here must not leave it hidden.
+        row = bar.add_task("", visible=False)
+        while not ended.is_set():
+            states = [*spell.is_done.values()]
+            counts = {"completed": sum(states), "total": len(states)}
+            bar.update(row, description=spell.titles(1), visible=True, refresh=True, **counts)
+            ended.wait(_FRAME_SECONDS)
+    return True
+
+
+def _forget_after_fork() -> None:
+    global _spell
+    _spell = _Spell()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
