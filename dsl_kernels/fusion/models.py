@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from dsl_kernels.fusion import code, huggingface, patches
+from dsl_kernels.fusion import code, foresight, huggingface, patches
 from dsl_kernels.fusion.decoding import loop
 from dsl_kernels.fusion.patches import Patch
 from dsl_kernels.fusion.places import Finder, Finding
@@ -32,6 +32,7 @@ def unfuse(model: nn.Module) -> None:
     for module in _checked(model).modules():
         patches.remove(module)
         loop.leave(module)
+        foresight.forget(module)
 
 
 def _checked(model: Any) -> nn.Module:
@@ -52,6 +53,7 @@ class Fuser:
         for module in model.modules():
             self.follow_the_hub(module)
             loop.serve(module)
+        foresight.note_model(model)
 
     def fuse_module(self, module: nn.Module) -> list[Layer]:
         """Fuses the module's own code, and not its children's."""
@@ -59,6 +61,7 @@ class Fuser:
         finding = self.examine(module)
         for name, (install, patch) in finding.edits.items():
             install(module, name, patch)
+        foresight.note_layers(module, finding.layers)
         return finding.layers
 
     def examine(self, module: nn.Module) -> Finding:

@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dsl_kernels.fusion import foresight
 from dsl_kernels.fusion.decoding import decoder, generation, graphs
 from dsl_kernels.fusion.decoding.decoder import Decoder
 from dsl_kernels.fusion.decoding.lessons import Lessons
@@ -66,7 +67,8 @@ def _wrapper(method: Callable[..., Any], unserved: str | None) -> Callable[..., 
         given["self"] = loop = _Loop(model, steps, *lengths)
         given["stopping_criteria"] = _Criteria(criteria, loop)
         try:
-            return method(*call.args, **call.kwargs)
+            with foresight.generating(model, given.get("input_ids"), config):
+                return method(*call.args, **call.kwargs)
         finally:
             steps.close()
             graphs.trim()

@@ -52,6 +52,10 @@ class Operand:
             return base.new_empty(0, dtype=self.dtype).set_(*place)
         return base.as_strided(self.shape, self.strides, self.offset)
 
+    def example(self) -> Tensor:
+        """A tensor like it, with no memory."""
+        return self.within(torch.empty(1 << 40, dtype=self.dtype, device="meta"))
+
     def describes(self, tensor: Tensor) -> bool:
         is_like = tensor.shape == self.shape and tensor.dtype is self.dtype
         is_placed = is_like and tensor.storage_offset() == self.offset

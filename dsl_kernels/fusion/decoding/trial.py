@@ -10,12 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsl_kernels import Decline
+from dsl_kernels.fusion import foresight
 from dsl_kernels.fusion.decoding import generation, rewrites
 from dsl_kernels.fusion.decoding.fixed import FixedInputs
 from dsl_kernels.fusion.decoding.floorplan import Floorplan
-from dsl_kernels.fusion.decoding.program import Passing, Program, Refusal
+from dsl_kernels.fusion.decoding.program import Operand, Passing, Program, Refusal
 from dsl_kernels.fusion.decoding.scribe import Scribe
 from dsl_kernels.fusion.decoding.survey import Survey
+from dsl_kernels.fusion.foresight.calls import Call
+from dsl_kernels.runtime import registry
 
 # Rounding moves a deep model's logits by a few percent in 16 bits. A fault moves them wholly.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 0.01, 0.15
@@ -91,7 +95,8 @@ class Trial:
                 short = rewrites.rewritten(program, device)
                 share = len(short.instructions) / len(program.instructions)
                 self._script = replace(self._script, program=short, share=share)
-                self._found = self._rerun(model, short)
+                with foresight.expecting(lambda: _calls_in(short), device):
+                    self._found = self._rerun(model, short)
             if plan.growing and not any(each.slides for each in plan.frames.values()):
                 self._check_short_text(model)
         finally:
@@ -163,6 +168,14 @@ class Trial:
 
     def _with_cache(self, results: Sequence[Tensor]) -> list[Tensor]:
         return [*results, *(each for layer in self._fixed.layers for each in layer.newest())]
+
+
+def _calls_in(program: Program) -> Iterator[Call]:
+    for each in program.instructions:
+        if op := registry.ops.get(each.name):
+            call = op.describe(*[x.example() if type(x) is Operand else x for x in each.args])
+            if not isinstance(call, Decline):
+                yield Call(op.name, call, is_direct=True)
 
 
 def _run_python(model: nn.Module, fixed: FixedInputs) -> Any:

@@ -59,7 +59,7 @@ def request(environment: Environment, on_built: Callable[[], None], *, may_build
 def await_build(environment: Environment) -> None:
     """Wait for the build, if there is one, and have the other cores compile what is foreseen."""
     if _builder is not None and _builder.is_alive():
-        with progress.waiting(TASK), layers.looking_ahead("switch", environment):
+        with progress.waiting(TASK), layers.looking_ahead(environment):
             _builder.join()
 
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.runtime import progress, signals
@@ -31,9 +31,8 @@ if TYPE_CHECKING:
 THREAD = "dsl-kernels-ahead"
 
 Needed = tuple[Op, Spec]
-Occasion = Literal["call", "switch"]
-"""What is waiting: a call for its kernel, or a switch for the native hook."""
-Seer = Callable[[Occasion], Iterable[Needed]]
+Seer = Callable[[Spec | None], Iterable[Needed]]
+"""It is told the kernel that a call is waiting for, or None if a switch is waiting."""
 
 seers: list[Seer] = []
 """Each gives kernels, those needed soonest first. It runs on the thread that is about to wait."""
@@ -78,11 +77,11 @@ def consulting(seer: Seer) -> Iterator[None]:
         seers.remove(seer)
 
 
-def foreseen(occasion: Occasion) -> list[Needed]:
+def foreseen(awaited: Spec | None) -> list[Needed]:
     found: dict[Needed, None] = {}
     for seer in list(seers):
         with tolerating_faults():
-            for each in seer(occasion):
+            for each in seer(awaited):
                 found[each] = None
     return list(found)
 
@@ -196,7 +195,7 @@ def _begin(job: _Job, schedule: _Schedule) -> bool:
 def _run(job: _Job, core: socket.socket) -> None:
     try:
         with core:
-            # Ranks foresee the same kernels, and must not spend the cores on waiting for each other.
+            # Ranks foresee the same kernels, and must not hold cores to wait for each other.
             if turn := claim("kernel", job.store.root, job.spec):
                 with turn:
                     job.outcome = jit.build(job.op, job.spec, job.compiler, job.store)

@@ -220,19 +220,17 @@ def _compile(missing: Sequence[Needed], environment: Environment) -> dict[Needed
         return {each: find([_Compiler()], *each) for each in missing}
 
     tasks = [ahead.task_of(spec) for _, spec in missing]
-    with progress.waiting(*tasks), looking_ahead("call", environment, missing):
+    with progress.waiting(*tasks), looking_ahead(environment, missing):
         return signals.sheltered(each_in_turn)
 
 
 @contextmanager
-def looking_ahead(
-    occasion: ahead.Occasion, environment: Environment, needed: Sequence[Needed] = ()
-) -> Iterator[None]:
+def looking_ahead(environment: Environment, needed: Sequence[Needed] = ()) -> Iterator[None]:
     """For a wait: starts the compiles that can go on beside it, and stops them if it is cut short.
 
     The first of the `needed` kernels is left to the caller.
     """
-    foreseen = [each for each in ahead.foreseen(occasion) if each not in needed]
+    foreseen = [x for x in ahead.foreseen(needed[0][1] if needed else None) if x not in needed]
 
     def is_missing(op: Op, spec: Spec) -> bool:
         if spec in failed or ahead.has(spec):

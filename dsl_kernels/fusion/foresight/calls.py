@@ -1,0 +1,217 @@
+"""The calls that each kind of layer makes in a pass, as a workload file would hold them.
+
+A fused layer's kernel follows from dtypes and its variety, so its sizes need only be plausible.
+Sizes that do matter are read from the attributes that transformers gives them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dsl_kernels.fusion.foresight.outlook import Outlook
+from dsl_kernels.fusion.patterns import gated, gated_norm, loss, norm, rotary
+from dsl_kernels.fusion.report import Layer
+from dsl_kernels.fusion.routines import convolution, delta_rule, mamba
+from dsl_kernels.ops.host import dtype_name
+from dsl_kernels.policy.attention import AttentionCall
+from dsl_kernels.policy.causal_conv1d import ConvCall, UpdateCall
+from dsl_kernels.policy.cross_entropy import CrossEntropyCall
+from dsl_kernels.policy.cumsum import CumsumCall
+from dsl_kernels.policy.delta_rule import DeltaCall
+from dsl_kernels.policy.gated import GatedCall
+from dsl_kernels.policy.gated_rms_norm import GatedNormCall
+from dsl_kernels.policy.norm import NormCall
+from dsl_kernels.policy.rotary.calls import RotaryCall
+from dsl_kernels.policy.scatter import ScatterCall
+from dsl_kernels.policy.softmax import SoftmaxCall
+from dsl_kernels.policy.sort import SortCall
+from dsl_kernels.policy.topk import TopKCall
+
+_ANY_WIDTH = 64
+_DROPOUTS = "attention_dropout", "attn_dropout", "dropout"
+
+
+class Call(NamedTuple):
+    op: str
+    call: Any
+    is_direct: bool = False
+    """Whether it gets its kernel with no switch, and whatever the profile's rules say."""
+
+
+def of_module(module: nn.Module, fused: Sequence[Layer], known: Outlook) -> Iterator[Call]:
+    """Those of the module's own code, in which these layers are fused."""
+    for layer in fused:
+        for formula, guess in _FOR_STEPS if known.length == 1 else _FOR_SEQUENCES:
+            if formula.title == layer.formula and (call := guess(module, layer.detail, known)):
+                yield Call(formula.op.name, call, is_direct=True)
+    if isinstance(module, nn.Embedding) and known.trains and module.weight.requires_grad:
+        shape = module.num_embeddings, module.embedding_dim
+        call = ScatterCall(shape, known.batch * known.length, dtype_name(known.dtype))
+        yield Call("embedding_backward", call)
+    elif isinstance(module, nn.LayerNorm):
+        yield from _layer_norm(module, known)
+    elif hasattr(module, "is_causal"):
+        yield from _attention(module, known)
+
+
+def of_sampling(model: Any, known: Outlook, config: Any) -> Iterator[Call]:
+    """Those with which `generate` draws a token."""
+    if not config.do_sample:
+        return
+    shape = known.batch, model.config.get_text_config(decoder=True).vocab_size
+    if config.top_k:
+        yield Call("topk", TopKCall(shape, min(config.top_k, shape[1])))
+    yield Call("softmax", SoftmaxCall(shape))
+    if config.top_p is not None and config.top_p < 1:
+        yield from (Call("sort", SortCall(shape)), Call("cumsum", CumsumCall(shape)))
+
+
+def _attention(module: Any, known: Outlook) -> Iterator[Call]:
+    config, size = getattr(module, "config", None), _size(module, "head_dim", "attention_head_size")
+    if not size or getattr(config, "_attn_implementation", None) != "sdpa":
+        return
+    heads, group = _size(config, "num_attention_heads") or 1, _size(module, "num_key_value_groups")
+    dropout = next((getattr(module, name) for name in _DROPOUTS if hasattr(module, name)), 0)
+    call = AttentionCall(
+        batch=known.batch,
+        heads=heads,
+        kv_heads=heads // group
+        if group > 1 and not known.mask
+        else None,  # Else they are repeated.
+        q_len=known.length,
+        kv_len=known.past + known.length,
+        head_dim=size,
+        dtype=dtype_name(known.product_dtype),
+        mask_dtype=known.mask,
+        mask_layout="keys" if known.mask and known.length == 1 else "shared",
+        causal=bool(module.is_causal) and known.length > 1 and not known.mask,
+        dropout=module.training and bool(getattr(dropout, "p", dropout)),
+        gradients="qkv" * known.trains,
+    )
+    yield Call("attention", call)
+
+
+def _layer_norm(module: nn.LayerNorm, known: Outlook) -> Iterator[Call]:
+    held = [*module.parameters()]
+    call = NormCall(
+        (known.batch, known.length, *module.normalized_shape),
+        "float32" if known.cast else dtype_name(known.dtype),
+        dims=len(module.normalized_shape),
+        parameters=len(held),
+        gradients="x" + "wb"[: sum(each.requires_grad for each in held)] if known.trains else "",
+    )
+    yield Call("layer_norm", call)
+    if known.trains:
+        yield Call("layer_norm_backward", call)
+
+
+def _norm(module: nn.Module, variety: str, known: Outlook) -> NormCall:
+    weight = next(module.parameters(), None)
+    width = _ANY_WIDTH if weight is None else weight.shape[-1]
+    x = known.dtype if width == known.width else known.product_dtype
+    return NormCall(
+        (known.batch, known.length, width),
+        dtype_name(x),
+        weight_dtype=dtype_name(_dtype_of(weight, x)),
+        out_dtype=dtype_name(_normed(x, weight, variety)),
+        gradients="x" * known.trains,
+    )
+
+
+def _gated_norm(module: nn.Module, variety: str, known: Outlook) -> GatedNormCall:
+    """Where the gate comes first, the input is from Mamba-2's scan, which gives float32."""
+    weight, dtype = next(module.parameters()), known.product_dtype
+    gate_first = variety.startswith("gate first")
+    return GatedNormCall(
+        (known.batch, known.length, _ANY_WIDTH),
+        "float32" if gate_first and known.length > 1 else dtype_name(dtype),
+        gate_first=gate_first,
+        gate_dtype=dtype_name(dtype),
+        weight_dtype=dtype_name(_dtype_of(weight, dtype)),
+        gradients="x" * known.trains,
+    )
+
+
+def _gated(module: nn.Module, variety: Any, known: Outlook) -> GatedCall:
+    shape = known.batch, known.length, _ANY_WIDTH
+    return GatedCall(shape, dtype_name(known.product_dtype), variety, gradients=known.trains)
+
+
+def _rotary(module: nn.Module, variety: str, known: Outlook) -> RotaryCall:
+    """The tables have the hidden states' dtype. A norm of q may widen it."""
+    weight = getattr(getattr(module, "q_norm", None), "weight", None)
+    q = _normed(known.product_dtype, weight, "weight")
+    return RotaryCall(
+        q_shape=(known.batch, 1, known.length, _ANY_WIDTH),
+        table_shape=(known.length, _ANY_WIDTH),
+        dtype=dtype_name(q),
+        table_dtype=dtype_name(known.dtype),
+        out_dtype=dtype_name(torch.promote_types(q, known.dtype)),
+        interleaved=variety == "interleaved",
+        gradients=known.trains,
+    )
+
+
+def _loss(module: nn.Module, variety: str, known: Outlook) -> CrossEntropyCall | None:
+    shape, dtype = (known.batch * known.length, _ANY_WIDTH), dtype_name(known.product_dtype)
+    call = CrossEntropyCall(shape, dtype, float32_loss=True, gradients=known.trains)
+    return call if known.has_labels and dtype != "float32" else None
+
+
+def _scan(module: nn.Module, variety: str, known: Outlook) -> DeltaCall:
+    sizes = known.batch, known.length, 1, 1, _size(module, "head_k_dim", "ssm_state_size")
+    return DeltaCall(*sizes, _ANY_WIDTH, dtype_name(known.product_dtype), gradients=known.trains)
+
+
+def _convolution(module: nn.Module, variety: str, known: Outlook) -> ConvCall:
+    weight, dtype = _filters(module), known.product_dtype
+    return ConvCall(
+        known.batch,
+        len(weight),
+        known.length,
+        dtype_name(dtype),
+        weight.shape[-1],
+        silu=hasattr(module, "activation"),
+        weight_dtype=dtype_name(_dtype_of(weight, dtype)),
+        gradients="xw" * known.trains,
+    )
+
+
+def _convolution_step(module: nn.Module, variety: str, known: Outlook) -> UpdateCall:
+    weight, dtype = _filters(module), dtype_name(known.product_dtype)
+    channels, width, silu = len(weight), weight.shape[-1], hasattr(module, "activation")
+    return UpdateCall(known.batch, channels, dtype, width, width, silu, dtype_name(weight.dtype))
+
+
+def _filters(module: nn.Module) -> Tensor:
+    return next(each.weight for each in module.children() if isinstance(each, nn.Conv1d))
+
+
+def _normed(dtype: torch.dtype, weight: Tensor | None, variety: str) -> torch.dtype:
+    """A plain weight multiplies last, and so widens the result. One with an offset does not."""
+    return torch.promote_types(dtype, _dtype_of(weight, dtype)) if variety == "weight" else dtype
+
+
+def _dtype_of(weight: Tensor | None, default: torch.dtype) -> torch.dtype:
+    """A sharded weight is cast when it is gathered."""
+    return weight.dtype if type(weight) is nn.Parameter else default
+
+
+def _size(owner: Any, *names: str) -> int:
+    return next((x for x in (getattr(owner, name, None) for name in names) if type(x) is int), 0)
+
+
+_FUSED: list[tuple[Any, Callable[..., Any]]] = [
+    (norm.PATTERN, _norm),
+    (gated_norm.PATTERN, _gated_norm),
+    (gated.PATTERN, _gated),
+    (rotary.PATTERN, _rotary),
+    (loss.PATTERN, _loss),
+    (delta_rule.SCAN, _scan),
+]
+_FOR_SEQUENCES = [*_FUSED, (mamba.SCAN, _scan), (convolution.WHOLE, _convolution)]
+_FOR_STEPS = [*_FUSED, (mamba.STEP, _scan), (convolution.STEP, _convolution_step)]
