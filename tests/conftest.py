@@ -27,6 +27,7 @@ def pytest_configure(config):
         if name.startswith(("DSL_KERNELS_", "TORCH_DISABLE_NATIVE_")) and name != SHARED_CACHE:
             del os.environ[name]
     os.environ["DSL_KERNELS_CACHE_DIR"] = os.environ[SHARED_CACHE]
+    os.environ["DSL_KERNELS_QUIET"] = "1"  # Whether a wait is announced depends on the load.
     os.environ["DSL_KERNELS_DISABLE_NATIVE_HOOK"] = "1"
     os.environ["DSL_KERNELS_PROFILE"] = "none"  # `as_users_have_it` undoes both.
 
@@ -124,9 +125,10 @@ def restart():
     """A function that makes this process forget its kernels, bundles, profiles and sources."""
     from dsl_kernels.runtime.compiling import sources
     from dsl_kernels.runtime.dispatch import profiles, switches
-    from dsl_kernels.runtime.resolving import aot, jit, layers, remote
+    from dsl_kernels.runtime.resolving import ahead, aot, jit, layers, remote
 
     def forget():
+        ahead.cancel()
         for memory in (jit._loaded, jit._stores, aot._loaded, remote._caches, layers.failed):
             memory.clear()
         for function in (aot.open_bundle, aot._archs, profiles.sources, sources.digest):

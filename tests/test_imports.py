@@ -26,7 +26,7 @@ LAYERS = [
 LIBRARIES = {
     "policy": set(),
     "cache": {"diskcache", "filelock", "fsspec"},
-    "runtime": {"torch", "tvm_ffi", "cutlass"},
+    "runtime": {"torch", "tvm_ffi", "cutlass", "rich"},
     "cases": {"torch"},
 }
 # An op shares code through `device` and the modules beside it, but for these.

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
-from contextlib import closing
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -14,6 +17,7 @@ from dsl_kernels.cli import hook
 from dsl_kernels.cli.output import BadInput, counted, print_json
 from dsl_kernels.cli.selection import Selection
 from dsl_kernels.runtime.compiling.toolchain import toolchain
+from dsl_kernels.runtime.progress import HOOK, waiting
 from dsl_kernels.runtime.resolving.prewarm import Outcome, prewarm
 
 _REASONS_SHOWN = 10
@@ -60,10 +64,27 @@ def build(selection: Selection, jobs: int | None, quiet: bool) -> Build:
     columns = "Compiling", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     start, outcomes, total = time.perf_counter(), [], len(selection.specs)
+    await_hook = hook.prewarm if jobs == 1 else _hook_meanwhile()
     with closing(prewarm(selection.specs, jobs)) as results, progress:
         for outcome in progress.track(results, total):
             outcomes.append(outcome)
             # Without a terminal there is no progress bar, so print a line per kernel.
             if progress.disable and not quiet and outcome.status != "cached":
                 print(f"[{len(outcomes)}/{total}] {outcome.status} {outcome.spec}", file=sys.stderr)
-    return Build(selection, outcomes, time.perf_counter() - start, hook.prewarm())
+    seconds = time.perf_counter() - start
+    with nullcontext() if quiet else waiting(HOOK):
+        return Build(selection, outcomes, seconds, await_hook())
+
+
+def _hook_meanwhile() -> Callable[[], hook.Prewarmed]:
+    """Starts the native hook's build, on a thread that Ctrl-C does not wait for."""
+    built = Future[hook.Prewarmed]()
+
+    def build_hook() -> None:
+        try:
+            built.set_result(hook.prewarm())
+        except Exception as error:
+            built.set_exception(error)
+
+    threading.Thread(target=build_hook, daemon=True).start()
+    return built.result

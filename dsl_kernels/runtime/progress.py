@@ -27,6 +27,9 @@ class Task(NamedTuple):
     key: Hashable = None
 
 
+HOOK = Task("the native hook")
+
+
 class _Spell:
     """Waits that come close together."""
 

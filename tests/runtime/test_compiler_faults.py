@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from dsl_kernels import Spec, cutedsl
-from dsl_kernels.runtime.compiling import toolchain
+from dsl_kernels.runtime.compiling import fork_server, toolchain
 from dsl_kernels.runtime.resolving import jit, loader
 from dsl_kernels.runtime.resolving.prewarm import prewarm
 
@@ -145,12 +145,13 @@ def test_closing_prewarm_ends_its_workers(entries, cold, workers, gate):
 
 
 def resources():
+    jobs.wait_until(lambda: fork_server.THREAD not in {x.name for x in threading.enumerate()})
     gc.collect()
     return threading.active_count(), len(os.listdir("/proc/self/fd"))
 
 
 def test_a_hundred_compiles_leak_nothing(entries, cold, shrink, workers, monkeypatch):
-    """Through workers that are reused, as a hundred imports of the compiler would take minutes."""
+    monkeypatch.setattr(fork_server, "IDLE_SECONDS", 0.5)
     loader.load(entries[8])
     specs = [Spec.of("shrink", "float32", "host", width=width) for width in range(129, 229)]
     before, kernels = resources(), []

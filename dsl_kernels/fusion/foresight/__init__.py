@@ -72,12 +72,12 @@ def expecting(
 
 def _kernels_of(found: Iterable[Call], device: torch.device) -> Iterator[Needed]:
     """The kernels that routing would give these calls."""
-    switch, environment = switches.current(), Environment.read()
+    environment = Environment.read()
     if _is_watched() or isinstance(card := devices.card(device), Decline):
         return
     for name, call, is_direct in dict.fromkeys(found):
         op = registry.ops.get(name)
-        if op and (is_direct or switch.hooks(name)) and not torch_overrides.veto(op):
+        if op and (is_direct or switches.would_hook(op)) and not torch_overrides.veto(op):
             kernels = profiles.kernels(op, call, card, environment, use_rules=not is_direct)
             yield from () if isinstance(kernels, Decline) else kernels
 

@@ -78,6 +78,12 @@ def router_of(op: Op) -> Router:
         return _routers[op.name]
 
 
+def would_hook(op: Op) -> bool:
+    """Whether the current switch routes the op, even if it has yet to reach the router."""
+    switch = current()
+    return switch.hooks(op.name) and not _waits(op, switch)
+
+
 def lacks_native_hook(op: Op) -> bool:
     """Whether the op is left unhooked because there is no native hook."""
     return _waits(op, current()) and not router_of(op).has_hooks

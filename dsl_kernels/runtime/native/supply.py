@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from dsl_kernels.cache.store import Store
 
 THREAD = "dsl-kernels-hook"
-TASK = progress.Task("the native hook")
 
 library: Library | None = None
 """The loaded native hook. It is never unloaded."""
@@ -59,7 +58,7 @@ def request(environment: Environment, on_built: Callable[[], None], *, may_build
 def await_build(environment: Environment) -> None:
     """Wait for the build, if there is one, and have the other cores compile what is foreseen."""
     if _builder is not None and _builder.is_alive():
-        with progress.waiting(TASK), layers.looking_ahead(environment):
+        with progress.waiting(progress.HOOK), layers.looking_ahead(environment):
             _builder.join()
 
 

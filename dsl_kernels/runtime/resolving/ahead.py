@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from dsl_kernels.policy.spec import Spec
-from dsl_kernels.runtime import progress, signals
+from dsl_kernels.runtime import progress, registry, settings, signals
 from dsl_kernels.runtime.claims import claim
 from dsl_kernels.runtime.compiling import capacity
 from dsl_kernels.runtime.compiling.compiler import Compiler
@@ -96,8 +96,8 @@ def tolerating_faults() -> Iterator[None]:
         logger.debug("Cannot compile ahead", exc_info=error)
 
 
-def task_of(spec: Spec) -> progress.Task:
-    return progress.Task(spec.op, spec)
+def task_of(op: Op, spec: Spec) -> progress.Task:
+    return progress.Task(registry.forward_of(op).public_name, spec)
 
 
 def has(spec: Spec) -> bool:
@@ -115,7 +115,7 @@ def start(kernels: Sequence[Needed], *, is_urgent: bool = False) -> None:
             if spec not in schedule.jobs:
                 schedule.jobs[spec] = job = _Job(op, spec, store, deadline)
                 schedule.queue.append(job)
-                progress.expect(task_of(spec))
+                progress.expect(task_of(op, spec))
         if is_urgent:
             schedule.queue.sort(key=lambda job: (job.op, job.spec) not in kernels)
         if not schedule.is_served:
@@ -139,8 +139,10 @@ def take(spec: Spec) -> jit.Built | None:
         if job.ended.is_set():
             return None if isinstance(job.outcome, Exception) else job.outcome
         schedule.awaited.append(job)
+    # The compile has its own limits. This one is for its thread, which a `fork` can leave stuck.
+    deadline = time.monotonic() + job.store.lock_timeout + settings.compile_timeout()
     try:
-        while not job.ended.wait(_POLL_SECONDS):
+        while not job.ended.wait(_POLL_SECONDS) and time.monotonic() < deadline:
             signals.stop_if_abandoned()
     finally:
         job.compiler.close()
@@ -208,7 +210,7 @@ def _run(job: _Job, core: socket.socket) -> None:
 
 def _end(job: _Job) -> None:
     job.ended.set()
-    progress.finish(task_of(job.spec))
+    progress.finish(task_of(job.op, job.spec))
 
 
 def _forget_after_fork() -> None:

@@ -132,7 +132,7 @@ class _Compiler(Layer):
                 # Still under the lock, so that the next thread sees the failure.
                 return give_up(spec, error)
             finally:
-                progress.finish(ahead.task_of(spec))
+                progress.finish(ahead.task_of(op, spec))
 
     def look(self, op: Op, spec: Spec) -> Seen:
         return Seen("jit", str(spec), "the kernel will be compiled on first use", step="compiled")
@@ -219,7 +219,7 @@ def _compile(missing: Sequence[Needed], environment: Environment) -> dict[Needed
     def each_in_turn() -> dict[Needed, Found | Decline]:
         return {each: find([_Compiler()], *each) for each in missing}
 
-    tasks = [ahead.task_of(spec) for _, spec in missing]
+    tasks = [ahead.task_of(*each) for each in missing]
     with progress.waiting(*tasks), looking_ahead(environment, missing):
         return signals.sheltered(each_in_turn)
 
