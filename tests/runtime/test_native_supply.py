@@ -5,6 +5,7 @@ import os
 import threading
 from pathlib import Path
 
+import hostop
 import jobs
 import native_hook
 import pytest
@@ -12,7 +13,10 @@ import torch
 
 from dsl_kernels import cutedsl
 from dsl_kernels.cache.store import Store
+from dsl_kernels.runtime import compat, progress
+from dsl_kernels.runtime.compiling import capacity
 from dsl_kernels.runtime.native import build, supply
+from dsl_kernels.runtime.resolving import ahead
 
 HALF = torch.linspace(-2, 2, 8).half()
 HAS_NAMES = hasattr(torch.Tensor, "names")
@@ -72,6 +76,26 @@ def test_named_tensors_work_from_the_first_call_on_an_empty_cache(compiler, tmp_
     with cutedsl.enabled():
         assert torch.cummax(torch.ones(2, 3, names=("a", "b")), 1).values.names == ("a", "b")
     assert len(compiler()) == 1
+
+
+def test_a_switch_that_waits_says_so_and_has_foreseen_kernels_compiled(
+    compiler, tmp_path, workers, shrink, capfd, monkeypatch
+):
+    def open_gate():
+        jobs.wait_until(lambda: workers() and progress._spell.is_told)
+        (tmp_path / "gate").touch()
+
+    kernel = hostop.OP, hostop.decide(hostop.ShrinkCall(8), "host")
+    monkeypatch.delenv("DSL_KERNELS_QUIET")
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(progress, "_spell", progress._Spell())
+    monkeypatch.setattr(compat, "has_names", compat.has_names or (lambda tensor: False))
+    monkeypatch.setattr(capacity, "cores", lambda: [(os.getpid(), n) for n in range(2)])
+    monkeypatch.setattr(ahead, "seers", [lambda awaited: [] if awaited else [kernel]])
+    threading.Thread(target=open_gate).start()
+    with cutedsl.enabled():
+        assert native_hook.is_on_top() and shrink(8) == "jit"
+    assert len(workers()) == 1 and "Compiling the native hook" in capfd.readouterr().err
 
 
 def test_it_does_not_bury_a_kernel_that_came_while_it_was_built(compiler, tmp_path):

@@ -1,0 +1,54 @@
+"""A fused model's kernels are known at its first wait, so that they can compile together."""
+
+import jobs
+import pytest
+
+pytest.importorskip("transformers")
+
+
+@pytest.fixture(scope="module")
+def cases():
+    variables = {"DSL_KERNELS_DISABLE_NATIVE_HOOK": 1, "DSL_KERNELS_PROFILE": "none"}
+    job = jobs.start("-m", "foreseen_kernels", **variables)
+    return {each["case"]: each for each in jobs.finish(job).reports}
+
+
+@pytest.mark.parametrize(
+    ("name", "needed", "waves"),
+    [
+        ("no switch", 8, ["general_rms_norm"]),
+        ("step", 11, ["general_rms_norm"]),
+        ("autocast", 13, ["general_rms_norm"]),
+        ("no gradients", 4, ["general_rms_norm"]),
+        ("hybrid", 17, ["general_rms_norm"]),
+        ("generate", 11, ["general_rms_norm", "thin_linear"]),
+        ("switch", 11, []),
+        ("unfused", 3, ["attention", "embedding_backward"]),
+        ("automatic", 11, ["general_rms_norm"]),
+    ],
+)
+def test_a_model_waits_only_for_its_first_kernel_and_wastes_none(cases, name, needed, waves):
+    assert cases[name] == {"case": name, "needed": needed, "waves": waves, "wasted": []}
+
+
+@pytest.mark.gpu
+def test_a_cold_job_gives_what_a_warm_one_does(cold):
+    code = """
+        import tiny_models
+        from dsl_kernels.runtime.resolving import ahead, jit
+
+        taken, take = [], ahead.take
+        ahead.take = lambda spec: taken.append(ahead.has(spec)) or take(spec)
+        model = tiny_models.build("Qwen3ForCausalLM", "cuda", torch.bfloat16, head_dim=64)
+        dsl_kernels.fuse(model)
+        cutedsl.enable(strict=True)
+        given = tiny_models.prompt(model, 8, 160)
+        loss = model(**given, labels=given["input_ids"]).loss
+        loss.backward()
+        text = tiny_models.generate(model, 8).sequences.tolist()
+        report(results=[loss.item(), text], loaded=len(jit._loaded), foreseen=sum(taken))
+    """
+    first, second = (jobs.run(code).report for _ in range(2))
+    assert first["results"] == second["results"] and first["calls"] == second["calls"]
+    assert first["calls"]["generate"]["jit"] and first["foreseen"] >= 10
+    assert (first["compiles"], second["compiles"]) == (first["loaded"], 0)

@@ -1,0 +1,113 @@
+"""What a job says while it waits."""
+
+import os
+import pty
+import sys
+import threading
+import time
+
+import jobs
+import pytest
+
+from dsl_kernels import cutedsl
+from dsl_kernels.runtime import progress
+from dsl_kernels.runtime.progress import Task
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.delenv("DSL_KERNELS_QUIET")
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(progress, "_spell", progress._Spell())
+
+
+def wait(*titles, seconds=0.5):
+    with progress.waiting(*map(Task, titles)):
+        time.sleep(seconds)
+
+
+def test_a_compile_gets_one_line_and_a_cached_kernel_none(cold, shrink, restart, capfd):
+    with cutedsl.enabled():
+        assert [shrink(8), shrink(16)] == ["jit"] * 2
+        out, err = capfd.readouterr()
+        assert out == "" and err.count("\n") == 1
+        assert err.startswith("dsl-kernels: Compiling shrink. This happens once")
+        restart()
+        progress._spell = progress._Spell()
+        assert shrink(8) == "jit"
+    assert capfd.readouterr() == ("", "")
+
+
+def test_short_waits_add_up(capfd, monkeypatch):
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 3600)
+    wait("first", seconds=0.2)
+    assert capfd.readouterr().err == ""
+    progress._spell.waited += 3599.8
+    wait(*"abcdef")
+    assert "Compiling a, b, c, d and 2 more." in capfd.readouterr().err
+
+
+def test_a_wait_after_a_long_pause_is_told_anew(capfd):
+    wait("first")
+    progress._spell.ended_at -= 60
+    wait("second", "third")
+    first, second = capfd.readouterr().err.splitlines()
+    assert "Compiling first." in first and "Compiling second and third." in second
+
+
+def test_it_can_be_turned_off(capfd, monkeypatch):
+    monkeypatch.setenv("DSL_KERNELS_QUIET", "1")
+    wait("anything")
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_job_with_no_stderr_goes_on(monkeypatch):
+    raised = []
+    monkeypatch.setattr(threading, "excepthook", raised.append)
+    monkeypatch.setattr(sys, "stderr", None)
+    wait("anything")
+    assert raised == [] and progress._spell.is_told
+
+
+def test_a_terminal_gets_a_bar_that_is_erased(capfd, monkeypatch):
+    screen, terminal = pty.openpty()
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    shown, stdout = b"", sys.stdout
+    with open(terminal, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", stream)
+        with progress.waiting(Task("attention"), Task("norm")):
+            progress.finish(Task("norm"))
+            while not (b"1/2" in shown and b"attention" in shown):
+                shown += os.read(screen, 4096)
+            assert sys.stdout is stdout
+        stream.write("the job's own\n")
+        while b"own" not in shown:
+            shown += os.read(screen, 4096)
+    os.close(screen)
+    assert b"once" in shown and shown.endswith(b"\x1b[2Kthe job's own\r\n")
+    assert shown.index(b"\x1b[?25h") < shown.index(b"attention")  # The cursor stays visible.
+
+
+def test_ranks_that_share_a_stream_write_one_line():
+    code = """
+        import multiprocessing, time
+        from dsl_kernels.runtime import progress
+
+        progress.PATIENCE_SECONDS = 0
+        fork = multiprocessing.get_context("fork")
+        barrier = fork.Barrier(8)
+
+        def rank():
+            with progress.waiting(progress.Task("attention")):
+                while not progress._spell.is_told:
+                    time.sleep(0.01)
+                time.sleep(0.2)
+                barrier.wait()
+
+        ranks = [fork.Process(target=rank) for _ in range(8)]
+        [each.start() for each in ranks]
+        [each.join() for each in ranks]
+    """
+    result = jobs.finish(jobs.start("-c", jobs.script(code, preamble="")))
+    assert result.stderr.count("\n") == result.stderr.count("Compiling attention") == 1
