@@ -9,12 +9,15 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from dsl_kernels.runtime import settings
+from dsl_kernels.runtime import settings, signals
 from dsl_kernels.runtime.claims import claim
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 PATIENCE_SECONDS = 2.0
 _PAUSE_SECONDS = 10.0  # A wait that comes this long after the last is a new one.
@@ -35,13 +38,14 @@ class _Spell:
 
     def __init__(self) -> None:
         self.is_done: dict[Task, bool] = {}
+        """The tasks that were last waited for come first."""
         self.waited, self.ended_at = 0.0, time.monotonic()
-        self.is_told = False
+        self.told = set[Task]()
 
     def titles(self, most: int) -> str:
         left = dict.fromkeys(task.title for task, done in self.is_done.copy().items() if not done)
         titles = [*left][:most] + [f"{len(left) - most} more"] * (len(left) > most)
-        return " and ".join(filter(None, [", ".join(titles[:-1]), *titles[-1:]]))
+        return " and ".join(filter(None, [", ".join(titles[:-1]), *titles[-1:]])) or "kernels"
 
 
 _spell = _Spell()
@@ -66,11 +70,10 @@ def waiting(*tasks: Task) -> Iterator[None]:
         _spell = _Spell()
     spell, ended = _spell, threading.Event()
     spell.is_done = dict.fromkeys(tasks, False) | spell.is_done | dict.fromkeys(tasks, False)
-    teller = threading.Thread(target=_tell, args=[spell, ended], name="dsl-kernels", daemon=True)
+    teller = threading.Thread(target=_tell, args=[spell, tasks, ended], daemon=True)
     try:
         if not settings.is_quiet():
-            with suppress(RuntimeError):  # No thread can start, as when Python is exiting.
-                teller.start()
+            _try_to_start(teller)
         yield
     finally:
         ended.set()
@@ -81,37 +84,53 @@ def waiting(*tasks: Task) -> Iterator[None]:
             teller.join(timeout=1)
 
 
-def _tell(spell: _Spell, ended: threading.Event) -> None:
-    # A kernel that is ready by the time of its call is no wait, however long the earlier ones were.
-    if ended.wait(max(PATIENCE_SECONDS - spell.waited, _FRAME_SECONDS)):
-        return
+def _try_to_start(thread: threading.Thread) -> None:
+    try:
+        thread.start()
+    except RuntimeError as error:  # No thread can start, as when Python is exiting.
+        signals.reraise_if_from_handler(error)
+
+
+def _tell(spell: _Spell, tasks: Sequence[Task], ended: threading.Event) -> None:
     with suppress(OSError, ValueError, AttributeError):  # The job may have no stderr to write to.
+        if (terminal := _terminal()) is None and spell.told.issuperset(tasks):
+            return
+        # A second line needs a long wait of its own. A kernel that is ready needs no bar.
+        waited = spell.waited if terminal or not spell.told else 0
+        if ended.wait(max(PATIENCE_SECONDS - waited, _FRAME_SECONDS)):
+            return
+        spell.told.update(spell.is_done.copy())
         stream = os.fstat(2)
-        was_told, spell.is_told = spell.is_told, True
         if turn := claim("stream", stream.st_dev, stream.st_ino):  # One rank speaks for all.
             with turn:
-                if not _showed_bar(spell, ended) and not was_told:
-                    sys.stderr.write(_line(spell))
-                    sys.stderr.flush()
-                ended.wait()
+                if terminal:
+                    _show_bar(spell, ended, terminal)
+                else:
+                    _write_line(spell)
+                    ended.wait()
 
 
-def _line(spell: _Spell) -> str:
-    return (
+def _terminal() -> Console | None:
+    """Stderr, if it is a terminal that can erase a bar."""
+    if not sys.stderr.isatty():
+        return None
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    return console if console.is_interactive else None
+
+
+def _write_line(spell: _Spell) -> None:
+    sys.stderr.write(
         f"dsl-kernels: Compiling {spell.titles(_MOST_NAMED)}. This happens once, and later runs "
         f"use the cache. {settings.QUIET}=1 hides this message.\n"
     )
+    sys.stderr.flush()
 
 
-def _showed_bar(spell: _Spell, ended: threading.Event) -> bool:
-    """Shows a bar until the wait ends, if stderr is a terminal that can erase it."""
-    if not sys.stderr.isatty():
-        return False
-    from rich.console import Console
+def _show_bar(spell: _Spell, ended: threading.Event, console: Console) -> None:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
-    if not (console := Console(stderr=True)).is_interactive:
-        return False
     bar = Progress(
         SpinnerColumn(),
         "dsl-kernels: compiling, this once",
@@ -132,7 +151,6 @@ def _showed_bar(spell: _Spell, ended: threading.Event) -> bool:
             counts = {"completed": sum(states), "total": len(states)}
             bar.update(row, description=spell.titles(1), visible=True, refresh=True, **counts)
             ended.wait(_FRAME_SECONDS)
-    return True
 
 
 def _forget_after_fork() -> None:

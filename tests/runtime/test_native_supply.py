@@ -82,7 +82,7 @@ def test_a_switch_that_waits_says_so_and_has_foreseen_kernels_compiled(
     compiler, tmp_path, workers, shrink, capfd, monkeypatch
 ):
     def open_gate():
-        jobs.wait_until(lambda: workers() and progress._spell.is_told)
+        jobs.wait_until(lambda: workers() and progress._spell.told)
         (tmp_path / "gate").touch()
 
     kernel = hostop.OP, hostop.decide(hostop.ShrinkCall(8), "host")

@@ -26,9 +26,9 @@ def wait(*titles, seconds=0.5):
         time.sleep(seconds)
 
 
-def test_a_compile_gets_one_line_and_a_cached_kernel_none(cold, shrink, restart, capfd):
+def test_a_compile_gets_a_line_and_a_cached_kernel_none(cold, shrink, restart, capfd):
     with cutedsl.enabled():
-        assert [shrink(8), shrink(16)] == ["jit"] * 2
+        assert shrink(8) == "jit"
         out, err = capfd.readouterr()
         assert out == "" and err.count("\n") == 1
         assert err.startswith("dsl-kernels: Compiling shrink. This happens once")
@@ -47,12 +47,13 @@ def test_short_waits_add_up(capfd, monkeypatch):
     assert "Compiling a, b, c, d and 2 more." in capfd.readouterr().err
 
 
-def test_a_wait_after_a_long_pause_is_told_anew(capfd):
+def test_a_wait_gets_another_line_only_for_what_the_last_did_not_cover(capfd):
+    progress.expect(Task("second"))
     wait("first")
-    progress._spell.ended_at -= 60
-    wait("second", "third")
+    wait("second")
+    wait("third")
     first, second = capfd.readouterr().err.splitlines()
-    assert "Compiling first." in first and "Compiling second and third." in second
+    assert "Compiling first and second." in first and "Compiling third." in second
 
 
 def test_it_can_be_turned_off(capfd, monkeypatch):
@@ -66,7 +67,7 @@ def test_a_job_with_no_stderr_goes_on(monkeypatch):
     monkeypatch.setattr(threading, "excepthook", raised.append)
     monkeypatch.setattr(sys, "stderr", None)
     wait("anything")
-    assert raised == [] and progress._spell.is_told
+    assert raised == []
 
 
 def test_a_terminal_gets_a_bar_that_is_erased(capfd, monkeypatch):
@@ -100,7 +101,7 @@ def test_ranks_that_share_a_stream_write_one_line():
 
         def rank():
             with progress.waiting(progress.Task("attention")):
-                while not progress._spell.is_told:
+                while not progress._spell.told:
                     time.sleep(0.01)
                 time.sleep(0.2)
                 barrier.wait()

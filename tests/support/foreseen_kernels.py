@@ -1,4 +1,4 @@
-"""Runs tiny models on the CPU with an H100's policy, and prints how well their kernels are foreseen.
+"""Runs tiny models on the CPU with an H100's policy, and prints which kernels were foreseen.
 
 It changes the ops for good, so it is a process of its own. No kernel is compiled.
 """

@@ -102,9 +102,11 @@ def _calls_of(model: nn.Module, known: Outlook) -> Iterator[Call]:
     seen = set[int]()
 
     def visit(module: nn.Module) -> Iterator[Call]:
+        if id(module) in seen or compat.is_compiled(module):  # Inductor has the compiled ones.
+            return
         seen.add(id(module))
         for child in module.children():
-            yield from () if id(child) in seen else visit(child)
+            yield from visit(child)
         with ahead.tolerating_faults():
             yield from calls.of_module(module, _layers.get(module, ()), known)
 

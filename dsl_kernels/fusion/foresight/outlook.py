@@ -47,7 +47,7 @@ class Outlook:
         """What is not `known` is taken from the model's first layer, and the thread's modes."""
         first = next(each for each in model.parameters() if each.is_floating_point())
         is_cast = torch.is_autocast_enabled(device.type)
-        usual = {
+        usual: dict[str, Any] = {
             "width": first.shape[-1],
             "dtype": first.dtype,
             "cast": torch.get_autocast_dtype(device.type) if is_cast else None,
@@ -69,7 +69,8 @@ def running(awaited: Spec) -> tuple[nn.Module, Outlook] | None:
     if not (stack := [*_module_calls()][::-1]):
         return None
     model, named = stack[0][0], {name: x for _, _, kwargs in stack for name, x in kwargs.items()}
-    given = [x for _, *arguments in stack for x in sites.tensors_in(*arguments) if sites.is_served(x)]
+    tensors = (x for _, args, kwargs in stack for x in sites.tensors_in(args, kwargs))
+    given = [*filter(sites.is_served, tensors)]
     widths = {getattr(each, "in_features", None) for each in model.modules()}
     hidden = (x for x in given if x.ndim == 3 and x.is_floating_point() and x.shape[2] in widths)
     tokens = (x for x in given if x.ndim == 2 and not x.is_floating_point())
@@ -82,7 +83,8 @@ def running(awaited: Spec) -> tuple[nn.Module, Outlook] | None:
         known = replace(known, width=first.shape[2], dtype=first.dtype)
     if known.product_dtype == torch.float32 and awaited.dtype in ("bfloat16", "float16"):
         known = replace(known, cast=getattr(torch, awaited.dtype))  # Its op has hidden autocast.
-    for mask in (x for x in given if x.ndim == 4 and x.shape[1:3] == (1, length)):
+    masks = (x for x in given if x.ndim == 4 and x.shape[1:3] == (1, length))
+    if (mask := next(masks, None)) is not None:
         return model, replace(known, mask=dtype_name(mask.dtype), past=mask.shape[3] - length)
     # The model may have yet to build its mask.
     return model, replace(known, mask=None if named.get("attention_mask") is None else "bool")

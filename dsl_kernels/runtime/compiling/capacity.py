@@ -15,7 +15,7 @@ _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 def cores() -> list[int]:
     """A core for each compile that may run at once."""
-    most = min(_MOST, *_cpu_quotas(), *(free // _BYTES_EACH for free in _free_bytes()))
+    most = min([_MOST, *_cpu_quotas(), *(free // _BYTES_EACH for free in _free_bytes())])
     return sorted(os.sched_getaffinity(0))[: max(0, most)]
 
 
@@ -29,7 +29,8 @@ def _cpu_quotas() -> Iterator[int]:
 
 def _free_bytes() -> Iterator[int]:
     """What is left under each limit. Cached files do not count as used."""
-    yield _field(_PROC / "meminfo", "MemAvailable:") * 1024
+    with suppress(OSError, ValueError):
+        yield _field(_PROC / "meminfo", "MemAvailable:") * 1024
     for group in _groups("memory"):
         for limit, *used in (
             ("memory.max", "anon", "shmem"),

@@ -39,7 +39,8 @@ def serve(descriptor: int) -> list[int]:
             os.setsid()  # so that whatever it starts can be killed with it
             for stream in sys.stdout, sys.stderr:
                 os.dup2(output, stream.fileno())
-            for each in requests, *workers:
+            requests.close()
+            for each in workers:
                 each.close()
             return given
         for number in output, *given:

@@ -187,11 +187,12 @@ def resolve_all(
     It does not stop at a `Decline`, so every missing kernel is compiled or queued. `on_ready` is
     called when a background compile that this call started has ended.
     """
-    answers = {each: _resolve(*each, environment, mode, on_ready) for each in kernels}
-    if mode == "wait" and (missing := [each for each in kernels if answers[each] is NOT_BUILT]):
-        answers |= _compile(missing, environment)
-    declines = (each for each in answers.values() if isinstance(each, Decline))
-    return next(declines, answers[kernels[0]])
+    answers = [_resolve(op, spec, environment, mode, on_ready) for op, spec in kernels]
+    if mode == "wait" and NOT_BUILT in answers:
+        known = dict(zip(kernels, answers, strict=True))
+        compiled = _compile([each for each in kernels if known[each] is NOT_BUILT], environment)
+        answers = [*(known | compiled).values()]
+    return next((each for each in answers if isinstance(each, Decline)), answers[0])
 
 
 def _resolve(
