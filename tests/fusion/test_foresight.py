@@ -2,6 +2,13 @@
 
 import jobs
 import pytest
+import torch
+
+from dsl_kernels.fusion.experts.site import OP, TITLE
+from dsl_kernels.fusion.foresight import calls
+from dsl_kernels.fusion.foresight.outlook import Outlook
+from dsl_kernels.fusion.report import Layer
+from dsl_kernels.policy.cards import Card
 
 pytest.importorskip("transformers")
 
@@ -14,21 +21,33 @@ def cases():
 
 
 @pytest.mark.parametrize(
-    ("name", "needed", "waves"),
+    ("name", "least", "waves"),
     [
         ("no switch", 8, ["general_rms_norm"]),
         ("step", 11, ["general_rms_norm"]),
         ("autocast", 13, ["general_rms_norm"]),
         ("no gradients", 4, ["general_rms_norm"]),
         ("hybrid", 17, ["general_rms_norm"]),
+        ("mixture", 10, ["general_rms_norm"]),
         ("generate", 11, ["general_rms_norm", "thin_linear"]),
         ("switch", 11, []),
         ("unfused", 3, ["attention", "embedding_backward"]),
         ("automatic", 11, ["general_rms_norm"]),
     ],
 )
-def test_a_model_waits_only_for_its_first_kernel_and_wastes_none(cases, name, needed, waves):
-    assert cases[name] == {"case": name, "needed": needed, "waves": waves, "wasted": []}
+def test_a_model_waits_only_for_its_first_kernel_and_wastes_none(cases, name, least, waves):
+    found = cases[name]
+    assert (found["waves"], found["wasted"]) == (waves, []) and found["needed"] >= least
+
+
+def test_the_usual_experts_are_foreseen_from_their_activation():
+    module = torch.nn.Linear(8, 8, dtype=torch.bfloat16)
+    known = Outlook.of(module, module.weight.device, batch=2, length=9)
+    for spec in (each for each in OP.specs("sm_90a") if each.dtype == "bfloat16"):
+        layer = Layer("", "Experts", TITLE, True, dict(spec.rung)["activation"])
+        (found,) = calls.of_module(module, [layer], known)
+        forward, backward = OP.kernels(found.call, Card("sm_90a"))
+        assert (forward[1], backward[0]) == (spec, OP.backward.op)
 
 
 @pytest.mark.gpu

@@ -75,6 +75,8 @@ def main():
         model(**tiny_models.prompt(model, 8, 160))
     with case("hybrid"):
         train(build("Qwen3NextForCausalLM", head_dim=64, mlp_only_layers=[0, 1, 2, 3]))
+    with case("mixture"):
+        train(build("Qwen3MoeForCausalLM"))
     with case("generate"):
         model = build(head_dim=64)
         tiny_models.generate(model, 6, batch=8, length=160, do_sample=True, top_k=8)

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dsl_kernels import Op
+from dsl_kernels.fusion.experts import site as experts
 from dsl_kernels.fusion.foresight.outlook import Outlook
 from dsl_kernels.fusion.patterns import gated, gated_norm, loss, norm, rotary
 from dsl_kernels.fusion.report import Layer
@@ -22,6 +24,7 @@ from dsl_kernels.policy.causal_conv1d import ConvCall, UpdateCall
 from dsl_kernels.policy.cross_entropy import CrossEntropyCall
 from dsl_kernels.policy.cumsum import CumsumCall
 from dsl_kernels.policy.delta_rule import DeltaCall
+from dsl_kernels.policy.experts import ExpertsCall
 from dsl_kernels.policy.gated import GatedCall
 from dsl_kernels.policy.gated_rms_norm import GatedNormCall
 from dsl_kernels.policy.norm import NormCall
@@ -44,10 +47,11 @@ class Call(NamedTuple):
 
 def of_module(module: nn.Module, fused: Sequence[Layer], known: Outlook) -> Iterator[Call]:
     """Those of the module's own code, in which these layers are fused."""
-    for layer in fused:
-        for formula, guess in _FOR_STEPS if known.length == 1 else _FOR_SEQUENCES:
-            if formula.title == layer.formula and (call := guess(module, layer.detail, known)):
-                yield Call(formula.op.name, call, is_direct=True)
+    guesses = _FOR_STEPS if known.length == 1 else _FOR_SEQUENCES
+    for layer in (each for each in fused if each.formula in guesses):
+        op, guess = guesses[layer.formula]
+        if call := guess(module, layer.detail, known):
+            yield Call(op.name, call, is_direct=True)
     if isinstance(module, nn.Embedding) and known.trains and module.weight.requires_grad:
         shape = module.num_embeddings, module.embedding_dim
         call = ScatterCall(shape, known.batch * known.length, dtype_name(known.dtype))
@@ -56,6 +60,8 @@ def of_module(module: nn.Module, fused: Sequence[Layer], known: Outlook) -> Iter
         yield from _layer_norm(module, known)
     elif hasattr(module, "is_causal"):
         yield from _attention(module, known)
+    elif (chosen := _size(module, "top_k")) and (count := _size(module, "num_experts")):
+        yield Call("topk", TopKCall((known.batch * known.length, count), chosen))
 
 
 def of_sampling(model: Any, known: Outlook, config: Any) -> Iterator[Call]:
@@ -162,6 +168,14 @@ def _loss(module: nn.Module, variety: str, known: Outlook) -> CrossEntropyCall |
     return call if known.has_labels and dtype != "float32" else None
 
 
+def _experts(module: nn.Module, activation: Any, known: Outlook) -> ExpertsCall:
+    """The gate and the layout are those that models have with this activation."""
+    gate: Any = {"relu2": "none", "clamped": "interleaved"}.get(activation, "halves")
+    sizes = known.batch * known.length, _ANY_WIDTH, _ANY_WIDTH, 1, 1
+    form = activation, gate, activation == "clamped"
+    return ExpertsCall(*sizes, dtype_name(known.product_dtype), *form, gradients="x" * known.trains)
+
+
 def _scan(module: nn.Module, variety: str, known: Outlook) -> DeltaCall:
     sizes = known.batch, known.length, 1, 1, _size(module, "head_k_dim", "ssm_state_size")
     return DeltaCall(*sizes, _ANY_WIDTH, dtype_name(known.product_dtype), gradients=known.trains)
@@ -205,13 +219,21 @@ def _size(owner: Any, *names: str) -> int:
     return next((x for x in (getattr(owner, name, None) for name in names) if type(x) is int), 0)
 
 
-_FUSED: list[tuple[Any, Callable[..., Any]]] = [
+Guesses = dict[str, tuple[Op, Callable[..., Any]]]
+"""By the title of a fused formula: its op, and `guess(module, variety, known)` for the call."""
+
+
+def _by_title(*pairs: tuple[Any, Callable[..., Any]]) -> Guesses:
+    return {formula.title: (formula.op, guess) for formula, guess in pairs}
+
+
+_ALWAYS = {experts.TITLE: (experts.OP, _experts)} | _by_title(
     (norm.PATTERN, _norm),
     (gated_norm.PATTERN, _gated_norm),
     (gated.PATTERN, _gated),
     (rotary.PATTERN, _rotary),
     (loss.PATTERN, _loss),
     (delta_rule.SCAN, _scan),
-]
-_FOR_SEQUENCES = [*_FUSED, (mamba.SCAN, _scan), (convolution.WHOLE, _convolution)]
-_FOR_STEPS = [*_FUSED, (mamba.STEP, _scan), (convolution.STEP, _convolution_step)]
+)
+_FOR_SEQUENCES = _ALWAYS | _by_title((mamba.SCAN, _scan), (convolution.WHOLE, _convolution))
+_FOR_STEPS = _ALWAYS | _by_title((mamba.STEP, _scan), (convolution.STEP, _convolution_step))
