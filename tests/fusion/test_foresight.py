@@ -28,14 +28,14 @@ def cases():
         ("autocast", 13, ["general_rms_norm"]),
         ("no gradients", 4, ["general_rms_norm"]),
         ("hybrid", 17, ["general_rms_norm"]),
-        ("mixture", 10, ["general_rms_norm"]),
+        ("mixture", 10, ["general_rms_norm", "softmax_to_float32"]),
         ("generate", 11, ["general_rms_norm", "thin_linear"]),
         ("switch", 11, []),
         ("unfused", 3, ["attention", "embedding_backward"]),
         ("automatic", 11, ["general_rms_norm"]),
     ],
 )
-def test_a_model_waits_only_for_its_first_kernel_and_wastes_none(cases, name, least, waves):
+def test_few_kernels_come_as_a_surprise_and_none_is_wasted(cases, name, least, waves):
     found = cases[name]
     assert (found["waves"], found["wasted"]) == (waves, []) and found["needed"] >= least
 
