@@ -116,8 +116,7 @@ def _apply() -> None:
         if wants_native and not supply.library and any(map(_may_be_hooked, ops)):
             supply.request(environment, hooks.go_native, may_build=switch.compile != "never")
             if compat.has_names and switch.compile == "wait":
-                # PyTorch raises if a Python hook is given a named tensor.
-                supply.await_build(environment)
+                supply.await_build()  # PyTorch raises if a Python hook is given a named tensor.
         registrations = rivals.state()
         for op in ops:
             router = _routers.get(op.name) or _routers.setdefault(op.name, Router(op))

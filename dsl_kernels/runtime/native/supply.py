@@ -55,10 +55,10 @@ def request(environment: Environment, on_built: Callable[[], None], *, may_build
             _builder.start()
 
 
-def await_build(environment: Environment) -> None:
+def await_build() -> None:
     """Wait for the build, if there is one, and have the other cores compile what is foreseen."""
     if _builder is not None and _builder.is_alive():
-        with progress.waiting(progress.HOOK), layers.looking_ahead(environment):
+        with progress.waiting(progress.HOOK), layers.looking_ahead(Environment.read()):
             _builder.join()
 
 
