@@ -152,7 +152,8 @@ def resources():
 
 def test_a_hundred_compiles_leak_nothing(entries, cold, shrink, workers, monkeypatch):
     monkeypatch.setattr(fork_server, "IDLE_SECONDS", 0.5)
-    loader.load(entries[8])
+    with cutedsl.enabled():  # The first switch imports the ops.
+        loader.load(entries[8])
     specs = [Spec.of("shrink", "float32", "host", width=width) for width in range(129, 229)]
     before, kernels = resources(), []
     try:
