@@ -23,8 +23,9 @@ def cases():
 @pytest.mark.parametrize(
     ("name", "least", "waves"),
     [
-        ("no switch", 8, ["general_rms_norm"]),
+        ("no switch", 10, ["general_rms_norm"]),
         ("step", 11, ["general_rms_norm"]),
+        ("by hand", 11, ["general_rms_norm"]),
         ("autocast", 13, ["general_rms_norm"]),
         ("no gradients", 4, ["general_rms_norm"]),
         ("hybrid", 17, ["general_rms_norm"]),

@@ -47,8 +47,8 @@ def build(name="Qwen3ForCausalLM", dtype=torch.bfloat16, fuse=dsl_kernels.fuse, 
     return model
 
 
-def train(model, cast=False):
-    given = tiny_models.prompt(model, 8, 160)
+def train(model, length=160, cast=False):
+    given = tiny_models.prompt(model, 8, length)
     with torch.autocast("cpu", torch.bfloat16, enabled=cast):
         loss = model.train()(**given, labels=given["input_ids"], use_cache=False).loss
     loss.backward()
@@ -68,6 +68,10 @@ def main():
     cutedsl.enable(ops=["attention", "embedding_backward", "topk", "softmax"])
     with case("step"):
         train(build())
+    with cutedsl.disabled():  # Here the hooks would get the softmax with which `fuse` probes.
+        model = build(fuse=lambda x: (x.set_attn_implementation("eager"), dsl_kernels.fuse(x)))
+    with case("by hand"):
+        train(model, 512)
     with case("autocast"):
         train(build(dtype=torch.float32), cast=True)
     with case("no gradients"), torch.no_grad():

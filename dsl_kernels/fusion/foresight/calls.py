@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from dsl_kernels import Op
 from dsl_kernels.fusion.experts import site as experts
 from dsl_kernels.fusion.foresight.outlook import Outlook
-from dsl_kernels.fusion.patterns import gated, gated_norm, loss, norm, rotary
+from dsl_kernels.fusion.patterns import attention, gated, gated_norm, grouped, loss, norm, rotary
 from dsl_kernels.fusion.report import Layer
 from dsl_kernels.fusion.routines import convolution, delta_rule, mamba
 from dsl_kernels.ops.host import dtype_name
-from dsl_kernels.policy.attention import AttentionCall
+from dsl_kernels.policy.attention import AttentionCall, by_hand
 from dsl_kernels.policy.causal_conv1d import ConvCall, UpdateCall
 from dsl_kernels.policy.cross_entropy import CrossEntropyCall
 from dsl_kernels.policy.cumsum import CumsumCall
@@ -35,6 +35,7 @@ from dsl_kernels.policy.sort import SortCall
 from dsl_kernels.policy.topk import TopKCall
 
 _ANY_WIDTH = 64
+_GROUP = "num_key_value_groups"
 _DROPOUTS = "attention_dropout", "attn_dropout", "dropout"
 
 
@@ -54,12 +55,13 @@ def of_module(module: nn.Module, fused: Sequence[Layer], known: Outlook) -> Iter
             yield Call(op.name, call, is_direct=True)
     if isinstance(module, nn.Embedding) and known.trains and module.weight.requires_grad:
         shape = module.num_embeddings, module.embedding_dim
-        call = ScatterCall(shape, known.batch * known.length, dtype_name(known.dtype))
-        yield Call("embedding_backward", call)
+        count = known.batch * known.length
+        yield Call("embedding_backward", ScatterCall(shape, count, dtype_name(known.dtype)))
     elif isinstance(module, nn.LayerNorm):
         yield from _layer_norm(module, known)
-    elif hasattr(module, "is_causal"):
-        yield from _attention(module, known)
+    elif hasattr(module, "is_causal") and _calls_sdpa(module):
+        if call := _attention(module, known, is_grouped=not known.mask):
+            yield Call("attention", call)
     elif (chosen := _size(module, "top_k")) and (count := _size(module, "num_experts")):
         yield Call("topk", TopKCall((known.batch * known.length, count), chosen))
 
@@ -76,29 +78,42 @@ def of_sampling(model: Any, known: Outlook, config: Any) -> Iterator[Call]:
         yield from (Call("sort", SortCall(shape)), Call("cumsum", CumsumCall(shape)))
 
 
-def _attention(module: Any, known: Outlook) -> Iterator[Call]:
-    config, size = getattr(module, "config", None), _size(module, "head_dim", "attention_head_size")
-    if not size or getattr(config, "_attn_implementation", None) != "sdpa":
-        return
-    heads, group = _size(config, "num_attention_heads") or 1, _size(module, "num_key_value_groups")
+def _attention(module: Any, known: Outlook, *, is_grouped: bool) -> AttentionCall | None:
+    """Unless `is_grouped`, the keys have been repeated for each head."""
+    size, group = _size(module, "head_dim", "attention_head_size"), _size(module, _GROUP)
+    if not (size and (heads := _size(getattr(module, "config", None), "num_attention_heads"))):
+        return None
     dropout = next((getattr(module, name) for name in _DROPOUTS if hasattr(module, name)), 0)
-    call = AttentionCall(
+    return AttentionCall(
         batch=known.batch,
         heads=heads,
-        kv_heads=heads // group
-        if group > 1 and not known.mask
-        else None,  # Else they are repeated.
+        kv_heads=heads // group if is_grouped and group > 1 else None,
         q_len=known.length,
         kv_len=known.past + known.length,
         head_dim=size,
         dtype=dtype_name(known.product_dtype),
         mask_dtype=known.mask,
         mask_layout="keys" if known.mask and known.length == 1 else "shared",
-        causal=bool(module.is_causal) and known.length > 1 and not known.mask,
+        causal=bool(getattr(module, "is_causal", False)) and known.length > 1 and not known.mask,
         dropout=module.training and bool(getattr(dropout, "p", dropout)),
         gradients="qkv" * known.trains,
     )
-    yield Call("attention", call)
+
+
+def _grouped(module: nn.Module, variety: str, known: Outlook) -> AttentionCall | None:
+    """transformers repeats the keys only where there is a mask."""
+    is_repeated = known.mask and _size(module, _GROUP) > 1
+    return _attention(module, known, is_grouped=True) if is_repeated else None
+
+
+def _by_hand(module: nn.Module, variety: str, known: Outlook) -> AttentionCall | None:
+    """Only the plainest variety, which adds a mask to its scores."""
+    if variety != "mask" or known.mask in (None, "bool"):
+        return None
+    if (call := _attention(module, known, is_grouped=True)) is None:
+        return None
+    sizes = call.batch * call.heads, call.q_len, call.kv_len, call.head_dim * bool(call.kv_heads)
+    return call if by_hand.is_worth_it(*sizes) else None
 
 
 def _layer_norm(module: nn.LayerNorm, known: Outlook) -> Iterator[Call]:
@@ -201,6 +216,10 @@ def _convolution_step(module: nn.Module, variety: str, known: Outlook) -> Update
     return UpdateCall(known.batch, channels, dtype, width, width, silu, dtype_name(weight.dtype))
 
 
+def _calls_sdpa(module: nn.Module) -> bool:
+    return getattr(getattr(module, "config", None), "_attn_implementation", None) == "sdpa"
+
+
 def _filters(module: nn.Module) -> Tensor:
     return next(each.weight for each in module.children() if isinstance(each, nn.Conv1d))
 
@@ -233,6 +252,8 @@ _ALWAYS = {experts.TITLE: (experts.OP, _experts)} | _by_title(
     (gated.PATTERN, _gated),
     (rotary.PATTERN, _rotary),
     (loss.PATTERN, _loss),
+    (grouped.PATTERN, _grouped),
+    (attention.PATTERN, _by_hand),
     (delta_rule.SCAN, _scan),
 )
 _FOR_SEQUENCES = _ALWAYS | _by_title((mamba.SCAN, _scan), (convolution.WHOLE, _convolution))
