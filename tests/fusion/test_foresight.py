@@ -29,7 +29,7 @@ def cases():
         ("autocast", 13, ["general_rms_norm"]),
         ("no gradients", 4, ["general_rms_norm"]),
         ("hybrid", 17, ["general_rms_norm"]),
-        ("mixture", 10, ["general_rms_norm", "softmax_to_float32"]),
+        ("mixture", 12, ["general_rms_norm"]),
         ("generate", 11, ["general_rms_norm", "thin_linear"]),
         ("switch", 11, []),
         ("unfused", 3, ["attention", "embedding_backward"]),

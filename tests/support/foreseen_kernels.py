@@ -43,7 +43,8 @@ def case(name):
 
 def build(name="Qwen3ForCausalLM", dtype=torch.bfloat16, fuse=dsl_kernels.fuse, **changes):
     model = tiny_models.build(name, dtype=dtype, **changes)
-    fuse(model)
+    with cutedsl.disabled():  # Here the hooks would get the ops with which `fuse` probes.
+        fuse(model)
     return model
 
 
@@ -65,13 +66,11 @@ def main():
 
     with case("no switch"):
         train(build())
-    cutedsl.enable(ops=["attention", "embedding_backward", "topk", "softmax"])
+    cutedsl.enable(ops=["attention", "embedding_backward", "topk"])
     with case("step"):
         train(build())
-    with cutedsl.disabled():  # Here the hooks would get the softmax with which `fuse` probes.
-        model = build(fuse=lambda x: (x.set_attn_implementation("eager"), dsl_kernels.fuse(x)))
     with case("by hand"):
-        train(model, 512)
+        train(build(fuse=lambda x: (x.set_attn_implementation("eager"), dsl_kernels.fuse(x))), 512)
     with case("autocast"):
         train(build(dtype=torch.float32), cast=True)
     with case("no gradients"), torch.no_grad():
@@ -81,7 +80,7 @@ def main():
         train(build("Qwen3NextForCausalLM", head_dim=64, mlp_only_layers=[0, 1, 2, 3]))
     with case("mixture"):
         train(build("Qwen3MoeForCausalLM"))
-    with case("generate"):
+    with case("generate"), cutedsl.enabled(ops=["attention", "topk", "softmax"]):
         model = build(head_dim=64)
         tiny_models.generate(model, 6, batch=8, length=160, do_sample=True, top_k=8)
     with case("switch"):
