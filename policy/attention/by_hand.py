@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dsl_kernels.policy.spec import Decline
 
-LEAST_ELEMENTS = 1 << 23
+LEAST_ELEMENTS = 1 << 25
 """The small ops move about 16 bytes for each, so under this they keep the GPU busy for less time
 than the kernels' way through Python takes."""
 

@@ -7,9 +7,9 @@ import simulated_attention
 import torch
 
 from dsl_kernels import cutedsl
-from dsl_kernels.fusion import automatic, sites
+from dsl_kernels.fusion import automatic, patterns, sites
 from dsl_kernels.fusion.experts import site as experts
-from dsl_kernels.fusion.patterns import gated, gated_norm, loss, norm, rotary
+from dsl_kernels.fusion.patterns import gated, gated_norm, grouped, loss, norm, rotary
 from dsl_kernels.fusion.routines import ROUTINES, compiled, site
 from dsl_kernels.runtime.dispatch import switches
 
@@ -85,3 +85,10 @@ def attended(device, launches, monkeypatch):
     if device == "cpu":
         simulated_attention.install(monkeypatch.setattr)
     return taken
+
+
+@pytest.fixture
+def ungrouping():
+    """Has `fuse` look for keys that are repeated for `scaled_dot_product_attention`."""
+    yield patterns.register(grouped.PATTERN)
+    patterns.unregister(grouped.PATTERN)

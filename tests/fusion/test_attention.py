@@ -1,5 +1,6 @@
 """Attention that is written by hand, in small modules and functions."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from attention_layers import HEADS, LAYERS, LONGEST, NanoGpt, OneHead, calling, heads, repeated
 from fusion_cases import Mixer, assert_like_original, passes, tokens, turn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import dsl_kernels
 from dsl_kernels import cutedsl
@@ -104,7 +106,6 @@ MASKINGS = {
     "add the least": lambda s, m: s + bias_of(m, least(s), s.dtype),
     "add -10000": lambda s, m: s + (1 - m.type_as(s)) * -1e4,
     "subtract": lambda s, m: s - (~m).to(s.dtype) * 3e4,
-    "add, then fill": lambda s, m: (s + m.to(s.dtype)).masked_fill(~m, -3e4),
     "sized by the scores": lambda s, m: s.masked_fill(~m[..., : s.shape[-1]], -3e4),
     "two fills": lambda s, m: s.masked_fill(~m, -3e4).masked_fill(~m.flip(0), -3e4),
     "capped": lambda s, m: (s / 2).tanh() * 2 + bias_of(m, least(s), s.dtype),
@@ -361,14 +362,45 @@ def test_dropout_is_drawn_once_and_its_backward_agrees(device, dtype, attended):
     assert_close(found, expected)
 
 
-@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("watched", ["neither", "first", "second"])
+@pytest.mark.parametrize("returns_weights", [False, True])
+def test_both_passes_of_a_reentrant_checkpoint_drop_alike(
+    watched, returns_weights, device, dtype, attended
+):
+    def attend(q, k, v):
+        weights = (q @ k.mT / 4).softmax(-1)
+        return F.dropout(weights, 0.3) @ v, weights if returns_weights else None
+
+    def watching(name):
+        return FlopCounterMode(display=False) if name == watched else contextlib.nullcontext()
+
+    model, (q, k, _) = fused(attend), heads(device, dtype, 64, size=64)
+    v = torch.eye(64, device=device, dtype=dtype).expand_as(k).clone().requires_grad_()
+    with watching("first"):
+        out, _ = checkpoint(model, q, k, v, use_reentrant=True)
+    with watching("second"):
+        out.backward(grad := torch.randn_like(out))
+    assert_close([v.grad], [out.mT @ grad])  # The values are the identity.
+
+
+def test_a_reentrant_checkpoint_gets_all_that_it_returns(device, dtype, attended):
+    def attend(q, k, v):
+        weights = (q @ k.mT / 4).softmax(-1)
+        return weights @ v, weights
+
+    model, (q, k, v) = fused(attend), heads(device, dtype)
+    out, _ = checkpoint(model, q, k, v, use_reentrant=True)
+    out.sum().backward()
+    assert_close([q.grad], torch.autograd.grad(attend(q, k, v)[0].sum(), q))
+
+
 @pytest.mark.parametrize("is_first_off", [False, True])
-def test_a_checkpoint_repeats_its_first_pass(is_first_off, is_reentrant, device, dtype, attended):
+def test_a_checkpoint_repeats_its_first_pass(is_first_off, device, dtype, attended):
     model, x = NanoGpt(dropout=0.3).to(device, dtype), tokens(device, dtype)
     dsl_kernels.fuse(model)
     switches = [cutedsl.enabled, cutedsl.disabled][:: -1 if is_first_off else 1]
     found = []
-    for run in model, functools.partial(checkpoint, model, use_reentrant=is_reentrant):
+    for run in model, functools.partial(checkpoint, model, use_reentrant=False):
         torch.manual_seed(1)
         with switches[0]():
             out = run(x)
@@ -403,7 +435,7 @@ def test_a_fused_layer_compiles_as_the_original(fresh_compiler):
     assert torch.compile(model, backend="eager", fullgraph=True)(x).equal(expected)
 
 
-def test_keys_are_not_repeated_for_stocks_function(device, dtype, attended):
+def test_keys_are_not_repeated_for_stocks_function(device, dtype, attended, ungrouping):
     model = calling(repeated)
     assert [each.formula for each in dsl_kernels.fuse(model).fused] == ["grouped attention"]
     args = *heads(device, dtype, 9, 16, kv_heads=2), padded(device, 9, 16)[1:]

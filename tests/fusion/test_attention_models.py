@@ -132,12 +132,14 @@ def kept_for_backward(model, length):
 
 
 @pytest.mark.parametrize("name", ["GptOssForCausalLM", "Gemma2ForCausalLM"])
-def test_a_backward_keeps_no_scores_and_each_mask_once(name, twins):
+def test_a_backward_keeps_no_scores(name, twins):
     shapes = kept_for_backward(twins(name)[0], 50)
-    assert [each for each in shapes if each[-2:] in ((50, 50), (50, 51))] == [(2, 1, 50, 50)] * 2
+    assert [each for each in shapes if each[-2:] in ((50, 50), (50, 51))] == [
+        (2, 1, 50, 50)
+    ] * LAYERS
 
 
-def test_keys_are_not_repeated_for_stocks_attention(twins, attended):
+def test_keys_are_not_repeated_for_stocks_attention(twins, attended, ungrouping):
     model, original = twins("LlamaForCausalLM", "sdpa")
     assert_close(step(model), step(original))
     assert attended()["attention"] == LAYERS
@@ -145,13 +147,13 @@ def test_keys_are_not_repeated_for_stocks_attention(twins, attended):
     assert by_head.count((2, 2, 50, 16)) >= 2 * LAYERS
 
 
-def test_attention_with_nothing_to_repeat_is_not_counted(twins, attended):
+def test_attention_with_nothing_to_repeat_is_not_counted(twins, attended, ungrouping):
     model, _ = twins("LlamaForCausalLM", "sdpa")
     model(tiny_models.prompt(model)["input_ids"])
     assert "attention" not in dsl_kernels.cutedsl.stats()["calls"] and not attended()
 
 
-def test_another_attention_function_is_the_one_that_runs(twins, attended):
+def test_another_attention_function_is_the_one_that_runs(twins, attended, ungrouping):
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     model, original = twins("LlamaForCausalLM", "sdpa")

@@ -129,6 +129,7 @@ def install(setattr=setattr):
     calls.clear()
     setattr(general, "_run", forward)
     setattr(general, "_run_backward", gradients)
+    setattr(general, "finds_both_passes", lambda call: True)
     setattr(capped, "_run", capped_forward)
     setattr(capped, "_run_backward", capped_gradients)
     setattr(grouped, "kernel", in_groups)

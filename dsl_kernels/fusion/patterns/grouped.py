@@ -1,4 +1,8 @@
-"""`scaled_dot_product_attention` of keys and values that the code has repeated over the heads."""
+"""`scaled_dot_product_attention` of keys and values that the code has repeated over the heads.
+
+It is not among the built-in patterns until it has been timed on a GPU. Where stock would choose its
+math backend for grouped heads, the launch record imitates that, with copies that cost memory.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.fusion.patterns import Pattern, Rewrite, Where, kernel_of
+from dsl_kernels import direct
+from dsl_kernels.fusion.patterns import Pattern, Rewrite, Where
 from dsl_kernels.fusion.patterns.attention import VOCABULARY, calls, products
-from dsl_kernels.fusion.patterns.attention.launch import check_served
+from dsl_kernels.fusion.patterns.attention.launch import as_at_first, check_served
 from dsl_kernels.fusion.patterns.attention.products import Heads
 from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Needless, Tape
 from dsl_kernels.ops.attention.arguments import Arguments
@@ -17,7 +22,8 @@ from dsl_kernels.ops.attention.binding import OP
 from dsl_kernels.runtime.dispatch.tensors import need_gradients
 from dsl_kernels.runtime.records import modes
 
-kernel = kernel_of(OP)
+kernel = direct(OP, fallback=lambda *args: None)
+"""Its rival is stock's own kernel, so the card's profile applies."""
 
 _NAME = "scaled_dot_product_attention"
 _REPEATS = {"expand", "repeat", "repeat_interleave"}
@@ -43,6 +49,8 @@ def match(tape: Tape) -> Rewrite:
     def launch(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor | None:
         if modes.listener.get():  # A decoding step has a rewrite of its own.
             return None
+        if not as_at_first(_NAME, True):
+            return None
         # Stock keeps the repeats, so the caller may change what they were made of.
         copies = need_gradients([query, key, value, *[mask] * (mask is not None)])
         key = key.permute(k.order).to(dtype, copy=copies)
@@ -50,6 +58,7 @@ def match(tape: Tape) -> Rewrite:
         if mask is not None and mask.is_floating_point():
             mask = mask.to(dtype) if torch.is_autocast_enabled(query.device.type) else mask
         out = kernel(query.to(dtype), key, value, mask, *given[4:7], True, None)
+        as_at_first(_NAME, out is not None)
         return None if out is None else out.permute(order).contiguous().permute(back)
 
     inputs = query.action, k.action, v.action, given.attn_mask

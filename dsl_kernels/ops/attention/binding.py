@@ -32,7 +32,7 @@ def signature(*args: Any, **kwargs: Any) -> Hashable:
         out is not None and (summary(out), address(out) % 16),
         *(dropout_p, is_causal, scale is None or (shapes.is_served_scale(scale),), gqa),
         in_graph and in_graph.gives_statistics,
-        *(torch.is_grad_enabled(), shapes.autocast_dtype(), _backend_is_forced()),
+        *(torch.is_grad_enabled(), shapes.autocast_dtype(), is_backend_forced()),
         # These two change stock's choice of backend, and with it the result's strides.
         *(compat.is_deterministic(), *compat.sdp_priority_order()),
     )
@@ -46,7 +46,7 @@ def describe(*args: Any, **kwargs: Any) -> AttentionCall | Decline:
     )
     if isinstance(call, Decline):
         return call
-    if _backend_is_forced():
+    if is_backend_forced():
         return Decline("sdpa_kernel or a torch.backends switch has chosen among stock's backends")
     if given.out is not None:
         shape = shapes.result_shape(query, value)
@@ -87,7 +87,7 @@ def _has_dropout(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> bool:
     return bool(args[4] if 4 < len(args) < 10 else dropout_p)
 
 
-def _backend_is_forced() -> bool:
+def is_backend_forced() -> bool:
     return not (
         compat.cudnn_sdp_enabled()
         and compat.flash_sdp_enabled()

@@ -38,6 +38,8 @@ class Kernels:
     forward: Callable[[Formula], Results | None]
     backward: Callable[[Formula, Results, Tensor, str], Sequence[Tensor | None] | None]
     """`backward(call, results, grad_out, wanted)` gives the gradients of q, k, v and the mask."""
+    has_backward: Callable[[Formula], bool] = lambda call: True
+    """Whether that kernel is there. The torch ops in its place are slower than a model's own."""
 
 
 def or_nothing(op: Op) -> Callable[..., Any]:
@@ -63,7 +65,12 @@ def _backward(call: Formula, results: Results, grad_out: Tensor, wanted: str) ->
     return _run_backward(*BackwardArguments(*inputs, *options))
 
 
-KERNELS = Kernels(OP, _forward, _backward)
+def finds_both_passes(call: Formula) -> bool:
+    args = call.query, call.key, call.value, call.mask, call.dropout_p, call.is_causal, call.scale
+    return switches.router_of(OP).find((*args, True), {}, use_rules=False)[1].launch is not None
+
+
+KERNELS = Kernels(OP, _forward, _backward, lambda call: finds_both_passes(call))
 
 
 def results_of(kernels: Kernels, call: Formula) -> Results | None:
@@ -73,6 +80,8 @@ def results_of(kernels: Kernels, call: Formula) -> Results | None:
     if torch.is_autocast_enabled(device_type):  # It would have a float32 mask cast.
         with torch.autocast(device_type, enabled=False):
             return results_of(kernels, call)
+    if is_trained and not kernels.has_backward(call):
+        return None
     with torch.no_grad():
         if (found := kernels.forward(call)) is None or call.sinks is None:
             return found

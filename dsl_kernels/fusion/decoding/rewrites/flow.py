@@ -69,7 +69,7 @@ class Flow:
 
     def call(self, op: Op, args: Sequence[Any], results: Sequence[Operand]) -> Instruction | None:
         """A call of one of our ops, if the policy has a kernel for it."""
-        examples = [_example(each) if type(each) is Operand else each for each in args]
+        examples = [each.example() if type(each) is Operand else each for each in args]
         if not is_served(op, op.describe(*examples), self._device):
             return None
         return Instruction(op.name, function_of(op), tuple(args), results)
@@ -100,7 +100,3 @@ def covers(view: Operand, whole: Operand) -> bool:
 
 def reshaped(dense: Operand, shape: Sequence[int]) -> Operand:
     return replace(dense, shape=tuple(shape), strides=tuple(dense_strides(shape)))
-
-
-def _example(operand: Operand) -> torch.Tensor:
-    return operand.within(torch.empty(1 << 40, dtype=operand.dtype, device="meta"))

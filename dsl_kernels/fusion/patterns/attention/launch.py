@@ -17,7 +17,7 @@ from dsl_kernels.fusion.patterns.attention.scores import Scores
 from dsl_kernels.fusion.tape import Mismatch, Tape
 from dsl_kernels.ops import host
 from dsl_kernels.ops.attention import dropout, general
-from dsl_kernels.ops.attention.binding import OP
+from dsl_kernels.ops.attention.binding import OP, is_backend_forced
 from dsl_kernels.ops.attention.folding import broadcasts
 from dsl_kernels.ops.attention.formula import Formula
 from dsl_kernels.ops.attention.general import Kernels
@@ -106,8 +106,8 @@ class Launch:
             router.decline(by_hand.TOO_SMALL).tally.count += not router.off
             return None
         given, device = [each for each in inputs if each is not None], inputs[0].device
-        is_on = not router.off and _are_usual(given, device)
-        if not self._as_at_first("is on", is_on, device) or (is_written_down and self.dropout_p):
+        is_on = not (router.off or is_backend_forced()) and _are_usual(given, device)
+        if not as_at_first("is on", is_on and (not self.dropout_p or _may_draw())):
             return None
 
         # The code's own backward may keep only copies of these, so the caller may change them.
@@ -132,7 +132,7 @@ class Launch:
             options = self.dropout_p, False, self.scale
             call = Formula(q, k, v, mask.tensor, seed, *options, sinks, self.cap)
             results = general.results_of(self.kernels, call)
-            if not self._as_at_first("is served", results is not None, device):
+            if not as_at_first("is served", results is not None):
                 return None
             out = general.tracked(self.kernels, call, results)
         return self._laid_out(out, mask.nan_rows, is_trained)
@@ -142,12 +142,6 @@ class Launch:
         kv_heads, kv_len = (key.shape[dim] for dim in self.orders[1][-3:-1])
         sizes = math.prod(batch) * heads, q_len, kv_len, size * (kv_heads < heads)
         return by_hand.is_worth_it(*sizes) or router.environment().profile == NO_PROFILE
-
-    def _as_at_first(self, name: str, value: bool, device: torch.device) -> bool:
-        """A checkpoint's second pass must save what its first did, and draw the same numbers."""
-        if compat.CHECKPOINTS.missing:
-            return value
-        return checkpoints.as_in_first_pass(value, name, device if self.dropout_p else None)
 
     def _heads(self, x: Tensor, order: Order, copies: bool) -> Tensor:
         x = x if order == _AS_IT_IS else x.permute(order)
@@ -160,6 +154,21 @@ class Launch:
         if nan_rows is not None:
             out.masked_fill_(nan_rows.permute(self.slowest_first), torch.nan)
         return (out if len(self.result_order) == 4 else out[0]).permute(self.result_order)
+
+
+def as_at_first(name: str, value: bool) -> bool:
+    """A checkpoint's second pass must save what its first did."""
+    return value if compat.CHECKPOINTS.missing else checkpoints.as_in_first_pass(value, name, None)
+
+
+def _may_draw() -> bool:
+    """Whether this is neither pass of a reentrant checkpoint, nor a decoding step.
+
+    Those two passes must draw the same numbers, and a hook or a mode may keep us out of just one.
+    """
+    return (
+        torch.is_grad_enabled() and not compat.CHECKPOINTS.missing and compat.graph_task_id() == -1
+    )
 
 
 def _are_usual(given: Sequence[Tensor], device: torch.device) -> bool:
