@@ -15,8 +15,6 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-import torch
-
 from dsl_kernels.fusion import huggingface
 from dsl_kernels.runtime import compat
 
@@ -25,8 +23,8 @@ Paths = frozenset[tuple[int, ...]]
 
 _OURS = {f"{__package__}.{name}" for name in ("readers", "matching", "sites", "patches")}
 _WITH_HOOKS = [x for x in compat.MODULE_CALLS["_call_impl"].__code__.co_consts if inspect.iscode(x)]
-_APPLIES = torch.autograd.Function.apply.__code__
-"""A reentrant checkpoint's second pass reads all that its first one returned."""
+_CALLS_NATIVELY = {"starmap", "apply"}
+"""By the second, a reentrant checkpoint runs a pass whose every result its next one reads."""
 _IDLE = {"NOP", "EXTENDED_ARG", "POP_BLOCK", "CACHE", "NOT_TAKEN", "DELETE_FAST"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # With these, a frame sees its variables unnamed, or gets its callee's result from native code.
@@ -96,12 +94,7 @@ def _returned(code: CodeType, offset: int, paths: Paths) -> Paths | None:
     steps = [*_steps(code)]
     place = max(at for at, each in enumerate(steps) if each.offset <= offset)
     named = {each.value for each in steps if each.name == "LOAD_GLOBAL"}
-    is_opaque = (
-        code is _APPLIES
-        or code.co_flags & _SUSPENDS
-        or named & _OPAQUE
-        or "starmap" in code.co_names
-    )
+    is_opaque = code.co_flags & _SUSPENDS or named & _OPAQUE or _CALLS_NATIVELY & {*code.co_names}
     if is_opaque or not steps[place].name.startswith("CALL"):
         return None
     waiting = [_Holder(place + 1, 0, path) for path in paths]

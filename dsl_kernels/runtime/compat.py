@@ -388,6 +388,9 @@ global_module_hooks = [
     prefer(f"torch.nn.modules.module._global{name}", True) for name in MODULE_HOOKS
 ]
 MODULE_CALLS = {name: vars(torch.nn.Module)[name] for name in ("__call__", "_call_impl")}
+COMPILED_CALL, PLAIN_CALL = "_compiled_call_impl", "_call_impl"
+SKIP_ONE_FRAME = "torch._dynamo.eval_frame:skip_code"
+IS_PROFILING = "torch.autograd.profiler._is_profiler_enabled"
 AUTOCAST_SETTINGS = "device", "fast_dtype", "_enabled"
 FORWARD_LEVEL = "_current_level"
 module_getattr = torch.nn.Module.__getattr__

@@ -18,8 +18,6 @@ from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.reporting.stats import Stats
 
-_IS_PROFILING = "torch.autograd.profiler._is_profiler_enabled"
-
 
 class Profiler:
     def __init__(self) -> None:
@@ -31,7 +29,7 @@ class Profiler:
 
     def start(self, gpu: int | None) -> None:
         """Does nothing while the script runs a profiler of its own."""
-        if compat.look_up(_IS_PROFILING):
+        if compat.look_up(compat.IS_PROFILING):
             return
         self._gpu = gpu
         self._drain()

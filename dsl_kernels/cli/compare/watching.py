@@ -27,9 +27,6 @@ from torch.optim.optimizer import (
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.imports import when_imported
 
-_COMPILED_CALL, _PLAIN_CALL = "_compiled_call_impl", "_call_impl"
-_SKIP_ONE_FRAME = "torch._dynamo.eval_frame:skip_code"
-
 
 class Listener(Protocol):
     """Is told only of outermost calls, and of none that is being traced or captured."""
@@ -47,7 +44,7 @@ class Listener(Protocol):
 def look_away(modules: Iterable[nn.Module]) -> None:
     """Has these modules called exactly as they are in stock."""
     for each in modules:
-        vars(each).setdefault(_COMPILED_CALL, None)
+        vars(each).setdefault(compat.COMPILED_CALL, None)
 
 
 class _Untrue(functools.partial[Any]):
@@ -144,15 +141,17 @@ class Watcher:
             def __get__(self, module: nn.Module | None, owner: type) -> Any:
                 if module is None or is_dynamo_compiling() or thread.is_in_module:
                     return None
-                return _Untrue(watched, module, getattr(module, _PLAIN_CALL))
+                return _Untrue(watched, module, getattr(module, compat.PLAIN_CALL))
 
         @_around(nn.Module, "compile")
         def compile(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
             original(module, *args, **kwargs)
             own = vars(module)
-            own[_COMPILED_CALL] = functools.partial(watched, module, own[_COMPILED_CALL])
+            own[compat.COMPILED_CALL] = functools.partial(
+                watched, module, own[compat.COMPILED_CALL]
+            )
 
-        setattr(nn.Module, _COMPILED_CALL, Default())
+        setattr(nn.Module, compat.COMPILED_CALL, Default())
         _never_compile(watched, Default.__get__)
 
     def _ignore_trials(self, models: ModuleType) -> None:
@@ -210,6 +209,6 @@ def _never_compile(*functions: Callable[..., Any]) -> None:
 
     def skip(dynamo: ModuleType) -> None:
         for each in functions:
-            compat.look_up(_SKIP_ONE_FRAME)(each.__code__)
+            compat.look_up(compat.SKIP_ONE_FRAME)(each.__code__)
 
     when_imported("torch._dynamo", skip)
