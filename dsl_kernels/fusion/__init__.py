@@ -12,6 +12,7 @@ sites       keep those functions, and trace again by `matching` when none of the
 routines    replace whole functions that loop over a sequence, and have a map of their own
 experts     replaces the code that runs a mixture's stacked experts, and has a map of its own
 patches     lead one module's calls to a site, and leave the module itself as it was
+rebinding   copies a caller, so that it calls patches for its global and `local_functions`
 automatic   fuses every model of a job, for `dsl-kernels run --fuse`
 prospects   says what `fuse` does or would do for a model, for `explain` and `compare`
 decoding    replays the decoding step of `generate` as a CUDA graph, and has a map of its own

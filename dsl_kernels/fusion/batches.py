@@ -152,11 +152,11 @@ def _is_product(size: Action) -> bool:
 
 def _along(action: Action) -> set[int]:
     """The dimensions of its first operand in which the action picks elements by their places."""
-    if action.name not in CUTS and action.name != "roll":
+    if action.name not in CUTS and action.name not in ("roll", "setitem"):
         return set()
     rank = len(action.operands[0].result.shape)
-    if action.name == "getitem":
-        given = action.args[1] if isinstance(action.args[1], tuple) else action.args[1:]
+    if action.name in ("getitem", "setitem"):
+        given = action.args[1] if isinstance(action.args[1], tuple) else action.args[1:2]
         if any(type(each) in (bool, list, Action) for each in given):
             return set(range(rank))
         index = [each for each in given if each is not None]

@@ -22,8 +22,11 @@ from dsl_kernels.fusion.slots import original_of
 ASSIGNS_VARIABLE, COMPARES_IDENTITIES = "variable =", "a is b"
 HAS_TRY, HAS_MATCH, READS_ATTRIBUTE = "try:", "match:", "a.b"
 """Markers for kinds of statement. They are unlike any identifier."""
+SHAPES_PAIRS = "-1, 1, 2"
+"""The marker for a shape that ends so, which readies pairs for a product with 2 x 2 matrices."""
 
 _DEPTH = 3
+_READS = "LOAD_ATTR", "LOAD_METHOD"
 _MARKERS = {
     "BINARY_MULTIPLY": "*",
     "INPLACE_MULTIPLY": "*",
@@ -89,6 +92,12 @@ def required_arguments(function: Any) -> int:
     )
 
 
+def processors(method: Any) -> tuple[str, ...]:
+    """The attributes that a method seems to call with its module first: `self.name(self, ...)`."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return _processors(code) if code and code.co_argcount else ()
+
+
 def has_other_meaning(code: CodeType, name: str) -> bool:
     """Whether a global's name is also that of an attribute or an import in the code."""
     uses = (each for each in dis.get_instructions(code) if each.opcode in dis.hasname)
@@ -133,9 +142,28 @@ def _words(code: CodeType, outer: tuple[str, ...]) -> Iterator[str]:
             yield HAS_TRY
         if each.opname == "IS_OP" and last.opname != "LOAD_CONST":
             yield COMPARES_IDENTITIES
+    loaded = (x.argval for x in instructions if x.opname in ("LOAD_CONST", "LOAD_SMALL_INT"))
+    numbers = [x for each in loaded for x in (each if type(each) is tuple else [each])]
+    if (-1, 1, 2) in zip(numbers, numbers[1:], numbers[2:], strict=False):
+        yield SHAPES_PAIRS
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _words(inner, tuple(set(outer).intersection(inner.co_freevars)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _processors(code: CodeType) -> tuple[str, ...]:
+    steps: list[tuple[str, Any]] = []
+    for each in dis.get_instructions(code):
+        if "LOAD_FAST" in each.opname or each.opname == "LOAD_DEREF":  # It may name two variables.
+            names = each.argval if type(each.argval) is tuple else [each.argval]
+            steps += (("variable", name) for name in names)
+        elif each.opname not in ("PUSH_NULL", "EXTENDED_ARG"):
+            steps.append(("attribute" if each.opname in _READS else "", each.argval))
+    module = "variable", code.co_varnames[0]
+    runs = zip(steps, steps[1:], steps[2:], steps[3:], strict=False)
+    found = (b[1] for a, b, c, d in runs if a == c == module and b[0] == "attribute" != d[0])
+    return tuple(dict.fromkeys(found))
 
 
 def _callees(function: Any, owner: type | None) -> Iterator[Any]:

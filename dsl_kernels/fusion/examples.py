@@ -38,7 +38,8 @@ def leading(tensor: Tensor) -> range:
 
 def batch_rank(tensor: Tensor) -> int:
     """How many dimensions are batch dimensions: all but a float tensor's last, its features."""
-    return tensor.ndim - 1 if tensor.is_floating_point() and tensor.ndim else tensor.ndim
+    has_features = tensor.ndim and (tensor.is_floating_point() or tensor.is_complex())
+    return tensor.ndim - 1 if has_features else tensor.ndim
 
 
 def zeros(layout: Layout, device: torch.device) -> Tensor:

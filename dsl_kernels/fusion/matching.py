@@ -66,7 +66,7 @@ class PatternSite(Site):
                 if (found := self._guess(module, examples)).is_match:
                     return found
                 sizes |= dict.fromkeys(each for each in found.integers if 1 < each <= _WIDEST_GUESS)
-                best = max(best, found, key=lambda miss: (miss.is_near, miss.is_whole))
+                best = max(best, found, key=lambda x: (x.is_near, x.is_whole, not x.has_raised))
         return best
 
     def _examples(self, module: nn.Module | None, sizes: dict[int, None]) -> Iterator[Any]:
@@ -86,7 +86,9 @@ class PatternSite(Site):
         recorder, verdict, *_ = self._attempt(module, args, {}, None)
         if not verdict.is_match:
             recorder.tape.words = _words_of(module, self._words)
-            verdict = verdict._replace(is_near=self.pattern.is_near(recorder.tape))
+            verdict = verdict._replace(
+                is_near=self.pattern.is_near(recorder.tape), has_raised=recorder.tape.has_raised
+            )
         guards = recorder.guards
         self._guesses[examples][TRIED_WHEN_FULL:] = []
         self._guesses[examples].insert(0, guards.compile([f"return {guards.constant(verdict)}"]))

@@ -180,6 +180,12 @@ def patch_property(module: nn.Module, name: str, patch: FunctionPatch) -> None:
     slots.assign(module, name, give)
 
 
+def patch_processor(module: nn.Module, name: str, patch: FunctionPatch) -> None:
+    """Patches the calls of the module's attribute `name` that are given this module."""
+    give = functools.partial(MethodType, patch)
+    slots.assign(module, "__call__", give, processor=getattr(module, name))
+
+
 def keys_of(module: nn.Module, function: Any) -> list[str]:
     """Where the module's `__dict__` has `function` bound to it, as accelerate's hooks leave it."""
     methods = ((key, each) for key, each in vars(module).items() if type(each) is MethodType)

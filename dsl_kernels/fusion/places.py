@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from dsl_kernels.fusion import code, huggingface, patches
+from dsl_kernels.fusion import code, huggingface, local_functions, patches
 from dsl_kernels.fusion.experts import site as experts
 from dsl_kernels.fusion.experts.compiled import InGraph
 from dsl_kernels.fusion.experts.site import ExpertsSite
@@ -24,9 +24,10 @@ from dsl_kernels.fusion.report import Layer
 from dsl_kernels.fusion.routines import ROUTINES, compiled
 from dsl_kernels.fusion.routines.routine import Routine
 from dsl_kernels.fusion.routines.site import RoutineSite
-from dsl_kernels.fusion.sites import Site, unwarned
+from dsl_kernels.fusion.sites import Site, is_ordinary_thread, unwarned
 from dsl_kernels.fusion.slots import original_of
 from dsl_kernels.fusion.tape import Mismatch
+from dsl_kernels.runtime import signals
 
 Install = Callable[[nn.Module, str, Any], None]
 Callees = dict[str, FunctionPatch]
@@ -65,6 +66,7 @@ class Finder:
         self._sites: dict[tuple[Any, ...], Site] = {}
         self._words: Callable[..., set[str]] = functools.cache(code.words)
         self._members: Callable[..., list[str]] = functools.cache(_members)
+        self._defined: Callable[..., Any] = functools.cache(local_functions.defined_in)
         self._rebinders: dict[Any, Rebinder] = {}
         self._functions: dict[Any, FunctionPatch] = {}
         """Patches for the calls that a fused method makes."""
@@ -73,13 +75,17 @@ class Finder:
         """What can be fused in the module's own code, and not in its children's."""
         parts = (self._member(module, name) for name in self._members(type(module)))
         whole = self._method(module, "forward", Where.FORWARD)
-        return whole.or_within(lambda: functools.reduce(operator.or_, parts, Finding()))
+        found = whole.or_within(lambda: functools.reduce(operator.or_, parts, Finding()))
+        for name in code.processors(original_of(type(module), "forward")):
+            inner = self._processor(module, name)
+            found |= inner | self._setter(module, name) if inner.edits else inner
+        return found
 
     def is_hinted(self, module: nn.Module) -> bool:
         """Whether `examine` might find anything. It traces nothing."""
         kind = type(module)
         members = (original_of(kind, name) for name in self._members(kind))
-        if any(isinstance(each, property) for each in members):
+        if any(isinstance(each, property) for each in members) or code.processors(kind.forward):
             return True
         words = self._words(kind.forward, kind)
         formulas: list[Pattern | Routine] = [*registered(), *ROUTINES]
@@ -129,17 +135,51 @@ class Finder:
             return Finding(_missed(fused, str(error)) + missed)
         return _method_finding(module, name, patch, fused) | Finding(missed)
 
+    def _processor(self, module: nn.Module, name: str) -> Finding:
+        """The functions that an object calls when `forward` hands it the module."""
+        processor = vars(module).get(name, dict(module.named_children()).get(name))
+        call = original_of(type(processor), "__call__")
+        if not (code.is_users(call) and call.__code__.co_argcount > 1):
+            return Finding()
+        defined = self._defined(inner := inspect.unwrap(call), inner.__code__)
+        found, layers = self._callees(module, call, is_helper=False, defined=defined)
+        try:
+            patch = self._rebinder(call, found).helper(found) if found else None
+        except Mismatch as error:
+            return Finding(_missed(layers, str(error)))
+        return Finding(layers, {name: (patches.patch_processor, patch)} if patch else {})
+
+    def _setter(self, module: nn.Module, name: str) -> Finding:
+        """Has a method such as diffusers' `set_processor` fuse the processor that it sets."""
+        method = original_of(type(module), setter := f"set_{name}")
+        if not code.is_users(method):
+            return Finding()
+
+        def set_and_fuse(patch: Patch, module: nn.Module, args: Any, kwargs: Any) -> Any:
+            result = method(module, *args, **kwargs)
+            try:
+                finding = self._processor(module, name) if is_ordinary_thread() else Finding()
+            except Exception as error:  # The processor then runs its own code.
+                signals.reraise_if_from_handler(error)
+                return result
+            for install, found in finding.edits.values():
+                install(module, name, found)
+            return result
+
+        return Finding([], {setter: (patches.patch_method, Patch(method, set_and_fuse))})
+
     def _callees(
-        self, module: nn.Module, caller: Any, *, is_helper: bool
+        self, module: nn.Module, caller: Any, *, is_helper: bool, defined: Any = ()
     ) -> tuple[Callees, list[Layer]]:
-        """Patches for the global functions that `caller` calls. A helper may call only routines."""
+        """Patches for the global functions that `caller` calls, and for those it has `defined`."""
         space, found, layers = inspect.unwrap(caller).__globals__, Callees(), list[Layer]()
         named = {word: space[word] for word in sorted(code.own_words(caller).intersection(space))}
+        named.update(defined)
         for word, function in huggingface.in_use(module, named).items():
-            site, own = self._judge(None if is_helper else Where.FUNCTION, function, module)
-            if function is not space[word]:
+            site, own = self._judge(Where.HELPER if is_helper else Where.FUNCTION, function, module)
+            if function is not named[word]:
                 if site:
-                    found[word] = RegistryPatch(space[word], FunctionPatch(function, site.find))
+                    found[word] = RegistryPatch(named[word], FunctionPatch(function, site.find))
             elif site:
                 found[word] = FunctionPatch(function, site.find)
                 self._functions.setdefault(function, FunctionPatch(function, site.find))
@@ -157,7 +197,8 @@ class Finder:
 
     def _rebinder(self, caller: Any, found: Callees) -> Rebinder:
         functions = {word: patch.__wrapped__ for word, patch in found.items()}
-        if (key := (caller, *map(id, functions.values()))) not in self._rebinders:
+        key = caller, *map(id, functions.values())
+        if not (key in self._rebinders and self._rebinders[key].is_fresh()):
             self._rebinders[key] = Rebinder(caller, functions)
         return self._rebinders[key]
 
@@ -171,7 +212,7 @@ class Finder:
 
     def _judge(
         self,
-        where: Where | None,
+        where: Where,
         function: Any,
         module: nn.Module,
         owner: type | None = None,
@@ -195,17 +236,17 @@ class Finder:
         return None, missed
 
     def _hinted_sites(
-        self, where: Where | None, function: Any, module: nn.Module, owner: type | None, hub: Any
+        self, where: Where, function: Any, module: nn.Module, owner: type | None, hub: Any
     ) -> Iterator[tuple[str, Site]]:
         """Each with its formula's title."""
-        for pattern in (each for each in registered() if where and where in each.where):
+        for pattern in (each for each in registered() if where in each.where):
             is_own = owner and pattern.is_part
             words = set(code.own_words(function)) if is_own else self._words(function, owner)
             if pattern.is_hinted(words):
                 yield pattern.title, self._site(PatternSite, pattern, function, owner, hub)
         if owner and not hub and experts.is_hinted(module):
             yield experts.TITLE, self._site(ExpertsSite, function)
-        for routine in ROUTINES if where in (Where.FUNCTION, None) else ():
+        for routine in ROUTINES if where in (Where.FUNCTION, Where.HELPER) else ():
             if routine.is_hinted(self._words(function, owner)):
                 yield routine.title, self._site(RoutineSite, routine, function)
 

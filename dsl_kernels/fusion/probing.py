@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dsl_kernels.fusion import code, vocabulary
 from dsl_kernels.fusion.examples import MOST_ELEMENTS
-from dsl_kernels.fusion.tape import Action, Kind, Mismatch, Tape
+from dsl_kernels.fusion.tape import Action, Kind, Layout, Mismatch, Tape
 
 SERVED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SCALES = (1.0, 1e-3, 1e-7, 30.0, 1e5, 1e-45)
@@ -31,6 +31,8 @@ _TRIALS = (
 _TOLERANCE = 1e-7
 """Finer than float32, and coarse enough for a constant that is written to eight digits."""
 ANY_STRIDES: dict[str, Any] = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}
+_IN_PROBES = ANY_STRIDES | {"empty_like": lambda x: torch.full_like(x, math.nan)}
+"""An element that the code leaves unwritten must agree with nothing."""
 SMOOTH = Kind.CAST, Kind.MOVE, Kind.ANALYTIC, Kind.MATMUL
 
 
@@ -42,10 +44,11 @@ class Probe:
         self._inputs, self._outputs = inputs, outputs
         self._samples: dict[tuple[str, float, float], tuple[list[Tensor], list[Tensor]]] = {}
         dtypes = {torch.float32, *(each.result.dtype for each in (*inputs, *outputs))}
+        paired = {torch.complex64 for each in self.actions if each.name == "view_as_complex"}
         for action in self.actions:
-            _check(action, dtypes)
+            _check(action, dtypes | paired)
             tape.assumed.update(each for each in action.inputs if each.kind is Kind.NUMBER)
-        if unserved := dtypes.difference(SERVED_DTYPES):
+        if unserved := dtypes.difference(SERVED_DTYPES, paired):
             raise Mismatch(f"it computes in {unserved.pop()}")
         if sum(math.prod(each.result.shape) for each in inputs) > MOST_ELEMENTS // 4:
             raise Mismatch("its tensors are too large to probe")
@@ -71,8 +74,7 @@ class Probe:
         """
         options: Any = {"dtype": torch.float64, "device": "cpu"}
         generator = torch.Generator().manual_seed(len(self._samples))
-        shapes = (getattr(each, batch).shape for each in self._inputs)
-        inputs = [torch.randn(shape, generator=generator, **options) for shape in shapes]
+        inputs = [_random(getattr(each, batch), generator) for each in self._inputs]
         inputs = [each * (rest if place else scale) for place, each in enumerate(inputs)]
         values = dict(zip(self._inputs, inputs, strict=True))
 
@@ -92,7 +94,7 @@ class Probe:
             args, kwargs = action.arguments(look_up)
             if action.is_in_place:
                 args = args[0].clone(), *args[1:]
-            values[action] = ANY_STRIDES.get(action.name, action.function)(*args, **kwargs)
+            values[action] = _IN_PROBES.get(action.name, action.function)(*args, **kwargs)
         outputs = [values[each] for each in self._outputs]
         return self._samples.setdefault((batch, scale, rest), (inputs, outputs))
 
@@ -109,6 +111,11 @@ def are_equal(found: Tensor, wanted: Tensor) -> bool:
     return bool((found - wanted).abs().max() <= _TOLERANCE * wanted.abs().max())
 
 
+def _random(layout: Layout, generator: torch.Generator) -> Tensor:
+    dtype = torch.complex128 if layout.dtype.is_complex else torch.float64
+    return torch.randn(layout.shape, generator=generator, dtype=dtype, device="cpu")
+
+
 def _check(action: Action, dtypes: set[torch.dtype]) -> None:
     if action.kind in (Kind.ARGUMENT, Kind.HELD):
         raise Mismatch("it has another input")
@@ -118,3 +125,8 @@ def _check(action: Action, dtypes: set[torch.dtype]) -> None:
         raise Mismatch(f"it computes in {action.result.dtype}")
     if action.name == "view" and action.result.dtype != action.operands[0].result.dtype:
         raise Mismatch("it reads one dtype's bits as another's")
+    cast = (action, *action.operands) if action.kind is Kind.CAST else ()
+    if len({each.result.dtype.is_complex for each in cast}) > 1:
+        raise Mismatch("it casts between real and complex numbers")
+    if action.name == "empty_like" and action.kwargs:
+        raise Mismatch("it gives empty_like options")

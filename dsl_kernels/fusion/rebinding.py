@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from dsl_kernels.fusion import code, huggingface
+from dsl_kernels.fusion import code, huggingface, local_functions
 from dsl_kernels.fusion.guards import DECLINED, Guarded, Guards
 from dsl_kernels.fusion.patches import FunctionPatch, Patch
 from dsl_kernels.fusion.routines import compiled
@@ -45,12 +45,15 @@ class Rebinder:
                 guards.identical(f"{guards.constant(function)}.{name}", getattr(function, name))
             if cell:
                 guards.identical(f"{guards.constant(cell)}.cell_contents", cell.cell_contents)
-        for name, function in functions.items():
-            guards.identical(f"{guards.constant(space)}[{name!r}]", function)
+        for name in filter(str.isidentifier, functions):  # A local one is a part of the code.
+            guards.identical(f"{guards.constant(space)}[{name!r}]", functions[name])
         if isinstance(callee, nn.Module):  # The copy skips the wrapper, and so would skip these.
             hooks = *map(vars(callee).get, compat.MODULE_HOOKS), *compat.global_module_hooks
             guards.require(" or ".join(map(guards.constant, hooks)), False)
         self._guards: Guarded = guards.compile(["return None"])
+
+    def is_fresh(self) -> bool:
+        return self._guards(None, (), {}) is None
 
     def method(self, functions: Mapping[str, FunctionPatch]) -> Patch:
         copy, guards = self._eager_copy(functions), self._guards
@@ -81,11 +84,11 @@ class Rebinder:
             {k: v for k, v in self._space.items() if k[:2] == "__"} | {**functions}
         )
         # Copy the code too, since the interpreter specialises it for one set of globals.
-        return self._copy(self._layers[-1][0].__code__.replace(), space)
+        return self._copy(local_functions.redirected(self._layers[-1][0].__code__, space), space)
 
     def _traceable(self, functions: tuple[tuple[str, Any], ...]) -> Callable[..., Any]:
         """Dynamo finds globals only in a real module, so this copy knows ours by other names."""
-        callee, find_hub, guards = self._callee, self._find_hub, self._guards
+        callee, find_hub = self._callee, self._find_hub
         original = self._layers[-1][0].__code__
         if (known := _traceables.get(key := (callee, original, functions))) is not None:
             return known
@@ -93,7 +96,7 @@ class Rebinder:
         self._space.update({names[name]: each for name, each in functions})
         renamed = original.replace(co_names=tuple(names.get(x, x) for x in original.co_names))
         copy = self._copy(renamed, self._space)
-        condition = compiled.Condition(lambda: guards(None, (), {}) is None).name
+        condition = compiled.Condition(self.is_fresh).name
 
         def traced(*args: Any, **kwargs: Any) -> Any:
             is_fresh = is_dynamo_compiling() and find_hub() is None and compiled.holds(condition)

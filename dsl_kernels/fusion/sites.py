@@ -39,6 +39,8 @@ class Verdict(NamedTuple):
     """Whether the trace ran to the end. If so, this miss's reason is preferred in the report."""
     integers: Sequence[int] = ()
     """The integer attributes that the trace read."""
+    has_raised: bool = False
+    """Whether the code itself raised, which tells more about the guess than about the code."""
 
 
 class Outcome:

@@ -79,6 +79,32 @@ class _TwinProperty(property):
         super().__init__(getter, original.fset, original.fdel)
 
 
+class _ProcessorSlot(_Slot):
+    """The `__call__` of an object that does the work of the module that it is given.
+
+    Modules may share a processor, so it is still the module that is chosen.
+    """
+
+    def __init__(self, owner: type, name: str) -> None:
+        super().__init__(owner, name)
+        self.processors = set[int]()
+        original, chosen = self.original, self.chosen
+
+        @functools.wraps(original)
+        def call(processor: Any, /, *args: Any, **kwargs: Any) -> Any:
+            give = chosen.get(id(args[0])) if args else None
+            return (give or original.__get__)(processor)(*args, **kwargs)
+
+        self._call = call
+
+    def __get__(self, processor: Any, owner: type | None = None) -> Any:
+        function = self._call if id(processor) in self.processors else self.original
+        return function.__get__(processor, owner)
+
+    def plain(self) -> Any:
+        return twins.twin_of(self.original, self.name, self.chosen, is_processor=True)
+
+
 _lock = threading.RLock()
 _slots: list[_Slot] = []
 _held: dict[int, list[_Slot]] = {}
@@ -96,16 +122,21 @@ def original_of(kind: type, name: str) -> Any:
     return _original(member_of(kind, name))
 
 
-def assign(module: nn.Module, name: str, give: Give) -> None:
-    """`give` must not hold the module, or the module would never be freed."""
+def assign(module: nn.Module, name: str, give: Give, processor: Any = None) -> None:
+    """`give` must not hold the module, or the module would never be freed.
+
+    With a `processor`, the attribute is that object's, and `give` gets that object.
+    """
     is_watched = watch_the_compiler()
     with _lock:
-        owner = next(base for base in type(module).__mro__ if name in vars(base))
+        bases = type(module if processor is None else processor).__mro__
+        owner = next(base for base in bases if name in vars(base))
         known = (each for each in list(_slots) if each.owner is owner and each.name == name)
         if (slot := next(filter(_Slot.is_in_place, known), None)) is None:
-            slot = (_PropertySlot if isinstance(vars(owner)[name], property) else _Slot)(
-                owner, name
-            )
+            kind = _PropertySlot if isinstance(vars(owner)[name], property) else _Slot
+            slot = (kind if processor is None else _ProcessorSlot)(owner, name)
+        if isinstance(slot, _ProcessorSlot):
+            slot.processors.add(id(processor))
         slot.chosen[id(module)] = give
         if slot not in _slots:  # It is new, or a collection has just taken it out.
             _slots.append(slot)
@@ -113,7 +144,8 @@ def assign(module: nn.Module, name: str, give: Give) -> None:
         if id(module) not in _held:
             _held[id(module)] = []
             weakref.finalize(module, _forget, id(module)).atexit = False
-        _held[id(module)].append(slot)
+        if slot not in _held[id(module)]:
+            _held[id(module)].append(slot)
         if not is_watched or compat.is_compiling():
             _give_way()
 

@@ -64,7 +64,9 @@ class Tensors:
         args = (*others, tensor) if name in _REFLECTED else (tensor, *others)
         word = name[1:] if name in _REFLECTED | _AUGMENTED else name
         function = getattr(operator, f"__{name if name in _AUGMENTED else word}__")
-        return self._record(word, function, args, {}, name in _AUGMENTED or name == "setitem")
+        if name == "setitem":
+            return self._record(name, _assign, args, {}, True)
+        return self._record(word, function, args, {}, name in _AUGMENTED)
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A call of one of PyTorch's own functions or methods."""
@@ -167,3 +169,9 @@ class Tensors:
         if type(result) is Ranked:
             return Ranked(*map(self._wrapped, result))
         return map_leaves(lambda each: each and StandIn(self._sandbox, each), result)
+
+
+def _assign(target: Tensor, index: Any, value: Any) -> Tensor:
+    """`target[index] = value`, which returns its target as every other in-place op does."""
+    target[index] = value
+    return target

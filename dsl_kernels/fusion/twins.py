@@ -20,21 +20,27 @@ def outer({closure}):
         if False:
             [{closure}]
         if twin_.compiling():
-            traced_ = {module}.__dict__.get({key!r})
+            traced_ = {traced}
             if traced_ is not None and traced_.original is twin_.original:
                 return traced_.function({arguments})
-        elif give_ := twin_.chosen.get(twin_.id({module})):
+        elif give_ := twin_.chosen.get(twin_.id({chooser})):
             return give_({module}){call}
         return twin_.original({arguments})
 """
 
 
 def twin_of(
-    original: FunctionType, name: str, chosen: Mapping[int, Any], *, is_getter: bool = False
+    original: FunctionType,
+    name: str,
+    chosen: Mapping[int, Any],
+    *,
+    is_getter: bool = False,
+    is_processor: bool = False,
 ) -> FunctionType:
     """A function that calls `original`, unless `chosen` has the module's `id`.
 
-    `chosen[id(module)](module)` is then the method to call, or for a getter its result.
+    `chosen[id(module)](module)` is then the method to call, or for a getter its result. A
+    processor's method is chosen by the module that it is given.
     """
     bare = FunctionType(original.__code__, {}, closure=original.__closure__)
     parameters = list(inspect.signature(bare).parameters.values())
@@ -47,7 +53,8 @@ def twin_of(
         closure=", ".join(original.__code__.co_freevars),
         parameters=str(inspect.Signature(sorted(parameters, key=lambda each: each.kind)))[1:-1],
         module=module,
-        key=key_of(name),
+        chooser=others[0] if is_processor else module,
+        traced=None if is_processor else f"{module}.__dict__.get({key_of(name)!r})",
         call="" if is_getter else f"({', '.join(others)})",
         arguments=", ".join(arguments),
     )

@@ -229,6 +229,7 @@ def rotates_the_end(self, x):
     [
         ("halves", by(halves)),
         ("halves", partial),
+        ("halves, opposite sign", by(lambda x: -halves(x))),
         ("interleaved", by(neighbours)),
         ("interleaved", by_pairs),
     ],
@@ -248,7 +249,7 @@ def test_a_rotation_is_fused(form, forward, device, launches):
 @pytest.mark.parametrize(
     "forward",
     [
-        by(lambda x: -halves(x)),
+        by(lambda x: -2 * halves(x)),
         by(lambda x: halves(x).flip(-1)),
         by(lambda x: halves(x).detach()),
         rotates_the_end,

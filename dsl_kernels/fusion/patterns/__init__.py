@@ -56,6 +56,8 @@ class Where(enum.Flag):
     """A method that `forward` calls."""
     FUNCTION = enum.auto()
     """A global function or a static method that `forward` or such a method calls."""
+    HELPER = enum.auto()
+    """A global function that such a global function calls."""
     PROPERTY = enum.auto()
     """A function that a settable property gives."""
 

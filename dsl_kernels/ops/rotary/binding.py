@@ -29,6 +29,7 @@ from dsl_kernels.policy.rotary.calls import RotaryCall
 from dsl_kernels.policy.strided import VECTOR_BYTES, Strides, dense_strides
 
 BUILDER = "dsl_kernels.ops.rotary.kernel:build"
+LEARNED = Decline("cos or sin needs a gradient")
 _TABLES = "Tensor cos, Tensor sin, bool interleaved, bool per_pair, ScalarType? out_dtype"
 
 
@@ -42,7 +43,7 @@ def describe(
     if k is not None and k.dtype != q.dtype:
         return Decline("q and k must have one dtype")
     if host.needed_gradients("cs", cos, sin):
-        return Decline("cos or sin needs a gradient")
+        return LEARNED
 
     def out_strides(x: Tensor | None) -> Strides | None:
         if x is None or form.contiguous or x.is_contiguous():
