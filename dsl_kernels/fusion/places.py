@@ -56,7 +56,7 @@ class Finding:
         inner = find()
         if self.edits:
             return self | Finding([each for each in inner.layers if each.is_fused], inner.edits)
-        return inner if inner.layers else self
+        return inner if _is_as_telling(inner.layers, self.layers) else self
 
 
 class Finder:
@@ -143,6 +143,7 @@ class Finder:
             return Finding()
         defined = self._defined(inner := inspect.unwrap(call), inner.__code__)
         found, layers = self._callees(module, call, is_helper=False, defined=defined)
+        layers = layers or _written_out(type(processor), call)
         try:
             patch = self._rebinder(call, found).helper(found) if found else None
         except Mismatch as error:
@@ -191,7 +192,7 @@ class Finder:
                     found |= {word: self._rebinder(function, inner).helper(inner)} if inner else {}
                 except Mismatch as error:
                     within = _missed(within, str(error))
-                own = within or own
+                own = within if _is_as_telling(within, own) else own
             layers += own
         return found, layers
 
@@ -231,8 +232,9 @@ class Finder:
             layer = Layer("", _title(function, owner), formula, verdict.is_match, verdict.detail)
             if verdict.is_match:
                 return site, [layer]
-            if verdict.is_near and (isinstance(site, ExpertsSite) or not missed):
+            if verdict.is_near and (isinstance(site, ExpertsSite) or not _any_near(missed)):
                 missed = [layer]
+            missed = missed or [replace(layer, is_near=False)]
         return None, missed
 
     def _hinted_sites(
@@ -260,6 +262,23 @@ def _method_finding(module: nn.Module, name: str, patch: Patch, layers: list[Lay
     if name in vars(module) and not patches.keys_of(module, patch.__wrapped__):
         return Finding(_missed(layers, f"other code has replaced its {name}"))
     return Finding(layers, {name: (patches.patch_method, patch)})
+
+
+def _written_out(kind: type, call: FunctionType) -> list[Layer]:
+    """A processor's own code is not traced, though it may have the words of a formula."""
+    words = set(code.own_words(call))
+    titles = [x.title for x in registered() if Where.FUNCTION in x.where and x.is_hinted(words)]
+    reason = "it is not in a plain function of its own"
+    return [Layer("", kind.__name__, title, False, reason, is_near=False) for title in titles[:1]]
+
+
+def _any_near(layers: list[Layer]) -> bool:
+    return any(each.is_near for each in layers)
+
+
+def _is_as_telling(inner: list[Layer], outer: list[Layer]) -> bool:
+    """Whether the report is to name the functions that are called, in place of their caller."""
+    return _any_near(inner) or (bool(inner) and not _any_near(outer))
 
 
 def _missed(layers: list[Layer], reason: str) -> list[Layer]:

@@ -12,10 +12,10 @@ from dsl_kernels.fusion.report import Layer
 
 
 def layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, Layer]]:
-    """Each module's name, the module, and an entry that the report of `fuse` would have for it."""
+    """Each module's name, the module, and a layer of it that `fuse` would fuse or nearly fuse."""
     fuser = Fuser()
     for name, module in model.named_modules():
-        yield from ((name, module, each) for each in fuser.examine(module).layers)
+        yield from ((name, module, each) for each in fuser.examine(module).layers if each.is_near)
 
 
 def would_gain(model: nn.Module) -> bool:

@@ -413,7 +413,8 @@ def test_a_layer_may_be_fused_before_it_has_weights(twins, launches):
 
 def test_other_stacked_weights_are_no_near_miss():
     heads = variant(forward=lambda m, x: torch.einsum("th,eoh->teo", x, m.up))()
-    assert repr(dsl_kernels.fuse(heads)) == "fused nothing"
+    report = dsl_kernels.fuse(heads)
+    assert not (report.fused or report.near_misses)
 
 
 def test_with_no_kernel_the_layer_runs_its_own_code(twins, launches):

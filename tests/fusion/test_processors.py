@@ -103,6 +103,11 @@ def test_a_processors_new_code_is_what_runs(device, launches, monkeypatch):
     assert launches() == {}
 
 
+def test_a_function_with_a_closure_is_named_in_the_report():
+    (layer,) = dsl_kernels.fuse(Layer(Closing())).passed_over
+    assert (layer.code, layer.formula) == ("Closing", "rotary embedding")
+
+
 def test_a_deleted_model_is_freed_and_leaves_the_class_as_it_was():
     call, model = Global.__call__, Layer(Global())
     dsl_kernels.fuse(model)

@@ -401,7 +401,8 @@ POOLS = [
 
 @pytest.mark.parametrize("forward", POOLS)
 def test_a_layer_that_pools_is_not_like_a_norm(forward):
-    assert str(dsl_kernels.fuse(variant(Norm, forward))) == "fused nothing"
+    report = dsl_kernels.fuse(variant(Norm, forward))
+    assert report.passed_over and not (report.fused or report.near_misses)
 
 
 def test_a_trace_lets_no_warning_out(device, launches):

@@ -283,3 +283,14 @@ def test_a_family_of_transformers_is_fused(family, device, launches):
     ours, theirs = (each(text).last_hidden_state for each in (model, original))
     assert (ours - theirs).norm() <= 0.02 * theirs.norm()
     assert launches()["rotary"] == 1
+
+
+class Blend(nn.Module):
+    def forward(self, x):
+        return torch.cat([x, x], -1) * 2 - 1
+
+
+def test_code_that_was_traced_in_vain_is_named_in_one_line():
+    report = dsl_kernels.fuse(nn.Sequential(Blend(), Blend(), caller_of(in_a_tuple), nn.ReLU()))
+    assert [layer.name for layer in report.passed_over] == ["0", "1"] and not report.near_misses
+    assert str(report).splitlines()[1:] == ["passed over 2 x Blend"]
