@@ -14,6 +14,7 @@ experts     replaces the code that runs a mixture's stacked experts, and has a m
 patches     lead one module's calls to a site, and leave the module itself as it was
 rebinding   copies a caller, so that it calls patches for its global and `local_functions`
 automatic   fuses every model of a job, for `dsl-kernels run --fuse`
+foresight   tells the runtime which kernels a model will need, so that they compile together
 prospects   says what `fuse` does or would do for a model, for `explain` and `compare`
 decoding    replays the decoding step of `generate` as a CUDA graph, and has a map of its own
 """

@@ -53,6 +53,8 @@ class Guards:
     def __init__(self) -> None:
         self.constants: list[Any] = []
         """Those that `equal` has required."""
+        self.exits: list[str] = []
+        """Conditions on which the original code is to run, whatever the guards say."""
         self._lines: dict[str, None] = {}
         self._of_modes: set[str] = set()
         self._locals: dict[str, str] = {}
@@ -134,6 +136,7 @@ class Guards:
         lines = [
             "def guarded(module, args, kwargs, is_direct=True):",
             "    try:",
+            *(f"        if {each}: return DECLINED" for each in self.exits),
             *(f"        {line}" for line in head),
             "    except Exception as error:",
             "        return stale(error)",

@@ -99,6 +99,8 @@ class PatternSite(Site):
             attempt = self._attempt(module, args, kwargs, sites.DEVICE_TYPE)
         recorder, verdict, body, rewrite, is_needless = attempt
         reason, guards = verdict.detail, recorder.guards
+        if self.pattern.is_too_small:
+            guards.exits.append(f"{guards.constant(self.pattern.is_too_small)}(args, kwargs)")
         if is_needless:
             return Outcome(guards, ["return DECLINED"], is_match=False)
         if rewrite and rewrite.unread:

@@ -172,7 +172,7 @@ def _rotary(module: nn.Module, variety: str, known: Outlook) -> RotaryCall:
         dtype=dtype_name(q),
         table_dtype=dtype_name(known.dtype),
         out_dtype=dtype_name(torch.promote_types(q, known.dtype)),
-        interleaved=variety == "interleaved",
+        interleaved=variety.startswith("interleaved"),
         gradients=known.trains,
     )
 

@@ -43,7 +43,7 @@ __all__ = [
 
 Examples = Iterable[tuple[Any, ...]]
 
-_BUILT_IN = "gated_norm", "norm", "gated", "rotary", "loss", "attention", "grouped"
+_BUILT_IN = "gated_norm", "norm", "gated", "rotary", "loss", "attention"
 _KEEP_INPUT = {"square", "silu", "gelu", "norm", "linalg_norm", "linalg_vector_norm", "pow"}
 _plug_ins: list[Pattern] = []
 
@@ -90,6 +90,8 @@ class Pattern:
     """More of PyTorch's functions that the code may call, by name."""
     batches: Callable[[list[torch.Tensor]], Iterable[Batch]] = lambda tensors: [Batch(tensors)]
     """The ways to shrink a call's tensors, which are tried in turn."""
+    is_too_small: Callable[[Any, Any], bool] | None = None
+    """`is_too_small(args, kwargs)` leaves a call to its own code before any guard is checked."""
     is_part: bool = False
     """Whether a method with this formula may call other formulas too, which are then fused as well.
 

@@ -77,5 +77,6 @@ PATTERN = Pattern(
     is_near=is_near,
     match=match,
     vocabulary=VOCABULARY,
+    is_too_small=launch.is_too_small,
     is_part=True,
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,23 @@ def kernels_for(cap: float | None) -> Kernels:
 def obstacle(op: Op, call: Any, device: torch.device) -> Decline | None:
     found = switches.router_of(op).kernels(call, device, use_rules=False)
     return found if isinstance(found, Decline) else None
+
+
+def is_too_small(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """A quick look at the first two tensors, which are q and k or what they are made of."""
+    given = [each for each in (*args, *kwargs.values()) if type(each) is Tensor][:2]
+    if not given or not given[0].ndim:
+        return False
+    most = max(given[0].numel(), given[-1].numel()), max(given[0].shape[:-1], default=1)
+    return not by_hand.may_be_worth_it(*most) and _leaves_small(switches.router_of(OP))
+
+
+def _leaves_small(router: Router) -> bool:
+    """Counts a small call as declined, unless every size is to be served."""
+    if modes.listener.get() or router.environment().profile == NO_PROFILE:
+        return False
+    router.decline(by_hand.TOO_SMALL).tally.count += not router.off
+    return True
 
 
 def check_served(tape: Tape, heads: Sequence[Heads], dtype: torch.dtype) -> None:
@@ -102,8 +119,7 @@ class Launch:
     def __call__(self, *inputs: Any) -> Tensor | None:
         """`inputs` are q, k, v, the sinks or None, the factors, and the masks."""
         router, is_written_down = switches.router_of(self.kernels.op), modes.listener.get()
-        if not (is_written_down or self._is_worth_it(inputs[0], inputs[1], router)):
-            router.decline(by_hand.TOO_SMALL).tally.count += not router.off
+        if not self._is_worth_it(inputs[0], inputs[1]) and _leaves_small(router):
             return None
         given, device = [each for each in inputs if each is not None], inputs[0].device
         is_on = not (router.off or is_backend_forced()) and _are_usual(given, device)
@@ -137,11 +153,11 @@ class Launch:
             out = general.tracked(self.kernels, call, results)
         return self._laid_out(out, mask.nan_rows, is_trained)
 
-    def _is_worth_it(self, query: Tensor, key: Tensor, router: Router) -> bool:
+    def _is_worth_it(self, query: Tensor, key: Tensor) -> bool:
         *batch, heads, q_len, size = map(query.shape.__getitem__, self.orders[0])
         kv_heads, kv_len = (key.shape[dim] for dim in self.orders[1][-3:-1])
         sizes = math.prod(batch) * heads, q_len, kv_len, size * (kv_heads < heads)
-        return by_hand.is_worth_it(*sizes) or router.environment().profile == NO_PROFILE
+        return by_hand.is_worth_it(*sizes)
 
     def _heads(self, x: Tensor, order: Order, copies: bool) -> Tensor:
         x = x if order == _AS_IT_IS else x.permute(order)
