@@ -179,8 +179,9 @@ def test_fuse_reaches_the_models_that_a_job_builds(command, tmp_path):
     (tmp_path / "job.py").write_text(FUSED_JOB)
     result = command("run --fuse job.py", cwd=tmp_path)
     assert result.status == 0, result.err
-    assert result.err.splitlines()[:4] == [
+    assert result.err.splitlines()[:5] == [
         "dsl-kernels: fused 2 x Norm: RMS norm (weight)",
+        "dsl-kernels: fused 1 x Mixer: attention (plain)",
         "dsl-kernels: fused 1 x turn: rotary embedding (halves)",
         "dsl-kernels: fused 1 x Mlp: gated activation (silu)",
         "dsl-kernels: left 1 x Mlp: like gated activation, but other code has replaced its forward",

@@ -391,7 +391,8 @@ def test_a_reentrant_checkpoint_gets_all_that_it_returns(device, dtype, attended
     model, (q, k, v) = fused(attend), heads(device, dtype)
     out, _ = checkpoint(model, q, k, v, use_reentrant=True)
     out.sum().backward()
-    assert_close([q.grad], torch.autograd.grad(attend(q, k, v)[0].sum(), q))
+    (expected,) = torch.autograd.grad(attend(q, k, v)[0].sum(), q)
+    assert_close([q.grad.contiguous()], [expected.contiguous()])
 
 
 @pytest.mark.parametrize("is_first_off", [False, True])
@@ -485,9 +486,11 @@ def test_the_real_ops_take_what_the_simulation_does():
     """Only the kernels are stubs here. The routers, the policy and the launch records are real."""
     found = jobs.run("""
         import attention_layers as layers, dsl_kernels, stub_kernels
-        from dsl_kernels.fusion import sites
+        from dsl_kernels.fusion import patterns, sites
+        from dsl_kernels.fusion.patterns import grouped
 
         stub_kernels.install()
+        patterns.register(grouped.PATTERN)
         sites.DEVICE_TYPE, sites.is_served = "cpu", lambda tensor: True
         x, mask = torch.zeros(2, 40, 64).bfloat16(), torch.zeros(1024, 1024).bfloat16()
         heads = layers.heads("cpu", x.dtype, 1024, kv_heads=2)

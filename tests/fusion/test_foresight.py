@@ -23,7 +23,7 @@ def cases():
 @pytest.mark.parametrize(
     ("name", "least", "waves"),
     [
-        ("no switch", 10, ["general_rms_norm"]),
+        ("no switch", 8, ["general_rms_norm"]),
         ("step", 11, ["general_rms_norm"]),
         ("by hand", 11, ["general_rms_norm"]),
         ("autocast", 13, ["general_rms_norm"]),

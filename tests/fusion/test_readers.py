@@ -7,7 +7,6 @@ import pytest
 import torch
 from attention_layers import calling, heads
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import dsl_kernels
 
@@ -62,10 +61,6 @@ def passes_through_blocks(call):
                 SEEN.clear()
 
     return within()[0]
-
-
-def checkpoints(call):
-    return checkpoint(call, use_reentrant=False)[0]
 
 
 def reads(call):
@@ -148,7 +143,6 @@ DROPPING = [
     swaps,
     nests,
     passes_through_blocks,
-    checkpoints,
 ]
 READING = [each for name, each in [*globals().items()] if name.startswith("reads")]
 

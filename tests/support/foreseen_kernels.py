@@ -70,7 +70,7 @@ def main():
     with case("step"):
         train(build())
     with case("by hand"):
-        train(build(fuse=lambda x: (x.set_attn_implementation("eager"), dsl_kernels.fuse(x))), 512)
+        train(build(fuse=lambda x: (x.set_attn_implementation("eager"), dsl_kernels.fuse(x))), 1024)
     with case("autocast"):
         train(build(dtype=torch.float32), cast=True)
     with case("no gradients"), torch.no_grad():
