@@ -122,7 +122,7 @@ def test_what_is_left_to_inductor_says_why(routing, device, profile):
     torch.compile(attend, fullgraph=True, dynamic=False)(q, k, v, None)
     torch.compile(lambda *a: attend(*a, is_causal=True), dynamic=True)(q, k, v, None)
     reasons = list(cutedsl.stats()["reasons"]["attention"])
-    words = ["sdpa_kernel", "mask = none", "sizes are dynamic"]
+    words = ["sdpa_kernel", "the mask is absent", "sizes are dynamic"]
     assert all(word in reason for word, reason in zip(words, reasons, strict=True))
 
 
