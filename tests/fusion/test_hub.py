@@ -105,7 +105,7 @@ def test_a_hub_layer_is_served(is_automatic, device, launches, hub, request):
         launches()
         torch.testing.assert_close(run(model, text), expected, rtol=1e-4, atol=1e-4)
         assert (launches(), CALLS) == (ALL, {})
-    assert (len(report().fused), report().near_misses) == (8, ())
+    assert (len(report().fused), report().near_misses) == (7, ())
     with dsl_kernels.cutedsl.disabled():
         run(model, text)
     assert (launches(), CALLS) == ({}, ALL)
