@@ -316,7 +316,7 @@ def drop_modes_above(depths: tuple[int, int]) -> None:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     is_wrapped = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
-    return is_wrapped or vars(module).get("_compiled_call_impl") is not None
+    return is_wrapped or vars(module).get(COMPILED_CALL) is not None
 
 
 def schema_of(overload: str) -> Any:

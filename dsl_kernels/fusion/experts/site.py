@@ -10,24 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsl_kernels import Decline
-from dsl_kernels.fusion import code, sites
+from dsl_kernels.fusion import code, patterns, sites
 from dsl_kernels.fusion.experts.miniature import stacked
 from dsl_kernels.fusion.experts.plan import Plan
 from dsl_kernels.fusion.experts.trial import OTHER_ARGUMENTS, Match, Trial
 from dsl_kernels.fusion.guards import STALE, Guarded
-from dsl_kernels.fusion.patterns import kernel_of
 from dsl_kernels.fusion.routines.site import outcome_of
 from dsl_kernels.fusion.sites import TRIED_WHEN_FULL, Outcome, Site, Verdict
 from dsl_kernels.ops.experts.binding import OP
-from dsl_kernels.runtime.dispatch import switches
 
 TITLE = "stacked experts"
 _OF_ROUTING = {"topk", "one_hot", "where", "nonzero", "index_add", "argsort", "bincount"}
 """A method with none of these words is tried too, but is no near miss."""
 _GUESSED_TOKENS, _MOST_CHOSEN = 5, 64
 
-kernel = kernel_of(OP)
+kernel = patterns.kernel_of(OP)
 
 
 def is_hinted(module: nn.Module) -> bool:
@@ -48,9 +45,8 @@ class ExpertsSite(Site):
             if (verdict := self._guess(module, args)).is_match:
                 return verdict
             misses.append(verdict)
-        best = max(
-            [Verdict(False, OTHER_ARGUMENTS), *misses], key=lambda x: (x.is_whole, x.is_near)
-        )
+        unfit = Verdict(False, OTHER_ARGUMENTS, has_raised=True)
+        best = max([unfit, *misses], key=lambda x: (x.is_whole, not x.has_raised))
         words = code.words(self.function, type(module))
         return best._replace(is_near=not _OF_ROUTING.isdisjoint(words))
 
@@ -62,9 +58,9 @@ class ExpertsSite(Site):
         if isinstance(found := outcome_of(trial), Match):
             verdict = Verdict(True, found.plan.form[0])
         else:
-            fits = bool(trial.trace and not trial.trace.has_raised)
+            has_raised = not trial.trace or trial.trace.tape.has_raised
             is_whole = bool(trial.trace and not trial.trace.tape.refusal)
-            verdict = Verdict(False, found, is_near=fits, is_whole=is_whole)
+            verdict = Verdict(False, found, is_whole=is_whole, has_raised=has_raised)
         if trial.trace:
             known = trial.guards.compile([f"return {trial.guards.constant(verdict)}"])
             self._guesses[:] = known, *self._guesses[:TRIED_WHEN_FULL]
@@ -96,10 +92,8 @@ class ExpertsSite(Site):
 
 def obstacle(plan: Plan, example: Sequence[Any], device: torch.device) -> str | None:
     """Why no kernel serves the core, if none does."""
-    found = call = OP.describe(*plan.arguments(*example))
-    if not isinstance(call, Decline):
-        found = switches.router_of(OP).kernels(call, device, use_rules=False)
-    return found.reason if isinstance(found, Decline) else None
+    found = patterns.obstacle(OP, OP.describe(*plan.arguments(*example)), device)
+    return None if found is None else found.reason
 
 
 def _guessed_calls(module: nn.Module, stacks: list[Tensor]) -> Iterator[tuple[Tensor, ...]]:

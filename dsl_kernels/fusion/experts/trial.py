@@ -123,7 +123,7 @@ class Trial:
 
     def _with_strays(self, match: Match) -> Match:
         traces = (self._traced(functools.partial(_astray, each)) for each in (-2, -1, 0, 1, 99))
-        finished = [each for each in traces if not each.has_raised]
+        finished = [each for each in traces if not each.tape.has_raised]
         defined = [x for x in finished if x.tape.refusal or not Search(x).is_undefined()]
         for way in get_args(Strays):
             wanted = match._replace(plan=match.plan._replace(strays=way))

@@ -130,12 +130,16 @@ def kernel_of(op: Op) -> Callable[..., Any]:
     return for_plain_calls(op, lambda *args: None)
 
 
+def obstacle(op: Op, call: Any, device: torch.device) -> Decline | None:
+    """Why `kernel_of(op)` has no kernel for a call that the op has described, if it has none."""
+    if isinstance(call, Decline):
+        return call
+    found = switches.router_of(op).kernels(call, device, use_rules=False)
+    return found if isinstance(found, Decline) else None
+
+
 def is_served(op: Op, call: Any, device: torch.device) -> bool:
-    """Whether `kernel_of(op)` has a kernel for a call that the op has described."""
-    router = switches.router_of(op)
-    if router.off or isinstance(call, Decline):
-        return False
-    return not isinstance(router.kernels(call, device, use_rules=False), Decline)
+    return not switches.router_of(op).off and obstacle(op, call, device) is None
 
 
 def only_result(tape: Tape) -> Action:

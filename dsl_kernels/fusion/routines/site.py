@@ -37,7 +37,7 @@ class RoutineSite(Site):
             if isinstance(found := outcome_of(trial), Plan):
                 return Verdict(True, "the whole function")
             trace = trial.trace
-            is_near = trace and not trace.has_raised and trace.tape.of_kind(Kind.ANALYTIC)
+            is_near = trace and not trace.tape.has_raised and trace.tape.of_kind(Kind.ANALYTIC)
             verdict = Verdict(False, found, is_near=bool(is_near))
         return verdict
 

@@ -77,7 +77,7 @@ class Trace(Recorder):
         kinds = {name: kind for name, kind in vocabulary.KINDS.items() if kind in SMOOTH}
         kinds |= dict.fromkeys([*_STRUCTURE.split(), *words], Kind.OTHER)
         super().__init__(shapes, kinds, device_type)
-        self.shapes, self.guards, self.has_raised = shapes, guards, False
+        self.shapes, self.guards = shapes, guards
         self.noted: list[Any] = []
         self.builtins = builtins_for(self.noted)
 
@@ -107,7 +107,7 @@ class Trace(Recorder):
             self.check()
         except Exception as error:
             tape.refusal = reason_of(error, f"tracing it raised {type(error).__name__}")
-            self.has_raised = not isinstance(error, Mismatch)
+            tape.has_raised = not isinstance(error, Mismatch)
         sandbox.close()
         read = {each for action in tape.actions for each in action.inputs}
         # A substitute may read an option, such as a scale.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels import Decline, Op
+from dsl_kernels.fusion.patterns import obstacle
 from dsl_kernels.fusion.patterns.attention.masking import HIDING, Masking
 from dsl_kernels.fusion.patterns.attention.products import Heads, Operands
 from dsl_kernels.fusion.patterns.attention.scores import Scores
@@ -40,11 +40,6 @@ def kernels_for(cap: float | None) -> Kernels:
     from dsl_kernels.ops.flex_attention import capped  # Few models need its tracer.
 
     return capped.KERNELS
-
-
-def obstacle(op: Op, call: Any, device: torch.device) -> Decline | None:
-    found = switches.router_of(op).kernels(call, device, use_rules=False)
-    return found if isinstance(found, Decline) else None
 
 
 def is_too_small(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
