@@ -163,6 +163,17 @@ def test_a_killed_job_leaves_no_compiler_and_no_files(compiler):
     jobs.wait_until(lambda: not (jobs.is_running(pid) or Path(folder).exists()))
 
 
+def test_a_stop_at_any_moment_leaves_no_compiler_and_no_files(compiler, tmp_path):
+    script = Path(build.__file__).with_name("watch.py")
+    for count in range(1, 41):
+        with jobs.start("-I", "-S", script, os.getpid(), jobs.TIMEOUT, tmp_path / "c++") as watcher:
+            while len(compiler()) < count:
+                assert watcher.poll() is None
+            while watcher.poll() is None:
+                watcher.terminate()
+    assert not [pid for pid, folder in compiler() if jobs.is_running(pid) or Path(folder).exists()]
+
+
 def test_a_bundle_serves_it_with_no_compiler_and_no_cache(cold):
     code = """
         import atexit, native_hook

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import os
 import pickle
 import random
 import re
-import signal
 import sys
 import time
 import traceback
@@ -29,17 +27,15 @@ from dsl_kernels.cli.compare.watching import Watcher
 from dsl_kernels.fusion.report import Report
 from dsl_kernels.runtime import registry
 from dsl_kernels.runtime.imports import when_imported
+from dsl_kernels.runtime.orphans import die_with
 from dsl_kernels.runtime.reporting.stats import moot_reasons
 
-_PR_SET_PDEATHSIG = 1
 _SEED = 0
 
 
 def main() -> None:
     descriptor, parent = map(int, sys.argv[1:])
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # The script may be endless.
-    if os.getppid() != parent:
-        return
+    die_with(parent)  # The script may be endless.
     os.set_inheritable(descriptor, False)
     file = os.fdopen(descriptor, "r+b")
     plan: Plan = pickle.load(file)

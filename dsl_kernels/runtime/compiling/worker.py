@@ -6,12 +6,10 @@ can hurt a job from here.
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import importlib
 import json
 import os
-import signal
 import sys
 from collections.abc import Collection
 from contextlib import suppress
@@ -22,17 +20,16 @@ from typing import Any
 from dsl_kernels.runtime.compiling import forking, sources
 from dsl_kernels.runtime.compiling.scratch import path_to, scratch_file
 from dsl_kernels.runtime.compiling.toolchain import ENTRY_POINT, OPTIONS, baseline
-
-_PR_SET_PDEATHSIG = 1
+from dsl_kernels.runtime.orphans import die_with
 
 
 def main(descriptor: int, parent: int) -> None:
     """Be the fork server. In each worker, any failure ends the process, with a traceback."""
-    _die_with(parent)
+    die_with(parent)
     _prepare()
     server = os.getpid()
     request, result = forking.serve(descriptor)
-    _die_with(server)
+    die_with(server)
     builder, digest, *fields = json.loads(os.pread(request, os.fstat(request).st_size, 0))
     importlib.invalidate_caches()
     _ignore_bytecode_of(sources.dependencies(builder))
@@ -88,16 +85,6 @@ def _target_the_baseline_cpu(module: Any) -> None:
                 function.attributes["target_features"] = ir.Attribute.parse(
                     f'#llvm.target_features<["{features}"]>'
                 )
-
-
-def _die_with(parent: int) -> None:
-    """Have Linux kill this process when its parent dies.
-
-    Python cannot do that itself, since a compiler that hangs may never return to it.
-    """
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        sys.exit("The process that asked for this kernel has ended.")
 
 
 def _ignore_bytecode_of(modules: Collection[str]) -> None:

@@ -6,23 +6,23 @@ A compiler starts processes of its own and writes temporary files. None of those
 job, even a job that is killed, so this separate process survives the job to clean them up.
 """
 
-import ctypes
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
-_PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.02
 
 
-def main(parent: str, seconds: str, *command: str) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("It was stopped."))
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-    if os.getppid() != int(parent):
-        sys.exit("The job has ended.")
+def main(parent: int, seconds: float, command: list[str]) -> None:
+    # A handler that raised could do so as the compiler starts, or in the midst of the clean-up.
+    stops: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stops.append(number))
+    deadline = time.monotonic() + seconds
     with tempfile.TemporaryDirectory(prefix="dsl-kernels-") as folder:
         result = Path(folder, "hook.so")
         compiler = subprocess.Popen(
@@ -32,18 +32,20 @@ def main(parent: str, seconds: str, *command: str) -> None:
             start_new_session=True,
         )
         try:
-            if compiler.wait(float(seconds)):
-                sys.exit(1)
-        except subprocess.TimeoutExpired:
-            sys.exit(f"It took over {float(seconds):g} s.")
+            while compiler.poll() is None:
+                if stops or os.getppid() != parent:
+                    sys.exit("It was stopped.")
+                if time.monotonic() > deadline:
+                    sys.exit(f"It took over {seconds:g} s.")
+                time.sleep(_POLL_SECONDS)
         finally:
-            # The parent-death signal is sent again as each of the job's threads ends.
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             with suppress(ProcessLookupError):
                 os.killpg(compiler.pid, signal.SIGKILL)
             compiler.wait()
+        if compiler.returncode:
+            sys.exit(1)
         sys.stdout.buffer.write(result.read_bytes())
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(int(sys.argv[1]), float(sys.argv[2]), sys.argv[3:])

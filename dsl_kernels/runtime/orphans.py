@@ -1,0 +1,18 @@
+"""Ties a helper process to its parent, so that a killed job leaves none behind."""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with(parent: int) -> None:
+    """Have Linux kill this process when the thread of `parent` that started it ends.
+
+    Python cannot do that itself, since native code that hangs may never return to it.
+    """
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit("The process that started this one has ended.")
