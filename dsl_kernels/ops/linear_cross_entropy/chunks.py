@@ -9,15 +9,18 @@ them, and each product runs once. Otherwise the backward computes each chunk's l
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn import Parameter
 
 from dsl_kernels.ops.linear_cross_entropy.formula import Loss, wide
 from dsl_kernels.policy.sizes import ceil_div
+from dsl_kernels.runtime import compat
 
 LEAST_ROWS = 2048
 """With fewer, reading and writing dW would take longer than the product that is added to it."""
@@ -57,6 +60,16 @@ class Head(NamedTuple):
             del own, logits, slopes
         return [torch.cat(losses), dx, dw, db]
 
+    def gradients_at_once(self, of_losses: Tensor, needed: Sequence[bool]) -> list[Any]:
+        """The same gradients for a batch of incoming ones, which no buffer of ours could hold."""
+        operands: list[Any] = [self.x, self.weight, self.bias]
+        # `vmap` forbids `requires_grad_`.
+        leaves = [Parameter(x) if n else x for x, n in zip(operands, needed, strict=True)]
+        with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            losses = self.loss(torch.nn.functional.linear(*leaves), self.target)
+        found = iter(torch.autograd.grad(losses, [*itertools.compress(leaves, needed)], of_losses))
+        return [next(found) if n else None for n in needed]
+
     def _chunks(self) -> Iterator[tuple[slice, Tensor]]:
         """They are of one size, which is the same with and without gradients."""
         count = max(len(self.x), 1)
@@ -80,9 +93,13 @@ class Total(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         def scaled(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-            return x if x is None else torch.mul(x, grad, out=torch.empty_like(x, dtype=dtype))
+            if x is None:
+                return None
+            # `out=` saves a float32 copy, but cannot take a batch of gradients.
+            return torch.mul(x, grad, out=None if is_batched else torch.empty_like(x, dtype=dtype))
 
         _check_that_no_graph_is_wanted()
+        is_batched = not compat.has_storage(grad)
         return *map(scaled, ctx.saved_tensors, ctx.dtypes), None
 
 
@@ -96,9 +113,11 @@ class EachRow(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _check_that_no_graph_is_wanted()
-        head = Head._make([*ctx.saved_tensors, ctx.loss])
+        head, needed = Head._make([*ctx.saved_tensors, ctx.loss]), ctx.needs_input_grad[:3]
         with torch.autocast(grad.device.type, enabled=False):
-            return *head.with_gradients(grad, ctx.needs_input_grad[:3])[1:], None
+            if not compat.has_storage(grad):
+                return *head.gradients_at_once(grad, needed), None
+            return *head.with_gradients(grad, needed)[1:], None
 
 
 def _check_that_no_graph_is_wanted() -> None:

@@ -151,6 +151,19 @@ def test_a_second_backward_gives_the_same_and_a_second_derivative_raises(device)
             torch.autograd.grad(out.sum(), w, create_graph=True)
 
 
+@each_reduction
+@pytest.mark.parametrize("how", ["is_grads_batched", "vmap"])
+def test_a_batch_of_gradients_is_as_in_stock(how, reduction, device):
+    x, w, bias, target = inputs(device)
+    leaves, found = (x.requires_grad_(), bias.requires_grad_()), []
+    for function in linear_cross_entropy, apart:
+        out = function(x, w, target, linear_bias=bias, reduction=reduction)
+        pulls = torch.arange(3 * out.numel(), device=device).view(3, *out.shape).to(out).sin()
+        grad = functools.partial(torch.autograd.grad, out, leaves)
+        found.append(torch.vmap(grad)(pulls) if how == "vmap" else grad(pulls, **{how: True}))
+    torch.testing.assert_close(*found)
+
+
 def test_few_rows_keep_no_gradient_of_the_weight():
     x, w, _, target = inputs("cpu")
     kept = []
