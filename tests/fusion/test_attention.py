@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.fusion.sandbox import Sandbox
+from dsl_kernels.ops.attention import general
 from dsl_kernels.policy.attention import by_hand
 
 BOTH = {"attention": 1, "attention backward": 1}
@@ -228,6 +229,15 @@ def test_what_no_kernel_serves_runs_its_own_code(device, attended):
         args = heads(device, torch.bfloat16)
         assert fused(plain)(*args).equal(plain(*args))
     assert "its own code" in reasons() and not attended()
+
+
+@pytest.mark.parametrize("name", ["capped", "add the least"])
+def test_without_a_backward_kernel_training_runs_its_own_code(name, device, attended, monkeypatch):
+    monkeypatch.setattr(general, "finds_both_passes", lambda op, *args: False)
+    function, args = masked(MASKINGS[name]), heads(device, torch.bfloat16)
+    args = *args, torch.ones(args[0].shape[2], args[1].shape[2], device=device).tril().bool()
+    found, expected = (both_passes(each, *args) for each in (fused(function), function))
+    assert all(map(torch.equal, found, expected)) and not attended()
 
 
 def test_a_small_call_runs_its_own_code(device, dtype, attended, profile, monkeypatch):

@@ -46,6 +46,11 @@ def is_served(op, name, *args):
     return True
 
 
+@torch.enable_grad()
+def finds_both_passes(op, *args):
+    return obstacle(op, op.describe(*args)) is None
+
+
 def scores_of(given, mask):
     key = given.key.float().repeat_interleave(given.query.shape[1] // given.key.shape[1], 1)
     scores = given.query.float() @ key.mT * (given.scale or key.shape[-1] ** -0.5)
@@ -129,7 +134,7 @@ def install(setattr=setattr):
     calls.clear()
     setattr(general, "_run", forward)
     setattr(general, "_run_backward", gradients)
-    setattr(general, "finds_both_passes", lambda call: True)
+    setattr(general, "finds_both_passes", finds_both_passes)
     setattr(capped, "_run", capped_forward)
     setattr(capped, "_run_backward", capped_gradients)
     setattr(grouped, "kernel", in_groups)

@@ -35,11 +35,13 @@ class Kernels:
     """Both passes of a call, whose sinks they ignore. Each returns None to decline."""
 
     op: Op
-    forward: Callable[[Formula], Results | None]
+    forward: Callable[[Formula, bool], Results | None]
+    """`forward(call, is_trained)` declines a training call whose backward has no kernel.
+
+    The torch ops in that kernel's place are slower than a model's own.
+    """
     backward: Callable[[Formula, Results, Tensor, str], Sequence[Tensor | None] | None]
     """`backward(call, results, grad_out, wanted)` gives the gradients of q, k, v and the mask."""
-    has_backward: Callable[[Formula], bool] = lambda call: True
-    """Whether that kernel is there. The torch ops in its place are slower than a model's own."""
 
 
 def or_nothing(op: Op) -> Callable[..., Any]:
@@ -50,9 +52,16 @@ def or_nothing(op: Op) -> Callable[..., Any]:
 _run, _run_backward = or_nothing(OP), or_nothing(backward.OP)
 
 
-def _forward(call: Formula) -> Results | None:
-    options = call.dropout_p, call.is_causal, call.scale, True, None, InGraph(True, call.seed)
-    return _run(call.query, call.key, call.value, call.mask, *options)
+def finds_both_passes(op: Op, *args: Any) -> bool:
+    with torch.enable_grad():
+        return switches.router_of(op).find(args, {}, use_rules=False)[1].launch is not None
+
+
+def _forward(call: Formula, is_trained: bool) -> Results | None:
+    args = *_inputs(call)[:4], call.dropout_p, call.is_causal, call.scale, True
+    if is_trained and not finds_both_passes(OP, *args):
+        return None
+    return _run(*args, None, InGraph(True, call.seed))
 
 
 def _backward(call: Formula, results: Results, grad_out: Tensor, wanted: str) -> Any:
@@ -65,12 +74,7 @@ def _backward(call: Formula, results: Results, grad_out: Tensor, wanted: str) ->
     return _run_backward(*BackwardArguments(*inputs, *options))
 
 
-def finds_both_passes(call: Formula) -> bool:
-    args = call.query, call.key, call.value, call.mask, call.dropout_p, call.is_causal, call.scale
-    return switches.router_of(OP).find((*args, True), {}, use_rules=False)[1].launch is not None
-
-
-KERNELS = Kernels(OP, _forward, _backward, lambda call: finds_both_passes(call))
+KERNELS = Kernels(OP, _forward, _backward)
 
 
 def results_of(kernels: Kernels, call: Formula) -> Results | None:
@@ -80,10 +84,8 @@ def results_of(kernels: Kernels, call: Formula) -> Results | None:
     if torch.is_autocast_enabled(device_type):  # It would have a float32 mask cast.
         with torch.autocast(device_type, enabled=False):
             return results_of(kernels, call)
-    if is_trained and not kernels.has_backward(call):
-        return None
     with torch.no_grad():
-        if (found := kernels.forward(call)) is None or call.sinks is None:
+        if (found := kernels.forward(call, is_trained)) is None or call.sinks is None:
             return found
         out, statistics = found
         maximum, log_total = statistics.split(1, -1)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dsl_kernels.ops.attention import general
 from dsl_kernels.ops.attention.formula import Formula
 from dsl_kernels.ops.attention.general import Kernels, Results, or_nothing
 from dsl_kernels.ops.flex_attention import backward, binding
@@ -30,10 +31,15 @@ _UNDERFLOW = 104.0
 _run, _run_backward = or_nothing(binding.OP), or_nothing(backward.OP)
 
 
-def _forward(call: Formula) -> Results | None:
+def _forward(call: Formula, is_trained: bool) -> Results | None:
+    if is_trained and call.mask is not None and call.mask.requires_grad:
+        return None
     mods, blocks = _functions(call)
     options = None, blocks, call.scale, True, False, None, binding.FOR_BACKWARD, mods
-    found = _run(call.query, call.key, call.value, *options)
+    args = call.query, call.key, call.value, *options
+    if is_trained and not general.finds_both_passes(binding.OP, *args):
+        return None
+    found = _run(*args)
     return found and (found[0], found[2])
 
 
