@@ -13,6 +13,7 @@ routines    replace whole functions that loop over a sequence, and have a map of
 experts     replaces the code that runs a mixture's stacked experts, and has a map of its own
 patches     lead one module's calls to a site, and leave the module itself as it was
 rebinding   copies a caller, so that it calls patches for its global and `local_functions`
+huggingface has the names in transformers that the others rely on
 automatic   fuses every model of a job, for `dsl-kernels run --fuse`
 foresight   tells the runtime which kernels a model will need, so that they compile together
 prospects   says what `fuse` does or would do for a model, for `explain` and `compare`

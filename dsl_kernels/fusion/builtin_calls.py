@@ -69,7 +69,7 @@ def _type(sandbox: Sandbox, *args: Any) -> None:
 def _super(sandbox: Sandbox, *args: Any) -> Any:
     if not args:
         frame: Any = inspect.currentframe()
-        while "__class__" not in frame.f_code.co_freevars:
+        while type(frame.f_globals) is dict:  # Code in the sandbox has globals of another class.
             frame = frame.f_back
         args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
     start, outer = sandbox.reveal(args[0]), subject(args[1])

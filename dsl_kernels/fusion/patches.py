@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -82,29 +82,6 @@ class FunctionPatch(Patch):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return slots.reduced_to(self.__wrapped__)
-
-
-class RegistryPatch(FunctionPatch):
-    """Takes the place of transformers' registry of attention functions, and patches one of them."""
-
-    def __init__(self, registry: Any, patch: FunctionPatch) -> None:
-        super().__init__(registry, patch.find)
-        self._patch = patch
-
-    def get_interface(self, /, *args: Any, **kwargs: Any) -> Any:
-        found = self._registry.get_interface(*args, **kwargs)
-        return self._patch if found is self._patch.__wrapped__ else found
-
-    def __getitem__(self, name: str) -> Any:
-        found = self._registry[name]
-        return self._patch if found is self._patch.__wrapped__ else found
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._registry)
-
-    @property
-    def _registry(self) -> Any:
-        return self.__wrapped__
 
 
 def either(first: Patch, second: Patch) -> Patch:

@@ -14,14 +14,13 @@ from torch import nn
 
 from dsl_kernels.fusion import code, huggingface, local_functions, patches
 from dsl_kernels.fusion.experts import site as experts
-from dsl_kernels.fusion.experts.compiled import InGraph
 from dsl_kernels.fusion.experts.site import ExpertsSite
 from dsl_kernels.fusion.matching import PatternSite
-from dsl_kernels.fusion.patches import FunctionPatch, Patch, RegistryPatch
+from dsl_kernels.fusion.patches import FunctionPatch, Patch
 from dsl_kernels.fusion.patterns import Pattern, Where, registered
 from dsl_kernels.fusion.rebinding import Rebinder
 from dsl_kernels.fusion.report import Layer
-from dsl_kernels.fusion.routines import ROUTINES, compiled
+from dsl_kernels.fusion.routines import ROUTINES
 from dsl_kernels.fusion.routines.routine import Routine
 from dsl_kernels.fusion.routines.site import RoutineSite
 from dsl_kernels.fusion.sites import Site, is_ordinary_thread, unwarned
@@ -110,8 +109,7 @@ class Finder:
         if site is None:
             return Finding(layers)
         found = _method_finding(module, name, patch := Patch(hub or function, site.find), layers)
-        if isinstance(site, ExpertsSite):
-            patch.traced = InGraph(function, module)
+        patch.traced = site.in_graph(module)
         if isinstance(site, PatternSite) and site.pattern.is_part:
             site.callees, found.is_part = self._functions, True
         return found
@@ -180,12 +178,12 @@ class Finder:
             site, own = self._judge(Where.HELPER if is_helper else Where.FUNCTION, function, module)
             if function is not named[word]:
                 if site:
-                    found[word] = RegistryPatch(named[word], FunctionPatch(function, site.find))
+                    patch = FunctionPatch(function, site.find)
+                    found[word] = huggingface.RegistryPatch(named[word], patch)
             elif site:
                 found[word] = FunctionPatch(function, site.find)
                 self._functions.setdefault(function, FunctionPatch(function, site.find))
-                if isinstance(site, RoutineSite) and site.routine.traced:
-                    found[word].traced = compiled.in_place_of(function, site.routine)
+                found[word].traced = site.in_graph(module)
             elif not is_helper and code.is_users(helper := huggingface.function_in(function)):
                 inner, within = self._callees(module, helper, is_helper=True)
                 try:

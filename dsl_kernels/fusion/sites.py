@@ -10,7 +10,7 @@ import abc
 import functools
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -72,6 +72,10 @@ class Site(abc.ABC):
     def _traced(self, module: Any, args: Any, kwargs: Any) -> Outcome | None:
         """The outcome for this call and those like it, or None if that cannot be settled now."""
 
+    def in_graph(self, module: nn.Module) -> Callable[..., Any] | None:
+        """What Dynamo is to trace in the function's place, if not the function itself."""
+        return None
+
     def find(self, patch: Patch, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Serves a call that `patch.run` would not, and leaves the patch with a better one."""
         at = passes.position()
@@ -108,6 +112,11 @@ class Site(abc.ABC):
         if outcome:
             self._outcomes.append(outcome)
             yield outcome
+
+    def _serving(self, guards: Guards, serve: Callable[..., Any], *sources: str) -> Outcome:
+        """`serve` gets the values of these sources, and returns None to decline."""
+        call = f"out = {guards.constant(serve)}({', '.join(sources)})"
+        return Outcome(guards, [call, "return DECLINED if out is None else out"], is_match=True)
 
     def _declining(self, guards: Guards, reason: str) -> Outcome:
         return Outcome(
@@ -182,6 +191,15 @@ def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 def _are_ordinary(given: list[Tensor]) -> bool:
     return any(map(is_served, given)) and tensors.are_plain(given)
+
+
+def outcome_of(trial: Any) -> Any:
+    """The trial's plan, or why there is none."""
+    try:
+        with compat.DisableTorchFunction():
+            return trial.plan()
+    except Exception as error:
+        return reason_of(error, "its steps are unusual")
 
 
 def reason_of(error: Exception, default: str) -> str:

@@ -9,6 +9,7 @@ import torch
 from dsl_kernels import cutedsl
 from dsl_kernels.fusion import automatic, patterns, sites
 from dsl_kernels.fusion.experts import site as experts
+from dsl_kernels.fusion.experts.plan import Plan
 from dsl_kernels.fusion.patterns import gated, gated_norm, grouped, loss, norm, rotary
 from dsl_kernels.fusion.routines import ROUTINES, compiled, site
 from dsl_kernels.runtime.dispatch import switches
@@ -63,7 +64,7 @@ def launches(device, monkeypatch):
         monkeypatch.setattr(site, "kernel_for", lambda op: in_place_of(op.name, op))
         monkeypatch.setattr(compiled, "is_served", lambda op, *call: not switches.router_of(op).off)
         monkeypatch.setattr(experts, "kernel", in_place_of("experts", experts.OP))
-        monkeypatch.setattr(experts, "obstacle", lambda *call: None)
+        monkeypatch.setattr(Plan, "obstacle", lambda *call: None)
         for name, module in PATTERNS.items():
             monkeypatch.setattr(module, "kernel", in_place_of(name, module.PATTERN.op))
     return taken

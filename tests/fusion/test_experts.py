@@ -1,17 +1,33 @@
-"""Layers of stacked experts, written by hand and in transformers' models."""
+"""Layers of stacked experts that are written by hand."""
 
 import copy
 import functools
-import sys
 import time
 
-import eager_graphs
 import pytest
-import tiny_models
 import torch
 import torch.nn.functional as F
-import transformers
 from compiled_code import our_ops
+from expert_layers import (
+    EXPERTS,
+    ONE_LAYER,
+    WIDTH,
+    Biased,
+    Gathering,
+    Grouped,
+    InAMethod,
+    Loop,
+    Masks,
+    Repeating,
+    Routed,
+    Sorted,
+    TopTwo,
+    assert_close,
+    inputs,
+    passes,
+    served,
+    variant,
+)
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
@@ -19,164 +35,6 @@ from torch.utils.checkpoint import checkpoint
 import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.fusion.experts import site
-
-EXPERTS, WIDTH, INNER, CHOSEN = 12, 64, 40, 3
-
-
-class Loop(nn.Module):
-    """The layer that the others vary."""
-
-    def __init__(self, experts=EXPERTS, width=WIDTH, inner=INNER):
-        super().__init__()
-        self.count, self.width, self.inner, self.chosen = experts, width, inner, CHOSEN
-        self.up = nn.Parameter(torch.randn(experts, 2 * inner, width) / width**0.5)
-        self.down = nn.Parameter(torch.randn(experts, width, inner) / inner**0.5)
-        self.act = nn.SiLU()
-
-    def forward(self, x, ids, weights):
-        out = torch.zeros_like(x)
-        for number in range(self.count):
-            tokens, choices = self.rows(*torch.where(ids == number))
-            if tokens.numel():
-                rows = self.expert(x[tokens], number) * weights[tokens, choices, None]
-                out.index_add_(0, tokens, rows.to(out.dtype))
-        return out
-
-    def rows(self, tokens, choices):
-        return tokens, choices
-
-    def expert(self, x, number):
-        return F.linear(self.gated(F.linear(x, self.up[number])), self.down[number])
-
-    def gated(self, both):
-        return self.act(both[:, : self.inner]) * both[:, self.inner :]
-
-
-class Masks(Loop):
-    def forward(self, x, weights, ids):
-        flat, ids = x.reshape(-1, self.width), ids.reshape(-1, self.chosen)
-        out, weights = flat.new_zeros(flat.shape), weights.reshape(ids.shape)
-        for choice in range(self.chosen):
-            for number in range(len(self.up)):
-                if (mask := ids[:, choice] == number).any():
-                    out[mask] += weights[mask, choice, None] * self.expert(flat[mask], number)
-        return out.view_as(x)
-
-
-class Sorted(Loop):
-    def forward(self, x, ids, weights):
-        order = ids.flatten().argsort()
-        counts = torch.bincount(ids.flatten(), minlength=self.count).tolist()
-        parts = x[order // ids.shape[1]].split(counts)
-        rows = torch.cat([self.expert(part, number) for number, part in enumerate(parts)])
-        rows = rows[order.argsort()].view(*ids.shape, -1)
-        return (rows.float() * weights[..., None]).sum(1).to(x.dtype)
-
-
-class Grouped(Loop):
-    def forward(self, x, ids, weights):
-        numbers, order = ids.flatten().sort()
-        ends = torch.bincount(numbers, minlength=self.count).cumsum(0, dtype=torch.int32)
-        both = F.grouped_mm(x[order // self.chosen], self.up.mT, offs=ends)
-        rows = F.grouped_mm(self.gated(both), self.down.mT, offs=ends)
-        rows = rows * weights.flatten()[order, None]
-        return torch.zeros_like(x).index_add(0, order // self.chosen, rows)
-
-
-class Gathering(Loop):
-    def forward(self, x, ids, weights):
-        gate, up = torch.einsum("tkoh,th->tko", self.up[ids], x).chunk(2, -1)
-        rows = torch.einsum("tkhi,tki->tkh", self.down[ids], F.gelu(gate) * up)
-        return (rows * weights.unsqueeze(-1)).sum(1)
-
-
-class Repeating(Loop):
-    def forward(self, x, ids, weights):
-        rows, flat = x.repeat_interleave(self.chosen, dim=0), ids.view(-1)
-        out = torch.empty_like(rows)
-        for number in range(self.count):
-            out[flat == number] = self.expert(rows[flat == number], number)
-        return (out.view(*weights.shape, -1) * weights.unsqueeze(-1)).sum(dim=1)
-
-
-class Biased(Loop):
-    """It has its inputs first, no gate, and a width that is also its inner width."""
-
-    def __init__(self):
-        super().__init__()
-        shapes = [(EXPERTS, WIDTH, WIDTH)] * 2 + [(EXPERTS, WIDTH)] * 2
-        self.down, self.up, self.b, self.a = (nn.Parameter(torch.randn(n) / 8) for n in shapes)
-
-    def expert(self, x, number):
-        hidden = F.relu(x @ self.up[number] + self.a[number]) ** 2
-        return hidden @ self.down[number] + self.b[number]
-
-
-class InAMethod(Loop):
-    def forward(self, x, ids, weights):
-        return x + self.mixture(x, ids, weights)
-
-    mixture = Loop.forward
-
-
-class Routed(Loop):
-    """The router is in the same method, with a shared expert and a loss that balances the load."""
-
-    def __init__(self):
-        super().__init__()
-        self.router = nn.Linear(WIDTH, EXPERTS)
-        self.shared = nn.Sequential(nn.Linear(WIDTH, 24), nn.GELU(), nn.Linear(24, WIDTH))
-
-    def forward(self, x):
-        batch, length, width = x.shape
-        flat = x.view(batch * length, width)
-        scores = self.router(flat).float().softmax(-1)
-        weights, ids = torch.topk(scores, self.chosen)
-        weights /= weights.sum(-1, keepdim=True)
-        out = Loop.forward(self, flat, ids, weights.to(x.dtype))
-        out += self.shared(flat)
-        load = F.one_hot(ids, self.count).float().mean((0, 1))
-        return out.reshape(batch, length, width), self.count * (load * scores.mean(0)).sum()
-
-
-class TopTwo(Biased):
-    def __init__(self):
-        super().__init__()
-        self.router = nn.Parameter(torch.randn(EXPERTS, WIDTH))
-
-    def forward(self, x):
-        best, out = (x @ self.router.T).topk(2, dim=-1), torch.zeros_like(x)
-        weights = best.values.softmax(-1)
-        for number in range(self.count):
-            *tokens, choices = torch.where(best.indices == number)
-            rows = self.expert(x[tuple(tokens)], number)
-            out[tuple(tokens)] += weights[(*tokens, choices)].unsqueeze(-1) * rows
-        return x + out, None
-
-
-def variant(**methods):
-    return type("Variant", (Loop,), methods)
-
-
-def inputs(module, tokens=(30,), seed=0):
-    generator, weight = torch.Generator().manual_seed(seed), module.up
-    x = torch.randn(*tokens, module.width, generator=generator).to(weight).requires_grad_()
-    weights, ids = torch.rand(*tokens, module.count, generator=generator).topk(module.chosen)
-    ids, weights = ids.to(weight.device), weights.to(weight).requires_grad_()
-    return (x, weights, ids) if isinstance(module, Masks) else (x, ids, weights)
-
-
-def passes(module, given, call=None):
-    out = (call or module)(*given)
-    leaves = [x for x in (*given, *module.parameters()) if x.requires_grad]
-    return [out, *torch.autograd.grad(out, leaves, torch.ones_like(out))]
-
-
-def assert_close(found, expected):
-    for ours, theirs in zip(found, expected, strict=True):
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        allowed = 1e-5 if found[0].dtype == torch.float32 and found[0].is_cpu else 0.03
-        assert (ours - theirs).float().norm() <= allowed * theirs.float().norm()
 
 
 @pytest.fixture
@@ -188,10 +46,6 @@ def twins(device):
         return fused, stock
 
     return build
-
-
-def served(launches):
-    return launches().get("experts", 0)
 
 
 @pytest.mark.parametrize(
@@ -434,140 +288,6 @@ def test_all_the_layers_of_a_class_share_one_trial(twins, launches, monkeypatch)
     for seed, layer in enumerate(layers):
         layer(*inputs(layer, (20 + seed,), seed))
     assert (len(trials), served(launches)) == (2, 3)
-
-
-MODELS = "Qwen3MoeForCausalLM", "GptOssForCausalLM", "NemotronHForCausalLM", "DeepseekV3ForCausalLM"
-
-
-@pytest.fixture
-def model_twins(device):
-    """Every token chooses every expert, so that rounding changes no choice."""
-
-    def build(name, implementation=None):
-        dtype = torch.bfloat16 if device == "cuda" else torch.float32
-        pair = [tiny_models.build(name, device, dtype, num_experts_per_tok=4) for _ in range(2)]
-        for model in pair if implementation else ():
-            model.set_experts_implementation(implementation)
-        dsl_kernels.fuse(pair[0])
-        return pair
-
-    return build
-
-
-def layers_of(model):
-    return [each for each in model.modules() if hasattr(each, "is_transposed")]
-
-
-def step(model):
-    tokens = torch.arange(3, 43, device=model.device).view(2, 20)
-    outputs = model(input_ids=tokens, labels=tokens, use_cache=False)
-    grads = torch.autograd.grad(outputs.loss, [*layers_of(model)[0].parameters()])
-    return [outputs.logits, *grads]
-
-
-@pytest.mark.parametrize("implementation", [None, "eager", "batched_mm"])
-@pytest.mark.parametrize("name", MODELS)
-def test_transformers_experts_are_served(name, implementation, model_twins, launches):
-    fused, stock = model_twins(name, implementation)
-    assert_close(step(fused), step(stock))
-    assert served(launches) == len(layers_of(fused)) > 0
-
-
-def test_a_layer_that_is_made_outside_a_model_is_served(device, launches):
-    config = transformers.MixtralConfig(hidden_size=WIDTH, intermediate_size=INNER)
-    layer = transformers.models.mixtral.modeling_mixtral.MixtralExperts(config)
-    layer.to(device, torch.bfloat16)
-    dsl_kernels.fuse(layer)
-    layer(*inputs(Loop(8).to(device, torch.bfloat16)))
-    assert served(launches) == 1
-
-
-@pytest.mark.parametrize("change", ["gate", "helper", "implementation"])
-def test_a_change_to_transformers_is_followed(change, model_twins, launches, monkeypatch):
-    fused, stock = model_twins(MODELS[0], "grouped_mm")
-    step(fused), launches()
-    moe = sys.modules["transformers.integrations.moe"]
-    if change == "gate":
-        monkeypatch.setattr(type(layers_of(stock)[0]), "_apply_gate", lambda _, x: x[:, ::2] * 2)
-    elif change == "helper":
-        linear = moe._grouped_linear
-        monkeypatch.setattr(moe, "_grouped_linear", lambda *a, **k: 2 * linear(*a, **k))
-    else:
-        doubled = {"grouped_mm": lambda *args: 2 * moe.batched_mm_experts_forward(*args)}
-        monkeypatch.setattr(moe.ALL_EXPERTS_FUNCTIONS, "_local_mapping", doubled)
-    assert_close(step(fused), step(stock))
-    assert served(launches) == len(layers_of(fused)) * (change == "implementation")
-
-
-def test_a_checkpointed_model_runs_each_layer_again(model_twins, launches):
-    fused, stock = model_twins(MODELS[0])
-    for layer in *fused.train().model.layers, *stock.train().model.layers:
-        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-    assert_close(step(fused), step(stock))
-    assert served(launches) == 2 * len(layers_of(fused))
-
-
-def test_generate_replays_a_step_that_holds_our_op(device, model_twins, monkeypatch):
-    if device == "cpu":
-        eager_graphs.install(monkeypatch.setattr)
-    fused, stock = model_twins(MODELS[0])
-    options = {"max_new_tokens": 20, "output_logits": True, "return_dict_in_generate": True}
-    found = fused.generate(torch.arange(3, 21, device=device).view(2, 9), **options)
-    calls = cutedsl.stats()["calls"]
-    assert (
-        calls["generate"]["jit"] > 10 and calls["experts"]["jit" if device == "cuda" else "stock"]
-    )
-    assert_close([torch.stack(found.logits, 1)], [stock(found.sequences).logits[:, 8:-1].float()])
-
-
-def test_run_fuse_serves_the_same_layers(device, every_model, launches):
-    model = tiny_models.build(MODELS[1], device, torch.bfloat16)
-    step(model)
-    assert served(launches) == len(layers_of(model))
-    assert "stacked experts (clamped)" in repr(every_model())
-
-
-@pytest.mark.parametrize("kind", ["fsdp", "fully_shard"])
-def test_a_sharded_model_is_served(kind, device, model_twins, launches, tmp_path):
-    from torch.distributed import device_mesh, fsdp
-
-    if (kind, device) == ("fsdp", "cpu"):
-        pytest.skip("FullyShardedDataParallel needs an accelerator")
-    fused, stock = model_twins(MODELS[0])
-    tokens, count = torch.arange(3, 43, device=device).view(2, 20), len(layers_of(fused))
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        if kind == "fsdp":
-            policy = fsdp.wrap.ModuleWrapPolicy([type(fused.model.layers[0])])
-            fused = fsdp.FullyShardedDataParallel(fused, auto_wrap_policy=policy, device_id=0)
-        else:
-            mesh = device_mesh.DeviceMesh.from_group(torch.distributed.group.WORLD, device)
-            for part in *fused.model.layers, fused:
-                fsdp.fully_shard(part, mesh=mesh)
-        logits = []
-        for model in fused, stock:
-            model(tokens, labels=tokens).loss.backward()
-            torch.optim.SGD(model.parameters(), lr=0.1).step()
-            logits.append([model(tokens).logits])
-    finally:
-        torch.distributed.destroy_process_group()
-    assert_close(*logits)
-    assert served(launches) == 2 * count
-
-
-ONE_LAYER = ["dsl_kernels.experts.default"]
-
-
-@pytest.mark.parametrize("name", MODELS[:2])
-def test_a_compiled_model_has_our_op_in_one_graph(
-    name, device, model_twins, launches, fresh_compiler
-):
-    fused, stock = model_twins(name)
-    counter = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
-    fused.compile(backend=counter, fullgraph=True)
-    assert_close(step(fused), step(stock))
-    assert our_ops(counter) == ONE_LAYER * len(layers_of(fused))
-    assert device == "cpu" or served(launches) == len(layers_of(fused))
 
 
 @pytest.mark.parametrize("kind", [Routed, TopTwo])

@@ -7,6 +7,7 @@ from dsl_kernels.fusion import sites
 from dsl_kernels.fusion.decoding import graphs
 from dsl_kernels.fusion.decoding.rewrites import flow
 from dsl_kernels.fusion.experts import site as experts
+from dsl_kernels.fusion.experts.plan import Plan
 from dsl_kernels.fusion.patterns import gated, gated_norm, norm, rotary
 from dsl_kernels.fusion.routines import site
 from dsl_kernels.policy.cards import Card
@@ -47,7 +48,7 @@ def install(setattr=setattr):
     for module in gated, gated_norm, norm, rotary:
         setattr(module, "kernel", formula_of(module.PATTERN.op))
     setattr(experts, "kernel", formula_of(experts.OP))
-    setattr(experts, "obstacle", lambda *call: None)
+    setattr(Plan, "obstacle", lambda *call: None)
     setattr(site, "kernel_for", formula_of)
     setattr(sites, "is_served", lambda tensor: True)
     setattr(flow, "is_served", is_served)

@@ -9,5 +9,4 @@ fixed       gives the inputs and the cache's `layers` one address, and the sizes
 trial       runs a step for the `scribe`, and checks the `program` that it writes against stock
 rewrites    put our kernels into a program
 replay      captures a program in a graph of `graphs`, and launches that for each token
-generation  has the names in transformers that all of these rely on
 """

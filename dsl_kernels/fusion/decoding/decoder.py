@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dsl_kernels.fusion import sites
-from dsl_kernels.fusion.decoding import generation, graphs
+from dsl_kernels.fusion.decoding import graphs
 from dsl_kernels.fusion.decoding.budget import Budget, capture_price
 from dsl_kernels.fusion.decoding.floorplan import Floorplan, Inputs
 from dsl_kernels.fusion.decoding.learner import SHORT, Learner, Stage, blaming, reason_for
@@ -17,6 +17,7 @@ from dsl_kernels.fusion.decoding.lessons import Lessons
 from dsl_kernels.fusion.decoding.program import Refusal
 from dsl_kernels.fusion.decoding.replay import Replay
 from dsl_kernels.fusion.decoding.survey import no_collections
+from dsl_kernels.fusion.huggingface import generation
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.reporting import stats
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.fusion.decoding import generation
 from dsl_kernels.fusion.decoding.floorplan import (
     CHANGING,
     Floorplan,
@@ -23,6 +22,7 @@ from dsl_kernels.fusion.decoding.floorplan import (
 )
 from dsl_kernels.fusion.decoding.layers import COUNTER_STEPS, Growing, Lease, counters_at
 from dsl_kernels.fusion.decoding.program import Refusal
+from dsl_kernels.fusion.huggingface import generation
 
 
 class FixedInputs:

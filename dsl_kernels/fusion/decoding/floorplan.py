@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.fusion.decoding import generation
 from dsl_kernels.fusion.decoding.program import Refusal
+from dsl_kernels.fusion.huggingface import generation
 from dsl_kernels.policy import decoding as policy
 
 Inputs = Mapping[str, Any]

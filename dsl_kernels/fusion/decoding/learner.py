@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsl_kernels.fusion.decoding import generation
 from dsl_kernels.fusion.decoding.budget import OBSERVATION, SURVEY, TRIAL, Budget, capture_price
 from dsl_kernels.fusion.decoding.floorplan import CHANGING, NO_ROOM, Floorplan
 from dsl_kernels.fusion.decoding.lessons import Lessons, ShapeLesson, StateLesson
 from dsl_kernels.fusion.decoding.program import Passing, Refusal
 from dsl_kernels.fusion.decoding.survey import NativeCalls, Survey
 from dsl_kernels.fusion.decoding.trial import Trial
+from dsl_kernels.fusion.huggingface import generation
 from dsl_kernels.runtime import compat, signals
 from dsl_kernels.runtime.log import logger
 

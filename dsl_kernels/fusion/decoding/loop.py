@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dsl_kernels.fusion import foresight
-from dsl_kernels.fusion.decoding import decoder, generation, graphs
+from dsl_kernels.fusion.decoding import decoder, graphs
 from dsl_kernels.fusion.decoding.decoder import Decoder
 from dsl_kernels.fusion.decoding.lessons import Lessons
+from dsl_kernels.fusion.huggingface import generation
 from dsl_kernels.runtime import signals
 from dsl_kernels.runtime.dispatch import switches
 

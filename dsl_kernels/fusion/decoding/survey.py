@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
 from dsl_kernels.fusion import code, patches, slots
-from dsl_kernels.fusion.decoding import generation
+from dsl_kernels.fusion.huggingface import generation
 from dsl_kernels.runtime import compat
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}

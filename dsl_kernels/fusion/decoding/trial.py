@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from dsl_kernels import Decline
 from dsl_kernels.fusion import foresight
-from dsl_kernels.fusion.decoding import generation, rewrites
+from dsl_kernels.fusion.decoding import rewrites
 from dsl_kernels.fusion.decoding.fixed import FixedInputs
 from dsl_kernels.fusion.decoding.floorplan import Floorplan
 from dsl_kernels.fusion.decoding.program import Operand, Passing, Program, Refusal
 from dsl_kernels.fusion.decoding.scribe import Scribe
 from dsl_kernels.fusion.decoding.survey import Survey
 from dsl_kernels.fusion.foresight.calls import Call
+from dsl_kernels.fusion.huggingface import generation
 from dsl_kernels.runtime import registry
 
 # Rounding moves a deep model's logits by a few percent in 16 bits. A fault moves them wholly.

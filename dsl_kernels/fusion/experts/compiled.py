@@ -18,13 +18,11 @@ from torch.compiler import assume_constant_result
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from dsl_kernels.fusion import sites
-from dsl_kernels.fusion.experts import site
 from dsl_kernels.fusion.experts.trial import Match, Trial
 from dsl_kernels.fusion.guards import Guarded
 from dsl_kernels.fusion.routines import likeness
 from dsl_kernels.fusion.routines.compiled import may_use
 from dsl_kernels.fusion.routines.routine import argument
-from dsl_kernels.fusion.routines.site import outcome_of
 from dsl_kernels.fusion.simulation import autocast_dtype
 from dsl_kernels.fusion.tape import leaves_of
 from dsl_kernels.ops.experts import traced
@@ -105,14 +103,14 @@ def _tried(key: Any, module: nn.Module) -> _Finding | None:
     if not any(map(sites.is_served, given := sites.tensors_in(*call))):
         return None
     trial = Trial(function, module, *call, sites.DEVICE_TYPE)
-    if not (isinstance(match := outcome_of(trial), Match) and trial.trace):
+    if not (isinstance(match := sites.outcome_of(trial), Match) and trial.trace):
         return None
     by_source = {each.source: tuple(re.findall(r"\w+", each.name)) for each in trial.trace.held}
     paths = tuple(by_source[source] for source in match.frame.sources[len(given) :])
     own = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
     if not own.issuperset(map(".".join, paths)):
         return None
-    if site.obstacle(match.plan, trial.example, given[0].device):
+    if match.plan.obstacle(trial.example, given[0].device):
         return None
     likeness.hollow(call)
     # Dynamo guards the modes itself, and they may be others where the graph starts.

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+from dsl_kernels.fusion import patterns
+from dsl_kernels.ops.experts.binding import OP
 
 Strays = Literal["skipped", "wrapped", "clamped"]
 
@@ -43,6 +46,11 @@ class Plan(NamedTuple):
             up, down = up.clone(), down.clone()
         up, down = up.mT if self.transposed[0] else up, down.mT if self.transposed[1] else down
         return x, ids, weights, up, down, *biases, *self.form, False
+
+    def obstacle(self, example: Sequence[Any], device: torch.device) -> str | None:
+        """Why no kernel serves such tensors, if none does."""
+        found = patterns.obstacle(OP, OP.describe(*self.arguments(*example)), device)
+        return None if found is None else found.reason
 
     def is_worthwhile(self, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *_: Any) -> bool:
         """A call that copies every expert's weights is not, if it has few tokens."""

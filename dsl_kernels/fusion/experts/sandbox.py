@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from dsl_kernels.fusion import vocabulary
-from dsl_kernels.fusion.experts import implementations
 from dsl_kernels.fusion.experts.miniature import LITERAL
+from dsl_kernels.fusion.huggingface import implementations
 from dsl_kernels.fusion.routines.sizes import Watched
 from dsl_kernels.fusion.sandbox import Sandbox
 from dsl_kernels.fusion.spies import Outer, Ranked, StandIn, subject
@@ -70,8 +70,7 @@ class RoutedSandbox(Sandbox):
             return self._chosen(outer, *args)
         if not is_theirs and (found := implementations.traceable(outer.value)):
             return self._in_place_of(outer, *found)(*args, **kwargs)
-        # The code's own `super()` looks for the nearest frame that has used one.
-        return Sandbox.call(self, outer, args, kwargs)
+        return super().call(outer, args, kwargs)
 
     def _chosen(self, chooser: Outer, registry: Any, name: str | None, default: Any) -> Any:
         self.guards.identical(f"{chooser.source}.__code__", chooser.value.__code__)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dsl_kernels.fusion import code, patterns, sites
+from dsl_kernels.fusion.experts.compiled import InGraph
 from dsl_kernels.fusion.experts.miniature import stacked
 from dsl_kernels.fusion.experts.plan import Plan
 from dsl_kernels.fusion.experts.trial import OTHER_ARGUMENTS, Match, Trial
 from dsl_kernels.fusion.guards import STALE, Guarded
-from dsl_kernels.fusion.routines.site import outcome_of
-from dsl_kernels.fusion.sites import TRIED_WHEN_FULL, Outcome, Site, Verdict
+from dsl_kernels.fusion.sites import TRIED_WHEN_FULL, Outcome, Site, Verdict, outcome_of
 from dsl_kernels.ops.experts.binding import OP
 
 TITLE = "stacked experts"
@@ -50,6 +50,9 @@ class ExpertsSite(Site):
         words = code.words(self.function, type(module))
         return best._replace(is_near=not _OF_ROUTING.isdisjoint(words))
 
+    def in_graph(self, module: nn.Module) -> InGraph:
+        return InGraph(self.function, module)
+
     def _guess(self, module: nn.Module, args: tuple[Tensor, ...]) -> Verdict:
         for known in self._guesses:
             if (verdict := known(module, args, {})) is not STALE:
@@ -76,24 +79,16 @@ class ExpertsSite(Site):
             return None
         if not isinstance(found, Match):
             return self._declining(guards, found)
-        if reason := obstacle(found.plan, trial.example, sites.tensors_in(args, kwargs)[0].device):
+        if reason := found.plan.obstacle(trial.example, sites.tensors_in(args, kwargs)[0].device):
             return self._declining(guards, reason)
         run = functools.partial(found.frame.run, functools.partial(self._core, found.plan))
-        call = f"{guards.constant(run)}({', '.join(found.frame.sources)})"
-        body = [f"out = {call}", "return DECLINED if out is None else out"]
-        return Outcome(guards, body, is_match=True)
+        return self._serving(guards, run, *found.frame.sources)
 
     def _core(self, plan: Plan, *tensors: Any) -> Any:
         if not plan.is_worthwhile(*tensors):
             self._decline("few tokens would not repay a copy of every expert")
             return None
         return plan.serve(kernel, *tensors)
-
-
-def obstacle(plan: Plan, example: Sequence[Any], device: torch.device) -> str | None:
-    """Why no kernel serves the core, if none does."""
-    found = patterns.obstacle(OP, OP.describe(*plan.arguments(*example)), device)
-    return None if found is None else found.reason
 
 
 def _guessed_calls(module: nn.Module, stacks: list[Tensor]) -> Iterator[tuple[Tensor, ...]]:

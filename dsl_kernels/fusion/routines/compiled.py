@@ -18,7 +18,6 @@ from dsl_kernels.fusion import huggingface, sites
 from dsl_kernels.fusion.patterns import is_served
 from dsl_kernels.fusion.routines import likeness
 from dsl_kernels.fusion.routines.routine import BATCH, LENGTH, Plan, Routine
-from dsl_kernels.fusion.routines.site import outcome_of
 from dsl_kernels.fusion.routines.trial import Trial
 from dsl_kernels.fusion.tape import leaves_of
 from dsl_kernels.runtime import compat
@@ -85,7 +84,7 @@ def _tried(routine: Routine, function: Any, hub: Any, args: Any, kwargs: Any) ->
         return None
     callee = huggingface.with_forward(function, hub) if hub else function
     trial = Trial(routine, callee, *call, sites.DEVICE_TYPE)
-    plan = outcome_of(trial)
+    plan = sites.outcome_of(trial)
     if not (isinstance(plan, Plan) and _is_served(plan, *call)):
         return None
     described = {**dict(enumerate(args)), **dict(kwargs)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -10,11 +11,11 @@ from torch import nn
 from dsl_kernels.fusion import code, huggingface, sites
 from dsl_kernels.fusion.examples import Example
 from dsl_kernels.fusion.patterns import kernel_of
+from dsl_kernels.fusion.routines import compiled
 from dsl_kernels.fusion.routines.routine import Plan, Routine
 from dsl_kernels.fusion.routines.trial import Trial
-from dsl_kernels.fusion.sites import Outcome, Site, Verdict
+from dsl_kernels.fusion.sites import Outcome, Site, Verdict, outcome_of
 from dsl_kernels.fusion.tape import Kind
-from dsl_kernels.runtime import compat
 
 kernel_for = functools.cache(kernel_of)
 
@@ -26,6 +27,9 @@ class RoutineSite(Site):
 
     def guess(self, module: nn.Module | None) -> Verdict:
         return self._verdict
+
+    def in_graph(self, module: nn.Module) -> Callable[..., Any] | None:
+        return compiled.in_place_of(self.function, self.routine) if self.routine.traced else None
 
     @functools.cached_property
     def _verdict(self) -> Verdict:
@@ -52,15 +56,5 @@ class RoutineSite(Site):
         trial.reading.guard(guards := trial.guards)
         if not isinstance(found, Plan):
             return self._declining(guards, found)
-        serve = guards.constant(functools.partial(found.serve, kernel_for(self.routine.op)))
-        body = [f"out = {serve}(args, kwargs)", "return DECLINED if out is None else out"]
-        return Outcome(guards, body, is_match=True)
-
-
-def outcome_of(trial: Any) -> Any:
-    """The trial's plan, or why there is none."""
-    try:
-        with compat.DisableTorchFunction():
-            return trial.plan()
-    except Exception as error:
-        return sites.reason_of(error, "its steps are unusual")
+        serve = functools.partial(found.serve, kernel_for(self.routine.op))
+        return self._serving(guards, serve, "args", "kwargs")

@@ -1,6 +1,7 @@
-"""All that fusion knows of the names in transformers' layers and in its `kernels` package.
+"""All that fusion knows of the names in transformers and in its `kernels` package.
 
-Neither is imported here. If one of these names goes, the layers that need it are left alone.
+Neither is imported. If one of these names goes, what needs it is left alone. This module is about
+layers, `implementations` about the ways to run experts, and `generation` about `generate`.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from dsl_kernels.fusion.patches import unpatched
+from dsl_kernels.fusion.patches import FunctionPatch, unpatched
 from dsl_kernels.fusion.slots import original_of
 
 _LAYER_MODULES = "kernels._internals.layer.layer", "kernels.layer.layer"
@@ -127,6 +128,29 @@ def in_use(module: nn.Module, named: dict[str, Any]) -> dict[str, Any]:
         return named
     others = {word: each for word, each in named.items() if "eager_attention" not in word}
     return others | {word: each.get(chosen) for word, each in registries.items()}
+
+
+class RegistryPatch(FunctionPatch):
+    """Takes the place of the registry of attention functions, and patches one of them."""
+
+    def __init__(self, registry: Any, patch: FunctionPatch) -> None:
+        super().__init__(registry, patch.find)
+        self._patch = patch
+
+    def get_interface(self, /, *args: Any, **kwargs: Any) -> Any:
+        found = self._registry.get_interface(*args, **kwargs)
+        return self._patch if found is self._patch.__wrapped__ else found
+
+    def __getitem__(self, name: str) -> Any:
+        found = self._registry[name]
+        return self._patch if found is self._patch.__wrapped__ else found
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._registry)
+
+    @property
+    def _registry(self) -> Any:
+        return self.__wrapped__
 
 
 def is_idle_collector(hook: Any) -> bool:

@@ -1,7 +1,4 @@
-"""All that decoding knows of the names in transformers' `generate`, its caches and its masks.
-
-transformers is not imported here. If one of these names goes, `generate` is left alone.
-"""
+"""The names that decoding needs of `generate`, and of transformers' caches and masks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""All that is known here of the ways in which transformers runs a layer of experts.
+"""The ways in which transformers runs a layer of experts.
 
 The config chooses one. Those that call PyTorch's grouped product also ask about the card, which no
 trace can follow, so the batched one, which computes the same, is traced in their place.
