@@ -11,6 +11,7 @@ readers     tell whether anyone will read a result that a kernel does not make
 sites       keep those functions, and trace again by `matching` when none of them fits a call
 routines    replace whole functions that loop over a sequence, and have a map of their own
 experts     replaces the code that runs a mixture's stacked experts, and has a map of its own
+heads       takes a model's loss without its logits, and has a map of its own
 patches     lead one module's calls to a site, and leave the module itself as it was
 rebinding   copies a caller, so that it calls patches for its global and `local_functions`
 huggingface has the names in transformers that the others rely on

@@ -10,6 +10,7 @@ from torch import nn
 
 from dsl_kernels.fusion import code, foresight, huggingface, patches
 from dsl_kernels.fusion.decoding import loop
+from dsl_kernels.fusion.heads.site import drop_logits
 from dsl_kernels.fusion.patches import Patch
 from dsl_kernels.fusion.places import Finder, Finding
 from dsl_kernels.fusion.report import Layer, Report
@@ -17,14 +18,18 @@ from dsl_kernels.fusion.slots import original_of
 from dsl_kernels.runtime import signals
 
 
-def fuse(model: nn.Module) -> Report:
+def fuse(model: nn.Module, *, keep_logits: bool = True) -> Report:
     """Runs each of the model's RMS norms, rotary embeddings and gated activations as one kernel.
 
     Layers are known by what they compute. The model is changed in place, and no other is. The
     report says what was fused, and why each near miss was not. Linear attention and Mamba-2 get
     kernels too, and a transformers model's `generate` replays its step as a CUDA graph.
+
+    With `keep_logits=False`, a training call that has labels takes its loss without ever holding
+    all the logits, and returns none.
     """
-    return Report.of(Fuser().fuse(_checked(model)))
+    layers = [*Fuser().fuse(_checked(model))]
+    return Report.of(layers if keep_logits else layers + drop_logits(model))
 
 
 def unfuse(model: nn.Module) -> None:

@@ -380,6 +380,9 @@ def compiling_backward_at_once() -> Any:
     return look_up("torch._functorch.config:patch")(force_non_lazy_backward_lowering=True)
 
 
+TREES = Feature("to find the tensors among a model's outputs")
+map_only = TREES.need("torch.utils._pytree:tree_map_only")
+
 MODULE_STORES = "_parameters", "_buffers", "_modules"
 """Where `module_getattr` looks."""
 _FORWARD_HOOKS = "_forward_hooks", "_forward_pre_hooks"

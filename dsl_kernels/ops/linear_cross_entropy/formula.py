@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,14 +17,13 @@ class Loss(NamedTuple):
     class_weights: Tensor | None
     ignore_index: int
     label_smoothing: float
-    scale: float | None
-    softcap: float | None
+    steps: Sequence[Callable[[Tensor], Tensor]]
+    """What is done to each logit first, such as a scale or a soft cap."""
 
     def __call__(self, logits: Tensor, target: Tensor) -> Tensor:
         """For each row, in float32 or wider."""
-        logits = logits if self.scale is None else logits * self.scale
-        if self.softcap is not None:
-            logits = (logits / self.softcap).tanh() * self.softcap
+        for step in self.steps:
+            logits = step(logits)
         return cross_entropy(
             logits,
             target,

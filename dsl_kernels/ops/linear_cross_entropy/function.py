@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -33,9 +35,20 @@ def linear_cross_entropy(
     _check(input, linear_weight, linear_bias, target, weight, reduction)
     if isinstance(scale, Tensor) or isinstance(softcap, Tensor):
         raise ValueError("scale and softcap must be numbers. Multiply input by a learned scale.")
-    loss = Loss(weight, ignore_index, label_smoothing, scale, softcap)
-    x, classes = input.flatten(end_dim=-2) if input.ndim > 1 else input[None], target.flatten()
-    out = _losses(x, linear_weight, linear_bias, classes, loss, is_summed=reduction != "none")
+    steps: list[Callable[[Tensor], Tensor]] = []
+    if scale is not None:
+        steps.append(lambda logits: logits * scale)
+    if softcap is not None:
+        steps.append(lambda logits: (logits / softcap).tanh() * softcap)
+    loss = Loss(weight, ignore_index, label_smoothing, steps)
+    return reduced(input, linear_weight, linear_bias, target, loss, reduction)
+
+
+def reduced(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, loss: Loss, reduction: str
+) -> Tensor:
+    rows, classes = x.flatten(end_dim=-2) if x.ndim > 1 else x[None], target.flatten()
+    out = _losses(rows, weight, bias, classes, loss, is_summed=reduction != "none")
     if reduction == "none":
         return out.view(target.shape)
     return loss.mean(out, classes) if reduction == "mean" else out
