@@ -1,18 +1,23 @@
 """Every `python` block of the README and the manual runs.
 
-A page's blocks run in order as one script, in a new process and an empty folder. A page whose code
-says `cuda` needs a GPU, and one of our kernels must serve it. A block that is a whole file of
-`examples/` is imported from there. To show code that is not meant to run, fence it as `py`.
+A block that starts with `import torch` begins a script, and the page's later blocks continue it.
+Each script runs in a new process and an empty folder. One that says `cuda` needs a GPU, and one of
+our kernels must serve it. A block that is a whole file of `examples/` is imported from there. To
+show code that is not meant to run, fence it as `py`.
 """
 
 import importlib
 import inspect
 import re
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
 import jobs
 import pytest
+
+from dsl_kernels import registered_ops
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
@@ -26,46 +31,52 @@ print(json.dumps(cutedsl.stats()))
 """
 
 
-def script_of(page):
-    """A page's code, each line at its number in the page, so that tracebacks point there."""
-    text, script = page.read_text(), ""
+def scripts_of(page):
+    """By where it begins, each script. A line keeps its number, so that tracebacks point there."""
+    text, scripts, folders = page.read_text(), {}, []
     for block in BLOCK.finditer(text):
-        code = textwrap.dedent(block[2])
+        code, line = textwrap.dedent(block[2]), text.count("\n", 0, block.start(2))
         if file := EXAMPLES.get(code):
-            code = f"import sys; sys.path += [{str(file.parent)!r}]; from {file.stem} import *\n"
-        script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n")) + code
-    return script
+            folders.append(str(file.parent))
+            code = f"from {file.stem} import *\n"
+        if not scripts or code.startswith("import torch\n"):
+            name = f"{page.name}:{line}"
+            scripts[name] = f"import sys; sys.path += {folders}"
+        scripts[name] += "\n" * (line - scripts[name].count("\n")) + code
+    return scripts
 
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-SCRIPTS = {page.name: script for page in PAGES if (script := script_of(page))}
-GPU_PAGES = [page for page, script in SCRIPTS.items() if "cuda" in script]
+SCRIPTS = {name: script for page in PAGES for name, script in scripts_of(page).items()}
+GPU_SCRIPTS = [name for name, script in SCRIPTS.items() if "cuda" in script]
 
 
-def start(page, folder):
-    script = folder / f"{page}.py"
-    script.write_text(SCRIPTS[page])
+def run(name, folder):
+    script = folder / f"{name.partition(':')[0]}.py"
+    script.write_text(SCRIPTS[name])
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        return jobs.start("-c", RUN, script)
+        return jobs.finish(jobs.start("-c", RUN, script)).report
 
 
-@pytest.mark.parametrize("page", [page for page in SCRIPTS if page not in GPU_PAGES])
-def test_a_page_runs(page, tmp_path):
-    assert jobs.finish(start(page, tmp_path)).report["failures"] == 0
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in GPU_SCRIPTS])
+def test_a_script_runs(name, tmp_path):
+    assert run(name, tmp_path)["failures"] == 0
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("page", GPU_PAGES)
-def test_a_page_runs_our_kernels(page, tmp_path):
-    stats = jobs.finish(start(page, tmp_path)).report
+@pytest.mark.parametrize("name", GPU_SCRIPTS)
+def test_a_script_runs_our_kernels(name, tmp_path):
+    stats = run(name, tmp_path)
     assert stats["failures"] == 0
     assert any(routes["jit"] for routes in stats["calls"].values()), stats["reasons"]
 
 
-@pytest.mark.parametrize("page", GPU_PAGES)
-def test_a_page_for_the_gpu_is_valid_python(page):
-    assert compile(SCRIPTS[page], page, "exec").co_names
+@pytest.mark.parametrize("name", GPU_SCRIPTS)
+def test_a_script_for_the_gpu_defines_the_names_that_it_uses(name):
+    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821", "-"]
+    check = subprocess.run(command, input=SCRIPTS[name], capture_output=True, text=True)
+    assert check.returncode == 0, check.stdout + check.stderr
 
 
 @pytest.mark.parametrize("module", ["dsl_kernels", "dsl_kernels.cutedsl"])
@@ -90,3 +101,19 @@ def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(
+        r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text(), re.MULTILINE
+    )
+    assert sorted(listed) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
+
+
+def test_the_reference_names_every_op():
+    page = (ROOT / "docs" / "ops.md").read_text()
+    built_in = [
+        name for name, op in registered_ops().items() if op.builder.startswith("dsl_kernels.")
+    ]
+    forwards = {name.removesuffix("_backward") for name in built_in}
+    assert [name for name in forwards if not re.search(f"`{name}(_backward)?`", page)] == []
