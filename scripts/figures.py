@@ -56,7 +56,6 @@ class Table(NamedTuple):
     columns: Columns
     names: str = ".*"
     """A pattern for the names of its rows."""
-    has_mean: bool = False
 
     def rows(self, results: list[Row]) -> list[Row]:
         named = [row for row in results if re.fullmatch(self.names, row["name"])]
@@ -82,10 +81,6 @@ def op_table(
     return Table(ops, columns, **fields)
 
 
-GAINS = {
-    "Speed-up with `enable()`": speed_up("enabled_ms", "stock_ms", 2),
-    "Speed-up with `fuse` too": speed_up("fused_ms", "stock_ms", 2),
-}
 JOB = {
     "Job": text("title"),
     "Stock": job_time("stock"),
@@ -93,7 +88,8 @@ JOB = {
     "With `fuse` too": job_time("fused"),
     "By hand, QuACK's loss": job_time("by_hand_quack"),
     "By hand, Liger's loss": job_time("by_hand_liger"),
-    **GAINS,
+    "Speed-up with `enable()`": speed_up("enabled_ms", "stock_ms", 2),
+    "Speed-up with `fuse` too": speed_up("fused_ms", "stock_ms", 2),
 }
 GENERATION = {
     "Model": lambda row: row["name"].split(",")[0],
@@ -113,37 +109,53 @@ HOST = {"Stock": "stock", "Routing on": "on", "Routing off again": "off", "Pytho
 BIASES = "padded-.*|full-bias|t5-layout|swin.*"
 ORDERING = "sort", "cumsum", "index_add", "embedding_backward"
 EAGER_GROUPS = "masked", "changing", "sampling", "host-bound"
-KINDS = {each: each.capitalize() for each in ("fine-tuning", "hybrid", "mixtures", "compiled")}
-KINDS |= dict.fromkeys(EAGER_GROUPS, "Eager")
+HEADLINES = {
+    "packed_qwen3": "Fine-tuning 4 layers of Qwen3-1.7B on 8,192 packed tokens",
+    "windowed_gemma3": "Fine-tuning 6 layers of Gemma 3 4B on 8,192 tokens",
+    "Qwen3-1.7B,1,512": "Generating a token with Qwen3-1.7B",
+    "Llama-3-8B,1,512": "Generating a token with Llama-3-8B",
+    "padded_bert": "Encoding 64 padded texts with 4 layers of BERT-large",
+}
+
+
+def as_in_benchmarks(of_job: str, of_generation: str) -> Callable[[Row], str]:
+    job, generation = JOB[of_job], GENERATION[of_generation]
+    return lambda row: generation(row) if row["op"] == "generation" else job(row)
+
+
+HEADLINE = {
+    "Job": lambda row: HEADLINES[row["name"]],
+    "Stock": as_in_benchmarks("Stock", "Stock"),
+    "With us": as_in_benchmarks("With `fuse` too", "With `fuse`"),
+    "Speed-up": as_in_benchmarks("Speed-up with `fuse` too", "Speed-up"),
+}
 
 TABLES = {
-    "jobs": Table(
-        tuple(KINDS), {"Kind": lambda row: KINDS[row["op"]], "Job": text("title")} | GAINS
+    "headline": Table(
+        ("fine-tuning", "generation", "masked"), HEADLINE, names="|".join(map(re.escape, HEADLINES))
     ),
     "generation": Table(("generation",), GENERATION),
-    "headline-generation": Table(("generation",), GENERATION, names=r".*,512"),
     "fine-tuning": Table(("fine-tuning",), JOB),
+    "hybrids-and-mixtures": Table(("hybrid", "mixtures"), JOB),
     "compiled": Table(("compiled",), JOB),
     "eager": Table(EAGER_GROUPS, JOB),
-    "topk": op_table("topk", others={"Floor": number("floor_us"), "QuACK": quack}, has_mean=True),
-    "attention": op_table("attention", names=f"(?!{BIASES}).*", has_mean=True),
+    "topk": op_table("topk", others={"Floor": number("floor_us"), "QuACK": quack}),
+    "attention": op_table("attention", names=f"(?!{BIASES}).*"),
     "biases": op_table("attention", names=BIASES),
     "layers": op_table("multi_head_attention"),
     "training": op_table("attention_training", others=TRAINING),
     "masked-training": op_table("attention_training", names="(?!causal$).*"),
-    "flex": op_table("flex_attention", has_mean=True),
+    "flex": op_table("flex_attention"),
     "flex-training": op_table("flex_attention_training", others=TRAINING),
     "rows": op_table(
-        "rows",
-        others={"Compiled": number("compiled_us"), "QuACK": number("quack_us")},
-        has_mean=True,
+        "rows", others={"Compiled": number("compiled_us"), "QuACK": number("quack_us")}
     ),
-    "fused": op_table("gated_activation", "rotary_embedding"),
+    "fused": op_table("gated_activation", "rotary_embedding", names="(silu|halves|float32).*"),
     "decoding": op_table("thin_linear", "step_attention", shows_op=True),
     "ordering": op_table(*ORDERING, shows_op=True),
     "usual-ordering": op_table(*ORDERING, names="(?!two-columns|all-the-same).*"),
     "statistics": op_table("kthvalue", "median", shows_op=True),
-    "products": op_table("mm", has_mean=True),
+    "products": op_table("mm"),
     "minmax": op_table("minimum_backward"),
     "copies": op_table("copy_into"),
     "own-op": op_table("erf"),
@@ -166,6 +178,8 @@ SUMMARY = {
 
 def markdown(rows: list[Row], columns: Columns) -> Iterator[str]:
     """A column that is empty is left out, and one of numbers is aligned to the right."""
+    if not rows:
+        return
 
     def cell(column: Callable[[Row], str], row: Row) -> str:
         try:
@@ -191,12 +205,7 @@ def render(name: str, results: list[Row]) -> str:
         }
         return "".join(markdown(rows, columns))
     table = TABLES[name]
-    mean = (
-        f"\nThe geometric mean is {table.mean(results):.1f} times stock.\n"
-        if table.has_mean
-        else ""
-    )
-    return "".join(markdown(table.rows(results), table.columns)) + mean
+    return "".join(markdown(table.rows(results), table.columns))
 
 
 def filled(page: Path, results: list[Row]) -> str:

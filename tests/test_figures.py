@@ -38,11 +38,24 @@ def test_the_pages_are_up_to_date(update):
 
 def test_a_new_run_replaces_its_figures_and_moves_the_mean(update):
     errors, changed = update({"results": [CASE]})
-    assert not errors and "README.md" in changed
+    assert not errors and "| Strided copies | 4 | 15.1x |" in changed["docs/benchmarks.md"]
     (row,) = [
         line for line in changed["docs/benchmarks.md"].splitlines() if "| transpose |" in line
     ]
     assert row == "| transpose | 8 x 8 | float32 | 2.0 | 2,468.0 | 179.0 | 1234.0x |"
+
+
+def test_a_new_run_moves_the_headline(update):
+    job = {"op": "generation", "name": "Llama-3-8B,1,512", "stock_ms": 30, "fused_ms": 4}
+    errors, changed = update({"results": [job]})
+    assert not errors and "with Llama-3-8B | 30.0 | 4.00 | 7.5x |" in changed["README.md"]
+
+
+@pytest.mark.parametrize("group", ["fine-tuning", "hybrid", "mixtures", "compiled", "masked"])
+def test_a_new_job_gets_a_row(update, group):
+    job = {"op": group, "name": "new", "title": "A new job", "stock_ms": 30, "fused_ms": 4}
+    errors, changed = update({"results": [job]})
+    assert not errors and "| A new job | 30.0 |" in changed["docs/benchmarks.md"]
 
 
 @pytest.mark.parametrize(
