@@ -10,7 +10,6 @@ from torch import nn
 
 from dsl_kernels.fusion import code, foresight, huggingface, patches
 from dsl_kernels.fusion.decoding import loop
-from dsl_kernels.fusion.heads.site import drop_logits
 from dsl_kernels.fusion.patches import Patch
 from dsl_kernels.fusion.places import Finder, Finding
 from dsl_kernels.fusion.report import Layer, Report
@@ -29,7 +28,11 @@ def fuse(model: nn.Module, *, keep_logits: bool = True) -> Report:
     all the logits, and returns none.
     """
     layers = [*Fuser().fuse(_checked(model))]
-    return Report.of(layers if keep_logits else layers + drop_logits(model))
+    if not keep_logits:
+        from dsl_kernels.fusion.heads.site import drop_logits  # It imports Dynamo.
+
+        layers += drop_logits(model)
+    return Report.of(layers)
 
 
 def unfuse(model: nn.Module) -> None:

@@ -234,6 +234,22 @@ def test_a_checkpoint_may_hold_the_projection_or_the_whole_model(is_reentrant, d
         torch.testing.assert_close(*([x.grad for x in each.parameters()] for each in pair))
 
 
+def test_a_checkpoint_round_the_loss_alone_gets_real_logits():
+    fused, stock = twins("cpu", lambda x, y: checkpoint(loss_of, x, y, use_reentrant=False))
+    torch.testing.assert_close(step(fused, "cpu"), step(stock, "cpu"))
+
+
+@pytest.mark.parametrize("part", ["model", "head", "loss"])
+def test_any_part_may_be_compiled(part, fresh_compiler):
+    fused, stock = twins("cpu", NEEDING_NONE["capped"])
+    if part == "loss":
+        fused.finish = torch.compile(fused.finish, backend="aot_eager")
+    else:
+        getattr(fused, part, fused).compile(backend="aot_eager")
+    for _ in range(2):
+        torch.testing.assert_close(step(fused, "cpu")[1], step(stock, "cpu")[1])
+
+
 def test_the_report_says_whether_logits_are_dropped():
     assert "no logits are kept" in repr(dsl_kernels.fuse(Model(), keep_logits=False))
     assert "takes labels" in repr(dsl_kernels.fuse(nn.Linear(3, 4), keep_logits=False))

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from dsl_kernels.fusion import vocabulary
 from dsl_kernels.fusion.heads import dropped
@@ -28,7 +29,18 @@ from dsl_kernels.runtime.dispatch import tensors
 
 Step = Callable[[Tensor], Tensor]
 
-_FACTS = {"shape", "size", "ndim", "dim", "numel", "len", "dtype", "device", "is_cuda"}
+_FACTS = {
+    "shape",
+    "size",
+    "ndim",
+    "dim",
+    "numel",
+    "len",
+    "dtype",
+    "device",
+    "is_cuda",
+    "requires_grad",
+}
 _ELEMENTWISE = {"add", "sub", "mul", "rmul", "div", "truediv", "tanh", "sigmoid"}
 _CASTS = {"float", "to", "type"}
 _RESHAPES = {"view", "reshape", "flatten", "contiguous"}
@@ -45,25 +57,36 @@ class Projection:
         """What had the logits computed, if anything has."""
         kind, dtype = x.device.type, autocast_dtype(x.device.type)
         self.autocast = functools.partial(torch.autocast, kind, dtype, enabled=dtype is not None)
+        self._saving = compat.saved_tensor_hooks(False)
         self._x = x.clone()  # The code may change its own.
         self._steps: list[tuple[int, Step]] = []
         """How each stand-in but the first comes from an earlier one."""
         self._values: list[Tensor] = []
 
     def logits(self) -> Deferred:
-        no_rows = F.linear(self._x.detach()[None][:0], self.weight, self.bias)
-        return Deferred.of(_Recipe(self, 0, self._x, (), 0), no_rows.dtype)
+        with torch.no_grad():  # It gives the dtype, or stock's error, and has nothing to compute.
+            like = F.linear(self._x[None][:0], self.weight[:0])
+        return Deferred.of(_Recipe(self, 0, self._x, (), 0), like.dtype)
+
+    def may_wait(self) -> bool:
+        """The second pass of a checkpoint that began after the projection would come too late."""
+        is_as_it_was = torch.is_grad_enabled() and compat.saved_tensor_hooks(False) == self._saving
+        return is_as_it_was and not self.is_dropped
 
     def note(self, source: int, step: Step) -> int:
         self._steps.append((source, step))
         return len(self._steps)
 
     def value(self, number: int, needed_by: str) -> Tensor:
-        """All are computed at once, since the op that needs one may change it in place."""
+        """All are computed at once, since the op that needs one may change it in place.
+
+        They are computed in the modes of the projection's call, and not in those of that op.
+        """
         if self.is_dropped:
             dropped.refuse()
         if self.needed_by is None:
-            with torch.inference_mode(False), torch.enable_grad(), self.autocast():
+            saving = saved_tensors_hooks(*self._saving or [Tensor.detach] * 2)
+            with torch.inference_mode(False), torch.enable_grad(), self.autocast(), saving:
                 values = [F.linear(self._x, self.weight, self.bias)]
                 for source, step in self._steps:
                     values.append(step(values[source]))
@@ -100,10 +123,14 @@ class Deferred(Tensor):
         return self.recipe.projection.value(self.recipe.number, needed_by)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = _name_of(function), kwargs or {}
+        if compat.is_compiling():  # Dynamo is taking the stand-in's own measure, for its guards.
+            with compat.DisableTorchFunction():
+                return function(*args, **kwargs)
         if args and type(args[0]) is Deferred and args[0].recipe.projection.needed_by is None:
             with compat.DisableTorchFunction():
                 if (answer := _without_logits(name, function, args, kwargs)) is not None:
@@ -139,7 +166,7 @@ def _without_logits(name: str, function: Any, args: Sequence[Any], kwargs: Any) 
     logits, *others = args
     if name in _FACTS:
         return function(*args, **kwargs)
-    if logits.recipe.projection.is_dropped or not torch.is_grad_enabled():
+    if not logits.recipe.projection.may_wait():
         return None
     if function is F.cross_entropy:
         return _loss(logits, **_LOSS.bind(*args, **kwargs).arguments)

@@ -93,6 +93,7 @@ class _Call:
         self._thread, self._projections = threading.get_ident(), list[Projection]()
         self._saving = compat.saved_tensor_hooks(False)
 
+    @torch.compiler.disable
     def project(self, head: Any, input: Tensor) -> Tensor:
         operands = input, head.weight, head.bias
         is_ours = threading.get_ident() == self._thread and torch.is_grad_enabled()
