@@ -11,6 +11,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -29,18 +30,8 @@ from dsl_kernels.runtime.dispatch import tensors
 
 Step = Callable[[Tensor], Tensor]
 
-_FACTS = {
-    "shape",
-    "size",
-    "ndim",
-    "dim",
-    "numel",
-    "len",
-    "dtype",
-    "device",
-    "is_cuda",
-    "requires_grad",
-}
+_FACTS = {"shape", "size", "ndim", "dim", "numel", "len"}
+_FACTS |= {"dtype", "device", "is_cuda", "requires_grad"}
 _ELEMENTWISE = {"add", "sub", "mul", "rmul", "div", "truediv", "tanh", "sigmoid"}
 _CASTS = {"float", "to", "type"}
 _RESHAPES = {"view", "reshape", "flatten", "contiguous"}
@@ -57,7 +48,7 @@ class Projection:
         """What had the logits computed, if anything has."""
         kind, dtype = x.device.type, autocast_dtype(x.device.type)
         self.autocast = functools.partial(torch.autocast, kind, dtype, enabled=dtype is not None)
-        self._saving = compat.saved_tensor_hooks(False)
+        self._hooks = compat.saved_tensor_hooks(False)
         self._x = x.clone()  # The code may change its own.
         self._steps: list[tuple[int, Step]] = []
         """How each stand-in but the first comes from an earlier one."""
@@ -70,7 +61,7 @@ class Projection:
 
     def may_wait(self) -> bool:
         """The second pass of a checkpoint that began after the projection would come too late."""
-        is_as_it_was = torch.is_grad_enabled() and compat.saved_tensor_hooks(False) == self._saving
+        is_as_it_was = torch.is_grad_enabled() and compat.saved_tensor_hooks(False) == self._hooks
         return is_as_it_was and not self.is_dropped
 
     def note(self, source: int, step: Step) -> int:
@@ -85,13 +76,18 @@ class Projection:
         if self.is_dropped:
             dropped.refuse()
         if self.needed_by is None:
-            saving = saved_tensors_hooks(*self._saving or [Tensor.detach] * 2)
-            with torch.inference_mode(False), torch.enable_grad(), self.autocast(), saving:
+            with torch.inference_mode(False), torch.enable_grad(), self.autocast(), self._saved():
                 values = [F.linear(self._x, self.weight, self.bias)]
                 for source, step in self._steps:
                     values.append(step(values[source]))
             self._values, self.needed_by = values, needed_by
         return self._values[number]
+
+    def _saved(self) -> AbstractContextManager[Any]:
+        """Any hooks turn autograd's version check off, so none are set unless they must be."""
+        if compat.saved_tensor_hooks(False) == self._hooks:
+            return nullcontext()
+        return saved_tensors_hooks(*self._hooks or [Tensor.detach] * 2)
 
 
 class _Recipe(NamedTuple):
