@@ -12,12 +12,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from torch import nn
+
 from dsl_kernels.installed import load_all_ops, load_overriding_ops, registered_ops
 from dsl_kernels.runtime import compat, registry, signals
 from dsl_kernels.runtime.dispatch import hooks, switches
 from dsl_kernels.runtime.dispatch.router import KernelUnavailable
 from dsl_kernels.runtime.explaining import inspection
 from dsl_kernels.runtime.explaining.explain import Explanation
+from dsl_kernels.runtime.explaining.models import explain_model
 from dsl_kernels.runtime.graphs import export, inductor, timers
 from dsl_kernels.runtime.reporting import recording
 from dsl_kernels.runtime.reporting import stats as counters
@@ -87,6 +90,10 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     Where no switch has been set, it answers for `enabled()`. For a model it says what each layer
     gets, which takes one forward pass in stock.
     """
+    if isinstance(function, nn.Module):
+        from dsl_kernels.fusion import prospects
+
+        return explain_model(load_all_ops(), function, args, kwargs, prospects.sentences)
     return inspection.explain(load_all_ops(), function, args, kwargs)
 
 

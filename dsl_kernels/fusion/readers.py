@@ -10,19 +10,17 @@ import dis
 import functools
 import inspect
 import re
-import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from dsl_kernels.fusion import huggingface
-from dsl_kernels.runtime import compat
+from dsl_kernels.runtime import compat, stack
 
 Paths = frozenset[tuple[int, ...]]
 """Where the items are in a value, each as the indices that lead to it."""
 
 _OURS = {f"{__package__}.{name}" for name in ("readers", "matching", "sites", "patches")}
-_WITH_HOOKS = [x for x in compat.MODULE_CALLS["_call_impl"].__code__.co_consts if inspect.iscode(x)]
 _CALLS_NATIVELY = {"starmap", "apply"}
 """By the second, a reentrant checkpoint runs a pass whose every result its next one reads."""
 _IDLE = {"NOP", "EXTENDED_ARG", "POP_BLOCK", "CACHE", "NOT_TAKEN", "DELETE_FAST"}
@@ -58,8 +56,9 @@ class _Step(NamedTuple):
 def are_read(places: tuple[int, ...]) -> bool:
     """Whether the caller of the fused function, a caller of that or a hook may read these items."""
     paths: Paths | None = _paths_of(places)
-    frame: FrameType | None = sys._getframe()
-    while paths and (frame := frame and frame.f_back):
+    for frame in stack.frames():
+        if not paths:
+            break
         code = frame.f_code
         if frame.f_globals.get("__name__") in _OURS or code.co_filename.startswith("<fused"):
             continue
@@ -79,9 +78,9 @@ def _paths_of(places: tuple[int, ...]) -> Paths:
 
 def _passes_on(frame: FrameType) -> bool:
     """Whether the frame only shows its callee's result to hooks that do not read it."""
-    if not any(frame.f_code is each for each in _WITH_HOOKS):
+    if (module := stack.hooked_module(frame)) is None:
         return huggingface.only_moves_results(frame)
-    own = vars(frame.f_locals["self"])
+    own = vars(module)
     after, _, *backward = (own[name] for name in compat.MODULE_HOOKS)
     shared_after, _, *shared_backward = compat.global_module_hooks
     if shared_after or any(backward) or any(shared_backward):

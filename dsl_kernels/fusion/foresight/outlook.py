@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
-import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +12,7 @@ from torch import nn
 from dsl_kernels import Spec
 from dsl_kernels.fusion import sites
 from dsl_kernels.ops.host import dtype_name
-from dsl_kernels.runtime import compat
+from dsl_kernels.runtime.stack import module_calls
 
 _GUESSED_SIZES = {"batch": 8, "length": 1024}
 
@@ -66,7 +63,7 @@ def guessed(model: nn.Module) -> tuple[nn.Module, Outlook] | None:
 
 def running(awaited: Spec) -> tuple[nn.Module, Outlook] | None:
     """The outermost module that this thread is in, if it was given a batch of sequences."""
-    if not (stack := [*_module_calls()][::-1]):
+    if not (stack := module_calls()[::-1]):
         return None
     model, named = stack[0][0], {name: x for _, _, kwargs in stack for name, x in kwargs.items()}
     tensors = (x for _, args, kwargs in stack for x in sites.tensors_in(args, kwargs))
@@ -88,11 +85,3 @@ def running(awaited: Spec) -> tuple[nn.Module, Outlook] | None:
         return model, replace(known, mask=dtype_name(mask.dtype), past=mask.shape[3] - length)
     # The model may have yet to build its mask.
     return model, replace(known, mask=None if named.get("attention_mask") is None else "bool")
-
-
-def _module_calls() -> Iterator[tuple[nn.Module, Any, dict[str, Any]]]:
-    """Each module on the stack with its arguments, innermost first."""
-    code = compat.MODULE_CALLS["_call_impl"].__code__
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is code:
-            yield frame.f_locals["self"], frame.f_locals["args"], frame.f_locals["kwargs"]

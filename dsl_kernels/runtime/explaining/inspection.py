@@ -13,7 +13,6 @@ from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.dispatch import devices, rivals, switches, tensors, torch_overrides
 from dsl_kernels.runtime.dispatch.router import describe
 from dsl_kernels.runtime.explaining.explain import Explanation, explain_call
-from dsl_kernels.runtime.explaining.models import explain_model
 from dsl_kernels.runtime.op import CallerError, Op
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -24,8 +23,6 @@ def explain(
 ) -> Explanation:
     if not callable(function):
         raise TypeError(f"explain takes a function such as torch.topk, not {function!r}")
-    if isinstance(function, torch.nn.Module):
-        return explain_model(ops, _explain_dispatched, function, args, kwargs)
     if isinstance(owner := getattr(function, "__self__", None), torch.Tensor):
         args = (owner, *args)
     name = getattr(function, "__name__", type(function).__name__).partition(".")[0]
@@ -42,7 +39,7 @@ def explain(
     return explanation
 
 
-def _explain_dispatched(
+def explain_dispatched(
     op: Op, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Explanation | None:
     """An overload that is not hooked may end in one that is, as `sort` does in `sort.stable`."""

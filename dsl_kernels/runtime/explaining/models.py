@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +11,9 @@ from torch import nn
 from dsl_kernels.policy.spec import Moot
 from dsl_kernels.runtime.dispatch import tensors
 from dsl_kernels.runtime.explaining.explain import Explanation
+from dsl_kernels.runtime.explaining.inspection import explain_dispatched
 from dsl_kernels.runtime.explaining.rehearsal import rehearse
 from dsl_kernels.runtime.op import Op
-
-ExplainCall = Callable[[Op, Any, tuple[Any, ...], dict[str, Any]], Explanation | None]
-
-# Like an op, `fuse` is built on the runtime, which therefore knows it only by a name.
-_FUSION = "dsl_kernels.fusion.prospects:sentences"
 
 
 @dataclass(frozen=True)
@@ -62,11 +57,12 @@ class ModelExplanation(Explanation):
 
 def explain_model(
     ops: Iterable[Op],
-    explain_call: ExplainCall,
     model: nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    fusion_of: Callable[[nn.Module], dict[str, tuple[str, ...]]],
 ) -> ModelExplanation:
+    """`fusion_of(model)` says what `fuse` does or would do for each module, by its name."""
     hooked: dict[str, list[Op]] = {}
     # A hook at an autograd key runs before one at the backend's.
     for op in sorted(ops, key=lambda op: not op.dispatch_keys):
@@ -80,7 +76,7 @@ def explain_model(
         present = {each.device.type for each in tensors.among(args, kwargs)}
         devices.update(present)
         for op in hooked[overload.name().partition(".")[0]]:
-            if op.device in present and (how := explain_call(op, overload, args, kwargs)):
+            if op.device in present and (how := explain_dispatched(op, overload, args, kwargs)):
                 if not isinstance(how.reason, Moot):
                     own[op.public_name, how] = None
                 if how.route != "stock":
@@ -88,7 +84,7 @@ def explain_model(
         return False
 
     rehearse(model, args, kwargs, set(hooked), visit)
-    fusion = pkgutil.resolve_name(_FUSION)(model)
+    fusion = fusion_of(model)
     layers = tuple(
         LayerExplanation(name, type(x).__name__, (*calls.get(id(x), ()),), fusion.get(name, ()))
         for name, x in model.named_modules()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.dispatch import bypass, tensors
+from dsl_kernels.runtime.stack import module_calls
 
 Visit = Callable[[nn.Module | None, Any, tuple[Any, ...], dict[str, Any]], bool]
 """`visit(layer, overload, args, kwargs)` says whether to skip the calls that the op is made of."""
@@ -100,12 +100,8 @@ class _Visitor(compat.TorchDispatchMode):
         return result
 
     def _layer(self) -> nn.Module | None:
-        """The model's innermost running module. Hooks would take some off their fast paths."""
-        frame, call = inspect.currentframe(), compat.MODULE_CALLS["_call_impl"].__code__
-        while frame := frame and frame.f_back:
-            if frame.f_code is call and id(module := frame.f_locals["self"]) in self._layers:
-                return module
-        return None
+        """The model's innermost running module."""
+        return next((x.module for x in module_calls() if id(x.module) in self._layers), None)
 
 
 def _is_tracked(tensor: Tensor) -> bool:
