@@ -9,11 +9,13 @@ import torch.nn.functional as F
 import transformers
 from fusion_cases import WIDTH, assert_like_original, passes, tokens, variant
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dsl_kernels
 from dsl_kernels import cutedsl
 from dsl_kernels.fusion.patterns import rotary
-from dsl_kernels.ops.rotary.binding import describe
+from dsl_kernels.ops.rotary.binding import OP, describe
+from dsl_kernels.runtime.dispatch import checkpoints, switches
 
 BF16, PAIRS = torch.bfloat16, WIDTH // 2
 
@@ -150,6 +152,47 @@ def test_a_learned_table_gets_its_gradient(spelling, device, launches):
     assert dsl_kernels.fuse(model).fused
     assert_like_original(model, x, 0)
     assert "needs a gradient" in str(cutedsl.stats()["reasons"]) and launches() == {}
+
+
+@pytest.mark.parametrize("spelling", [opposite, by_complex, by_matrices, by_assignment])
+def test_a_switch_may_turn_off_between_a_checkpoints_passes(
+    spelling, device, launches, monkeypatch
+):
+    router = switches.router_of(OP)
+
+    def as_a_router_would(*args):
+        router.has_pins = True
+        return OP.stock(*args) if checkpoints.was_on(router, not router.off) else None
+
+    if device == "cpu":
+        monkeypatch.setattr(rotary, "kernel", as_a_router_would)
+    model, x = caller_of(spelling), heads(device)
+    model.draw(spelling, 9, device)
+    (expected,) = torch.autograd.grad(model(x).square().sum(), x)
+    dsl_kernels.fuse(model)
+    loss = checkpoint(model, x, use_reentrant=False).square().sum()
+    with cutedsl.disabled():
+        (found,) = torch.autograd.grad(loss, x)
+    assert (found - expected).norm() <= 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, tables: (in_a_tuple(x, tables),),
+        lambda x, tables: [in_a_tuple(x, tables)],
+        lambda x, y, tables: [in_a_tuple(x, tables), in_a_tuple(y, tables)],
+    ],
+)
+def test_results_come_in_the_originals_tuple_or_list(function, device, launches):
+    given = "x, " * (function.__code__.co_argcount - 1)
+    model, x = caller_of(function, f"[rotate({given}*self.tables), 0]"), heads(device)
+    model.draw(in_a_tuple, 9, device)
+    expected, _ = model(x)
+    dsl_kernels.fuse(model)
+    found, _ = model(x)
+    assert type(found) is type(expected) and launches() == {"rotary": 1}
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.1)
 
 
 def test_a_table_of_two_columns_is_not_always_one_of_pairs(device, launches):

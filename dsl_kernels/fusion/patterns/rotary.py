@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from dsl_kernels.ops.rotary import formula
 from dsl_kernels.ops.rotary.binding import LEARNED, OP, describe
 from dsl_kernels.ops.rotary.formula import Form
 from dsl_kernels.ops.rotary.tables import ALL, PLAIN, Tables
+from dsl_kernels.runtime import signals
 from dsl_kernels.runtime.dispatch import switches
 
 kernel = kernel_of(OP)
@@ -121,7 +121,8 @@ def _rewrite(tape: Tape, heads: Sequence[Action], results: Sequence[Action]) -> 
     pairing = "interleaved" if form.interleaved else "halves"
     inputs = *[*heads, None][:2], *map(_broadcast, tables)
     name = ", ".join(filter(None, [pairing, kind.name]))
-    return Rewrite(name, _launcher(kind, form), inputs, results)
+    is_pair = type(results) is tuple and len(results) == 2  # As the kernel's own result is.
+    return Rewrite(name, _launcher(kind, form), inputs, results if is_pair else [*results])
 
 
 def _tables(factors: list[Action]) -> list[Action]:
@@ -142,10 +143,10 @@ def _launcher(kind: Tables, form: Form) -> Callable[..., Any]:
     router = switches.router_of(OP)
 
     def converting(q: Tensor, k: Tensor | None, *tables: Tensor) -> Any:
-        if router.off:
+        if router.off and not router.has_pins:  # A checkpoint must repeat its first pass.
             return None
         if torch.is_grad_enabled() and (tables[0].requires_grad or tables[-1].requires_grad):
-            router.decline(LEARNED).tally.count += 1
+            router.decline(LEARNED).tally.count += not router.off
             return None
         return kernel(q, k, *kind.convert(*tables), *form)
 
@@ -169,9 +170,11 @@ def _variety(probe: Probe, found: list[Action]) -> tuple[list[Action], Tables, F
             cos, sin = kind.convert(*(inputs[place - count] for place in order))
             return [formula.rotary_embedding(x, None, cos, sin, form)[0] for x in inputs[:-count]]
 
-        with suppress(RuntimeError, IndexError, TypeError):  # The tables are of another kind.
+        try:
             if probe.agrees_with(candidate):
                 return [found[place] for place in order], kind, form
+        except (RuntimeError, IndexError, TypeError) as error:  # The tables are of another kind.
+            signals.reraise_if_from_handler(error)
     raise Mismatch("its values are not those of x * cos + rotated(x) * sin")
 
 
