@@ -6,6 +6,7 @@ A cold start is many short waits, so waits that come close together count as one
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 PATIENCE_SECONDS = 2.0
 _PAUSE_SECONDS = 10.0  # A wait that comes this long after the last is a new one.
 _FRAME_SECONDS = 0.1
+_ERASING_SECONDS = 1.0  # A stream that takes longer than this may be stuck.
 _MOST_NAMED = 4
 
 
@@ -81,7 +83,7 @@ def waiting(*tasks: Task) -> Iterator[None]:
         spell.ended_at = time.monotonic()
         spell.waited += spell.ended_at - start
         if teller.is_alive():
-            teller.join(timeout=1)
+            teller.join(_ERASING_SECONDS)
 
 
 def _try_to_start(thread: threading.Thread) -> None:
@@ -92,27 +94,30 @@ def _try_to_start(thread: threading.Thread) -> None:
 
 
 def _tell(spell: _Spell, tasks: Sequence[Task], ended: threading.Event) -> None:
-    with suppress(OSError, ValueError, AttributeError):  # The job may have no stderr to write to.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])  # The job may have made it fatal.
+    with suppress(Exception):  # Its stderr may be closed, or any object at all.
         if (terminal := _terminal()) is None and spell.told.issuperset(tasks):
             return
         # A second line needs a long wait of its own. A kernel that is ready needs no bar.
         waited = spell.waited if terminal or not spell.told else 0
         if ended.wait(max(PATIENCE_SECONDS - waited, _FRAME_SECONDS)):
             return
-        spell.told.update(spell.is_done.copy())
         stream = os.fstat(2)
-        if turn := claim("stream", stream.st_dev, stream.st_ino):  # One rank speaks for all.
+        turn = claim("stream", stream.st_dev, stream.st_ino)  # One rank speaks for all.
+        titles = spell.titles(_MOST_NAMED)
+        spell.told.update(spell.is_done.copy())
+        if turn:
             with turn:
                 if terminal:
                     _show_bar(spell, ended, terminal)
                 else:
-                    _write_line(spell)
+                    _write_line(titles)
                     ended.wait()
 
 
 def _terminal() -> Console | None:
     """Stderr, if it is a terminal that can erase a bar."""
-    if not sys.stderr.isatty():
+    if not (hasattr(sys.stderr, "isatty") and sys.stderr.isatty()):
         return None
     from rich.console import Console
 
@@ -120,12 +125,16 @@ def _terminal() -> Console | None:
     return console if console.is_interactive else None
 
 
-def _write_line(spell: _Spell) -> None:
-    sys.stderr.write(
-        f"dsl-kernels: Compiling {spell.titles(_MOST_NAMED)}. This happens once, and later runs "
-        f"use the cache. {settings.QUIET}=1 hides this message.\n"
+def _write_line(titles: str) -> None:
+    line = (
+        f"dsl-kernels: Compiling {titles}. This happens once, and later runs use the cache. "
+        f"{settings.QUIET}=1 hides this message.\n"
     )
-    sys.stderr.flush()
+    if (stream := sys.stderr) is sys.__stderr__:
+        os.write(stream.fileno(), line.encode())  # Text stuck in its buffer would fail the exit.
+    else:
+        stream.write(line)
+        stream.flush()
 
 
 def _show_bar(spell: _Spell, ended: threading.Event, console: Console) -> None:

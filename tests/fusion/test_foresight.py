@@ -1,14 +1,23 @@
 """A fused model's kernels are known at its first wait, so that they can compile together."""
 
+import gc
+import weakref
+
 import jobs
 import pytest
 import torch
+from torch import nn
+from torch.nn.utils import parametrize
 
+import dsl_kernels
+from dsl_kernels import Spec
+from dsl_kernels.fusion import foresight, sites
 from dsl_kernels.fusion.experts.site import OP, TITLE
 from dsl_kernels.fusion.foresight import calls
 from dsl_kernels.fusion.foresight.outlook import Outlook
 from dsl_kernels.fusion.report import Layer
 from dsl_kernels.policy.cards import Card
+from dsl_kernels.runtime.resolving import ahead
 
 pytest.importorskip("transformers")
 
@@ -49,6 +58,36 @@ def test_the_usual_experts_are_foreseen_from_their_activation():
         (found,) = calls.of_module(module, [layer], known)
         forward, backward = OP.kernels(found.call, Card("sm_90a"))
         assert (forward[1], backward[0]) == (spec, OP.backward.op)
+
+
+def test_a_look_at_a_pass_runs_none_of_its_code_and_keeps_none_of_its_tensors(monkeypatch):
+    ran, found = [], []
+
+    class Normalised(nn.Module):
+        """Like a spectral norm, which changes its state each time."""
+
+        def forward(self, weight):
+            ran.append("weight")
+            return weight
+
+    class Model(nn.Module):
+        in_features = is_causal = top_k = property(lambda self: ran.append("property"))
+
+        def forward(self, tokens):
+            ran.clear()
+            ahead.foreseen(Spec("topk", "float32", (), "sm_90a"))
+
+    monkeypatch.setattr(sites, "is_served", lambda tensor: True)
+    monkeypatch.setattr(foresight, "_kernels_of", lambda calls, _: found.extend(calls) or [1 / 0])
+    model, tokens = Model(), torch.ones(2, 9, dtype=torch.int64)
+    model.table = parametrize.register_parametrization(nn.Embedding(9, 8), "weight", Normalised())
+    dsl_kernels.fuse(model)
+    gc.disable()
+    model(tokens)
+    tokens = weakref.ref(tokens)
+    is_freed = tokens() is None
+    gc.enable()
+    assert (ran, [each.op for each in found], is_freed) == ([], ["embedding_backward"], True)
 
 
 @pytest.mark.gpu

@@ -182,7 +182,8 @@ def test_ctrl_c_in_a_wait_stops_the_foreseen_compiles_too(foresee, shrink, worke
             shrink()
         signal.signal(signal.SIGINT, previous)
         jobs.wait_until(is_settled)
-        assert len(workers()) == 3 and not any(map(jobs.is_running, workers()))
+        jobs.wait_until(lambda: not any(map(jobs.is_running, workers())))
+        assert len(workers()) == 3
         gate.touch()
         assert shrink(16) == "jit"
 
@@ -205,6 +206,32 @@ def test_a_compile_that_hangs_holds_up_neither_a_forked_child_nor_the_exit(worke
     assert [each["compiles"] for each in result.reports] == [1, 0]
     assert "dsl-kernels" not in result.stderr
     jobs.wait_until(lambda: not any(map(jobs.is_running, workers())))
+
+
+def test_a_child_that_is_forked_as_a_process_starts_holds_up_no_compile(monkeypatch):
+    pipe, forkers = os.pipe, []
+    waiting, ending = pipe()
+
+    def fork():
+        if (pid := os.fork()) == 0:
+            os.close(ending)
+            os._exit(len(os.read(waiting, 1)))
+        os.waitpid(pid, 0)
+
+    def pipe_and_fork():
+        ends = pipe()
+        forkers.append(threading.Thread(target=fork))
+        forkers[-1].start()
+        time.sleep(0.05)
+        return ends
+
+    with open(waiting), open(ending, "w"), monkeypatch.context() as patch:
+        patch.setenv("A_NEW_SERVER", "1")
+        patch.setattr(os, "pipe", pipe_and_fork)
+        ahead.start([kernel(16)])
+        jobs.wait_until(is_settled)
+    [each.join() for each in forkers]
+    assert ahead.take(kernel(16)[1]).entry.linked and len(forkers) >= 2
 
 
 def test_eight_ranks_share_the_cores_and_compile_each_kernel_once(workers, gate):

@@ -5,6 +5,7 @@ import pty
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import jobs
 import pytest
@@ -18,15 +19,25 @@ from dsl_kernels.runtime.progress import Task
 def impatient(monkeypatch):
     monkeypatch.delenv("DSL_KERNELS_QUIET")
     monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(progress, "_PAUSE_SECONDS", 3600)
+    monkeypatch.setattr(progress, "_ERASING_SECONDS", jobs.TIMEOUT)
     monkeypatch.setattr(progress, "_spell", progress._Spell())
 
 
-def wait(*titles, seconds=0.5):
-    with progress.waiting(*map(Task, titles)):
-        time.sleep(seconds)
+def wait(*titles, is_told=True):
+    """A wait that is to be told of lasts until it has been."""
+    tasks = [*map(Task, titles)]
+    with progress.waiting(*tasks):
+        if is_told:
+            jobs.wait_until(lambda: progress._spell.told.issuperset(tasks))
+        else:
+            time.sleep(0.2)
 
 
-def test_a_compile_gets_a_line_and_a_cached_kernel_none(cold, shrink, restart, capfd):
+def test_a_compile_gets_a_line_and_a_cached_kernel_none(cold, shrink, restart, gate, capfd):
+    threading.Thread(
+        target=lambda: (jobs.wait_until(lambda: progress._spell.told), gate.touch())
+    ).start()
     with cutedsl.enabled():
         assert shrink(8) == "jit"
         out, err = capfd.readouterr()
@@ -40,7 +51,7 @@ def test_a_compile_gets_a_line_and_a_cached_kernel_none(cold, shrink, restart, c
 
 def test_short_waits_add_up(capfd, monkeypatch):
     monkeypatch.setattr(progress, "PATIENCE_SECONDS", 3600)
-    wait("first", seconds=0.2)
+    wait("first", is_told=False)
     assert capfd.readouterr().err == ""
     progress._spell.waited += 3599.8
     wait(*"abcdef")
@@ -50,7 +61,7 @@ def test_short_waits_add_up(capfd, monkeypatch):
 def test_a_wait_gets_another_line_only_for_what_the_last_did_not_cover(capfd):
     progress.expect(Task("second"))
     wait("first")
-    wait("second")
+    wait("second", is_told=False)
     wait("third")
     first, second = capfd.readouterr().err.splitlines()
     assert "Compiling first and second." in first and "Compiling third." in second
@@ -58,16 +69,35 @@ def test_a_wait_gets_another_line_only_for_what_the_last_did_not_cover(capfd):
 
 def test_it_can_be_turned_off(capfd, monkeypatch):
     monkeypatch.setenv("DSL_KERNELS_QUIET", "1")
-    wait("anything")
+    wait("anything", is_told=False)
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_job_with_no_stderr_goes_on(monkeypatch):
-    raised = []
+def test_stderr_may_be_any_object(monkeypatch):
+    raised, written = [], []
     monkeypatch.setattr(threading, "excepthook", raised.append)
-    monkeypatch.setattr(sys, "stderr", None)
-    wait("anything")
-    assert raised == []
+    for stream in None, SimpleNamespace(write=written.append, flush=lambda: 1 / 0):
+        monkeypatch.setattr(sys, "stderr", stream)
+        wait(f"for {type(stream).__name__}")
+    assert raised == [] and len(written) == 1
+
+
+def test_a_job_whose_stderr_has_no_reader_ends_well():
+    code = """
+        import os, signal, time
+        from dsl_kernels.runtime import progress
+
+        progress.PATIENCE_SECONDS = 0
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        reading, writing = os.pipe()
+        os.close(reading)
+        os.dup2(writing, 2)
+        with progress.waiting(progress.Task("attention")):
+            while not progress._spell.told:
+                time.sleep(0.01)
+    """
+    process = jobs.start("-c", jobs.script(code, preamble=""), PYTHONUNBUFFERED="")
+    assert jobs.finish(process).stderr == ""
 
 
 def test_a_terminal_gets_a_bar_that_is_erased(capfd, monkeypatch):
@@ -103,7 +133,6 @@ def test_ranks_that_share_a_stream_write_one_line():
             with progress.waiting(progress.Task("attention")):
                 while not progress._spell.told:
                     time.sleep(0.01)
-                time.sleep(0.2)
                 barrier.wait()
 
         ranks = [fork.Process(target=rank) for _ in range(8)]

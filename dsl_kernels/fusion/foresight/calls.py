@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from dsl_kernels import Op
 from dsl_kernels.fusion.experts import site as experts
-from dsl_kernels.fusion.foresight.outlook import Outlook
+from dsl_kernels.fusion.foresight.outlook import Outlook, held
 from dsl_kernels.fusion.patterns import attention, gated, gated_norm, grouped, loss, norm, rotary
 from dsl_kernels.fusion.report import Layer
 from dsl_kernels.fusion.routines import convolution, delta_rule, mamba
@@ -53,13 +53,13 @@ def of_module(module: nn.Module, fused: Sequence[Layer], known: Outlook) -> Iter
         op, guess = guesses[layer.formula]
         if call := guess(module, layer.detail, known):
             yield Call(op.name, call, is_direct=True)
-    if isinstance(module, nn.Embedding) and known.trains and module.weight.requires_grad:
+    if isinstance(module, nn.Embedding) and known.trains and _is_learned(module):
         shape = module.num_embeddings, module.embedding_dim
         count = known.batch * known.length
         yield Call("embedding_backward", ScatterCall(shape, count, dtype_name(known.dtype)))
     elif isinstance(module, nn.LayerNorm):
         yield from _layer_norm(module, known)
-    elif hasattr(module, "is_causal") and _calls_sdpa(module):
+    elif held(module, "is_causal") is not None and _calls_sdpa(module):
         if call := _attention(module, known, is_grouped=not known.mask):
             yield Call("attention", call)
     elif (chosen := _size(module, "top_k")) and (count := _size(module, "num_experts")):
@@ -81,9 +81,9 @@ def of_sampling(model: Any, known: Outlook, config: Any) -> Iterator[Call]:
 def _attention(module: Any, known: Outlook, *, is_grouped: bool) -> AttentionCall | None:
     """Unless `is_grouped`, the keys have been repeated for each head."""
     size, group = _size(module, "head_dim", "attention_head_size"), _size(module, _GROUP)
-    if not (size and (heads := _size(getattr(module, "config", None), "num_attention_heads"))):
+    if not (size and (heads := getattr(held(module, "config"), "num_attention_heads", 0))):
         return None
-    dropout = next((getattr(module, name) for name in _DROPOUTS if hasattr(module, name)), 0)
+    dropout = next((x for name in _DROPOUTS if (x := held(module, name)) is not None), 0)
     return AttentionCall(
         batch=known.batch,
         heads=heads,
@@ -94,7 +94,7 @@ def _attention(module: Any, known: Outlook, *, is_grouped: bool) -> AttentionCal
         dtype=dtype_name(known.product_dtype),
         mask_dtype=known.mask,
         mask_layout="keys" if known.mask and known.length == 1 else "shared",
-        causal=bool(getattr(module, "is_causal", False)) and known.length > 1 and not known.mask,
+        causal=bool(held(module, "is_causal")) and known.length > 1 and not known.mask,
         dropout=module.training and bool(getattr(dropout, "p", dropout)),
         gradients="qkv" * known.trains,
     )
@@ -117,13 +117,13 @@ def _by_hand(module: nn.Module, variety: str, known: Outlook) -> AttentionCall |
 
 
 def _layer_norm(module: nn.LayerNorm, known: Outlook) -> Iterator[Call]:
-    held = [*module.parameters()]
+    own = [*module.parameters()]
     call = NormCall(
         (known.batch, known.length, *module.normalized_shape),
         "float32" if known.cast else dtype_name(known.dtype),
         dims=len(module.normalized_shape),
-        parameters=len(held),
-        gradients="x" + "wb"[: sum(each.requires_grad for each in held)] if known.trains else "",
+        parameters=len(own),
+        gradients="x" + "wb"[: sum(each.requires_grad for each in own)] if known.trains else "",
     )
     yield Call("layer_norm", call)
     if known.trains:
@@ -164,7 +164,7 @@ def _gated(module: nn.Module, variety: Any, known: Outlook) -> GatedCall:
 
 def _rotary(module: nn.Module, variety: str, known: Outlook) -> RotaryCall:
     """The tables have the hidden states' dtype. A norm of q may widen it."""
-    weight = getattr(getattr(module, "q_norm", None), "weight", None)
+    weight = held(held(module, "q_norm"), "weight")
     q = _normed(known.product_dtype, weight, "weight")
     return RotaryCall(
         q_shape=(known.batch, 1, known.length, _ANY_WIDTH),
@@ -204,7 +204,7 @@ def _convolution(module: nn.Module, variety: str, known: Outlook) -> ConvCall:
         known.length,
         dtype_name(dtype),
         weight.shape[-1],
-        silu=hasattr(module, "activation"),
+        silu=bool(held(module, "activation")),
         weight_dtype=dtype_name(_dtype_of(weight, dtype)),
         gradients="xw" * known.trains,
     )
@@ -212,16 +212,20 @@ def _convolution(module: nn.Module, variety: str, known: Outlook) -> ConvCall:
 
 def _convolution_step(module: nn.Module, variety: str, known: Outlook) -> UpdateCall:
     weight, dtype = _filters(module), dtype_name(known.product_dtype)
-    channels, width, silu = len(weight), weight.shape[-1], hasattr(module, "activation")
+    channels, width, silu = len(weight), weight.shape[-1], bool(held(module, "activation"))
     return UpdateCall(known.batch, channels, dtype, width, width, silu, dtype_name(weight.dtype))
 
 
 def _calls_sdpa(module: nn.Module) -> bool:
-    return getattr(getattr(module, "config", None), "_attn_implementation", None) == "sdpa"
+    return getattr(held(module, "config"), "_attn_implementation", None) == "sdpa"
+
+
+def _is_learned(module: nn.Module) -> bool:
+    return getattr(held(module, "weight"), "requires_grad", True)
 
 
 def _filters(module: nn.Module) -> Tensor:
-    return next(each.weight for each in module.children() if isinstance(each, nn.Conv1d))
+    return next(held(each, "weight") for each in module.children() if isinstance(each, nn.Conv1d))
 
 
 def _normed(dtype: torch.dtype, weight: Tensor | None, variety: str) -> torch.dtype:
@@ -234,8 +238,8 @@ def _dtype_of(weight: Tensor | None, default: torch.dtype) -> torch.dtype:
     return weight.dtype if type(weight) is nn.Parameter else default
 
 
-def _size(owner: Any, *names: str) -> int:
-    return next((x for x in (getattr(owner, name, None) for name in names) if type(x) is int), 0)
+def _size(module: nn.Module, *names: str) -> int:
+    return next((x for name in names if type(x := held(module, name)) is int), 0)
 
 
 Guesses = dict[str, tuple[Op, Callable[..., Any]]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from torch import nn
 from dsl_kernels import Spec
 from dsl_kernels.fusion import sites
 from dsl_kernels.ops.host import dtype_name
+from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.stack import module_calls
 
 _GUESSED_SIZES = {"batch": 8, "length": 1024}
@@ -53,11 +55,18 @@ class Outlook:
         return cls(device=device, **usual | known)
 
 
+def held(owner: Any, name: str) -> Any:
+    """An attribute as it is stored, or None. Reading a parametrized weight would run its code."""
+    stores = (getattr(owner, "__dict__", {}).get(each, {}) for each in compat.MODULE_STORES)
+    found = next((each[name] for each in stores if name in each), None)
+    return inspect.getattr_static(owner, name, None) if found is None else found
+
+
 def guessed(model: nn.Module) -> tuple[nn.Module, Outlook] | None:
     """A large padded batch. None until the model is on a GPU, since the card decides."""
-    if (held := next(filter(sites.is_served, model.parameters()), None)) is None:
+    if (weight := next(filter(sites.is_served, model.parameters()), None)) is None:
         return None
-    known = Outlook.of(model, held.device, mask="bool", **_GUESSED_SIZES)
+    known = Outlook.of(model, weight.device, mask="bool", **_GUESSED_SIZES)
     return model, replace(known, has_labels=known.trains)
 
 
@@ -68,7 +77,7 @@ def running(awaited: Spec) -> tuple[nn.Module, Outlook] | None:
     model, named = stack[0][0], {name: x for _, _, kwargs in stack for name, x in kwargs.items()}
     tensors = (x for _, args, kwargs in stack for x in sites.tensors_in(args, kwargs))
     given = [*filter(sites.is_served, tensors)]
-    widths = {getattr(each, "in_features", None) for each in model.modules()}
+    widths = {held(each, "in_features") for each in model.modules()}
     hidden = (x for x in given if x.ndim == 3 and x.is_floating_point() and x.shape[2] in widths)
     tokens = (x for x in given if x.ndim == 2 and not x.is_floating_point())
     if (first := next(itertools.chain(hidden, tokens), None)) is None:

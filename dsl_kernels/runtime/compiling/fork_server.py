@@ -20,6 +20,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from dsl_kernels.runtime.compiling.scratch import scratch_file
+from dsl_kernels.runtime.compiling.spawning import spawn
 
 THREAD = "dsl-kernels-compiler"
 IDLE_SECONDS = 10.0
@@ -142,9 +143,8 @@ class ForkServer:
             with theirs:
                 theirs.setblocking(True)  # The job may have given sockets a default timeout.
                 arguments = str(theirs.fileno()), str(os.getpid()), *self._setting.path
-                self._process = subprocess.Popen(
+                self._process = spawn(
                     [self._setting.python, "-u", "-c", _START, *arguments],
-                    stdin=subprocess.DEVNULL,
                     stdout=self.output,
                     stderr=self.output,
                     pass_fds=[theirs.fileno()],
