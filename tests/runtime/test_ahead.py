@@ -226,7 +226,7 @@ def test_a_child_that_is_forked_as_a_process_starts_holds_up_no_compile(monkeypa
         return ends
 
     with open(waiting), open(ending, "w"), monkeypatch.context() as patch:
-        patch.setenv("A_NEW_SERVER", "1")
+        patch.setenv("PYTHON_THAT_NEEDS_A_NEW_SERVER", "1")
         patch.setattr(os, "pipe", pipe_and_fork)
         ahead.start([kernel(16)])
         jobs.wait_until(is_settled)

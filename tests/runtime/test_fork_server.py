@@ -24,8 +24,9 @@ def test_compiles_share_one_import_and_no_worker_and_then_it_ends(
 ):
     monkeypatch.setattr(fork_server, "IDLE_SECONDS", 3600)
     with cutedsl.enabled(strict=True):
-        servers = [(shrink(n), server()) for n in (8, 16)]
-        assert servers[0] == servers[1] and len({server(), *workers()}) == 3
+        first = shrink(8), server()
+        monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+        assert (shrink(16), server()) == first and len({server(), *workers()}) == 3
         monkeypatch.setattr(fork_server, "IDLE_SECONDS", 0.5)
         jobs.wait_until(lambda: not os.path.exists(f"/proc/{server()}"))
         assert shrink(32) == "jit"

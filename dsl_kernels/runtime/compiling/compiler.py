@@ -61,9 +61,11 @@ class _Worker:
 
     def __init__(self, builder: str, spec: Spec, resources: ExitStack) -> None:
         keep = resources.enter_context
-        request = json.dumps([builder, sources.digest(builder), *vars(spec).values()]).encode()
         # A host-only kernel ignores the arch, but still has to name one.
-        self._server = keep(fork_server.leased(ROUTED[0] if spec.arch == HOST else spec.arch))
+        arch = ROUTED[0] if spec.arch == HOST else spec.arch
+        wanted = builder, sources.digest(builder), *vars(spec).values()
+        request = json.dumps([fork_server.environment(arch), *wanted]).encode()
+        self._server = keep(fork_server.leased(arch))
         self._output, self._code = keep(scratch_file()), keep(scratch_file())
         self._status: int | None = None
         self._leash, theirs = Pipe()

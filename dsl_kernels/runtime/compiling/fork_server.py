@@ -36,29 +36,36 @@ _POLL_SECONDS = 0.1
 # These variables would change the generated code without changing its key, or change whether it
 # compiles at all.
 _NOT_INHERITED = ("CUTE_DSL_", "PYTHONINSPECT", "PYTHONOPTIMIZE", "PYTHONWARNINGS")
+_READ_AT_START = ("PYTHON", "LD_")
 
 _lock = threading.RLock()
 _current: dict[str, ForkServer] = {}
 """By arch, which the compiler reads as it is imported."""
 
 
-class _Setting(NamedTuple):
-    """What a new process would get from the job. A server is used only while that holds."""
+def environment(arch: str) -> dict[str, str]:
+    """What a worker gets, which follows the job's from one compile to the next."""
+    inherited = {k: v for k, v in os.environ.copy().items() if not k.startswith(_NOT_INHERITED)}
+    # With no GPU to see, a worker builds the same code on every host and takes no GPU memory.
+    ours = {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_ARCH": arch, "NO_COLOR": "1"}
+    # The compiler imports NumPy, which would start a thread for each core.
+    return inherited | ours | {"OPENBLAS_NUM_THREADS": "1"}
 
+
+class _Setting(NamedTuple):
+    """What a new process would start from. A server is used only while that holds."""
+
+    arch: str
     python: str
     path: list[str]
-    environment: dict[str, str]
+    variables: dict[str, str]
     folder: str
 
     @classmethod
     def now(cls, arch: str) -> _Setting:
-        inherited = {k: v for k, v in os.environ.copy().items() if not k.startswith(_NOT_INHERITED)}
-        # With no GPU to see, a worker builds the same code on every host and takes no GPU memory.
-        ours = {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_ARCH": arch, "NO_COLOR": "1"}
-        # The compiler imports NumPy, which would start a thread for each core.
-        ours["OPENBLAS_NUM_THREADS"] = "1"
+        variables = {k: v for k, v in environment(arch).items() if k.startswith(_READ_AT_START)}
         folder = os.readlink("/proc/self/cwd")  # `getcwd` raises if it has been deleted.
-        return cls(sys.executable, [*map(str, sys.path)], inherited | ours, folder)
+        return cls(arch, sys.executable, [*map(str, sys.path)], variables, folder)
 
 
 @contextmanager
@@ -148,7 +155,7 @@ class ForkServer:
                     stdout=self.output,
                     stderr=self.output,
                     pass_fds=[theirs.fileno()],
-                    env=self._setting.environment,
+                    env=environment(self._setting.arch),
                     start_new_session=True,  # so that the terminal's Ctrl-C is the job's to handle
                 )
             self._resources, self.used_at = resources.pop_all(), time.monotonic()

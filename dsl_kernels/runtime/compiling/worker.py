@@ -26,11 +26,13 @@ from dsl_kernels.runtime.orphans import die_with
 def main(descriptor: int, parent: int) -> None:
     """Be the fork server. In each worker, any failure ends the process, with a traceback."""
     die_with(parent)
+    server, at_start = os.getpid(), dict(os.environ)
     _prepare()
-    server = os.getpid()
     request, result = forking.serve(descriptor)
     die_with(server)
-    builder, digest, *fields = json.loads(os.pread(request, os.fstat(request).st_size, 0))
+    given = json.loads(os.pread(request, os.fstat(request).st_size, 0))
+    environment, builder, digest, *fields = given
+    _follow(at_start, environment)
     importlib.invalidate_caches()
     _ignore_bytecode_of(sources.dependencies(builder))
     code = _compile(builder, *fields)
@@ -52,6 +54,13 @@ def _prepare() -> None:
     # These may be among a kernel's sources, which a worker must read for itself.
     for name in [each for each in sys.modules if each.startswith("dsl_kernels.policy")]:
         del sys.modules[name]
+
+
+def _follow(before: dict[str, str], now: dict[str, str]) -> None:
+    """Repeat the job's changes to its environment, and keep those that the compiler has made."""
+    for name in before.keys() - now.keys():
+        os.environ.pop(name, None)
+    os.environ.update(now.items() - before.items())
 
 
 def _compile(builder: str, op: str, dtype: str, rung: list[Any], arch: str) -> bytes:
