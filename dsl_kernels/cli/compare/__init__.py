@@ -13,5 +13,6 @@ Each side is a new process:
     watching   notices the script's calls that may be steps, without changing what `fuse` sees
     timing     keeps a timed `series` of each, and decides which one counts and when to stop
     samples    keeps a few of the values that the script computes
+    memory     keeps its peak, however often the script resets PyTorch's
     profiling  profiles our side's last steps, and `gpu_time` says where their time went
 """

@@ -64,4 +64,4 @@ def _relative(stock: list[float], ours: list[float]) -> float:
     if any(str(a) != str(b) for a, b in pairs if not (math.isfinite(a) and math.isfinite(b))):
         return math.inf
     error, size = math.hypot(*(a - b for a, b in finite)), math.hypot(*(a for a, _ in finite))
-    return error and (error / size if size else math.inf)
+    return error and error / (size or error)

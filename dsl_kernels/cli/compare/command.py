@@ -89,8 +89,8 @@ def _run(plan: Plan) -> Outcome:
     try:
         return sides.run(plan)
     except sides.Failure as failure:
-        before = "" if plan.is_stock else ", though it had run as stock"
-        complain(f"{side}, {name} {failure}{before}")
+        before = ", though it had run as stock. The files of that run may be in its way"
+        complain(f"{side}, {name} {failure}{'' if plan.is_stock else before}")
         raise typer.Exit(1) from None
 
 

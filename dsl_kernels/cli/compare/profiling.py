@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -25,30 +26,37 @@ class Profiler:
         self.device: list[DeviceEvent] = []
         self._running: profile | None = None
         self._gpu: int | None = None
+        self._thread: threading.Thread | None = None
+        self._is_too_late = False
         self._blocks = ExitStack()
 
     def start(self, gpu: int | None) -> None:
-        """Does nothing while the script runs a profiler of its own."""
-        if compat.look_up(compat.IS_PROFILING):
+        """Does nothing beside the script's own profiler, nor in a backward pass.
+
+        A profiler belongs to its thread's state, which a backward pass puts back as it ends.
+        """
+        if self._is_too_late or compat.look_up(compat.IS_PROFILING) or compat.graph_task_id() != -1:
             return
-        self._gpu = gpu
+        self._gpu, self._thread = gpu, threading.current_thread()
         self._drain()
         on_gpu = [] if gpu is None else [ProfilerActivity.CUDA]
-        self._running = profile(activities=[ProfilerActivity.CPU, *on_gpu])
+        running = profile(activities=[ProfilerActivity.CPU, *on_gpu])
         with warnings.catch_warnings():  # It warns about cycles, of which we have only one.
             warnings.simplefilter("ignore")
-            self._running.start()
+            running.start()
+        self._running = running
 
     def stop(self) -> None:
-        running, self._running = self._running, None
-        if running:
-            self._drain()
-            running.stop()
-            # The profiler's own tree of events is slow to build for a long `generate`.
-            results = running.profiler and running.profiler.kineto_results
-            for each in results.events() if results else ():
-                if not each.is_hidden_event():
-                    self._read(each)
+        results = self._end()
+        # The profiler's own tree of events is slow to build for a long `generate`.
+        for each in results.events() if results else ():
+            if not each.is_hidden_event():
+                self._read(each)
+
+    def give_way(self) -> None:
+        """A profiler is being made. Only one can run at a time, so ours must be the first."""
+        self._is_too_late = True
+        self._end()
 
     def begin_optimizer(self) -> None:
         """PyTorch's own block is still open when we stop, and some releases then drop it."""
@@ -57,6 +65,15 @@ class Profiler:
 
     def end_optimizer(self) -> None:
         self._blocks.close()
+
+    def _end(self) -> Any:
+        running, self._running = self._running, None
+        if not running or self._thread is not threading.current_thread():
+            return None
+        self._drain()
+        with torch.cuda.device(-1 if self._gpu is None else self._gpu):  # It waits for this one.
+            running.stop()
+        return running.profiler and running.profiler.kineto_results
 
     def _drain(self) -> None:
         if self._gpu is not None:

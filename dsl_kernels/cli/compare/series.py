@@ -6,6 +6,7 @@ the host runs ahead just as it does in the script alone.
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.cli.compare import messages
+from dsl_kernels.cli.compare import memory, messages
 from dsl_kernels.cli.compare.messages import WARM_UP, Source, Step
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.reporting import stats
@@ -35,9 +36,10 @@ class Series:
         self.outputs: list[Tensor] = []
         self.last_call = 0
         self.full_since: float | None = None
+        self.threads = set[int]()
         self.gpu = next((each.device.index for each in state if each.is_cuda), None)
-        if self.gpu is None and torch.cuda.is_initialized():
-            self.gpu = torch.cuda.current_device()
+        if self.gpu is None:
+            self.gpu = memory.fullest_gpu()
         self._steps: list[tuple[Any, Any, int, bool]] = []
         self._warm_since = 0.0
         self.begin()
@@ -57,6 +59,7 @@ class Series:
         end, compiled = self._mark(), compiles()
         self._steps.append((self._start, end, tokens, compiled != self._compiles))
         self._start, self._compiles = end, compiled
+        self.threads.add(threading.get_native_id())
         if len(self) <= WARM_UP:
             self._warm_since = time.monotonic()
 

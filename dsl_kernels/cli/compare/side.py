@@ -6,26 +6,25 @@ import atexit
 import os
 import pickle
 import random
-import re
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
 
 import torch
+from torch import nn
 
 import dsl_kernels
 from dsl_kernels.cli import options
-from dsl_kernels.cli.compare import gpu_time, profiling, samples, timing
+from dsl_kernels.cli.compare import gpu_time, memory, profiling, samples, timing
 from dsl_kernels.cli.compare.messages import Outcome, Plan, Step
 from dsl_kernels.cli.compare.series import compiles
 from dsl_kernels.cli.compare.watching import Watcher
 from dsl_kernels.fusion.report import Report
-from dsl_kernels.runtime import registry
+from dsl_kernels.runtime import compat, registry
 from dsl_kernels.runtime.imports import when_imported
 from dsl_kernels.runtime.orphans import die_with
 from dsl_kernels.runtime.reporting.stats import moot_reasons
@@ -106,7 +105,7 @@ class _Side:
         self._watcher.close()
         outcome = self._outcome or self._measure()
         outcome.was_stopped = was_stopped
-        outcome.peak_bytes = _peak_bytes()
+        outcome.peak_bytes = memory.peak_bytes()
         if not self._plan.is_stock:
             outcome.stats, outcome.moot = dsl_kernels.cutedsl.stats(), moot_reasons()
             outcome.fusion = self._fusion() if self._fusion else None
@@ -116,7 +115,7 @@ class _Side:
         self._file.flush()
 
     def _measure(self) -> Outcome:
-        timer, gpu = self._timer, _fullest_gpu()
+        timer, gpu = self._timer, memory.fullest_gpu()
         if gpu is not None:
             torch.cuda.synchronize(gpu)
         (began, compiled), series = self._began, timer.chosen()
@@ -131,13 +130,11 @@ class _Side:
             outputs=samples.read(timer.outputs()),
             has_slow_optimizer=timer.has_slow_optimizer,
         )
-        if not self._plan.is_stock:
+        if gpu is not None and not self._plan.is_stock:
             self._add_what_is_left(outcome)
         return outcome
 
     def _add_what_is_left(self, outcome: Outcome) -> None:
-        from dsl_kernels.fusion import prospects
-
         course, profiler = self._plan.course, self._timer.profiler
         stats = dsl_kernels.cutedsl.stats()
         if course and course.profiled and len(outcome.steps) == course.steps:
@@ -146,9 +143,15 @@ class _Side:
             outcome.gpu_time = gpu_time.analyse(profiler.host, profiler.device, hooked, steps)
         if not self._plan.fuses:
             generates = course is not None and course.source.kind == "generate"
-            outcome.may_fuse = (generates and "generate" not in stats["calls"]) or any(
-                map(prospects.would_gain, self._timer.models())
-            )
+            is_unserved = generates and "generate" not in stats["calls"]
+            outcome.may_fuse = is_unserved or any(map(would_gain, self._timer.models()))
+
+
+def would_gain(model: nn.Module) -> bool:
+    """Whether to advise `fuse`, which leaves the layers of a compiled model to Inductor."""
+    from dsl_kernels.fusion import prospects
+
+    return not any(map(compat.is_compiled, model.modules())) and prospects.would_gain(model)
 
 
 def _keep_us_out() -> None:
@@ -168,17 +171,3 @@ def _keep_us_out() -> None:
     vars(dsl_kernels).update(fuse=lambda model: Report.of(()))
     for part in "JIT", "AOT", "NATIVE_HOOK":  # Direct functions then find no kernel.
         os.environ[f"DSL_KERNELS_DISABLE_{part}"] = "1"
-
-
-def _fullest_gpu() -> int | None:
-    if not torch.cuda.is_initialized():
-        return None
-    return max(range(torch.cuda.device_count()), key=torch.cuda.max_memory_allocated)
-
-
-def _peak_bytes() -> int:
-    """The most that tensors took on any one GPU, or with no GPU, the most that the process took."""
-    if (gpu := _fullest_gpu()) is not None:
-        return torch.cuda.max_memory_allocated(gpu)
-    [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 
 from dsl_kernels.cli import summary
 from dsl_kernels.cli.compare.agreement import Agreement
@@ -47,6 +48,8 @@ def show(found: Findings, ours: Outcome, advice: Iterable[str]) -> None:
 
 
 def _headline(found: Findings, *, is_routed: bool) -> str:
+    if not is_routed and found.steps.kind == "script":
+        return "Nothing was routed in the script's own process, which is the only one that is seen."
     if not is_routed:
         why = "" if found.gpu else ", since the script used no GPU"
         return f"Nothing was routed{why}. Both sides ran PyTorch's kernels."
@@ -86,7 +89,7 @@ def _agreement(agreement: Agreement | None, *, is_routed: bool) -> str:
         return (
             f"The {of} cannot be compared, since the two runs began with other inputs or weights."
         )
-    amount = "" if difference is None else f"{difference * 100:.2g}%".replace("1e+02", "100")
+    amount = "" if difference is None else _percentage(difference)
     if agreement.verdict == "close":
         return f"The {of} agree to within {amount}."
     if not is_routed:
@@ -94,7 +97,10 @@ def _agreement(agreement: Agreement | None, *, is_routed: bool) -> str:
     elif of == "tokens":
         cause = "Rounding can change one token, and the text goes its own way from there."
     else:
-        cause = "Our attention's dropout draws other numbers. Without dropout, please report this."
+        cause = (
+            "Our attention's dropout draws other numbers, and some scripts do not repeat as stock "
+            "either. If neither is the cause, please report this."
+        )
     if of == "tokens":
         return f"Of the tokens, {amount} differ. {cause}"
     return f"The {of} differ{f' by {amount}' if amount else ' in shape or in NaNs'}. {cause}"
@@ -114,6 +120,11 @@ def _gpu_time(found: Findings) -> Iterator[str]:
     for each in time.left:
         kernel = "" if each.kernel == each.op else f" ({each.kernel})"
         yield f"  {each.share:4.0%}  {each.op}{kernel}: {each.why}."
+
+
+def _percentage(share: float) -> str:
+    """Two digits, and never an exponent."""
+    return f"{Decimal(f'{share * 100:.2g}'):,f}%"
 
 
 def _spread(side: Side) -> str:

@@ -25,7 +25,7 @@ PATIENCE = 60.0
 _SAMPLED_STEPS = 10  # After many steps of training, any difference in rounding has grown.
 _MOST_ACCUMULATED = 1024
 _RANKS = {kind: rank for rank, kind in enumerate(get_args(Kind))}
-_STATELESS = len(_RANKS)  # Such a module is more often a loss or a transform than a model.
+_UNLEARNED = len(_RANKS)  # A module with no parameters is more often a loss or a transform.
 
 
 class Timer:
@@ -77,6 +77,9 @@ class Timer:
             self._by_owner[optimizer] = self._new("optimizer", type(optimizer).__name__, state)
         self._end(self._by_owner[optimizer])
 
+    def profiler_made(self) -> None:
+        self.profiler.give_way()
+
     def backward_ended(self, loss: Any) -> None:
         self._accumulated += 1
         if _RANKS["optimizer"] in self._last_signs and self._accumulated <= _MOST_ACCUMULATED:
@@ -88,16 +91,17 @@ class Timer:
         self._end(self._by_owner[torch.autograd])
 
     def module_began(self, module: nn.Module, inputs: Any) -> None:
+        self.profiler.end_optimizer()  # An optimizer's closure may call the model.
         if module in self._by_owner:
             return
-        watching.look_away(itertools.islice(module.modules(), 1, None))
-        kind, state = type(module), [*module.parameters(), *module.buffers()]
+        watching.look_away(module)
+        kind, state = type(module), [*module.parameters()]
         if state:
             self._meet(module, inputs)
             self._by_owner[module] = self._new("module", kind.__name__, state)
             return
         if kind not in self._by_owner:  # A script may make a new one for each call.
-            self._by_owner[kind] = self._new("module", kind.__name__, [], _STATELESS)
+            self._by_owner[kind] = self._new("module", kind.__name__, [], _UNLEARNED)
         self._by_owner[module] = self._by_owner[kind]
 
     def module_ended(self, module: nn.Module, result: Any) -> None:
@@ -150,7 +154,7 @@ class Timer:
                     series.outputs += samples.take(result)
                 if self._is_full(series):
                     series.full_since = now
-                elif series.is_periodic:
+                elif series.is_periodic and len(series.threads) == 1:
                     self._profile_from_here(series)
             if self._is_wanted(series) and self._may_finish(series, now):
                 self._chosen = series

@@ -9,8 +9,9 @@ default. Inner calls then cost nothing more, and no pickle or copy holds anythin
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, Protocol
@@ -24,6 +25,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from dsl_kernels.cli.compare import memory
 from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.imports import when_imported
 
@@ -34,6 +36,7 @@ class Listener(Protocol):
     def optimizer_made(self) -> None: ...
     def optimizer_began(self) -> None: ...
     def optimizer_stepped(self, optimizer: Optimizer) -> None: ...
+    def profiler_made(self) -> None: ...
     def backward_ended(self, loss: Any) -> None: ...
     def module_began(self, module: nn.Module, inputs: Any) -> None: ...
     def module_ended(self, module: nn.Module, result: Any) -> None: ...
@@ -41,9 +44,9 @@ class Listener(Protocol):
     def generate_ended(self, model: nn.Module, new_tokens: Tensor | None) -> None: ...
 
 
-def look_away(modules: Iterable[nn.Module]) -> None:
-    """Has these modules called exactly as they are in stock."""
-    for each in modules:
+def look_away(model: nn.Module) -> None:
+    """Has the modules inside a model called exactly as they are in stock."""
+    for each in itertools.islice(model.modules(), 1, None):
         vars(each).setdefault(compat.COMPILED_CALL, None)
 
 
@@ -80,6 +83,7 @@ class Watcher:
         self._watch_optimizers()
         self._watch_backward()
         self._watch_modules()
+        self._watch_measurements()
         when_imported("transformers.generation.utils", self._watch_generate)
         when_imported("dsl_kernels.fusion.models", self._ignore_trials)
 
@@ -121,6 +125,8 @@ class Watcher:
             finally:
                 self._is_in_backward = False
             self._tell("backward_ended", tensors)
+            if self._stepping:  # That was in an optimizer's closure, and the update follows.
+                self._tell("optimizer_began")
 
     def _watch_modules(self) -> None:
         thread = self._thread
@@ -154,6 +160,21 @@ class Watcher:
         setattr(nn.Module, compat.COMPILED_CALL, Default())
         _never_compile(watched, Default.__get__)
 
+    def _watch_measurements(self) -> None:
+        """The script's own would spoil ours."""
+
+        @_around(torch.autograd.profiler.profile, "__init__")
+        def make(original: Any, /, *args: Any, **kwargs: Any) -> None:
+            self._tell("profiler_made")
+            original(*args, **kwargs)
+
+        def reset(original: Any, /, *args: Any, **kwargs: Any) -> None:
+            memory.note_peaks()
+            original(*args, **kwargs)
+
+        for owner in torch.cuda, torch.cuda.memory, torch.accelerator:
+            _around(owner, "reset_peak_memory_stats")(reset)
+
     def _ignore_trials(self, models: ModuleType) -> None:
         """`fuse` calls some layers to see what they compute, and does so on our side alone."""
 
@@ -169,7 +190,7 @@ class Watcher:
         def generate(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or thread.is_in_generate:
                 return original(model, *args, **kwargs)
-            look_away(model.modules())
+            look_away(model)
             self._tell("generate_began", model, (args, kwargs))
             with thread.looking_away():
                 result = original(model, *args, **kwargs)

@@ -25,6 +25,11 @@ def watch(monkeypatch):
         (nn.Module, "_compiled_call_impl"),
         (GenerationMixin, "generate"),
         (Fuser, "examine"),
+        (torch.autograd.profiler.profile, "__init__"),
+        *(
+            (x, "reset_peak_memory_stats")
+            for x in (torch.cuda, torch.cuda.memory, torch.accelerator)
+        ),
     ):
         monkeypatch.setattr(owner, name, getattr(owner, name))
     for when in "pre", "post":

@@ -120,7 +120,8 @@ def test_a_script_with_no_steps_is_timed_whole(compare):
         ("import os; os._exit(0)", "as stock, job.py ended without running Python's exit handlers"),
         (
             "import os; os.kill(os.getpid(), 9) if os.path.exists('ran') else open('ran', 'w')",
-            "with us, job.py was killed by signal 9 (Killed), though it had run as stock",
+            "with us, job.py was killed by signal 9 (Killed), though it had run as stock. "
+            "The files of that run may be in its way",
         ),
     ],
 )

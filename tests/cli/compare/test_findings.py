@@ -139,12 +139,22 @@ def test_tune_is_advised_where_a_profile_holds_us_back(why, share, is_advised):
         ([4.0, 0.0], [4.0, 0.04], "close", 0.01),
         ([4.0, 3.0], [4.0, 2.0], "different", 0.2),
         ([4.0, 3.0], [4.0, math.nan], "different", None),
-        ([0.0], [1.0], "different", None),
+        ([0.0], [1.0], "different", 1),
     ],
 )
 def test_losses(stock, ours, verdict, difference):
     found = agreement.judge(outcome(losses=floats(*stock)), outcome(losses=floats(*ours)))
     assert (found.of, found.verdict, found.difference) == ("losses", verdict, difference)
+
+
+@pytest.mark.parametrize(
+    ("loss", "said"),
+    [(1.0000001, "within 0.00001%."), (2.1, "differ by 110%."), (31.0, "differ by 3,000%.")],
+)
+def test_a_difference_is_written_in_plain_figures(loss, said, capsys):
+    stock, ours = (outcome(losses=floats(each)) for each in (1.0, loss))
+    text.show(findings.compare(stock, ours), ours, [])
+    assert said in capsys.readouterr().out
 
 
 def test_tokens_count_a_longer_text_s_rest_as_different():

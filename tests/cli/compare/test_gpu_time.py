@@ -1,5 +1,7 @@
 """The account of a GPU's time. The host's events are real, and the GPU's are made up for them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,7 @@ ELEMENTWISE = (
     "void at::native::(anonymous namespace)::vectorized_elementwise_kernel<4, "
     "at::native::FillFunctor<float>, std::array<char*, 1ul> >(int, at::native::FillFunctor<float>)"
 )
+LAST_OF_THREE = Course(Source("optimizer", "SGD"), steps=3, profiled=1, stops=True)
 HOOKED = {
     "aten::scaled_dot_product_attention": Hooked("it is float32", False, True),
     "aten::mm": Hooked("the rows are aligned", True, False),
@@ -21,6 +24,10 @@ HOOKED = {
     "aten::softmax": Hooked("it converts nothing", True, True),
     "aten::_softmax": Hooked("the rows are short", False, False),
 }
+
+
+def profiled(watch, script, course=LAST_OF_THREE):
+    return watch(script, is_stock=False, course=course).profiler
 
 
 @pytest.fixture
@@ -35,8 +42,7 @@ def host(watch):
             F.scaled_dot_product_attention(q, q, q).softmax(-1).sin().sum().backward()
             optimizer.step()
 
-    course = Course(Source("optimizer", "SGD"), steps=3, profiled=1, stops=True)
-    return watch(script, is_stock=False, course=course).profiler.host
+    return profiled(watch, script).host
 
 
 def test_each_kernel_that_is_left_has_its_op_and_a_reason(host):
@@ -83,13 +89,55 @@ def test_with_no_gpu_there_is_no_account(host):
     assert gpu_time.analyse(host, [], HOOKED, 1) is None
 
 
-def test_a_script_s_own_profiler_is_left_alone():
-    ours = profiling.Profiler()
-    with torch.profiler.profile() as theirs:
-        ours.start(None)
-        torch.ones(2).sin()
-        ours.stop()
-    assert ours.host == [] and "aten::sin" in {each.name for each in theirs.events()}
+def test_the_passes_in_an_optimizer_s_closure_are_not_the_optimizer_s(watch):
+    def script():
+        model = nn.Linear(8, 8)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(9):
+            optimizer.step(lambda: model(torch.ones(2, 8)).sin().sum().backward())
+
+    host = profiled(watch, script).host
+    last = {each.name: each.id for each in sorted(host, key=lambda each: each.start)}
+    device = [DeviceEvent("kernel", 0, 1, 0, last[f"aten::{x}"]) for x in ("sin", "cos", "add_")]
+    left = gpu_time.analyse(host, device, HOOKED, 1).left
+    assert [each.op for each in left] == ["aten::sin", "aten::cos", "the optimizer"]
+
+
+@pytest.mark.parametrize("wait", [0, 1, 2, 3])
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_a_script_s_own_profiler_is_left_alone(watch, wait):
+    seen = []
+
+    def script():
+        model, schedule = nn.Linear(8, 8), torch.profiler.schedule(wait=wait, warmup=1, active=1)
+        ready = lambda theirs: seen.append({each.name for each in theirs.events()})  # noqa: E731
+        with torch.profiler.profile(schedule=schedule, on_trace_ready=ready) as theirs:
+            for _ in range(9):
+                model(torch.ones(8)).sin()
+                theirs.step()
+
+    ours = profiled(watch, script, Course(Source("module", "Linear"), 7, 5, True))
+    assert ours.host == [] and "aten::sin" in seen[0]
+
+
+def test_steps_that_no_one_profiler_could_span_are_not_profiled(watch):
+    model = nn.Linear(8, 8, bias=False)
+
+    def on_many_threads():
+        for _ in range(4):
+            with ThreadPoolExecutor() as pool:
+                pool.submit(model, torch.ones(8))
+
+    def within_the_backward():
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+        for _ in range(2):
+            model(torch.ones(8)).sum().backward()
+
+    profiled(watch, on_many_threads, Course(Source("module", "Linear"), 9, 6, True))
+    assert not torch.autograd.profiler._is_profiler_enabled
+    profiled(watch, within_the_backward)
+    assert not torch.autograd.profiler._is_profiler_enabled
 
 
 def test_an_overridden_op_has_the_commonest_reason_of_ours():

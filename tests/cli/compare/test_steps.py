@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from collections import Counter
 
 import eager_graphs
 import peft
@@ -17,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dsl_kernels
 from dsl_kernels import cutedsl
-from dsl_kernels.cli.compare import samples, timing
+from dsl_kernels.cli.compare import memory, samples, side, timing
 from dsl_kernels.cli.compare.messages import WARM_UP, Course, Source
 from dsl_kernels.fusion.patterns import gated
 from dsl_kernels.runtime.reporting import stats
@@ -103,10 +104,10 @@ def test_an_optimizer_that_never_steps_is_waited_for_only_so_long(watch, monkeyp
 
 def test_the_model_is_timed_and_not_a_transform_or_an_encoder_that_runs_once(watch):
     def script():
-        encoder, model = nn.Linear(4, 4), Net()
+        encoder, model, scale = nn.Linear(4, 4), Net(), nn.BatchNorm1d(4, affine=False).eval()
         encoder(X)
         for _ in MANY:
-            model(torch.stack([nn.Tanh()(row) for row in X.repeat(8, 1)]))
+            model(torch.stack([nn.Tanh()(scale(row)) for row in X.repeat(8, 1, 1)]))
 
     assert found(watch(script)) == ("module", "Net", ENOUGH, True)
 
@@ -246,6 +247,35 @@ def test_generate_replays_the_steps_that_it_would_have_replayed(watch, monkeypat
     assert found(timer) == ("generate", "Qwen3ForCausalLM", 2, False)
     assert [each.tokens for each in timer.chosen().steps()] == [8, 8]
     assert [len(each.values) for each in samples.read(timer.outputs())] == [16, 16]
+
+
+def test_a_model_s_calls_are_seen_after_it_has_generated(watch):
+    def script():
+        model = tiny_models.build("Qwen3ForCausalLM", "cpu", torch.float32)
+        tiny_models.generate(model, 1)
+        for _ in MANY:
+            model(**tiny_models.prompt(model))
+
+    assert found(watch(script, kind="module")) == ("module", "Qwen3ForCausalLM", ENOUGH, True)
+
+
+def test_fuse_is_not_advised_for_a_compiled_model():
+    model = Block()
+    assert side.would_gain(model) and not side.would_gain(torch.compile(model, backend="eager"))
+
+
+@pytest.mark.parametrize("reset", ["reset_peak_memory_stats", "reset_max_memory_allocated"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_peak_outlasts_a_reset_and_is_of_the_gpu_in_use(watch, monkeypatch, reset):
+    peaks = [0, 900]
+    monkeypatch.setattr(memory, "_peaks", Counter())
+    for owner in torch.cuda, torch.cuda.memory:
+        monkeypatch.setattr(owner, "reset_peak_memory_stats", lambda **_: peaks.insert(1, 5))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", peaks.__getitem__)
+    watch(lambda: getattr(torch.cuda, reset)())
+    assert (peaks[1], memory.fullest_gpu(), memory.peak_bytes()) == (5, 1, 900)
 
 
 def test_peft_does_not_take_a_watched_model_for_a_compiled_one(watch):
