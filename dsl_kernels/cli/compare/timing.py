@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -40,6 +41,10 @@ class Timer:
         self._all: list[Series] = []
         """The most telling come first: by rank, and then in the order of their first calls."""
         self._by_owner, self._by_generator = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._forms: dict[Series, Any] = {}
+        """For each optimizer's series, its class and the shapes of its parameters."""
+        self._earlier: dict[Series, Any] = {}
+        """Those that began before the latest optimizer was made."""
         self._models: list[weakref.ref[nn.Module]] = []
         self._chosen: Series | None = None
         self._accumulated = 0
@@ -63,6 +68,7 @@ class Timer:
 
     def optimizer_made(self) -> None:
         self._last_signs[_RANKS["optimizer"]] = time.monotonic()
+        self._earlier = dict(self._forms)
 
     def optimizer_began(self) -> None:
         self.profiler.begin_optimizer()
@@ -73,8 +79,7 @@ class Timer:
         if optimizer not in self._by_owner:
             groups = optimizer.param_groups
             self.has_slow_optimizer |= not all(each.get("fused", True) for each in groups)
-            state = (each for group in groups for each in group["params"])
-            self._by_owner[optimizer] = self._new("optimizer", type(optimizer).__name__, state)
+            self._by_owner[optimizer] = self._series_of(optimizer)
         self._end(self._by_owner[optimizer])
 
     def profiler_made(self) -> None:
@@ -121,6 +126,18 @@ class Timer:
     def generate_ended(self, model: Any, new_tokens: Tensor | None) -> None:
         tokens = 1 if new_tokens is None else max(1, new_tokens.shape[-1])
         self._end(self._by_generator[model], new_tokens, tokens)
+
+    def _series_of(self, optimizer: Optimizer) -> Series:
+        """A script may make its optimizer anew for each fold or sample, and the steps go on."""
+        state = [each for group in optimizer.param_groups for each in group["params"]]
+        form = type(optimizer), [each.shape for each in state if not is_lazy(each)]
+        for series, known in self._earlier.items():
+            if known == form:
+                del self._earlier[series]
+                return series
+        series = self._new("optimizer", type(optimizer).__name__, state)
+        self._forms[series] = form
+        return series
 
     def _meet(self, model: nn.Module, inputs: Any) -> None:
         self._models.append(weakref.ref(model))

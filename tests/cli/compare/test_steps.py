@@ -78,6 +78,20 @@ def test_two_optimizers_and_a_subclass_s_step_make_one_step(watch):
     assert not timer.has_slow_optimizer
 
 
+def test_optimizers_that_are_made_anew_go_on_with_the_steps(watch):
+    rounds = []
+
+    def script():
+        for _ in MANY:
+            twins = [torch.optim.SGD(Net().parameters(), 0.01) for _ in range(2)]
+            for _ in range(2):
+                rounds.append(None)
+                for each in twins:
+                    each.step()
+
+    assert (found(watch(script)), len(rounds)) == (("optimizer", "SGD", ENOUGH, True), ENOUGH)
+
+
 def test_with_no_optimizer_a_backward_pass_is_a_step_and_a_checkpoint_s_own_is_not(watch):
     weight, rounds = X.clone().requires_grad_(), []
 
