@@ -130,11 +130,11 @@ def _write_line(titles: str) -> None:
         f"dsl-kernels: Compiling {titles}. This happens once, and later runs use the cache. "
         f"{settings.QUIET}=1 hides this message.\n"
     )
-    if (stream := sys.stderr) is sys.__stderr__:
-        os.write(stream.fileno(), line.encode())  # Text stuck in its buffer would fail the exit.
-    else:
+    if (stream := sys.stderr) is not sys.__stderr__:
         stream.write(line)
         stream.flush()
+    elif stream is not None:  # In a job with none, the descriptor may be some other file's.
+        os.write(stream.fileno(), line.encode())  # Text stuck in its buffer would fail the exit.
 
 
 def _show_bar(spell: _Spell, ended: threading.Event, console: Console) -> None:

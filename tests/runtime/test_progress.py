@@ -73,13 +73,14 @@ def test_it_can_be_turned_off(capfd, monkeypatch):
     assert capfd.readouterr() == ("", "")
 
 
-def test_stderr_may_be_any_object(monkeypatch):
+def test_stderr_may_be_any_object(monkeypatch, capfd):
     raised, written = [], []
     monkeypatch.setattr(threading, "excepthook", raised.append)
+    monkeypatch.setattr(sys, "__stderr__", None)
     for stream in None, SimpleNamespace(write=written.append, flush=lambda: 1 / 0):
         monkeypatch.setattr(sys, "stderr", stream)
         wait(f"for {type(stream).__name__}")
-    assert raised == [] and len(written) == 1
+    assert (raised, len(written), capfd.readouterr().err) == ([], 1, "")
 
 
 def test_a_job_whose_stderr_has_no_reader_ends_well():
