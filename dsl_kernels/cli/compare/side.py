@@ -131,24 +131,25 @@ class _Side:
             has_slow_optimizer=timer.has_slow_optimizer,
         )
         if gpu is not None and not self._plan.is_stock:
-            self._add_what_is_left(outcome)
+            add_what_is_left(outcome, self._plan, timer)
         return outcome
 
-    def _add_what_is_left(self, outcome: Outcome) -> None:
-        course, profiler = self._plan.course, self._timer.profiler
-        stats = dsl_kernels.cutedsl.stats()
-        if course and course.profiled and len(outcome.steps) == course.steps:
-            hooked = profiling.hooked(registry.ops.values(), stats, moot_reasons())
-            steps = sum(each.tokens for each in outcome.steps[-course.profiled :])
-            outcome.gpu_time = gpu_time.analyse(profiler.host, profiler.device, hooked, steps)
-        if not self._plan.fuses:
-            generates = course is not None and course.source.kind == "generate"
-            is_unserved = generates and "generate" not in stats["calls"]
-            outcome.may_fuse = is_unserved or any(map(would_gain, self._timer.models()))
+
+def add_what_is_left(outcome: Outcome, plan: Plan, timer: timing.Timer) -> None:
+    """For our side on a GPU: where its time went, and whether `fuse` would help."""
+    course, profiler, stats = plan.course, timer.profiler, dsl_kernels.cutedsl.stats()
+    if course and course.profiled and len(outcome.steps) == course.steps:
+        hooked = profiling.hooked(registry.ops.values(), stats, moot_reasons())
+        steps = sum(each.tokens for each in outcome.steps[-course.profiled :])
+        outcome.gpu_time = gpu_time.analyse(profiler.host, profiler.device, hooked, steps)
+    if not plan.fuses:
+        generates = course is not None and course.source.kind == "generate"
+        is_unserved = generates and "generate" not in stats["calls"]
+        outcome.may_fuse = is_unserved or any(map(_would_gain, timer.models()))
 
 
-def would_gain(model: nn.Module) -> bool:
-    """Whether to advise `fuse`, which leaves the layers of a compiled model to Inductor."""
+def _would_gain(model: nn.Module) -> bool:
+    """`fuse` leaves the layers of a compiled model to Inductor."""
     from dsl_kernels.fusion import prospects
 
     return not any(map(compat.is_compiled, model.modules())) and prospects.would_gain(model)

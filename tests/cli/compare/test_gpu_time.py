@@ -1,16 +1,18 @@
 """The account of a GPU's time. The host's events are real, and the GPU's are made up for them."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from fusion_cases import Norm, tokens
 from torch import nn
 
 from dsl_kernels import installed
-from dsl_kernels.cli.compare import gpu_time, profiling
+from dsl_kernels.cli.compare import gpu_time, profiling, side
 from dsl_kernels.cli.compare.gpu_time import DeviceEvent, Hooked
-from dsl_kernels.cli.compare.messages import Course, Source
+from dsl_kernels.cli.compare.messages import Course, Plan, Source
 
 ELEMENTWISE = (
     "void at::native::(anonymous namespace)::vectorized_elementwise_kernel<4, "
@@ -138,6 +140,19 @@ def test_steps_that_no_one_profiler_could_span_are_not_profiled(watch):
     assert not torch.autograd.profiler._is_profiler_enabled
     profiled(watch, within_the_backward)
     assert not torch.autograd.profiler._is_profiler_enabled
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_side_accounts_for_a_step_and_advises_fuse_for_eager_code(
+    watch, fresh_compiler, is_compiled
+):
+    model = torch.compile(Norm(), backend="eager") if is_compiled else Norm()
+    course = Course(Source("module", type(model).__name__), steps=4, profiled=2, stops=True)
+    timer = watch(lambda: [model(tokens("cpu")) for _ in range(9)], is_stock=False, course=course)
+    timer.profiler.device.append(DeviceEvent("dsl_kernels_Norm", 0, 100, 0, 0))
+    outcome = SimpleNamespace(steps=timer.chosen().steps())
+    side.add_what_is_left(outcome, Plan(job=None, course=course), timer)
+    assert (outcome.gpu_time.busy_seconds, outcome.may_fuse) == (50e-9, not is_compiled)
 
 
 def test_an_overridden_op_has_the_commonest_reason_of_ours():

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dsl_kernels
 from dsl_kernels import cutedsl
-from dsl_kernels.cli.compare import memory, samples, side, timing
+from dsl_kernels.cli.compare import memory, samples, timing
 from dsl_kernels.cli.compare.messages import WARM_UP, Course, Source
 from dsl_kernels.fusion.patterns import gated
 from dsl_kernels.runtime.reporting import stats
@@ -271,11 +271,6 @@ def test_a_model_s_calls_are_seen_after_it_has_generated(watch):
             model(**tiny_models.prompt(model))
 
     assert found(watch(script, kind="module")) == ("module", "Qwen3ForCausalLM", ENOUGH, True)
-
-
-def test_fuse_is_not_advised_for_a_compiled_model():
-    model = Block()
-    assert side.would_gain(model) and not side.would_gain(torch.compile(model, backend="eager"))
 
 
 @pytest.mark.parametrize("reset", ["reset_peak_memory_stats", "reset_max_memory_allocated"])
