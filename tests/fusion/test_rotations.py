@@ -203,15 +203,34 @@ def test_a_table_of_two_columns_is_not_always_one_of_pairs(device, launches):
     assert launches() == {"rotary": 1}
 
 
-def test_a_conjugated_table_turns_the_other_way(device, launches):
-    def forward(self, x):
-        return torch.view_as_real(as_complex(x) * self.table[: x.size(1), None]).flatten(3).to(x)
+def by_held_pairs(self, x):
+    pairs = x.float().unflatten(-1, (-1, 2))
+    table = self.table[: x.size(1)].view(-1, pairs.size(1), 1, pairs.size(3), 2)
+    (a, b), (cos, sin) = pairs.unbind(-1), table.unbind(-1)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(3).type_as(x)
 
+
+def by_held_complex(self, x):
+    return torch.view_as_real(as_complex(x) * self.table[: x.size(1), None]).flatten(3).to(x)
+
+
+@pytest.mark.parametrize(
+    ("forward", "shape", "dtype"),
+    [
+        (by_held_pairs, (24, 2), torch.float32),
+        (by_held_complex, (24,), torch.complex64),
+        (lambda self, x: by_matrices(x, self.table[: x.size(1)]), (1, 24, 2, 2), torch.float32),
+    ],
+)
+def test_a_held_table_tells_a_heads_width_and_may_be_conjugated(
+    forward, shape, dtype, device, launches
+):
     model = variant(nn.Module, forward)
-    model.table = complex_numbers(40, device).conj()
+    model.table = torch.randn(40, *shape, dtype=dtype, device=device).conj()
     dsl_kernels.fuse(model)
-    assert_like_original(model, heads(device), 0.004)
-    assert launches() == {"rotary": 1}
+    for length in 9, 24:
+        assert_like_original(model, tokens(device, BF16, (2, length, 4, 48)), 0.004)
+    assert launches() == {"rotary": 2}
 
 
 def test_a_call_that_is_one_kernel_already_is_left_to_it(device, launches):

@@ -39,7 +39,9 @@ def is_hinted(words: set[str]) -> bool:
 
 def examples(module: nn.Module | None, arguments: int, sizes: list[int]) -> Examples:
     """Guessed calls. All batch dimensions have one size, so that any order of dimensions fits."""
-    held = [each.shape[-1] for each in (module.buffers() if module else ()) if each.ndim > 1]
+    own = (*module.buffers(), *vars(module).values()) if module is not None else ()
+    tables = (each for each in own if isinstance(each, Tensor) and each.ndim > 1)
+    held = [each.shape[max(1, each.ndim - 1 - _twos(each))] for each in tables]
     widths = dict.fromkeys([*held, *(2 * each for each in held), *sizes, 64])
     positions = [Example((3, 3), torch.int64)] * (arguments - 4)
     for width, heads, rank in itertools.product(widths, (2, 1), (4, 3)):
@@ -61,15 +63,15 @@ def _example_tables(batch: tuple[int, ...], width: int, *, is_alone: bool) -> It
 
 
 def batches(tensors: list[Tensor]) -> Iterator[Batch]:
-    """A table may end in a pair or a 2 x 2 matrix for each pair of a head's elements."""
-
-    def free(tensor: Tensor) -> range:
-        twos = 2 if tensor.shape[-2:] == (2, 2) else int(tensor.shape[-1:] == (2,))
-        return range(batch_rank(tensor) - twos * tensor.is_floating_point())
-
-    if any(each.shape[-1:] == (2,) for each in tensors if each.is_floating_point()):
-        yield Batch(tensors, free)
+    if any(map(_twos, tensors)):
+        yield Batch(tensors, lambda each: range(batch_rank(each) - _twos(each)))
     yield Batch(tensors)
+
+
+def _twos(table: Tensor) -> int:
+    """A table may end in a pair or a 2 x 2 matrix for each pair of a head's elements."""
+    count = 2 if table.shape[-2:] == (2, 2) else int(table.shape[-1:] == (2,))
+    return count * table.is_floating_point()
 
 
 def is_near(tape: Tape) -> bool:
@@ -186,8 +188,11 @@ def _take_sizes_from(heads: Sequence[Action], tape: Tape, rotation: set[Action])
         for dim, pair in enumerate(zip(head.result.shape, head.resized.shape, strict=True))
     }
     for action in tape.actions:
-        is_inner = action.function is size_of and action.args[0] in rotation
-        if is_inner and (source := sizes.get((action.result, action.resized))):
+        if action.function is not size_of or action.args[0] not in rotation:
+            continue
+        if not action.varying:
+            action.become(action.name, int, (action.result,), {})
+        elif source := sizes.get((action.result, action.resized)):
             action.become(action.name, size_of, source, {})
 
 
