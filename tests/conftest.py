@@ -26,6 +26,7 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith(("DSL_KERNELS_", "TORCH_DISABLE_NATIVE_")) and name != SHARED_CACHE:
             del os.environ[name]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each job would compile our sources again.
     os.environ["DSL_KERNELS_CACHE_DIR"] = os.environ[SHARED_CACHE]
     os.environ["DSL_KERNELS_QUIET"] = "1"  # Whether a wait is announced depends on the load.
     os.environ["DSL_KERNELS_DISABLE_NATIVE_HOOK"] = "1"
