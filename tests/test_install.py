@@ -12,6 +12,7 @@ import pytest
 
 import dsl_kernels
 
+pytestmark = pytest.mark.python_hook
 ROOT = Path(__file__).parent.parent
 CALL = {"op": "topk", "shape": [8192, 256], "k": 16, "dtype": "float32"}
 
