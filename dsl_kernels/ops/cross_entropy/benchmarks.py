@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from random import Random
 
 import torch
@@ -28,8 +29,9 @@ def case(call: CrossEntropyCall, name: str = "trial") -> Case:
     weight = random_tensor([matrix.n], call.dtype).abs() if call.weighted else None
 
     def loss(logits: Tensor, target: Tensor) -> Tensor:
+        weights = weight if weight is None or weight.dtype == logits.dtype else weight.float()
         return torch.nn.functional.cross_entropy(
-            logits, target, weight, reduction=call.reduction, label_smoothing=call.label_smoothing
+            logits, target, weights, reduction=call.reduction, label_smoothing=call.label_smoothing
         )
 
     def inputs() -> tuple[Tensor, ...]:
@@ -39,7 +41,11 @@ def case(call: CrossEntropyCall, name: str = "trial") -> Case:
         return (logits, target, grad) if call.gradients else (logits, target)
 
     run = rowwise_cases.ForwardAndBackward(loss) if call.gradients else loss
-    return rowwise_cases.case(call, inputs, run, 3 if call.gradients else 1, name)
+    made = rowwise_cases.case(call, inputs, run, 3 if call.gradients else 1, name)
+    if call.dtype != "float16":
+        return made
+    # Stock keeps a mean's count of rows in the logits' dtype, and float16 ends at 65,504.
+    return replace(made, check=lambda result, x, *others: made.check(result, x.float(), *others))
 
 
 def draw(rng: Random) -> CrossEntropyCall:

@@ -105,7 +105,7 @@ def _is_accurate(results: list[Tensor], *args: Any) -> bool:
 
 
 def draw(rng: Random) -> DeltaCall:
-    key_heads, size = rng.choice([2, 4, 16]), rng.choice([64, 128, 256])
+    key_heads, size = rng.choice([2, 4, 16]), rng.choice([64, 128, 192, 256])
     heads, length = key_heads * rng.choice([1, 2]), rng.choice([1, log_uniform(rng, 2, 2048)])
     gradients = length > 1 and rng.random() < 0.5
     return DeltaCall(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from random import Random
 
@@ -36,7 +37,7 @@ def case(function: Callable[..., Tensor], call: MinMaxCall, rng: Random) -> Case
         inputs=inputs,
         run=run,
         check=lambda result, *arguments: all(map(torch.equal, result, run(*arguments))),
-        bytes=0,
+        bytes=(3 + count) * math.prod(call.shape) * dtype.itemsize,
     )
 
 

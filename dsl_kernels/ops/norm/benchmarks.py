@@ -14,6 +14,7 @@ from torch import Tensor
 from dsl_kernels.cases import Case
 from dsl_kernels.cases.passes import random_tensor
 from dsl_kernels.ops import rowwise_cases as cases
+from dsl_kernels.ops.norm.function import rms_norm
 from dsl_kernels.policy.norm import NormCall
 from dsl_kernels.runtime import compat
 
@@ -33,15 +34,19 @@ def layer_norm_cases() -> Iterator[Case]:
 
 
 def case(op: str, call: NormCall, name: str = "trial") -> Case:
+    function = getattr(torch, op)
+    if call.out_dtype:  # Only the direct function and fused layers make such a call.
+        function = partial(rms_norm, out_dtype=getattr(torch, call.out_dtype))
+
     def norm(x: Tensor, *parameters: Tensor) -> Tensor:
-        result: Tensor = getattr(torch, op)(x, call.shape[-call.dims :], *parameters, eps=call.eps)
+        result: Tensor = function(x, call.shape[-call.dims :], *parameters, eps=call.eps)
         return result
 
     if not call.gradients:
         return cases.case(call, lambda: _inputs(call), norm, 2, name)
     return cases.case(
         call,
-        lambda: (*_inputs(call), random_tensor(call.shape, call.dtype)),
+        lambda: (*_inputs(call), random_tensor(call.shape, call.out_dtype or call.dtype)),
         cases.ForwardAndBackward(norm),
         5,
         name,
