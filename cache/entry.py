@@ -11,6 +11,8 @@ from functools import cached_property
 FORMAT_VERSION = 1
 HOOK_NAME = "native-hook"
 """The prefix of the native hook's key. No kernel's key has it, since op names are identifiers."""
+VERDICT_NAME = "card-verdict"
+"""The prefix of the key of an entry that says how a kernel did in its check on a kind of card."""
 _MAGIC = b"dsl-kernels-entry"
 
 

@@ -10,10 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsl_kernels.cache.entry import HOOK_NAME, DamagedEntry, Key
+from dsl_kernels.cache.entry import HOOK_NAME, VERDICT_NAME, DamagedEntry, Key
 from dsl_kernels.cache.index import DamagedIndex
 from dsl_kernels.cache.locks import locked
 from dsl_kernels.cache.store import Store
+
+KERNEL, HOOK, VERDICT = "kernel", "native hook", "verdict"
+_KINDS = {HOOK_NAME: HOOK, VERDICT_NAME: VERDICT}
 
 _LOCK_FILE = re.compile(r"[0-9a-f]{64}\.lock")
 _DRAFT_FILE = re.compile(r"\.[0-9a-f]{64}\.kernel\.[0-9a-f]+\.tmp")
@@ -32,16 +35,17 @@ class Stored:
     damage: str | None = None
 
     @property
-    def is_hook(self) -> bool:
-        return self.key is not None and self.key.name.startswith(HOOK_NAME)
+    def kind(self) -> str:
+        """A damaged entry counts as a kernel."""
+        return _KINDS.get(self.key.name.partition("[")[0], KERNEL) if self.key else KERNEL
 
 
 @dataclass(frozen=True)
 class Removed:
     entries: int = 0
     size: int = 0
-    hooks: int = 0
-    """How many of the entries were native hooks."""
+    kinds: tuple[str, ...] = ()
+    """The kind of each entry."""
 
 
 def contents(store: Store) -> list[Stored]:
@@ -88,21 +92,21 @@ def prune(store: Store, *, unused_for: float | None = None, size: int | None = N
     store.trim(store.size_limit if size is None else size)
     left = store.scan()
     gone = [stored for stored in before if stored.digest not in left]
-    return Removed(len(gone), sum(each.size for each in gone), sum(each.is_hook for each in gone))
+    return Removed(len(gone), sum(each.size for each in gone), tuple(each.kind for each in gone))
 
 
 def clear(store: Store) -> Removed:
     """Remove every entry. Files are matched by name, since the root may be a home folder."""
     if not _exists(store):
         return Removed()
-    hooks = {stored.digest for stored in _read_all(store) if stored.is_hook}
+    kinds = {stored.digest: stored.kind for stored in _read_all(store)}
     files = store.scan()
     for digest in files:
         store.remove(digest)
     _remove_leftovers(store)
     store.index().reset()
     size = sum(file.st_size for file in files.values())
-    return Removed(len(files), size, len(hooks & files.keys()))
+    return Removed(len(files), size, tuple(kinds.get(digest, KERNEL) for digest in files))
 
 
 def _exists(store: Store) -> bool:

@@ -11,7 +11,11 @@ from dsl_kernels.policy.spec import Decline
 HOST = "host"
 """The target of a `cute.jit` function that runs on the CPU."""
 
-ROUTED = ("sm_90a", "sm_100f")
+HOPPER = "sm_90a"
+PROVEN = (HOST, HOPPER)
+"""The targets that we have run. On any other, a kernel is checked before it first serves."""
+
+ROUTED = (HOPPER, "sm_100f")
 OPT_IN = ("sm_80", "sm_86", "sm_89", "sm_110f", "sm_120a", "sm_121a")
 TARGETS = ROUTED + OPT_IN
 
@@ -21,7 +25,7 @@ _EXACT = {
     (8, 0): "sm_80",
     (8, 6): "sm_86",
     (8, 9): "sm_89",
-    (9, 0): "sm_90a",
+    (9, 0): HOPPER,
     (12, 0): "sm_120a",
     (12, 1): "sm_121a",
 }

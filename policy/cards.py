@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
+
 from dsl_kernels.policy import arch as archs
 from dsl_kernels.policy.gpu import Gpu
 
@@ -73,6 +76,25 @@ def known(arch: str) -> list[Card]:
         for name in cards
     )
     return [Card(arch, gpu=gpu) for gpu in dict.fromkeys(sizes)]
+
+
+def parse(spelling: str) -> Card:
+    """The card that an arch means, or words of a name such as `RTX 4090`. Raises `ValueError`."""
+    with suppress(ValueError):
+        return Card(archs.parse(spelling))
+    words = re.compile(rf"\b{re.escape(spelling.strip())}\b", re.IGNORECASE)
+    named = {name: arch for arch, (_, cards) in _KNOWN.items() for name in cards}
+    found = [name for name in named if words.search(name)]
+    if len(found) != 1:
+        choices = ", ".join(found or sorted(named.keys() - {archs.HOST}))
+        raise ValueError(f"{spelling!r} must be an arch such as sm_89, or one of {choices}")
+    return Card(named[found[0]], found[0])
+
+
+def standing_in(real: Card, other: Card) -> Card:
+    """`real` in the place of `other`. It has a name of its own, and the lesser of each size."""
+    gpu = Gpu(*map(min, real.gpu, other.gpu))
+    return Card(other.arch, f"{real.name} as {other.name or other.arch}", gpu)
 
 
 def _sizes(arch: str, name: str | None) -> Gpu:

@@ -13,7 +13,8 @@ PACKAGE = Path(__file__).parent.parent / "dsl_kernels"
 # From the bottom up. A part may import those of the layers below its own.
 LAYERS = [
     ["policy", "cache"],
-    ["runtime", "cases"],
+    ["cases"],
+    ["runtime"],
     ["installed"],
     ["ops"],
     ["fusion"],

@@ -23,16 +23,19 @@ def list_entries(as_json: options.Json = False) -> None:
     store = Store.from_environment()
     entries = maintenance.contents(store)
     size = sum(entry.size for entry in entries)
-    # Hooks are listed apart from `kernels`, as they lack facts such as `op` and `arch`.
-    hooks = [entry for entry in entries if entry.is_hook]
+
+    def of_kind(kind: str) -> list[dict[str, object]]:
+        return [_fields(store, entry) for entry in entries if entry.kind == kind]
+
     if as_json:
         print_json(
             {
                 "folder": store.root,
                 "size": size,
                 "size_limit": store.size_limit,
-                "kernels": [_fields(store, entry) for entry in entries if not entry.is_hook],
-                "hooks": [_fields(store, entry) for entry in hooks],
+                "kernels": of_kind(maintenance.KERNEL),
+                "hooks": of_kind(maintenance.HOOK),
+                "verdicts": of_kind(maintenance.VERDICT),
             }
         )
         return
@@ -43,7 +46,7 @@ def list_entries(as_json: options.Json = False) -> None:
     if rows:
         print_table([("KERNEL", "SIZE", "LAST USED"), *rows])
     usage = f"{size_text(size)} of {size_text(store.size_limit)}"
-    print(f"{counted_entries(len(entries), len(hooks))} ({usage}) in {store.root}")
+    print(f"{counted_entries(entry.kind for entry in entries)} ({usage}) in {store.root}")
 
 
 @app.command()
@@ -58,8 +61,7 @@ def verify(as_json: options.Json = False) -> int:
             print(f"{file} is damaged: {cause}")
         print("Jobs mend these as they meet them, and `dsl-kernels cache prune` does so now.")
     else:
-        hooks = sum(entry.is_hook for entry in entries)
-        print(f"{counted_entries(len(entries), hooks)} checked, none damaged")
+        print(f"{counted_entries(entry.kind for entry in entries)} checked, none damaged")
     return 1 if problems else 0
 
 
@@ -109,5 +111,5 @@ def _report(removed: maintenance.Removed, as_json: bool) -> None:
     if as_json:
         print_json({"removed": removed.entries, "freed": removed.size})
     else:
-        entries = counted_entries(removed.entries, removed.hooks)
+        entries = counted_entries(removed.kinds)
         print(f"Removed {entries} ({size_text(removed.size)})")

@@ -17,7 +17,7 @@ from dsl_kernels import __version__
 from dsl_kernels.cache import Bundle, BundleError, Entry, Key, maintenance
 from dsl_kernels.cache.folder import network_file_system
 from dsl_kernels.cache.store import Store
-from dsl_kernels.cli import hook, options, profile_files, remote
+from dsl_kernels.cli import hook, options, profile_files, remote, verdicts
 from dsl_kernels.cli.output import counted, counted_entries, print_json, print_table, size_text
 from dsl_kernels.policy import arch
 from dsl_kernels.policy.cards import Card
@@ -41,7 +41,8 @@ class Check:
 def doctor(modules: options.Imports = None, as_json: options.Json = False) -> int:
     """Check that this machine can build and run kernels.
 
-    Compiles one kernel, and checks the GPUs, the caches and the bundles. Exits with 1 on an error.
+    Compiles one kernel, and checks the GPUs, the caches and the bundles. On a kind of card
+    that we have never run, it compares each built kernel with stock. Exits with 1 on an error.
     """
     checks = list(_checks(options.load_ops(modules), Environment.read()))
     healthy = all(check.status != "error" for check in checks)
@@ -94,6 +95,9 @@ def _checks(ops: Mapping[str, Op], environment: Environment) -> Iterator[Check]:
         yield from _trial_compile(ops, (archs or arch.ROUTED)[0])
     for path in environment.bundles if environment.aot else ():
         yield _bundle(path, ops, archs)
+    for report in verdicts.of_built_kernels(environment):
+        yield Check("verdicts", "ok", str(report))
+        yield from (Check("verdicts", "warning", why) for why in report.objections)
 
 
 def _card(
@@ -153,7 +157,7 @@ def _cache() -> Iterator[Check]:
         f"{store.root} (on {shared}, so each host keeps its own index)" if shared else store.root
     )
     limit = size_text(store.size_limit)
-    held = counted_entries(len(entries), sum(entry.is_hook for entry in entries))
+    held = counted_entries(entry.kind for entry in entries)
     yield Check("cache", "ok", f"{held} in {where}, limit {limit}")
     if problems:
         damaged = counted(len(problems), "damaged file")

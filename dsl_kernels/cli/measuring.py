@@ -11,16 +11,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import track
-
 from dsl_kernels import __version__
 from dsl_kernels.bench.tuning import workers
 from dsl_kernels.bench.tuning.choosing import Trial
 from dsl_kernels.bench.tuning.measurements import Measurement, Origin
 from dsl_kernels.bench.tuning.workers import Outcome, Worker
 from dsl_kernels.cli import building, options
-from dsl_kernels.cli.output import BadInput, counted
+from dsl_kernels.cli.output import BadInput, counted, tracked
 from dsl_kernels.cli.selection import Selection
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.spec import Decline
@@ -94,17 +91,9 @@ def _outcomes(
     trials = [trial for trial in trials if failed.isdisjoint(trial.specs)]
     now = time.monotonic()
     checks = workers.check(crew, trials, now + _CHECKING_SHARE * (deadline - now))
-    yield from _tracked(checks, "Checking", len(trials))
+    yield from tracked(checks, "Checking", len(trials), "call")
     total = sum(len(worker.checked) for worker in crew)
-    yield from _tracked(workers.time_checked(crew, deadline), "Timing", total)
-
-
-def _tracked(outcomes: Iterable[Outcome], action: str, total: int) -> Iterable[Outcome]:
-    console = Console(stderr=True)
-    if console.is_terminal:
-        return track(outcomes, action, total, console=console, transient=True)
-    print(f"{action} {counted(total, 'call')}", file=sys.stderr)
-    return outcomes
+    yield from tracked(workers.time_checked(crew, deadline), "Timing", total, "call")
 
 
 def _default_workers() -> int:

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+from dsl_kernels.policy.wording import listed
+
+T = TypeVar("T")
 
 _WIDEST_COLUMN = 80  # A longer cell, such as a kernel with an expression, shifts only its own row.
 
@@ -36,10 +45,19 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def counted_entries(entries: int, hooks: int) -> str:
-    """Words for a number of cache entries, of which `hooks` are native hooks."""
-    kernels = counted(entries - hooks, "kernel")
-    return f"{kernels} and {counted(hooks, 'native hook')}" if hooks else kernels
+def counted_entries(kinds: Iterable[str]) -> str:
+    """Words for cache entries, given the kind of each."""
+    counts = {"kernel": 0, **Counter(sorted(kinds))}
+    return listed(counted(count, kind) for kind, count in counts.items())
+
+
+def tracked(items: Iterable[T], action: str, total: int, noun: str) -> Iterable[T]:
+    """The items, with a progress bar on a terminal, and one line elsewhere."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        return track(items, action, total, console=console, transient=True)
+    print(f"{action} {counted(total, noun)}", file=sys.stderr)
+    return items
 
 
 def size_text(size: int) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from dsl_kernels.cache.store import Store
-from dsl_kernels.cli import options, remote
+from dsl_kernels.cli import options, remote, verdicts
 from dsl_kernels.cli.building import build
 from dsl_kernels.cli.selection import select
 from dsl_kernels.runtime.resolving.prewarm import Outcome
@@ -25,6 +25,7 @@ def prewarm(
     Builds every kernel for this machine's GPUs, or with --workload only those that a job needs.
     With --arch it needs no GPU. Kernels that are cached are skipped. Options can be repeated. If
     DSL_KERNELS_REMOTE names a remote cache, kernels are also fetched from it and uploaded to it.
+    On a kind of card that we have never run, each is also compared with stock.
     """
     selection = select(
         modules=modules,
@@ -39,9 +40,13 @@ def prewarm(
     result = build(selection, jobs, quiet=as_json)
     result.outcomes = [_as_kept(outcome, store) for outcome in result.outcomes]
     traffic = remote.traffic()
-    result.report(as_json, remote=traffic and dataclasses.asdict(traffic))
+    reports = verdicts.of_selection(selection)
+    checks = [each for report in reports for each in report.as_data()]
+    result.report(as_json, remote=traffic and dataclasses.asdict(traffic), verdicts=checks)
     if traffic and not as_json:
         print(traffic)
+    for report in () if as_json else reports:
+        print(*report.objections, report, sep="\n")
     return 1 if result.failures else 0
 
 

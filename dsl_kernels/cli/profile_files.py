@@ -10,6 +10,7 @@ from typing import Literal
 from dsl_kernels.bench.tuning import choosing
 from dsl_kernels.cache.files import PROFILES
 from dsl_kernels.cli.output import BadInput
+from dsl_kernels.policy.arch import HOPPER
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.profile import Edges, ProfileError, file_name
 from dsl_kernels.runtime import registry
@@ -96,7 +97,7 @@ def _misfit(op: Op, edges: Edges) -> ProfileError | None:
     if edges.off or not op.trials:
         return None
     try:
-        for trial in choosing.drawn(op, Card(profiles.HOPPER), seed=0, count=2):
+        for trial in choosing.drawn(op, Card(HOPPER), seed=0, count=2):
             edges.check(profiles.features_of(op, trial.call) or {})
     except ProfileError as error:
         return error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,6 +41,7 @@ class Call:
 class Selection:
     specs: list[Spec]
     declined: Counter[str] = field(default_factory=Counter)  # workload calls, by reason
+    calls: Sequence[Call] = ()
 
 
 def read_workloads(paths: Iterable[Path], ops: Mapping[str, Op]) -> list[Call]:
@@ -128,4 +129,4 @@ def _for_calls(
         needed = [kernel for each in answers if not isinstance(each, Decline) for kernel in each]
         specs += [spec for op, spec in needed if op.name in op_names]
         declined.update({f"{call.op.name}: {a.reason}" for a in answers if isinstance(a, Decline)})
-    return Selection(list(dict.fromkeys(specs)), declined)
+    return Selection(list(dict.fromkeys(specs)), declined, calls)

@@ -138,7 +138,7 @@ def test_prune_removes_the_damaged_the_old_and_the_excess(store, entry):
         store.put(entry(name, 100 * KIB))
     assert maintenance.prune(store).entries == 0
     store.path(entry("d").key.digest).write_bytes(b"garbage")
-    assert maintenance.prune(store) == maintenance.Removed(entries=1, size=7)
+    assert maintenance.prune(store) == maintenance.Removed(entries=1, size=7, kinds=("kernel",))
 
     month_ago = time.time() - 30 * 86400
     os.utime(store.path(entry("b").key.digest), (month_ago, month_ago))

@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import lzma
+from pathlib import Path
 
 import pytest
 
@@ -133,3 +135,16 @@ def test_bad_input_is_refused_before_anything_is_measured_or_lost(tuned, cli, tm
 def test_without_a_gpu_it_says_so(cli, no_gpu):
     result = cli("tune --op topk")
     assert result.status == 1 and "needs a CUDA device" in result.err
+
+
+def test_a_stand_ins_measurements_give_a_profile_with_a_margin(cli, tmp_path):
+    """The H100's own times take the place of a stand-in's."""
+    shipped = Path(__file__).parents[2] / "scripts" / "h100-measurements.jsonl.xz"
+    first, *lines = map(json.loads, lzma.decompress(shipped.read_bytes()).splitlines())
+    first |= {"card": f"{first['card']} as NVIDIA L4", "arch": "sm_89"}
+    kept = [first, *(line for line in lines if line.get("op") == "cross_entropy")]
+    (saved := tmp_path / "saved.jsonl").write_text("\n".join(map(json.dumps, kept)))
+    out = tmp_path / "untested.json"
+    (found,) = cli("tune --json --margin 1.5 --card others --from", saved, "--out", out).json["ops"]
+    assert found["least"] >= 1.5 and found["routed"] > 100 and found["declined"]
+    assert profiles.read(out).card == "others"

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import pkgutil
 from collections import Counter
 from collections.abc import Iterable
 from random import Random
 from typing import Any, NamedTuple
 
-from dsl_kernels.cases import Trials
 from dsl_kernels.policy.arch import HOST
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.spec import Decline, Spec
+from dsl_kernels.runtime.dispatch.checking import trials_of
 from dsl_kernels.runtime.op import Op
 
 MOST_KERNELS = 64
@@ -26,12 +25,6 @@ class Trial(NamedTuple):
     specs: tuple[Spec, ...]
     seed: int
     """Seeds whatever the call does not specify, such as its data."""
-
-
-def trials_of(op: Op) -> Trials:
-    assert op.trials
-    trials: Trials = pkgutil.resolve_name(op.trials)
-    return trials
 
 
 def drawn(op: Op, card: Card, seed: int, count: int | None) -> list[Trial]:

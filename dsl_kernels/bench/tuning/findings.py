@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from dsl_kernels.bench.tuning.choosing import trials_of
 from dsl_kernels.bench.tuning.measurements import Measurement, Timing
 from dsl_kernels.policy.profile import Features, is_category
 from dsl_kernels.runtime.dispatch import profiles
+from dsl_kernels.runtime.dispatch.checking import trials_of
 
 _HIDES_THE_HOST_US = 200
 _HOST_NOISE = 1.25

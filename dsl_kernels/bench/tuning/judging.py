@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from random import Random
 
 from dsl_kernels.bench.tuning import choosing, fitting, guessing
-from dsl_kernels.bench.tuning.choosing import Trial, trials_of
+from dsl_kernels.bench.tuning.choosing import Trial
 from dsl_kernels.bench.tuning.findings import findings
 from dsl_kernels.bench.tuning.fitting import CLEAR_GAIN as CLEAR_GAIN
 from dsl_kernels.bench.tuning.fitting import SLOWER as SLOWER
@@ -18,6 +18,7 @@ from dsl_kernels.bench.tuning.measurements import Measurement
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.profile import Choice, Edges, Rule
 from dsl_kernels.runtime.dispatch import profiles
+from dsl_kernels.runtime.dispatch.checking import trials_of
 from dsl_kernels.runtime.dispatch.profiles import Source
 from dsl_kernels.runtime.op import Op
 

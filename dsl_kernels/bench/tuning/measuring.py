@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from random import Random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ import torch
 from dsl_kernels import Op, cutedsl
 from dsl_kernels.bench import timing
 from dsl_kernels.bench.timing import Arguments
-from dsl_kernels.bench.tuning.choosing import Trial, trials_of
+from dsl_kernels.bench.tuning.choosing import Trial
 from dsl_kernels.bench.tuning.measurements import Times, Timing
 from dsl_kernels.cases import Case
 from dsl_kernels.runtime import registry
 from dsl_kernels.runtime.dispatch import switches
+from dsl_kernels.runtime.dispatch.checking.comparing import cases_of, compare
 
 _WARM_UP_CALLS = 4  # The native hook takes over a launch by the fourth call.
 _BURST_US, _FEWEST_CALLS, _MOST_CALLS = 800, 2, 6
@@ -25,33 +26,23 @@ _KEPT_BYTES = 2 << 30
 _CLOSE, _ROUNDS = (0.6, 1.4), 3
 
 
-class Fault(Exception):
-    """Our kernel is not to be trusted on this card. Any other error only spoils one trial."""
-
-
 def check(trial: Trial) -> None:
-    """Checks that our kernel serves the trial, and gives the right result.
+    """Raises `Fault` if the trial's kernels give a wrong result.
 
     This also warms up both sides. Stock's first-call planning can take far longer than a timing.
     """
     op = registry.ops[trial.op]
-    for case in _cases(op, trial):
-        with cutedsl.disabled():
-            (case.stock or case.run)(*case.inputs())
-        arguments, served = case.inputs(), _served(op)
-        try:
-            with cutedsl.enabled(strict=True):
-                result = case.run(*arguments)
-            _synchronize(op)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise Fault(f"a call raised {type(error).__name__}: {error}".splitlines()[0]) from None
+
+    @contextmanager
+    def routing() -> Iterator[None]:
+        served = _served(op)
+        with cutedsl.enabled(strict=True):
+            yield
         if _served(op) == served:
             raise LookupError("no kernel served the case's call")
-        with cutedsl.disabled():
-            if not case.check(result, *arguments):
-                raise Fault("a result was wrong")
+
+    for case in cases_of(op, trial.call, trial.seed):
+        compare(op, case, routing)
 
 
 def time(trial: Trial) -> Timing:
@@ -59,7 +50,7 @@ def time(trial: Trial) -> Timing:
     # A real job wakes autograd's thread once per step. Waking it for every call would swamp the
     # host time.
     with torch.autograd.set_multithreading_enabled(False):
-        timings = [_time(op, case) for case in _cases(op, trial)]
+        timings = [_time(op, case) for case in cases_of(op, trial.call, trial.seed)]
     return min(timings, key=lambda each: each.speed_up)
 
 
@@ -107,17 +98,6 @@ def _burst(
     return timing.burst(function, sets, calls, guess.host)
 
 
-def _cases(op: Op, trial: Trial) -> Sequence[Case]:
-    torch.manual_seed(trial.seed)
-    cases = trials_of(op).case(trial.call, Random(trial.seed))
-    return [cases] if isinstance(cases, Case) else cases
-
-
 def _served(op: Op) -> int:
     calls = cutedsl.stats()["calls"].get(op.public_name, {})
     return calls.get("aot", 0) + calls.get("jit", 0)
-
-
-def _synchronize(op: Op) -> None:
-    if op.device == "cuda":
-        torch.cuda.synchronize()

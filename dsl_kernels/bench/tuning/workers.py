@@ -6,11 +6,8 @@ then take turns to time the trials. A kernel that crashes or hangs kills one wor
 
 from __future__ import annotations
 
-import multiprocessing
 import os
-import signal
 import time
-import warnings
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
@@ -18,9 +15,9 @@ from typing import Any, NamedTuple
 
 from dsl_kernels.bench.tuning.choosing import Trial
 from dsl_kernels.bench.tuning.measurements import Timing
-from dsl_kernels.policy import arch
 from dsl_kernels.policy.spec import Spec
-from dsl_kernels.runtime.settings import NO_PROFILE, PROFILE
+from dsl_kernels.runtime.dispatch.checking.process import Process
+from dsl_kernels.runtime.settings import Environment
 
 TIMEOUT = 300.0
 _TURNS = 16
@@ -57,15 +54,14 @@ class Worker:
         return Outcome(self._trial, **fields)
 
     def close(self) -> None:
-        self._process.kill()
-        self.connection.close()
+        self._process.close()
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._load_ops), daemon=True)
-        self._process.start()
-        theirs.close()
+        variables = os.environ | Environment.read().for_trials()
+        # What an op prints goes to stderr, since it must not spoil a JSON report.
+        self._process = Process(f"{__name__}:serve", variables, output=2)
+        self.connection = self._process.connection
+        self.connection.send(self._load_ops)
 
 
 def check(workers: Sequence[Worker], trials: Sequence[Trial], deadline: float) -> Iterator[Outcome]:
@@ -116,22 +112,17 @@ def _shared_out(trials: Sequence[Trial], count: int) -> list[deque[Trial]]:
     return queues
 
 
-def _serve(connection: Connection, load_ops: Callable[[], object]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and kills us.
-    os.dup2(2, 1)  # What an op prints must not spoil a JSON report.
-    warnings.simplefilter("ignore", UserWarning)  # Stock warns about some of the trials.
-    os.environ.update({PROFILE: NO_PROFILE, arch.OPT_IN_VARIABLE: ",".join(arch.OPT_IN)})
+def serve(connection: Connection) -> None:
+    """A worker's side. It is sent a function that loads the ops, and then trials."""
     from dsl_kernels.bench.tuning import measuring
+    from dsl_kernels.runtime.dispatch.checking.comparing import Fault
 
-    load_ops()
+    connection.recv()()
     while True:
-        try:
-            action, trial = connection.recv()
-        except EOFError:
-            return
+        action, trial = connection.recv()
         try:
             fields = {"timing": getattr(measuring, action)(trial)}
-        except measuring.Fault as fault:
+        except Fault as fault:
             fields = {"fault": str(fault)}
         except Exception as error:
             fields = {"error": f"{type(error).__name__}: {error}".splitlines()[0]}

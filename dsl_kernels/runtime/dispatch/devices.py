@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
-from dsl_kernels.policy import arch
+from dsl_kernels.policy import arch, cards
 from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.spec import Decline
-from dsl_kernels.runtime import compat
+from dsl_kernels.runtime import compat, settings
 from dsl_kernels.runtime.op import Launch
+
+_NOT_HOPPER = Decline(f"{settings.STAND_IN} is set, and only Hopper can stand in for another card")
 
 
 def target(device: torch.device, opted_in: Collection[str]) -> str | Decline:
@@ -21,7 +23,10 @@ def target(device: torch.device, opted_in: Collection[str]) -> str | Decline:
         return arch.HOST
     if torch.version.hip:
         return Decline("kernels need an NVIDIA GPU")
-    return arch.target(_capability(device.index), opted_in)
+    found = arch.target(_capability(device.index), opted_in)
+    if other := settings.stand_in():
+        return other.arch if found == arch.HOPPER else _NOT_HOPPER
+    return found
 
 
 def card(device: torch.device) -> Card | Decline:
@@ -32,11 +37,17 @@ def card(device: torch.device) -> Card | Decline:
     return Card(found, arch.HOST) if device.type == "cpu" else card_at(device.index, found)
 
 
+def one_of_each_kind() -> dict[Card, torch.device]:
+    """The kinds of GPU that are visible, each with its first device."""
+    kinds: dict[Card, torch.device] = {}
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        if isinstance(found := card(device := torch.device("cuda", index)), Card):
+            kinds.setdefault(found, device)
+    return kinds
+
+
 def local_cards() -> list[Card]:
-    """The kinds of GPU that are visible."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    cards = (card(torch.device("cuda", index)) for index in range(count))
-    return list(dict.fromkeys(each for each in cards if isinstance(each, Card)))
+    return list(one_of_each_kind())
 
 
 def local_targets() -> list[str]:
@@ -59,13 +70,15 @@ def guarded(launch: Launch, device: torch.device) -> Launch:
 
 
 @functools.cache
-def card_at(index: int, target: str) -> Card:
-    """Without CUDA it is the usual card, as a fake tensor may be on a device that is not there."""
+def card_at(index: int, usual: str) -> Card:
+    """The usual card of that target stands for a fake tensor's device that is not there."""
     if not torch.cuda.is_available():
-        return Card(target)
+        return Card(usual)
+    own = target(torch.device("cuda", index), arch.OPT_IN)
     found: Any = torch.cuda.get_device_properties(index)
     gpu = Gpu(found.multi_processor_count, found.shared_memory_per_block_optin)
-    return Card(target, found.name, gpu)
+    real = Card(usual if isinstance(own, Decline) else own, found.name, gpu)
+    return cards.standing_in(real, other) if (other := settings.stand_in()) else real
 
 
 @functools.cache

@@ -28,7 +28,6 @@ from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.settings import NO_PROFILE, Environment
 
 SHIPPED = Path(policy.__file__).with_name(PROFILES)
-HOPPER = "sm_90a"
 
 
 class Source(NamedTuple):
@@ -92,7 +91,7 @@ def _sources(card: Card, environment: Environment) -> Iterator[Source]:
     if card.name:
         paths = (folder / file_name(card.name) for folder in folders(environment))
         own += filter(os.path.lexists, paths)
-    default = SHIPPED / ("hopper.json" if card.arch == HOPPER else "untested.json")
+    default = SHIPPED / ("hopper.json" if card.arch == archs.HOPPER else "untested.json")
     for path in (*own, default):
         try:
             yield Source(path, read(path), is_own=path != default)

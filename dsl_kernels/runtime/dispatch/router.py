@@ -11,7 +11,7 @@ import torch
 
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import signals
-from dsl_kernels.runtime.dispatch import devices, profiles, tensors
+from dsl_kernels.runtime.dispatch import checking, devices, profiles, tensors
 from dsl_kernels.runtime.log import warn_once
 from dsl_kernels.runtime.op import CallerError, Kernel, Launch, Op
 from dsl_kernels.runtime.records.launcher import Launcher
@@ -81,6 +81,10 @@ class Router:
     @property
     def has_launched(self) -> bool:
         return bool(self._proven)
+
+    def has_run(self, spec: Spec) -> bool:
+        """Whether that kernel has served a call since the routes were last forgotten."""
+        return spec in self._proven
 
     @property
     def has_pins(self) -> bool:
@@ -157,11 +161,12 @@ class Router:
         if isinstance(kernels, Decline):
             return _remember(routes, signature, self.decline(kernels))
 
-        found = layers.resolve_all(
-            kernels, self.environment(), switch.compile, _forget_all_stopgaps
-        )
+        environment, ready = self.environment(), forget_stopgaps
+        found = layers.resolve_all(kernels, environment, switch.compile, ready)
+        if not isinstance(found, Decline):
+            found = checking.objection(kernels, call, device, environment, switch, ready) or found
         if isinstance(found, Decline):
-            if switch.strict:
+            if switch.strict and found is not checking.PENDING:
                 raise KernelUnavailable(found.reason)
             return _remember(stopgaps, signature, self.decline(found))
         kernel, spec = (found.kernel, kernels[0][1]) if op.builder else (None, None)
@@ -249,7 +254,7 @@ class Router:
 _routers: list[Router] = []
 
 
-def _forget_all_stopgaps() -> None:
+def forget_stopgaps() -> None:
     """Every router forgets: a backward's kernel may be awaited by its forwards' routers too."""
     for router in _routers:
         router._forget_stopgaps()

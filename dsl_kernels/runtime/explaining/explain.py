@@ -10,7 +10,7 @@ from dsl_kernels.policy.gpu import Gpu
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import registry, signals
 from dsl_kernels.runtime.compiling import toolchain
-from dsl_kernels.runtime.dispatch import profiles
+from dsl_kernels.runtime.dispatch import checking, profiles
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.reporting.stats import RouteName
 from dsl_kernels.runtime.resolving import layers
@@ -45,32 +45,43 @@ def explain_call(
 ) -> Explanation:
     """Explain a call given as plain data, on a card given by name. Needs no torch and no GPU."""
     op, environment = registry.as_called(op, call), Environment.read()
-    kernels = profiles.kernels(op, call, Card(op.target(arch), card, gpu), environment)
+    found = Card(op.target(arch), card, gpu)
+    kernels = profiles.kernels(op, call, found, environment)
     if isinstance(kernels, Decline):
         return Explanation.stock(kernels)
-    return signals.sheltered(lambda: _explain_kernels(kernels, environment, mode))
+    return signals.sheltered(lambda: _explain_kernels(kernels, found, environment, mode))
 
 
 def _explain_kernels(
-    kernels: list[tuple[Op, Spec]], environment: Environment, mode: CompileMode
+    kernels: list[tuple[Op, Spec]], card: Card, environment: Environment, mode: CompileMode
 ) -> Explanation:
     (op, spec), *later = kernels
     try:
-        first = _explain_spec(op, spec, environment, mode)
+        first = _explain_spec(op, spec, card, environment, mode)
     except (toolchain.Missing, ImportError, OSError, SyntaxError) as error:
         return Explanation.stock(Decline(f"{spec} is unavailable: {error}"))
     if first.route == "stock" or not later:
         return first
-    backward = _explain_kernels(later, environment, mode)
+    backward = _explain_kernels(later, card, environment, mode)
     if backward.route == "stock":
         return Explanation.stock(Decline(f"for the backward, {backward.reason}"))
     return replace(first, backward=backward)
 
 
-def _explain_spec(op: Op, spec: Spec, environment: Environment, mode: CompileMode) -> Explanation:
+def _explain_spec(
+    op: Op, spec: Spec, card: Card, environment: Environment, mode: CompileMode
+) -> Explanation:
     if spec in layers.failed:
         return Explanation.stock(layers.failed[spec])
     seen = layers.look(layers.ordered(environment, mode), op, spec)
     if isinstance(seen, Decline):
         return Explanation.stock(seen)
-    return Explanation(seen.route, seen.kernel, seen.reason)
+    reason = seen.reason
+    if checking.is_needed(op, spec, environment):
+        from dsl_kernels.runtime.dispatch.checking import verdicts
+
+        if (verdict := verdicts.look(verdicts.Subject(spec, card, environment))) is None:
+            reason += "; it serves once it has passed a check against stock on this card"
+        elif why := verdict.objection(spec):
+            return Explanation.stock(why)
+    return Explanation(seen.route, seen.kernel, reason)

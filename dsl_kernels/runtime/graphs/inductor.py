@@ -18,8 +18,8 @@ from torch.fx import GraphModule, Node
 
 from dsl_kernels.policy.spec import Decline
 from dsl_kernels.runtime import compat, registry, signals
-from dsl_kernels.runtime.dispatch import switches
-from dsl_kernels.runtime.dispatch.router import Router
+from dsl_kernels.runtime.dispatch import checking, switches
+from dsl_kernels.runtime.dispatch.router import Router, forget_stopgaps
 from dsl_kernels.runtime.graphs import guards, inlining, sites, stand_ins
 from dsl_kernels.runtime.graphs.sites import Site
 from dsl_kernels.runtime.log import warn_once
@@ -170,8 +170,15 @@ def _why_not(router: Router, state: guards.State, site: Site, names: set[str]) -
         return None  # The call raises, or queues the compile, when it runs.
     # Inductor's own code is quicker than a custom op that has to fall back on every call.
     mode: CompileMode = "wait" if state == "on" else "never"
-    found = layers.resolve_all(kernels, Environment.read(), mode, lambda: None)
-    return found if isinstance(found, Decline) else None
+    environment = Environment.read()
+    if isinstance(found := layers.resolve_all(kernels, environment, mode, lambda: None), Decline):
+        return found
+    if not checking.is_needed(*kernels[0], environment):
+        return None
+    if isinstance(described := stand_ins.of(op).describe(site, {}), Decline):
+        return described
+    why = checking.objection(kernels, *described, environment, switch, forget_stopgaps)
+    return None if why is checking.PENDING else why
 
 
 def _describe(op: Op, site: Site, bindings: sites.Bindings) -> Any:

@@ -19,14 +19,14 @@ from torch.fx.node import map_aggregate
 
 from dsl_kernels.policy.spec import Decline, Spec
 from dsl_kernels.runtime import signals
-from dsl_kernels.runtime.dispatch import devices, profiles
+from dsl_kernels.runtime.dispatch import checking, devices, profiles
 from dsl_kernels.runtime.graphs.sites import Site, SiteNumber, SiteTensor
 from dsl_kernels.runtime.native.launches import Encoding, needs_python
 from dsl_kernels.runtime.op import Op
 from dsl_kernels.runtime.packages.sizes import Sizes
 from dsl_kernels.runtime.records.traced_calls import TracedTensor
 from dsl_kernels.runtime.records.tracing import ARITHMETIC, REQUIREMENTS, Operation, Trace, exact
-from dsl_kernels.runtime.settings import Environment
+from dsl_kernels.runtime.settings import Environment, Switch
 
 NO_RECORD = Decline("the op has no launch record for this call")
 NEEDS_COPY = Decline("an input's strides or alignment would need a copy")
@@ -165,7 +165,9 @@ def explore(op: Op, site: Site, dim_orders: Sequence[Sequence[int]], sizes: Size
         encoding = Encoding(record, trace, DTYPES.index)
         if needs_python(record) or any(kind for kind, _, _ in encoding.origins()):
             return NEEDS_COPY
-        return Launch(spec, encoding.moves())
+        compiling = environment._replace(jit=True)  # A package's kernels are built in any case.
+        why = checking.objection([(op, spec)], None, device, compiling, Switch())
+        return why or Launch(spec, encoding.moves())
 
     def bracket(numbers: list[int]) -> Bracket:
         trace = Trace(numbers)

@@ -19,6 +19,7 @@ from dsl_kernels.runtime.native.build import ffi_headers
 from dsl_kernels.runtime.native.launches import Move
 from dsl_kernels.runtime.packages.brackets import DTYPES, Launch
 from dsl_kernels.runtime.packages.calls import Call, Served
+from dsl_kernels.runtime.settings import compiled_for
 
 _PARAMETERS = (
     "int64_t call, const AtenTensorHandle* tensors, int64_t tensor_count, "
@@ -37,7 +38,7 @@ def needs(specs: Iterable[Spec]) -> str:
     """What a host must have to run these kernels."""
     tools = toolchain.toolchain()
     text = f"nvidia-cutlass-dsl {tools.compiler} ({tools.cuda}) and apache-tvm-ffi {tools.ffi}"
-    if not (archs := sorted({spec.arch for spec in specs} - {HOST})):
+    if not (archs := sorted({compiled_for(spec.arch) for spec in specs if spec.arch != HOST})):
         return text
     driver = _LEAST_DRIVERS.get(tools.cuda, f"for CUDA {tools.cuda.removeprefix('cu')}")
     return f"{text}, on an {' and an '.join(archs)} GPU with NVIDIA driver {driver} or later"

@@ -7,23 +7,21 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
-
-from dsl_kernels.policy.spec import Spec
+from collections.abc import Callable, Hashable
 
 _THREADS = 2  # The other cores belong to the job.
 # A delay that lets the call that missed finish, without competing with a compile for the GIL.
 _HEAD_START_SECONDS = 0.02
 
-Task = tuple[Spec, Callable[[], object], Callable[[], None]]
+Task = tuple[Hashable, Callable[[], object], Callable[[], None]]
 
-pending: dict[Spec, Task] = {}
+pending: dict[Hashable, Task] = {}
 
 
-def submit(spec: Spec, work: Callable[[], object], then: Callable[[], None]) -> None:
-    """Queue `work`, which must not raise, unless this spec is pending already."""
-    tasks, task = start(), (spec, work, then)
-    if pending.setdefault(spec, task) is task:
+def submit(key: Hashable, work: Callable[[], object], then: Callable[[], None]) -> None:
+    """Queue `work`, which must not raise, unless its key, such as a spec, is pending already."""
+    tasks, task = start(), (key, work, then)
+    if pending.setdefault(key, task) is task:
         tasks.put(task)
 
 
@@ -38,10 +36,10 @@ def start() -> queue.SimpleQueue[Task]:
 
 def _serve(tasks: queue.SimpleQueue[Task]) -> None:
     while True:
-        spec, work, then = tasks.get()
+        key, work, then = tasks.get()
         time.sleep(_HEAD_START_SECONDS)
         work()
-        del pending[spec]
+        del pending[key]
         then()
 
 
