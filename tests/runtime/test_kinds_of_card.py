@@ -1,6 +1,7 @@
 """Cards of several kinds in one host, and Hopper as a stand-in. The driver's answers are mocked."""
 
 import json
+import multiprocessing
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +18,7 @@ from dsl_kernels.policy.cards import Card
 from dsl_kernels.policy.profile import file_name
 from dsl_kernels.runtime import settings
 from dsl_kernels.runtime.dispatch import devices, switches
-from dsl_kernels.runtime.dispatch.checking import verdicts
+from dsl_kernels.runtime.dispatch.checking import comparing, verdicts
 from dsl_kernels.runtime.resolving import keys, layers
 
 GPUS = [
@@ -110,6 +111,39 @@ def test_each_built_in_kernel_has_a_key_for_its_verdict():
     specs = [spec for op in ops for spec in op.specs(card)[:1]]
     found = {verdicts._key(verdicts.Subject(spec, card, environment)) for spec in specs}
     assert len(found) == len(specs) > 40
+
+
+@pytest.mark.parametrize(
+    ("free", "outcome", "stays", "allowed"),
+    [(20, "passed", True, [1]), (1, "passed", False, [0.5]), (0.2, "refused", False, [])],
+)
+def test_the_checker_leaves_the_gpus_memory_to_the_job(
+    inputs, monkeypatch, free, outcome, stays, allowed
+):
+    fractions, device = [], inputs[1].device
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (int(free * 2**30), 32 * 2**30))
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", fractions.append)
+    monkeypatch.setattr(comparing, "_check", lambda *_: verdicts.Answer("passed"))
+    monkeypatch.setattr(comparing, "IDLE_SECONDS", 0 if stays else 3600)
+    ours, theirs = multiprocessing.Pipe()
+    ours.send(
+        verdicts.Request("", TOPK.specs("sm_100f")[0], devices.card(device), device, None, True)
+    )
+    comparing.serve(theirs)
+    _, answer = ours.recv(), ours.recv()
+    assert (answer.outcome, answer.stays) == (outcome, stays)
+    assert [32 * each for each in fractions] == allowed
+
+
+def test_the_jobs_own_call_is_tried_first_unless_it_is_large():
+    card = Card("sm_100f")
+    small, large = (TOPK.call((rows, 4096), 64) for rows in (16, 1 << 20))
+    spec = TOPK.decide(small, card)
+    assert comparing.cases_for(spec, card, small)[0][0] == small
+    assert large not in [
+        call for call, _ in comparing.cases_for(spec, card, large)[: comparing.CASES]
+    ]
 
 
 def test_a_traced_call_is_judged_for_the_card_that_it_is_on(inputs):

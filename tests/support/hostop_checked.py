@@ -74,7 +74,7 @@ def trials(function, draw):
     return Trials(draw=draw, case=case)
 
 
-SHRINK = trials(torch.hardshrink, lambda rng: hostop.ShrinkCall(log_uniform(rng, 2, 64)))
+SHRINK = trials(torch.hardshrink, lambda rng: hostop.ShrinkCall(log_uniform(rng, 1, 64)))
 CLIP = trials(
     torch.nn.functional.relu6,
     lambda rng: hostpair.ClipCall(rng.randint(8, 64), needs_gradient=rng.random() < 0.5),
