@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 SUPPORT = ROOT / "tests" / "support"
 # Set this to keep compiled kernels from run to run. xdist's workers inherit it.
 SHARED_CACHE = "DSL_KERNELS_TEST_CACHE"
+STAND_IN = "DSL_KERNELS_STAND_IN"
 
 # Not in the hook below: given a path, pytest imports that folder's conftest before any hook runs.
 PATHS = [str(SUPPORT), str(ROOT)]
@@ -23,9 +24,11 @@ def pytest_configure(config):
     if not os.environ.get(SHARED_CACHE):
         folder = os.environ[SHARED_CACHE] = tempfile.mkdtemp(prefix="dsl-kernels-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-    for name in list(os.environ):
-        if name.startswith(("DSL_KERNELS_", "TORCH_DISABLE_NATIVE_")) and name != SHARED_CACHE:
+    for name in os.environ.keys() - {SHARED_CACHE, STAND_IN}:
+        if name.startswith(("DSL_KERNELS_", "TORCH_DISABLE_NATIVE_")):
             del os.environ[name]
+    if os.environ.get(STAND_IN):
+        os.environ["DSL_KERNELS_DISABLE_CHECKS"] = "1"  # A kernel's test must see its faults.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each job would compile our sources again.
     os.environ["DSL_KERNELS_CACHE_DIR"] = os.environ[SHARED_CACHE]
     os.environ["DSL_KERNELS_QUIET"] = "1"  # Whether a wait is announced depends on the load.

@@ -18,6 +18,7 @@ from contextlib import suppress
 
 from dsl_kernels.cache.environment import REMOTE_KEY, REMOTE_TIMEOUT
 from dsl_kernels.cache.remote.messages import ABSENT, DONE, Request
+from dsl_kernels.cache.spawning import spawn
 
 _START = """\
 import sys
@@ -105,9 +106,8 @@ class _Process:
         self._line.settimeout(timeout)
         with theirs:
             arguments = theirs.fileno(), timeout, *sys.path
-            self._popen = subprocess.Popen(
+            self._popen = spawn(
                 [sys.executable, "-c", _START, *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

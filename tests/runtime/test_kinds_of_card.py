@@ -2,11 +2,14 @@
 
 import json
 import multiprocessing
+import re
+import subprocess
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from triton import knobs
 
 import dsl_kernels
 from dsl_kernels import cutedsl
@@ -20,6 +23,7 @@ from dsl_kernels.runtime import settings
 from dsl_kernels.runtime.dispatch import devices, switches
 from dsl_kernels.runtime.dispatch.checking import comparing, verdicts
 from dsl_kernels.runtime.resolving import keys, layers
+from dsl_kernels.runtime.resolving.prewarm import prewarm
 
 GPUS = [
     ("NVIDIA H100 80GB HBM3", (9, 0), 132, 227),
@@ -193,3 +197,16 @@ def test_a_stand_ins_kernels_are_never_taken_for_the_real_cards(stand_in, tmp_pa
 def test_every_known_card_can_be_named_in_full():
     for arch, (_, names) in cards._KNOWN.items():
         assert [cards.parse(name) for name in names] == [Card(arch, name) for name in names]
+
+
+@pytest.mark.parametrize(("arch", "has_clusters_and_pdl"), [("sm_89", False), ("sm_120a", True)])
+def test_a_stand_in_runs_hoppers_code_with_the_other_cards_features(
+    stand_in, tmp_path, arch, has_clusters_and_pdl
+):
+    stand_in(arch)
+    (built,) = prewarm(dsl_kernels.registered_ops()["rms_norm"].specs(arch)[:1], jobs=1)
+    library, cubin = built.entry.payload, tmp_path / "cubin"
+    cubin.write_bytes(library[library.index(b"\x7fELF", 1) :])
+    sass = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True)
+    assert set(re.findall(r"code for (\w+)", sass)) == {"sm_90"}
+    assert ["UCGABAR" in sass, "ACQBULK" in sass] == [has_clusters_and_pdl] * 2

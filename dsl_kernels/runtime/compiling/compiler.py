@@ -11,7 +11,6 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe
 from typing import IO
 
-from dsl_kernels.policy.arch import HOST, ROUTED
 from dsl_kernels.policy.spec import Spec
 from dsl_kernels.runtime import settings, signals
 from dsl_kernels.runtime.compiling import fork_server, sources
@@ -61,8 +60,7 @@ class _Worker:
 
     def __init__(self, builder: str, spec: Spec, resources: ExitStack) -> None:
         keep = resources.enter_context
-        # A host-only kernel ignores the arch, but still has to name one.
-        arch = ROUTED[0] if spec.arch == HOST else spec.arch
+        arch = settings.compiled_for(spec.arch)
         wanted = builder, sources.digest(builder), *vars(spec).values()
         request = json.dumps([fork_server.environment(arch), *wanted]).encode()
         self._server = keep(fork_server.leased(arch))

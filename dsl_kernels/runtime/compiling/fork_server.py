@@ -19,8 +19,8 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
+from dsl_kernels.cache.spawning import spawn
 from dsl_kernels.runtime.compiling.scratch import scratch_file
-from dsl_kernels.runtime.compiling.spawning import spawn
 
 THREAD = "dsl-kernels-compiler"
 IDLE_SECONDS = 10.0

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from dsl_kernels.cache import Entry
-from dsl_kernels.runtime.compiling.spawning import spawn
+from dsl_kernels.cache.spawning import spawn
 from dsl_kernels.runtime.compiling.toolchain import runtime_library
 from dsl_kernels.runtime.log import logger
 

@@ -12,15 +12,13 @@ import json
 import os
 import sys
 from collections.abc import Collection
-from contextlib import suppress
 from importlib.machinery import SourceFileLoader
-from pathlib import Path
 from typing import Any
 
 from dsl_kernels.runtime.compiling import forking, sources
 from dsl_kernels.runtime.compiling.scratch import path_to, scratch_file
 from dsl_kernels.runtime.compiling.toolchain import ENTRY_POINT, OPTIONS, baseline
-from dsl_kernels.runtime.orphans import die_with
+from dsl_kernels.runtime.orphans import die_first, die_with
 
 
 def main(descriptor: int, parent: int) -> None:
@@ -46,8 +44,7 @@ def main(descriptor: int, parent: int) -> None:
 
 def _prepare() -> None:
     """What all of a server's workers share."""
-    with suppress(OSError):  # If memory runs out, Linux is to kill a compile and not the job.
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    die_first()
     gc.disable()  # Collections would add a tenth to a compile.
     _import_without("tvm_ffi", "torch")
     _import_without("cutlass", "jax")

@@ -8,7 +8,6 @@ import importlib.util
 import os
 import platform
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import torch
 
 from dsl_kernels.cache import Entry, Key
 from dsl_kernels.cache.entry import HOOK_NAME
+from dsl_kernels.cache.spawning import spawn
 from dsl_kernels.runtime import settings
 from dsl_kernels.runtime.compiling.compiler import CompileError
 from dsl_kernels.runtime.compiling.scratch import scratch_file
@@ -64,9 +64,8 @@ def compile_entry() -> Entry:
     watched = [str(_FOLDER / "watch.py"), str(os.getpid()), str(settings.compile_timeout())]
     # Use files, not pipes: a child that the job forks during the build would hold a pipe open.
     with scratch_file() as code, scratch_file() as messages:
-        process = subprocess.Popen(
+        process = spawn(
             [sys.executable, "-I", "-S", *watched, *command],
-            stdin=subprocess.DEVNULL,
             stdout=code,
             stderr=messages,
             start_new_session=True,

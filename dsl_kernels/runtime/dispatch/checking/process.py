@@ -14,9 +14,9 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
-from dsl_kernels.runtime.orphans import die_with
+from dsl_kernels.cache.spawning import spawn
+from dsl_kernels.runtime.orphans import die_first, die_with
 
 THREAD = "dsl-kernels-checker"
 
@@ -49,9 +49,8 @@ class Process:
         def keep() -> None:
             """The process's whole life. Linux kills it when the thread that started it ends."""
             try:
-                process = subprocess.Popen(
+                process = spawn(
                     command,
-                    stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
                     pass_fds=[self._theirs.fileno()],
@@ -84,8 +83,7 @@ class Process:
 
 def main(function: str, descriptor: int, parent: int, load_ops: Callable[[], object]) -> None:
     die_with(parent)
-    with suppress(OSError):  # If memory runs out, Linux is to kill this process and not the job.
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    die_first()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash is one of the expected answers.
     warnings.simplefilter("ignore")  # Stock warns about some trials, and the job may use -W error.
     load_ops()
