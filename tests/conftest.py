@@ -1,5 +1,6 @@
 """What every test gets: a cache of its run's own, switches at rest, and `tests/support`."""
 
+import gc
 import json
 import os
 import shutil
@@ -29,6 +30,7 @@ def pytest_configure(config):
             del os.environ[name]
     if os.environ.get(STAND_IN):
         os.environ["DSL_KERNELS_DISABLE_CHECKS"] = "1"  # A kernel's test must see its faults.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # The cores are shared out among processes.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each job would compile our sources again.
     os.environ["DSL_KERNELS_CACHE_DIR"] = os.environ[SHARED_CACHE]
     os.environ["DSL_KERNELS_QUIET"] = "1"  # Whether a wait is announced depends on the load.
@@ -37,6 +39,10 @@ def pytest_configure(config):
 
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(PATHS + [os.path.abspath(p) for p in inherited if p])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all of torch and transformers.
 
 
 def pytest_runtest_setup(item):

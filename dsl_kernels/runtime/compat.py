@@ -280,6 +280,7 @@ FUNCTION_MODES = Feature("to trace a score_mod or mask_mod")
 push_function_mode = FUNCTION_MODES.need("torch._C._push_on_torch_function_stack")
 pop_function_mode = FUNCTION_MODES.need("torch._C._pop_torch_function_stack")
 DisableTorchFunction = FUNCTION_MODES.need("torch._C.DisableTorchFunction")
+map_only = FUNCTION_MODES.need("torch.utils._pytree:tree_map_only")
 FUNCTION_MODES.need("torch.overrides._get_current_function_mode_stack")
 is_alias_of = FUNCTION_MODES.need("torch._C._is_alias_of")
 
@@ -379,9 +380,6 @@ def compiling_backward_at_once() -> Any:
     """A context that compiles the backward with the forward, so that its errors surface then."""
     return look_up("torch._functorch.config:patch")(force_non_lazy_backward_lowering=True)
 
-
-TREES = Feature("to find the tensors among a model's outputs")
-map_only = TREES.need("torch.utils._pytree:tree_map_only")
 
 MODULE_STORES = "_parameters", "_buffers", "_modules"
 """Where `module_getattr` looks."""

@@ -224,6 +224,7 @@ LATER_HOST = """
 """
 
 
+@pytest.mark.python_hook
 def test_a_fleet_shares_through_s3_and_outlives_the_server(tmp_path):
     with remotes.s3_server(tmp_path / "server.log") as (server, variables):
         variables |= {"DSL_KERNELS_REMOTE_KEY": remotes.SECRET, "DSL_KERNELS_REMOTE_TIMEOUT": 120}

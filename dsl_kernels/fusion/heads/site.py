@@ -52,7 +52,7 @@ def _labels_of(kind: type) -> tuple[int, str] | None:
 def _patched(name: str, module: nn.Module) -> Layer:
     kind, reason = type(module), None
     forward = original_of(kind, "forward")
-    if obstacle := compat.obstacle(OP, compat.FUNCTION_MODES, compat.TREES):
+    if obstacle := compat.obstacle(OP, compat.FUNCTION_MODES):
         reason = obstacle.reason
     elif patches.current(module, forward) is not forward:
         reason = "another formula in its forward is fused"
