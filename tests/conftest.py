@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,7 @@ sys.path[:0] = PATHS
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background run ignores it.
     if not os.environ.get(SHARED_CACHE):
         folder = os.environ[SHARED_CACHE] = tempfile.mkdtemp(prefix="dsl-kernels-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

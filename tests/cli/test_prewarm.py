@@ -135,8 +135,6 @@ def test_stopping_leaves_no_worker_and_a_cache_that_verifies(
         cwd=tmp_path,
         stderr=screen,
         start_new_session=True,
-        # A test run that was started in the background has inherited an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         os.close(screen)
         try:

@@ -175,12 +175,10 @@ def test_ctrl_c_in_a_wait_stops_the_foreseen_compiles_too(foresee, shrink, worke
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread hears Ctrl-C")
     foresee(16, 32, 64)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt).start()
     with cutedsl.enabled():
         with pytest.raises(KeyboardInterrupt):
             shrink()
-        signal.signal(signal.SIGINT, previous)
         jobs.wait_until(is_settled)
         jobs.wait_until(lambda: not any(map(jobs.is_running, workers())))
         assert len(workers()) == 3

@@ -1,7 +1,6 @@
 """A kernel's check on a card that was never run. The host stands for such a card."""
 
 import json
-import os
 import signal
 import threading
 
@@ -281,7 +280,7 @@ def test_a_killed_job_leaves_no_checker_and_no_verdict(untried, runs):
 def test_the_jobs_own_exception_stops_a_check(untried, shrink, runs, monkeypatch):
     def interrupt():
         jobs.wait_until(runs)
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     monkeypatch.setenv("HOSTOP_LAUNCH", "hang")
     threading.Thread(target=interrupt).start()

@@ -107,12 +107,10 @@ def test_ctrl_c_stops_a_compile_and_condemns_nothing(cold, shrink, workers, gate
 
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread hears Ctrl-C")
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt).start()
     with cutedsl.enabled():
         with pytest.raises(KeyboardInterrupt):
             shrink()
-        signal.signal(signal.SIGINT, previous)
         assert not any(map(jobs.is_running, workers()))
         gate.touch()
         assert shrink() == "jit"

@@ -142,9 +142,7 @@ time.sleep(1000)
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_the_script_ends_with_the_command(tmp_path, sent, status, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_the_script_ends_with_the_command(tmp_path, sent, status):
     (tmp_path / "job.py").write_text(DEAF)
     with jobs.start("-m", "dsl_kernels", "compare", tmp_path / "job.py") as process:
         try:
