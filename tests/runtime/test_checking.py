@@ -16,8 +16,10 @@ from dsl_kernels import cutedsl
 from dsl_kernels.cache import maintenance
 from dsl_kernels.cache.bundle import write_bundle
 from dsl_kernels.cache.store import Store
+from dsl_kernels.ops.group_norm.channels_last import LAST_RELEASE
 from dsl_kernels.policy import arch
 from dsl_kernels.policy.cards import Card
+from dsl_kernels.runtime import compat
 from dsl_kernels.runtime.dispatch import checking, devices, direct
 from dsl_kernels.runtime.dispatch.checking import comparing, process, verdicts
 from dsl_kernels.runtime.packages import calls
@@ -331,6 +333,8 @@ def test_each_built_in_kernel_has_a_small_call_that_runs_it():
     assert report["specs"] > 500 and report["no call"] == []
     # On the CPU, stock takes other paths than those that these ops hook.
     others = {"rms_norm", "rms_norm_backward", "layer_norm_backward", "softmax", "log_softmax"}
+    if compat.RELEASE > LAST_RELEASE:  # No call needs these there.
+        others |= {"group_norm_channels_last", "group_norm_channels_last_backward"}
     assert set(report["not run"]) <= others
 
 
