@@ -47,7 +47,7 @@ class Learner:
     ) -> None:
         self._model, self._lessons, self._budget, self._device = model, lessons, budget, device
         self._survey: Survey | None = None
-        self._state = StateLesson()
+        self._state, self._side_effects_before = StateLesson(), lessons.side_effects
         self._last_keys: tuple[Any, Any] = None, None
 
     @property
@@ -110,7 +110,8 @@ class Learner:
     def _check_purity(self, outputs: Any) -> None:
         lessons = self._lessons
         if not (self._survey and self._survey.is_same(Survey(self._model, lessons.sources))):
-            lessons.side_effects += 1
+            # Calls that overlap may all have seen one change, so they count once.
+            lessons.side_effects = max(lessons.side_effects, self._side_effects_before + 1)
             raise Refusal(_SIDE_EFFECTS)
         lessons.side_effects, self._state.is_pure = 0, True
 

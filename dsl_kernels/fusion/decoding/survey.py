@@ -39,13 +39,22 @@ _BOOKKEEPING = vars(nn.Module()).keys() - {"training", *compat.MODULE_STORES}
 _ALWAYS = {"forward", "__call__", *compat.MODULE_STORES}
 
 
+_pauses, _pausing = list[bool](), threading.RLock()
+"""An item for each block that is open. The first says whether the collector was on before it."""
+
+
 @contextmanager
 def no_collections() -> Iterator[None]:
-    with ExitStack() as stack:
-        if gc.isenabled():
-            stack.callback(gc.enable)
-            gc.disable()
+    """The collector is shared by all threads, so it stays off until the last block has ended."""
+    with _pausing:
+        _pauses.append(gc.isenabled())
+        gc.disable()
+    try:
         yield
+    finally:
+        with _pausing:
+            if _pauses.pop() and not _pauses:
+                gc.enable()
 
 
 @dataclass

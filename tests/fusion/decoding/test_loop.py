@@ -1,6 +1,7 @@
 """All that `generate` does round the step is as in stock."""
 
 import copy
+import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import transformers
 from tiny_models import assert_same, generate
 
 from dsl_kernels import cutedsl
+from dsl_kernels.fusion.decoding import survey
 
 
 class Witness:
@@ -140,8 +142,12 @@ def test_no_step_runs_past_a_table_of_positions(twins, steps):
     assert steps() == (12, [])
 
 
-def test_threads_share_a_model(twins, steps, device):
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_threads_share_a_model(twins, steps, device, is_learned):
+    """Threads that learn at once can disturb each other, so then only the text is certain."""
     fused, stock = twins()
+    if is_learned:
+        generate(fused, 32)
     lengths = [*range(5, 17)]
 
     def work(length):
@@ -153,7 +159,17 @@ def test_threads_share_a_model(twins, steps, device):
         found = [*pool.map(work, lengths)]
     for length, each in zip(lengths, found, strict=True):
         assert_same(each, generate(stock, 32, length=length))
-    assert steps()[0] > 250
+    replayed, reasons = steps()
+    assert replayed > 250 or not is_learned, reasons
+
+
+def test_one_thread_does_not_end_anothers_pause_of_the_collector():
+    first, second = survey.no_collections(), survey.no_collections()
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert not gc.isenabled()
+    assert gc.isenabled()
 
 
 def test_inference_mode_may_come_and_go(twins, steps):
