@@ -144,7 +144,6 @@ def test_no_step_runs_past_a_table_of_positions(twins, steps):
 
 @pytest.mark.parametrize("is_learned", [False, True])
 def test_threads_share_a_model(twins, steps, device, is_learned):
-    """Threads that learn at once can disturb each other, so then only the text is certain."""
     fused, stock = twins()
     if is_learned:
         generate(fused, 32)
@@ -160,7 +159,7 @@ def test_threads_share_a_model(twins, steps, device, is_learned):
     for length, each in zip(lengths, found, strict=True):
         assert_same(each, generate(stock, 32, length=length))
     replayed, reasons = steps()
-    assert replayed > 250 or not is_learned, reasons
+    assert replayed > 250, reasons
 
 
 def test_one_thread_does_not_end_anothers_pause_of_the_collector():
