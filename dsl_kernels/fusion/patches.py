@@ -171,6 +171,11 @@ def keys_of(module: nn.Module, function: Any) -> list[str]:
     ]
 
 
+def is_replaced(module: nn.Module, name: str, original: Any) -> bool:
+    """Whether other code has put its own method on the module, where no patch can reach it."""
+    return name in vars(module) and not keys_of(module, original)
+
+
 def current(module: nn.Module, original: Any) -> Any:
     """The function that the module has in place of the method `original`, or else that itself."""
     methods = (getattr(give, "__self__", None) for give in slots.assigned(module))

@@ -257,7 +257,7 @@ class Finder:
 
 
 def _method_finding(module: nn.Module, name: str, patch: Patch, layers: list[Layer]) -> Finding:
-    if name in vars(module) and not patches.keys_of(module, patch.__wrapped__):
+    if patches.is_replaced(module, name, patch.__wrapped__):
         return Finding(_missed(layers, f"other code has replaced its {name}"))
     return Finding(layers, {name: (patches.patch_method, patch)})
 

@@ -48,7 +48,7 @@ class Rebinder:
         for name in filter(str.isidentifier, functions):  # A local one is a part of the code.
             guards.identical(f"{guards.constant(space)}[{name!r}]", functions[name])
         if isinstance(callee, nn.Module):  # The copy skips the wrapper, and so would skip these.
-            hooks = *map(vars(callee).get, compat.MODULE_HOOKS), *compat.global_module_hooks
+            hooks = compat.hook_tables(callee)
             guards.require(" or ".join(map(guards.constant, hooks)), False)
         self._guards: Guarded = guards.compile(["return None"])
 

@@ -288,7 +288,7 @@ class Sandbox:
         own = guards.local(f"{outer.source}.__dict__")
         hooks = [f"{own}[{name!r}]" for name in compat.MODULE_HOOKS]
         hooks += map(guards.constant, compat.global_module_hooks)
-        is_hooked = any([*map(vars(child).get, compat.MODULE_HOOKS), *compat.global_module_hooks])
+        is_hooked = any(compat.hook_tables(child))
         guards.require(" or ".join(hooks), is_hooked)
         for name, stock in compat.MODULE_CALLS.items():
             guards.identical(f"{guards.constant(kind)}.{name}", found := getattr(kind, name))

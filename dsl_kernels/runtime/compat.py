@@ -397,6 +397,11 @@ FORWARD_LEVEL = "_current_level"
 module_getattr = torch.nn.Module.__getattr__
 
 
+def hook_tables(module: torch.nn.Module) -> list[Any]:
+    """The module's own and the global ones. A call of it runs a hook if any has an entry."""
+    return [*map(vars(module).get, MODULE_HOOKS), *global_module_hooks]
+
+
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [hook for name in _FORWARD_HOOKS for hook in getattr(module, name).values()]
 

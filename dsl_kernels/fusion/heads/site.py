@@ -56,7 +56,7 @@ def _patched(name: str, module: nn.Module) -> Layer:
         reason = obstacle.reason
     elif patches.current(module, forward) is not forward:
         reason = "another formula in its forward is fused"
-    elif "forward" in vars(module) and not patches.keys_of(module, forward):
+    elif patches.is_replaced(module, "forward", forward):
         reason = "other code has replaced its forward"
     else:
         serve = functools.partial(_serve, _labels_of(kind))
@@ -84,8 +84,7 @@ def _serve(labels: Any, patch: Patch, module: nn.Module, args: Any, kwargs: Any)
 
 
 def _is_bare(head: nn.Linear) -> bool:
-    hooks = *map(vars(head).get, compat.MODULE_HOOKS), *compat.global_module_hooks
-    return type(head).forward is nn.Linear.forward and not any(hooks)
+    return type(head).forward is nn.Linear.forward and not any(compat.hook_tables(head))
 
 
 class _Call:
